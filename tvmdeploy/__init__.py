@@ -1,1 +1,60 @@
-"""Compile a trained model with TVM, then run and measure it on a phone or board."""
+"""Compile a trained model with TVM, then run and measure it on a phone or board.
+
+package = tvmdeploy.compile("net.onnx", "net.tar", input_shapes={"x": (1, 3, 224, 224)})
+outputs = tvmdeploy.run(package, {"x": x}, on="adb").outputs
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tvmdeploy.errors import (
+    CheckError,
+    DeviceError,
+    Error,
+    InputError,
+    MissingDependencyError,
+    UsageError,
+)
+from tvmdeploy.version import __version__
+
+if TYPE_CHECKING:
+    from tvmdeploy.compiler.driver import compile_model as compile
+    from tvmdeploy.execution import Result, Timing
+    from tvmdeploy.execution import run_package as run
+    from tvmdeploy.package import Package
+
+__all__ = [
+    "CheckError",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "MissingDependencyError",
+    "Package",
+    "Result",
+    "Timing",
+    "UsageError",
+    "__version__",
+    "compile",
+    "run",
+]
+
+# Imported on first use, so that `--help` loads no numpy and running a package loads no TVM.
+# No submodule may take one of these names: importing it would replace the attribute.
+_LAZY = {
+    "compile": ("tvmdeploy.compiler.driver", "compile_model"),
+    "run": ("tvmdeploy.execution", "run_package"),
+    "Package": ("tvmdeploy.package", "Package"),
+    "Result": ("tvmdeploy.execution", "Result"),
+    "Timing": ("tvmdeploy.execution", "Timing"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tvmdeploy' has no attribute {name!r}")
+    module, attribute = _LAZY[name]
+    return getattr(importlib.import_module(module), attribute)
+
+
+def __dir__() -> list[str]:
+    return __all__

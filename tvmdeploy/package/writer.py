@@ -1,0 +1,58 @@
+"""Writing a package. The same arguments always give the same bytes."""
+
+import hashlib
+import json
+import tarfile
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tvmdeploy.files import StrPath, atomic_write
+from tvmdeploy.package.manifest import FORMAT_VERSION, GRAPH, LIBRARY, PARAMS
+from tvmdeploy.package.params import encode_params
+from tvmdeploy.package.reader import Package
+from tvmdeploy.version import __version__
+
+_Pieces = Iterable[bytes | memoryview]
+
+
+def write_package(
+    path: StrPath, library: bytes, graph: Mapping[str, Any], weights: Mapping[str, np.ndarray]
+) -> Package:
+    """Write the tar. `graph` is mod.json less the format version, producer and checksums."""
+    # mod.json precedes the weights that it checksums, so they are encoded twice, not kept.
+    checksums = {LIBRARY: _checksum([library]), PARAMS: _checksum(encode_params(weights))}
+    document = {key: value for key, value in graph.items() if key != "metadata"}
+    document["metadata"] = {
+        "format_version": FORMAT_VERSION,
+        "producer": f"tvmdeploy {__version__}",
+        **graph["metadata"],
+        "checksums": checksums,
+    }
+    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()
+    with atomic_write(path) as file:
+        _write_member(file, LIBRARY, len(library), [library])
+        _write_member(file, GRAPH, len(text), [text])
+        _write_member(file, PARAMS, checksums[PARAMS]["bytes"], encode_params(weights))
+        file.write(bytes(2 * tarfile.BLOCKSIZE))
+    return Package(path)
+
+
+def _checksum(pieces: _Pieces) -> dict[str, Any]:
+    size, crc32, sha256 = 0, 0, hashlib.sha256()
+    for piece in pieces:
+        size += len(piece)
+        crc32 = zlib.crc32(piece, crc32)
+        sha256.update(piece)
+    return {"bytes": size, "crc32": f"{crc32:08x}", "sha256": sha256.hexdigest()}
+
+
+def _write_member(file: BinaryIO, name: str, size: int, pieces: _Pieces) -> None:
+    header = tarfile.TarInfo(name)
+    header.size = size
+    file.write(header.tobuf())
+    for piece in pieces:
+        file.write(piece)
+    file.write(bytes(-size % tarfile.BLOCKSIZE))

@@ -1,0 +1,1 @@
+"""Targets, linking of mod.so, and the runner for each device."""
