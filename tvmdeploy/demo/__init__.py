@@ -1,0 +1,1 @@
+"""The main job from end to end, on a small network that needs no download."""
