@@ -1,0 +1,112 @@
+"""Fixtures that tests of several parts share."""
+
+import os
+import shutil
+import socket
+from dataclasses import dataclass
+
+import onnx
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tvmdeploy
+from tests import tiny_models
+from tests.rig import Phone, running_rig
+from tvmdeploy.cli.main import main
+
+# The same examples on every run, and no verdict that depends on the machine's speed.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_adb():
+    """Keep every test, and every process that one starts, away from the developer's devices.
+
+    adb is pointed at a port that this fixture holds without listening, and no server can be
+    started. Only the `phone` fixture replaces the port, with the rig's.
+    """
+    with socket.socket() as closed_port, pytest.MonkeyPatch.context() as patch:
+        closed_port.bind(("127.0.0.1", 0))
+        for name in list(os.environ):
+            if name.startswith(("ADB_", "ANDROID_ADB_", "ANDROID_SERIAL")):
+                patch.delenv(name)
+        patch.setenv("ANDROID_ADB_SERVER_HOST", "127.0.0.1")
+        patch.setenv("ANDROID_ADB_SERVER_PORT", str(closed_port.getsockname()[1]))
+        patch.setenv("ADBUTILS_ADB_PATH", shutil.which("false"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def rig(tmp_path_factory, no_real_adb):
+    """Each pytest-xdist worker gets a rig of its own, so tests never share a device."""
+    with running_rig(tmp_path_factory.mktemp("rig")) as started:
+        yield started
+
+
+@pytest.fixture
+def phone(rig, monkeypatch):
+    """The rig's phone, with nothing on it, as the only device that `--on adb` can see."""
+    monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(rig.adb_port))
+    device = Phone(rig)
+    device.shell("rm -rf /data/local/tmp/*")
+    return device
+
+
+@pytest.fixture(params=["local", "adb"])
+def on(request):
+    """Runs a test on each kind of device."""
+    if request.param == "adb":
+        request.getfixturevalue("phone")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def classifier_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("classifier") / "classifier.onnx"
+    onnx.save(tiny_models.classifier(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def classifier(classifier_model):
+    """The package of `tiny_models.classifier`. Copy it before changing it."""
+    return tvmdeploy.compile(classifier_model, classifier_model.with_suffix(".tar"))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+
+    def assert_refused(self, status, *phrases):
+        """One message that holds the phrases, with no traceback and no output."""
+        assert self.status == status, self.stderr
+        assert self.stdout == ""
+        assert "Traceback" not in self.stderr
+        assert self.stderr.lower().count("error: ") == 1, self.stderr
+        for phrase in phrases:
+            assert str(phrase) in self.stderr
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Runs the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments):
+        capfd.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capfd.readouterr())
+
+    return invoke
