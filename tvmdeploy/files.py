@@ -2,19 +2,20 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import secrets
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tvmdeploy.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-_CHUNK_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,33 @@ class FileSpan:
     def whole(cls, path: Path) -> "FileSpan":
         return cls(path, 0, path.stat().st_size)
 
-    def chunks(self) -> Iterator[bytes]:
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            remaining = self.size
-            while remaining and (chunk := file.read(min(remaining, _CHUNK_BYTES))):
-                remaining -= len(chunk)
-                yield chunk
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(_SpanReader(self), _BUFFER_BYTES)
 
     def sha256(self) -> str:
-        digest = hashlib.sha256()
-        for chunk in self.chunks():
-            digest.update(chunk)
-        return digest.hexdigest()
+        with self.open() as reader:
+            return hashlib.file_digest(reader, "sha256").hexdigest()
+
+
+class _SpanReader(io.RawIOBase):
+    def __init__(self, span: FileSpan) -> None:
+        self._file = span.path.open("rb", buffering=0)
+        self._file.seek(span.offset)
+        self._remaining = span.size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(memoryview(buffer)[: self._remaining])
+        self._remaining -= count
+        return count
+
+    def close(self) -> None:
+        # The file is absent if opening it failed.
+        if hasattr(self, "_file"):
+            self._file.close()
+        super().close()
 
 
 def check_writable(path: StrPath) -> None:

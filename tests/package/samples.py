@@ -1,5 +1,8 @@
 """A package that is well formed for the host, though it holds no code that runs."""
 
+import io
+import tarfile
+
 import numpy as np
 
 LIBRARY = b"\x7fELF" + bytes(700)
@@ -18,3 +21,15 @@ GRAPH = {
     },
     "nodes": [],
 }
+
+
+def write_tar(path, files, extra=None):
+    """A tar of `files`, then optionally the empty entry `extra`."""
+    with tarfile.open(path, "w") as archive:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+        if extra:
+            archive.addfile(extra)
+    return path

@@ -44,15 +44,25 @@ class Package:
         self.target = manifest.target
         self.inputs = manifest.inputs
         self.outputs = manifest.outputs
-        self.checksums = manifest.checksums
-        for name, checksum in self.checksums.items():
+        self._checksums = manifest.checksums
+        for name, checksum in self._checksums.items():
             if (size := self.members[name].size) != checksum.size:
-                raise damaged(self.path, f"{name} has {size} bytes instead of {checksum.size}")
+                raise _damaged(self.path, f"{name} has {size} bytes instead of {checksum.size}")
 
     @property
     def size(self) -> int:
         """Bytes of code, graph and weights."""
         return sum(member.size for member in self.members.values())
+
+    def sha256(self, name: str) -> str:
+        """A member's digest. The code's and the weights' are as recorded, not computed."""
+        recorded = self._checksums.get(name)
+        return recorded.sha256 if recorded else self.members[name].sha256()
+
+    def verify(self, name: str) -> None:
+        """Read a member in full, and raise InputError unless it has its recorded digest."""
+        if self.members[name].sha256() != self.sha256(name):
+            raise _damaged(self.path, f"{name} does not match its checksum")
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -61,7 +71,7 @@ class Package:
         return f"Package({str(self.path)!r})"
 
 
-def damaged(path: Path, reason: str) -> InputError:
+def _damaged(path: Path, reason: str) -> InputError:
     return InputError(
         f"package {path} is truncated or damaged: {reason}. Copy or compile it again."
     )
@@ -92,7 +102,7 @@ def _find_members(path: Path) -> dict[str, FileSpan]:
     if len(missing) == len(MEMBER_NAMES):
         raise _foreign(path, f"it holds none of {', '.join(missing)}")
     if missing:
-        raise damaged(path, f"it lacks {' and '.join(missing)}")
+        raise _damaged(path, f"it lacks {' and '.join(missing)}")
     return {name: members[name] for name in MEMBER_NAMES}
 
 
@@ -109,12 +119,12 @@ def _find_tar_members(path: Path) -> dict[str, FileSpan]:
                     raise _foreign(path, f"it has more than {MAX_TAR_MEMBERS} entries")
                 name = _checked_name(path, entry)
                 if name in members:
-                    raise damaged(path, f"it holds {name!r} twice")
+                    raise _damaged(path, f"it holds {name!r} twice")
                 if entry.isreg():
                     members[name] = FileSpan(path, entry.offset_data, entry.size)
     except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:
         if members or start.startswith(MEMBER_NAMES[0].encode()):
-            raise damaged(path, str(error)) from error
+            raise _damaged(path, str(error)) from error
         raise _foreign(path, "it is not a tar archive" if start else "it is empty") from error
     return members
 
@@ -135,11 +145,12 @@ def _checked_name(path: Path, entry: tarfile.TarInfo) -> str:
 
 def _read_graph(path: Path, member: FileSpan) -> dict[str, Any]:
     if member.size > MAX_GRAPH_BYTES:
-        raise damaged(path, f"{GRAPH} is larger than {MAX_GRAPH_BYTES >> 20} MiB")
+        raise _damaged(path, f"{GRAPH} is larger than {MAX_GRAPH_BYTES >> 20} MiB")
     try:
-        graph = json.loads(b"".join(member.chunks()))
+        with member.open() as reader:
+            graph = json.load(reader)
     except (ValueError, RecursionError) as error:
-        raise damaged(path, f"{GRAPH} is not valid JSON ({error})") from error
+        raise _damaged(path, f"{GRAPH} is not valid JSON ({error})") from error
     if not isinstance(graph, dict) or "nodes" not in graph:
         raise _foreign(path, f"{GRAPH} does not describe a graph")
     return graph
@@ -156,8 +167,8 @@ def _read_manifest(path: Path, graph: dict[str, Any]) -> Manifest:
             f"{FORMAT_VERSION}. Upgrade tvmdeploy, or compile the model again with this version."
         )
     if version != FORMAT_VERSION:
-        raise damaged(path, f"{version!r} is not a format version")
+        raise _damaged(path, f"{version!r} is not a format version")
     try:
         return parse_manifest(metadata)
     except ValueError as error:
-        raise damaged(path, f"in {GRAPH}, {error}") from error
+        raise _damaged(path, f"in {GRAPH}, {error}") from error
