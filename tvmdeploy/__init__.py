@@ -19,7 +19,7 @@ from tvmdeploy.version import __version__
 
 if TYPE_CHECKING:
     from tvmdeploy.compiler.driver import compile_model as compile
-    from tvmdeploy.execution import Result, Timing
+    from tvmdeploy.execution import Result
     from tvmdeploy.execution import run_package as run
     from tvmdeploy.package import Package
 
@@ -31,7 +31,6 @@ __all__ = [
     "MissingDependencyError",
     "Package",
     "Result",
-    "Timing",
     "UsageError",
     "__version__",
     "compile",
@@ -45,7 +44,6 @@ _LAZY = {
     "run": ("tvmdeploy.execution", "run_package"),
     "Package": ("tvmdeploy.package", "Package"),
     "Result": ("tvmdeploy.execution", "Result"),
-    "Timing": ("tvmdeploy.execution", "Timing"),
 }
 
 

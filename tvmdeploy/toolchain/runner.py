@@ -11,7 +11,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from tvmdeploy.errors import MissingDependencyError
+from tvmdeploy.errors import DeviceError, MissingDependencyError
+from tvmdeploy.package import PackageTarget
 
 RUNNER_NAME = "rtvm"
 
@@ -29,6 +30,17 @@ def host_runner() -> Path:
         f"the native runner {RUNNER_NAME} is neither beside {sys.executable} nor on PATH. "
         + _REINSTALL
     )
+
+
+def runner_for(target: PackageTarget) -> Path:
+    """The runner to deploy with a package. Whether the CPU suits it is for that runner to say."""
+    host_arch, _ = host_cpu_features()
+    if target.arch != host_arch:
+        raise DeviceError(
+            f"the package is compiled for {target.arch}, and tvmdeploy has a runner only for "
+            f"{host_arch}. Compile without --target, or build rtvm for the device and run it there."
+        )
+    return host_runner()
 
 
 @functools.cache

@@ -1,0 +1,5 @@
+import sys
+
+from tvmdeploy.cli.main import main
+
+sys.exit(main())

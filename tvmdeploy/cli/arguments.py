@@ -1,0 +1,50 @@
+"""Options that several verbs share, and the parsers of their values."""
+
+import argparse
+import re
+
+# A name runs up to the last colon before its bracket, so it may hold colons, slashes and spaces.
+_SHAPE_ENTRY = re.compile(r"(?P<name>.+?)\s*:\s*\[(?P<dimensions>[^\[\]]*)\][\s,;]*", re.DOTALL)
+_SHAPES_EXAMPLE = 'Write it as "x:[1,3,224,224] y:[1,10]".'
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--on", default="local", metavar="WHERE", help="local (the default), adb or adb:SERIAL"
+    )
+    parser.add_argument(
+        "--threads", type=positive_int, metavar="N", help="default: the device's big cores"
+    )
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def input_shapes(text: str) -> dict[str, tuple[int, ...]]:
+    """Parse tvmc's `name:[d,d] name2:[d]`, and refuse whatever is left over."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    rest = text.strip()
+    while rest or not shapes:
+        entry = _SHAPE_ENTRY.match(rest)
+        if not entry or entry["name"].count("[") != entry["name"].count("]"):
+            raise argparse.ArgumentTypeError(f"cannot read {rest!r}. {_SHAPES_EXAMPLE}")
+        name = entry["name"]
+        if name in shapes:
+            raise argparse.ArgumentTypeError(f"input {name!r} appears twice. Keep one.")
+        shapes[name] = _dimensions(name, entry["dimensions"])
+        rest = rest[entry.end() :]
+    return shapes
+
+
+def _dimensions(name: str, text: str) -> tuple[int, ...]:
+    """A negative dimension passes, so that the compiler can say which ones have to be fixed."""
+    items = text.strip().removesuffix(",").split(",") if text.strip() else []
+    for item in items:
+        if not re.fullmatch(r"\s*-?[0-9]+\s*", item):
+            raise argparse.ArgumentTypeError(
+                f"dimension {item.strip()!r} of {name!r} is not a number. {_SHAPES_EXAMPLE}"
+            )
+    return tuple(map(int, items))

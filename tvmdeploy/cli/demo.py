@@ -1,0 +1,35 @@
+"""Compile and run a small network, and compare it with ONNX Runtime."""
+
+import argparse
+
+from tvmdeploy.cli.arguments import add_device_arguments
+from tvmdeploy.errors import CheckError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    from tvmdeploy.devices import find_device
+
+    # An absent device is reported before the wait for the compiler.
+    find_device(arguments.on)
+    print("Compiling and running a small convolutional network...", flush=True)
+    from tvmdeploy.demo.comparison import TOLERANCE, compare_demo
+
+    result = compare_demo(arguments.on, arguments.threads)
+    threads = f"{result.threads} thread{'s' if result.threads > 1 else ''}"
+    print(
+        f"Compiled {result.nodes} ONNX nodes to {result.kernels} kernels "
+        f"in {result.compile_s:.1f} s, for {result.target}\n"
+        f"Largest difference from ONNX Runtime: {result.relative_error:.1e} of the largest value "
+        f"(limit {TOLERANCE:.0e}): {'match' if result.matches else 'MISMATCH'}\n"
+        f"Median latency with {threads}:\n"
+        f"  tvmdeploy     {result.median_ms:8.3f} ms  on {result.on}\n"
+        f"  ONNX Runtime  {result.reference_median_ms:8.3f} ms  on local"
+    )
+    if not result.matches:
+        raise CheckError(
+            "the outputs differ from ONNX Runtime's. Please report this with the text above."
+        )

@@ -1,0 +1,69 @@
+"""The text that `run` prints. The times and the top values keep tvmc's layout, for its scripts."""
+
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tvmdeploy.execution import KernelTime, Result
+
+_TIME_COLUMNS: dict[str, Callable[[Sequence[float]], float]] = {
+    "mean (ms)": statistics.fmean,
+    "median (ms)": statistics.median,
+    "max (ms)": max,
+    "min (ms)": min,
+    "std (ms)": statistics.pstdev,
+}
+_UNLIMITED_WIDTH = 1_000_000
+
+
+def print_outputs(result: Result) -> None:
+    print(f"Ran on {result.on} in {result.report.first_run_ms:.2f} ms. Save the outputs with -o.")
+    for name, array in result.outputs.items():
+        print(f"  {name}: {array.dtype} {list(array.shape)}")
+
+
+def print_times(samples_ms: Sequence[float]) -> None:
+    print("Execution time summary:")
+    print(" ".join(f"{heading:^12}" for heading in _TIME_COLUMNS))
+    print(" ".join(f"{reduce(samples_ms):^12.4f}" for reduce in _TIME_COLUMNS.values()) + " " * 15)
+
+
+def print_top(output: np.ndarray, count: int) -> None:
+    """Print a row of indices and a row of values, from the first item of the batch."""
+    scores = (output[:1] if output.ndim > 1 else output).astype(np.float64).ravel()
+    indices = np.argsort(-scores, kind="stable")[:count]
+    print(np.array2string(np.stack([indices, scores[indices]]), threshold=sys.maxsize))
+
+
+def print_profile(kernels: Sequence[KernelTime]) -> None:
+    """Print the kernels, slowest first."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    total_ms = sum(kernel.median_ms for kernel in kernels)
+    table = Table(
+        *(Column(heading, justify="right") for heading in ("Time (ms)", "Share", "GFLOP/s")),
+        *(Column(heading, overflow="fold") for heading in ("Template", "Kernel", "Model nodes")),
+        box=None,
+        pad_edge=False,
+    )
+    for kernel in sorted(kernels, key=lambda kernel: -kernel.median_ms):
+        has_rate = kernel.flops and kernel.median_ms
+        table.add_row(
+            f"{kernel.median_ms:.4f}",
+            f"{kernel.median_ms / total_ms:.1%}" if total_ms else "",
+            f"{kernel.flops / kernel.median_ms / 1e6:.1f}" if has_rate else "",
+            kernel.template,
+            kernel.name,
+            ", ".join(kernel.sources),
+        )
+    table.add_row(f"{total_ms:.4f}", "", "", "", f"total of {len(kernels)}", "")
+    # Node names are the model's text, not markup, and a file or pipe gets one line per kernel.
+    width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
+    console = Console(width=width, markup=False, emoji=False, highlight=False)
+    with console.capture() as capture:
+        console.print(table)
+    for line in capture.get().splitlines():
+        print(line.rstrip())

@@ -1,0 +1,100 @@
+"""Choosing the verb, and turning the way it ends into an exit code."""
+
+import argparse
+import contextlib
+import io
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+from tvmdeploy.cli import compile as compile_verb
+from tvmdeploy.cli import demo, run
+from tvmdeploy.errors import Error
+from tvmdeploy.version import __version__
+
+_VERBS = {"compile": compile_verb, "run": run, "demo": demo}
+
+# Not 1, which tells scripts that a check failed.
+_INTERNAL_ERROR = 70
+_LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not fail a finished job.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            return _execute(_build_parser().parse_args(argv))
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _discard_output()
+        return 128 + signal.SIGPIPE
+    except (OSError, MemoryError) as error:
+        _discard_output()
+        print(f"Error: {str(error) or 'out of memory'}", file=sys.stderr)
+        return Error.exit_code
+
+
+def _discard_output() -> None:
+    """Otherwise Python tries at exit to flush what could not be written, and complains."""
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tvmdeploy",
+        description="Compile a trained model with TVM, then run and measure it on a device.",
+        epilog="Exit codes: 0 done, 1 a check failed, 2 usage, 3 device trouble, 4 bad input, "
+        "5 a missing dependency.",
+    )
+    parser.add_argument("--version", action="version", version=f"tvmdeploy {__version__}")
+    _add_verbose(parser, "verbose")
+    verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, verb in _VERBS.items():
+        verb_parser = verbs.add_parser(name, help=verb.__doc__, description=verb.__doc__)
+        verb.add_arguments(verb_parser)
+        # A second name, because a verb's defaults overwrite what the top level has parsed.
+        _add_verbose(verb_parser, "verb_verbose")
+        verb_parser.set_defaults(execute=verb.execute)
+    return parser
+
+
+def _add_verbose(parser: argparse.ArgumentParser, name: str) -> None:
+    parser.add_argument(
+        "-v", "--verbose", dest=name, action="count", default=0, help="log steps; -vv logs more"
+    )
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    verbosity = min(arguments.verbose + arguments.verb_verbose, len(_LOG_LEVELS) - 1)
+    logger, handler = logging.getLogger("tvmdeploy"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    logger.setLevel(_LOG_LEVELS[verbosity])
+    logger.addHandler(handler)
+    # Unwinding, unlike the default action, ends the runner and removes temporary files.
+    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        arguments.execute(arguments)
+    except Error as error:
+        logger.debug("raised from:", exc_info=True)
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_code
+    except (OSError, MemoryError):
+        raise
+    except Exception:
+        traceback.print_exc()
+        print("This is a bug in tvmdeploy. Please report it with the text above.", file=sys.stderr)
+        return _INTERNAL_ERROR
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
+        logger.removeHandler(handler)
+    return 0

@@ -1,0 +1,105 @@
+"""Run a package, here or on a device, and measure it."""
+
+import argparse
+import logging
+
+from tvmdeploy import options
+from tvmdeploy.cli.arguments import add_device_arguments, positive_int
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("package", metavar="PKG", help="a package: the tar, or its unpacked folder")
+    add_device_arguments(parser)
+    parser.add_argument("--device", choices=options.PROCESSORS, default="cpu", help="default: cpu")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=options.DEFAULT_TIMEOUT_S,
+        metavar="SECONDS",
+        help="end the runner after this long (default: %(default)g)",
+    )
+
+    data = parser.add_argument_group("inputs and outputs")
+    data.add_argument("-i", "--inputs", metavar="IN.npz", help="arrays under the inputs' names")
+    data.add_argument(
+        "--fill-mode",
+        choices=options.FILL_MODES,
+        default="random",
+        help="values for inputs that are not given (default: random, seeded)",
+    )
+    data.add_argument("-o", "--outputs", metavar="OUT.npz", help="save the outputs")
+    data.add_argument(
+        "--output-keys",
+        choices=options.OUTPUT_KEYS,
+        default="name",
+        help="the model's own names (the default), or output_0, output_1 and so on",
+    )
+    data.add_argument(
+        "--print-top", type=positive_int, metavar="N", help="print the first output's N largest"
+    )
+
+    timing = parser.add_argument_group("measurement")
+    timing.add_argument("--print-time", action="store_true", help="print the time of an inference")
+    timing.add_argument(
+        "--repeat",
+        type=positive_int,
+        metavar="N",
+        help=f"timed samples (default: {options.DEFAULT_REPEAT})",
+    )
+    timing.add_argument(
+        "--number", type=positive_int, metavar="N", help="runs averaged in a sample (default: 1)"
+    )
+    timing.add_argument(
+        "--end-to-end", action="store_true", help="time the copying of inputs and outputs too"
+    )
+    timing.add_argument("--profile", action="store_true", help="print the time of each kernel")
+    timing.add_argument("--json", metavar="FILE", help="save the runner's report")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    import json
+
+    from tvmdeploy.cli import display
+    from tvmdeploy.execution import run_package
+    from tvmdeploy.execution.npz import write_npz
+    from tvmdeploy.files import atomic_write, check_writable
+
+    for path in (arguments.outputs, arguments.json):
+        if path is not None:
+            check_writable(path)
+    asks_for_timing = arguments.repeat or arguments.number or arguments.end_to_end
+    if asks_for_timing and not (arguments.print_time or arguments.profile or arguments.json):
+        _log.warning("nothing shows the times; add --print-time or --json")
+    result = run_package(
+        arguments.package,
+        arguments.inputs,
+        on=arguments.on,
+        device=arguments.device,
+        threads=arguments.threads,
+        fill_mode=arguments.fill_mode,
+        repeat=arguments.repeat or (options.DEFAULT_REPEAT if arguments.print_time else None),
+        number=arguments.number,
+        end_to_end=arguments.end_to_end,
+        profile=arguments.profile,
+        output_keys=arguments.output_keys,
+        timeout_s=arguments.timeout,
+    )
+
+    # Files come first, so that a closed pipe cannot cost them.
+    if arguments.outputs:
+        write_npz(arguments.outputs, result.outputs)
+    if arguments.json:
+        with atomic_write(arguments.json) as file:
+            file.write(json.dumps(result.report.document, indent=2).encode() + b"\n")
+
+    if arguments.profile:
+        display.print_profile(result.report.kernels)
+    if arguments.print_time:
+        display.print_times(result.report.samples_ms)
+    if arguments.print_top:
+        display.print_top(next(iter(result.outputs.values())), arguments.print_top)
+    printed = arguments.profile or arguments.print_time or arguments.print_top
+    if not (printed or arguments.outputs or arguments.json):
+        display.print_outputs(result)

@@ -1,0 +1,90 @@
+"""Compiling the demo network, and comparing it with ONNX Runtime."""
+
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from tvmdeploy.compiler.driver import compile_model
+from tvmdeploy.demo.networks import demo_network
+from tvmdeploy.execution import run_package
+
+# Of the largest difference, relative to the largest value.
+TOLERANCE = 1e-3
+
+_ROUNDS = 5
+_RUNS_PER_ROUND = 30
+_WARM_UP_RUNS = 4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """ONNX Runtime always runs on the host, whichever device `on` is."""
+
+    nodes: int
+    kernels: int
+    target: str
+    compile_s: float
+    on: str
+    threads: int
+    relative_error: float
+    median_ms: float
+    reference_median_ms: float
+
+    @property
+    def matches(self) -> bool:
+        return self.relative_error <= TOLERANCE
+
+
+def compare_demo(on: str = "local", threads: int | None = None) -> Comparison:
+    network = demo_network()
+    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+        model = Path(folder) / "demo.onnx"
+        onnx.save(network, model)
+        start = time.perf_counter()
+        package = compile_model(model, Path(folder) / "demo.tar")
+        compile_s = time.perf_counter() - start
+        (image,) = package.inputs
+        inputs = {image.name: np.random.default_rng(0).standard_normal(image.shape, np.float32)}
+        samples_ms: list[float] = []
+        reference_samples_ms: list[float] = []
+        # The sides take turns, so that a slow spell of the machine falls on both.
+        for _ in range(_ROUNDS):
+            result = run_package(
+                package, inputs, on=on, threads=threads, repeat=_RUNS_PER_ROUND, end_to_end=True
+            )
+            samples_ms += result.report.samples_ms
+            expected, times_ms = _run_reference(model, inputs, result.report.threads)
+            reference_samples_ms += times_ms
+    (actual,) = result.outputs.values()
+    return Comparison(
+        nodes=len(network.graph.node),
+        kernels=len(package.graph["metadata"]["plans"][0]["kernels"]),
+        target=package.target.description,
+        compile_s=compile_s,
+        on=result.on,
+        threads=result.report.threads,
+        relative_error=float(np.abs(actual - expected).max() / np.abs(expected).max()),
+        median_ms=statistics.median(samples_ms),
+        reference_median_ms=statistics.median(reference_samples_ms),
+    )
+
+
+def _run_reference(
+    model: Path, inputs: dict[str, np.ndarray], threads: int
+) -> tuple[np.ndarray, list[float]]:
+    """The session ends with the call, so its spinning threads cannot slow the other side."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    times_ms = []
+    for _ in range(_WARM_UP_RUNS + _RUNS_PER_ROUND):
+        start = time.perf_counter()
+        (output,) = session.run(None, inputs)
+        times_ms.append((time.perf_counter() - start) * 1000)
+    return output, times_ms[_WARM_UP_RUNS:]

@@ -1,0 +1,89 @@
+"""Checking and completing inputs on the host, before anything is sent to a device."""
+
+import logging
+import zlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.package import TensorSpec
+
+_log = logging.getLogger(__name__)
+
+
+def prepare_inputs(
+    specs: Sequence[TensorSpec], given: Mapping[str, ArrayLike], fill_mode: str
+) -> dict[str, np.ndarray]:
+    """One array per input, of its exact shape and dtype. Those not given are filled."""
+    names = {spec.name for spec in specs}
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(
+            f"the model has no input named {' or '.join(map(repr, unknown))}. "
+            f"Use its own input names: {'; '.join(map(str, specs)) or 'it has none'}."
+        )
+    arrays = {}
+    for spec in specs:
+        if spec.name in given:
+            arrays[spec.name] = _convert(spec, given[spec.name])
+        else:
+            # Leaving out every input is a way to measure; leaving out some may be a slip.
+            level = logging.WARNING if given else logging.INFO
+            _log.log(
+                level, "input %r was not given; fill mode %r supplies it", spec.name, fill_mode
+            )
+            arrays[spec.name] = _fill(spec, fill_mode)
+    return arrays
+
+
+def _transfer_dtype(spec: TensorSpec) -> np.dtype:
+    # npz has no bfloat16, so those travel as float32 and the runner rounds them.
+    return np.dtype("float32" if spec.dtype == "bfloat16" else spec.dtype)
+
+
+def _convert(spec: TensorSpec, value: ArrayLike) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {spec.name!r} is not an array ({error}). Pass {spec}.") from error
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise InputError(
+            f"input {spec.name!r} has dtype {array.dtype}, which is not a real number. "
+            f"Convert it to {spec.dtype}."
+        )
+    if array.shape != spec.shape:
+        raise InputError(
+            f"input {spec.name!r} has shape {list(array.shape)}, and the package takes "
+            f"{list(spec.shape)}. Reshape it, or compile again with --input-shapes."
+        )
+    dtype = _transfer_dtype(spec)
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(dtype, order="C", copy=False)
+    if converted is not array and not _keeps_values(array, converted):
+        raise InputError(
+            f"input {spec.name!r} is {array.dtype.name} with values that {spec.dtype} cannot hold. "
+            f"Convert it to {spec.dtype} yourself."
+        )
+    return converted
+
+
+def _keeps_values(original: np.ndarray, converted: np.ndarray) -> bool:
+    """Floats may round but not overflow. Integers and booleans have to be exact."""
+    if converted.dtype.kind == "f":
+        return np.array_equal(np.isfinite(original), np.isfinite(converted))
+    return np.array_equal(original, converted)
+
+
+def _fill(spec: TensorSpec, fill_mode: str) -> np.ndarray:
+    dtype = _transfer_dtype(spec)
+    if fill_mode != "random":
+        return np.full(spec.shape, {"zeros": 0, "ones": 1}[fill_mode], dtype)
+    # Seeded by name, so that an input's values do not depend on which others were given.
+    random = np.random.default_rng(zlib.crc32(spec.name.encode()))
+    if dtype.kind == "f":
+        return np.asarray(random.uniform(-1, 1, spec.shape), dtype)
+    if dtype.itemsize == 1:
+        return np.asarray(random.integers(2 if dtype.kind == "b" else 128, size=spec.shape), dtype)
+    # Wide integers are usually indices, and 0 is the only index that is always in range.
+    return np.zeros(spec.shape, dtype)

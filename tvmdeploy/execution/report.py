@@ -1,0 +1,79 @@
+"""What a run gives back."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tvmdeploy.errors import DeviceError
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    template: str
+    sources: tuple[str, ...]
+    flops: int
+    median_ms: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """The runner's measurements. `document` is its JSON report, whole."""
+
+    threads: int
+    load_ms: dict[str, float]
+    first_run_ms: float
+    samples_ms: tuple[float, ...]
+    median_ms: float | None
+    unload_ms: float
+    peak_rss_bytes: int
+    program_cache: str
+    kernels: tuple[KernelTime, ...]
+    document: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outputs, in the model's order, and the measurements of the run on device `on`."""
+
+    outputs: dict[str, np.ndarray]
+    report: Report
+    on: str
+
+
+def parse_report(text: bytes) -> Report:
+    try:
+        document = json.loads(text)
+        if document["schema"] != SCHEMA:
+            raise ValueError(f"schema {document['schema']} instead of {SCHEMA}")
+        return Report(
+            threads=document["threads"],
+            load_ms=document["load_ms"],
+            first_run_ms=document["first_run_ms"],
+            samples_ms=tuple(document["samples_ms"]),
+            median_ms=document["median_ms"],
+            unload_ms=document["unload_ms"],
+            peak_rss_bytes=document["peak_rss_bytes"],
+            program_cache=document["program_cache"],
+            kernels=tuple(_parse_kernel(kernel) for kernel in document.get("kernels", [])),
+            document=document,
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise DeviceError(
+            f"cannot read the runner's report ({error!r}). "
+            "Reinstall tvmdeploy, so that its rtvm is of the same version."
+        ) from error
+
+
+def _parse_kernel(kernel: dict[str, Any]) -> KernelTime:
+    return KernelTime(
+        name=kernel["name"],
+        template=kernel["template"],
+        sources=tuple(kernel["sources"]),
+        flops=kernel["flops"],
+        median_ms=kernel["median_ms"],
+    )

@@ -1,0 +1,9 @@
+"""Choices and defaults that the library and the command line share. Imports nothing."""
+
+# tvmc and rtvm spell these differently, so both spellings work.
+PROCESSORS = {"cpu": "cpu", "llvm": "cpu", "cl": "opencl", "opencl": "opencl"}
+FILL_MODES = ("random", "zeros", "ones")
+OUTPUT_KEYS = ("name", "position")
+
+DEFAULT_REPEAT = 10
+DEFAULT_TIMEOUT_S = 600.0
