@@ -1,0 +1,33 @@
+#include "base/memory.h"
+
+#include <sys/mman.h>
+
+#include "base/text.h"
+
+namespace tvmdeploy {
+
+void Unmapper::operator()(void* address) const { munmap(address, size); }
+
+Buffer::Buffer(size_t size) : size_(size) {
+  constexpr size_t kHugePage = 2 << 20;
+  // Clearing one huge page takes about as long as faulting in a quarter of it in small pages.
+  const bool huge = size >= kHugePage / 4;
+  // The spare bytes leave room to align, and give an empty buffer an address.
+  const size_t mapped = huge ? RoundUp(size, kHugePage) + kHugePage : size + 1;
+  void* address = mapped < size ? MAP_FAILED
+                                : mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
+                                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED) {
+    Fail(ErrorKind::kDevice, "Cannot reserve ", size,
+         " bytes of memory. Free some, or compile the model for smaller inputs.");
+  }
+  mapping_ = Mapping(address, Unmapper{mapped});
+  data_ = static_cast<uint8_t*>(address);
+  if (huge) {
+    const auto start = reinterpret_cast<uintptr_t>(address);
+    data_ += RoundUp(start, kHugePage) - start;
+    madvise(data_, RoundUp(size, kHugePage), MADV_HUGEPAGE);  // Only advice, so it may fail.
+  }
+}
+
+}  // namespace tvmdeploy

@@ -1,0 +1,44 @@
+#ifndef TVMDEPLOY_BASE_MEMORY_H_
+#define TVMDEPLOY_BASE_MEMORY_H_
+
+#include <memory>
+
+#include "tvmdeploy/bytes.h"
+#include "tvmdeploy/tensor.h"
+
+namespace tvmdeploy {
+
+constexpr size_t RoundUp(size_t size, size_t multiple) {
+  return (size + multiple - 1) / multiple * multiple;
+}
+
+inline bool IsAligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % kAlignment == 0;
+}
+
+struct Unmapper {
+  void operator()(void* address) const;
+  size_t size;
+};
+using Mapping = std::unique_ptr<void, Unmapper>;
+
+// Zeroed, page-aligned memory that costs nothing until it is touched. A large buffer asks for huge
+// pages, which saves page faults in the first run and TLB misses in every run.
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(size_t size);
+
+  uint8_t* data() const { return data_; }
+  size_t size() const { return size_; }
+  ByteSpan bytes() const { return {data_, size_}; }
+
+ private:
+  Mapping mapping_;
+  uint8_t* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_BASE_MEMORY_H_

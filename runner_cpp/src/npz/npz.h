@@ -1,0 +1,26 @@
+#ifndef TVMDEPLOY_NPZ_NPZ_H_
+#define TVMDEPLOY_NPZ_NPZ_H_
+
+#include <string>
+#include <vector>
+
+#include "base/memory.h"
+#include "tvmdeploy/tensor.h"
+
+namespace tvmdeploy {
+
+// Reads one array for each of `inputs`, converted to its dtype. The file must hold exactly those
+// names, with those shapes. Throws Error.
+std::vector<Buffer> ReadNpzInputs(const std::string& path, const std::vector<TensorInfo>& inputs);
+
+struct NamedArray {
+  TensorInfo info;
+  ByteSpan data;
+};
+
+// Writes the file atomically. numpy has no bfloat16, so that is widened to float32. Throws Error.
+void WriteNpz(const std::string& path, const std::vector<NamedArray>& arrays);
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_NPZ_NPZ_H_

@@ -1,0 +1,49 @@
+#ifndef TVMDEPLOY_PACKAGE_JSON_H_
+#define TVMDEPLOY_PACKAGE_JSON_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tvmdeploy {
+
+// A parsed JSON value. The parser and the accessors throw FormatError.
+class Json {
+ public:
+  static constexpr size_t kMaxBytes = 64 << 20;
+  static constexpr size_t kMaxValues = 4 << 20;
+  static constexpr int kMaxDepth = 32;
+
+  static Json Parse(std::string_view text);
+
+  int64_t AsInteger() const;
+  const std::string& AsString() const;
+  const std::vector<Json>& AsArray() const;
+  // An array that must have `size` items.
+  const std::vector<Json>& AsArray(size_t size) const;
+  // An integer in [0, limit). `what` names it in the error.
+  size_t AsIndex(size_t limit, const char* what) const;
+
+  // Null if the object has no such key.
+  const Json* Find(std::string_view key) const;
+  const Json& operator[](std::string_view key) const;
+
+ private:
+  class Parser;
+  // kOther is true, false, null or a number that is no int64: valid, but nothing reads them.
+  enum class Type { kOther, kInteger, kString, kArray, kObject };
+
+  void Expect(Type type, const char* description) const;
+
+  Type type_ = Type::kOther;
+  uint32_t position_ = 0;
+  int64_t integer_ = 0;
+  std::string key_;  // Set on the members of an object.
+  std::string string_;
+  std::vector<Json> children_;
+};
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_PACKAGE_JSON_H_

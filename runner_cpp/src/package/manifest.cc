@@ -1,0 +1,75 @@
+#include "package/manifest.h"
+
+#include "base/crc32.h"
+#include "base/text.h"
+#include "package/json.h"
+#include "package/package_error.h"
+
+namespace tvmdeploy {
+namespace {
+
+void CheckVersion(const Json& root, const std::string& package) {
+  const Json* metadata = root.Find("metadata");
+  const bool is_versioned = metadata != nullptr && metadata->Find("format_version") != nullptr;
+  if (!is_versioned && root.Find("nodes") != nullptr) RefuseOldArchive(package);
+  const int64_t version = root["metadata"]["format_version"].AsInteger();
+  if (version < 1) Malformed("there is no format version ", version);
+  if (version > kFormatVersion) {
+    Fail(ErrorKind::kBadInput, "The package ", Quote(package), " has format version ", version,
+         ", and this runner reads version ", kFormatVersion, ". Upgrade tvmdeploy.");
+  }
+}
+
+size_t FindPlan(const Json& metadata, Device device, const std::string& package) {
+  const bool on_cpu = device == Device::kCpu;
+  const char* wanted = on_cpu ? "cpu" : "opencl";
+  const std::vector<Json>& plans = metadata["plans"].AsArray();
+  if (plans.empty()) Malformed("it has no plans");
+  for (size_t i = 0; i < plans.size(); ++i) {
+    if (plans[i]["device"].AsString() != wanted) continue;
+    if (on_cpu) return i;
+    Fail(
+        ErrorKind::kDevice,
+        "This runner has no OpenCL support. Run a package compiled for the CPU with --device=cpu.");
+  }
+  Fail(ErrorKind::kBadInput, "The package ", Quote(package), " has no plan for ", wanted,
+       ", only for ",
+       Join(plans, [](const Json& plan) { return Quote(plan["device"].AsString()); }),
+       ". Choose that with --device, or compile the model for ", wanted, ".");
+}
+
+Checksum ReadChecksum(const Json& entry) {
+  return {entry["bytes"].AsInteger(), entry["crc32"].AsString()};
+}
+
+}  // namespace
+
+void Checksum::CheckSize(ByteSpan file) const {
+  if (static_cast<int64_t>(file.size) != bytes) {
+    Malformed("it has ", file.size, " bytes, and mod.json expects ", bytes);
+  }
+}
+
+void Checksum::CheckContent(ByteSpan file) const {
+  CheckSize(file);
+  if (Crc32Text(file) != crc32) Malformed("its checksum is not the one in mod.json");
+}
+
+Manifest ReadManifest(const Package& package, Device device) {
+  return ReadPackageFile(package.name, "mod.json", [&] {
+    const Json root = Json::Parse(package.manifest.text());
+    CheckVersion(root, package.name);
+    const Json& metadata = root["metadata"];
+    Manifest manifest;
+    manifest.arch = metadata["target"]["arch"].AsString();
+    for (const Json& feature : metadata["target"]["cpu_features"].AsArray()) {
+      manifest.cpu_features.push_back(feature.AsString());
+    }
+    manifest.library = ReadChecksum(metadata["checksums"]["mod.so"]);
+    manifest.params = ReadChecksum(metadata["checksums"]["mod.params"]);
+    manifest.plan = ReadPlan(root, FindPlan(metadata, device, package.name));
+    return manifest;
+  });
+}
+
+}  // namespace tvmdeploy

@@ -1,0 +1,38 @@
+#ifndef TVMDEPLOY_PACKAGE_MANIFEST_H_
+#define TVMDEPLOY_PACKAGE_MANIFEST_H_
+
+#include <string>
+#include <vector>
+
+#include "package/plan.h"
+#include "tvmdeploy/package.h"
+#include "tvmdeploy/session.h"
+
+namespace tvmdeploy {
+
+inline constexpr int kFormatVersion = 1;
+
+struct Checksum {
+  // Both throw FormatError on a mismatch.
+  void CheckSize(ByteSpan file) const;
+  void CheckContent(ByteSpan file) const;
+
+  int64_t bytes;
+  std::string crc32;
+};
+
+// What a session needs from mod.json.
+struct Manifest {
+  std::string arch;
+  std::vector<std::string> cpu_features;
+  Checksum library;
+  Checksum params;
+  Plan plan;
+};
+
+// Reads mod.json with the first plan for `device`. Throws Error.
+Manifest ReadManifest(const Package& package, Device device);
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_PACKAGE_MANIFEST_H_

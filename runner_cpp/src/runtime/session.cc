@@ -1,0 +1,212 @@
+#include "tvmdeploy/session.h"
+
+#include <cstring>
+#include <optional>
+
+#include "base/byte_reader.h"
+#include "base/stopwatch.h"
+#include "base/text.h"
+#include "package/manifest.h"
+#include "package/package_error.h"
+#include "package/params.h"
+#include "runtime/cpu_features.h"
+#include "runtime/kernel_context.h"
+#include "runtime/library.h"
+#include "runtime/tensor_table.h"
+
+namespace tvmdeploy {
+namespace {
+
+const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index) {
+  if (index >= infos.size()) {
+    Fail(ErrorKind::kUsage, "There is no tensor number ", index, ". Use one below ", infos.size(),
+         ".");
+  }
+  return infos[index];
+}
+
+void RequireSize(const TensorInfo& info, size_t size) {
+  if (size != info.type.byte_count()) {
+    Fail(ErrorKind::kBadInput, Quote(info.name), " is ", info.type.text(), ". Give it ",
+         info.type.byte_count(), " bytes, not ", size, ".");
+  }
+}
+
+void RequireBindable(const TensorInfo& info, ByteSpan memory) {
+  RequireSize(info, memory.size);
+  if (!IsAligned(memory.data)) {
+    Fail(ErrorKind::kBadInput, "The memory for ", Quote(info.name),
+         " is misaligned. Start it on a ", kAlignment, "-byte boundary.");
+  }
+}
+
+}  // namespace
+
+class Session::Impl {
+ public:
+  Impl(Package package, ThreadPool& pool, const SessionOptions& options)
+      : package_(std::move(package)),
+        manifest_(ReadManifest(package_, options.device)),
+        tensors_(manifest_.plan),
+        context_(pool, manifest_.plan.workspace_bytes) {
+    RequireCpu(package_.name, manifest_.arch, manifest_.cpu_features);
+    times_.graph_ms = load_stopwatch_.LapMs();
+    LoadKernels();
+    times_.module_ms = load_stopwatch_.LapMs();
+    ReadPackageFile(package_.name, "mod.params", [&] { LoadWeights(options.verify_weights); });
+  }
+
+  const Plan& plan() const { return manifest_.plan; }
+  const LoadTimes& times() const { return times_; }
+  TensorTable& tensors() { return tensors_; }
+
+  void Run(const StepHook& after_step) {
+    for (size_t step = 0; step < calls_.size(); ++step) {
+      const Call& call = calls_[step];
+      if (call.kernel == nullptr) {
+        Copy(plan().steps[step].arguments[0], plan().steps[step].arguments[1]);
+      } else if (!context_.Call(call.kernel, call.arguments)) {
+        Fail(ErrorKind::kDevice, "The kernel of step ", Quote(plan().step_infos[step].name),
+             " failed. Check that the device has free memory and that the inputs are valid.");
+      }
+      if (after_step) after_step(step);
+    }
+  }
+
+  // The true extent of the axis whose size depends on data.
+  size_t ReadLength(const TensorInfo& output, Plan::Length length) const {
+    const auto extent = LoadUnaligned<int64_t>(tensors_.data(length.tensor));
+    if (extent < 0 || extent > output.type.shape[length.axis]) {
+      Fail(ErrorKind::kBadInput, "The output ", Quote(output.name), " came out with length ",
+           extent, ", which does not fit ", ShapeText(output.type.shape),
+           ". Check the inputs, or rebuild the package.");
+    }
+    return static_cast<size_t>(extent);
+  }
+
+ private:
+  struct Call {
+    Kernel kernel = nullptr;  // Null for a copy.
+    std::vector<TVMFFIAny> arguments;
+  };
+
+  void LoadKernels() {
+    ReadPackageFile(package_.name, "mod.so",
+                    [&] { manifest_.library.CheckContent(package_.library); });
+    try {
+      library_ = LoadLibrary(package_.library);
+    } catch (const FormatError& error) {
+      Fail(ErrorKind::kBadInput, "This device cannot load mod.so of the package ",
+           Quote(package_.name), ": ", error.what(),
+           ". Compile the model again with a --target that suits this device.");
+    }
+    ConnectSlots(*library_);
+    ReadPackageFile(package_.name, "mod.so", [&] {
+      for (const Plan::Step& step : plan().steps) calls_.push_back(PrepareCall(step));
+    });
+  }
+
+  Call PrepareCall(const Plan::Step& step) {
+    Call call;
+    if (step.kernel.empty()) return call;
+    call.kernel = FindKernel(*library_, step.kernel);
+    if (call.kernel == nullptr) Malformed("it lacks the kernel ", Quote(step.kernel));
+    for (size_t tensor : step.arguments) {
+      TVMFFIAny& argument = call.arguments.emplace_back();
+      argument.type_index = kTVMFFIDLTensorPtr;
+      argument.v_ptr = tensors_.descriptor(tensor);
+    }
+    return call;
+  }
+
+  void LoadWeights(bool verify) {
+    manifest_.params.CheckSize(package_.params);
+    if (verify) manifest_.params.CheckContent(package_.params);
+    const Params params = ReadParams(package_.params);
+    times_.params_read_ms = load_stopwatch_.LapMs();
+    tensors_.SetWeights(params);
+    times_.params_set_ms = load_stopwatch_.LapMs();
+  }
+
+  void Copy(size_t source, size_t destination) {
+    const size_t size = plan().tensors[source].type.byte_count();
+    if (size != 0) std::memmove(tensors_.data(destination), tensors_.data(source), size);
+  }
+
+  Stopwatch load_stopwatch_;  // First, so that it also times the members below.
+  LoadTimes times_;
+  const Package package_;
+  const Manifest manifest_;
+  TensorTable tensors_;
+  KernelContext context_;
+  std::unique_ptr<Library> library_;
+  std::vector<Call> calls_;
+};
+
+Session::Session(Package package, ThreadPool& pool, const SessionOptions& options)
+    : impl_(std::make_unique<Impl>(std::move(package), pool, options)) {}
+
+Session::~Session() = default;
+
+const std::vector<TensorInfo>& Session::inputs() const { return impl_->plan().input_infos; }
+const std::vector<TensorInfo>& Session::outputs() const { return impl_->plan().output_infos; }
+const std::vector<StepInfo>& Session::steps() const { return impl_->plan().step_infos; }
+const LoadTimes& Session::load_times() const { return impl_->times(); }
+
+void Session::SetInput(size_t index, ByteSpan data) {
+  RequireSize(InfoAt(inputs(), index), data.size);
+  const size_t tensor = impl_->plan().inputs[index];
+  impl_->tensors().Unbind(tensor);
+  if (data.size != 0) std::memcpy(impl_->tensors().data(tensor), data.data, data.size);
+}
+
+void Session::BindInput(size_t index, ByteSpan data) {
+  RequireBindable(InfoAt(inputs(), index), data);
+  impl_->tensors().Bind(impl_->plan().inputs[index], data.data);
+}
+
+void Session::BindOutput(size_t index, uint8_t* data, size_t size) {
+  RequireBindable(InfoAt(outputs(), index), {data, size});
+  impl_->tensors().Bind(impl_->plan().outputs[index].tensor, data);
+}
+
+void Session::Run(const StepHook& after_step) { impl_->Run(after_step); }
+
+Shape Session::OutputShape(size_t index) const {
+  const TensorInfo& info = InfoAt(outputs(), index);
+  Shape shape = info.type.shape;
+  if (const auto& length = impl_->plan().outputs[index].length) {
+    shape[length->axis] = static_cast<int64_t>(impl_->ReadLength(info, *length));
+  }
+  return shape;
+}
+
+size_t Session::CopyOutput(size_t index, uint8_t* destination, size_t capacity) const {
+  const TensorInfo& info = InfoAt(outputs(), index);
+  const Plan::Output& output = impl_->plan().outputs[index];
+  if (info.type.byte_count() == 0) return 0;
+
+  // Each index of the axes before the variable one is a row, of which only the start is kept.
+  size_t rows = 1;
+  size_t row_bytes = info.type.byte_count();
+  size_t kept_bytes = row_bytes;
+  if (output.length) {
+    const Shape& bound = info.type.shape;
+    for (size_t axis = 0; axis < output.length->axis; ++axis)
+      rows *= static_cast<size_t>(bound[axis]);
+    row_bytes /= rows;
+    kept_bytes = row_bytes / static_cast<size_t>(bound[output.length->axis]) *
+                 impl_->ReadLength(info, *output.length);
+  }
+  if (capacity < rows * kept_bytes) {
+    Fail(ErrorKind::kBadInput, "The output ", Quote(info.name), " does not fit in ", capacity,
+         " bytes. Give it ", rows * kept_bytes, ".");
+  }
+  const uint8_t* source = impl_->tensors().data(output.tensor);
+  for (size_t row = 0; row < rows && kept_bytes != 0; ++row) {
+    std::memmove(destination + row * kept_bytes, source + row * row_bytes, kept_bytes);
+  }
+  return rows * kept_bytes;
+}
+
+}  // namespace tvmdeploy

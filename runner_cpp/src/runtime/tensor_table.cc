@@ -1,0 +1,69 @@
+#include "runtime/tensor_table.h"
+
+#include <cstring>
+
+#include "base/text.h"
+
+namespace tvmdeploy {
+
+TensorTable::TensorTable(const Plan& plan) : plan_(plan), blocks_(plan.blocks.size()) {
+  // One arena for all blocks lets the small ones share huge pages.
+  size_t arena_size = 0;
+  for (size_t block = 0; block < blocks_.size(); ++block) {
+    if (plan.blocks[block].role == Plan::Block::Role::kWeight) continue;
+    blocks_[block].arena_offset = arena_size;
+    const size_t size = RoundUp(plan.blocks[block].size, kAlignment);
+    // Saturates, so that the reservation fails.
+    if (__builtin_add_overflow(arena_size, size, &arena_size)) arena_size = SIZE_MAX;
+  }
+  arena_ = Buffer(arena_size);
+
+  descriptors_.reserve(plan.tensors.size());
+  for (const Plan::Tensor& tensor : plan.tensors) {
+    Block& block = blocks_[tensor.block];
+    block.tensors.push_back(descriptors_.size());
+    DLTensor& descriptor = descriptors_.emplace_back();
+    if (plan.blocks[tensor.block].role != Plan::Block::Role::kWeight) {
+      descriptor.data = arena_.data() + block.arena_offset + tensor.offset;
+    }
+    descriptor.device = {kDLCPU, 0};
+    descriptor.ndim = static_cast<int32_t>(tensor.type.shape.size());
+    descriptor.dtype = {tensor.type.dtype.kind, static_cast<uint8_t>(tensor.type.dtype.bytes * 8),
+                        1};
+    descriptor.shape = const_cast<int64_t*>(tensor.type.shape.data());
+  }
+}
+
+void TensorTable::SetWeights(const Params& params) {
+  for (const Plan::Weight& weight : plan_.weights) {
+    const auto found = params.find(weight.name);
+    if (found == params.end()) Malformed("it lacks the weight ", Quote(weight.name));
+    const Param& param = found->second;
+    const TensorType& expected = plan_.tensors[weight.tensor].type;
+    if (param.type != expected) {
+      Malformed("the weight ", Quote(weight.name), " is ", param.type.text(),
+                ", and mod.json expects ", expected.text());
+    }
+    const uint8_t* data = param.data.data;
+    // The file aligns its weights, but a caller may hand it over at any address.
+    if (!IsAligned(data)) {
+      uint8_t* copy = realigned_weights_.emplace_back(param.data.size).data();
+      std::memcpy(copy, data, param.data.size);
+      data = copy;
+    }
+    Bind(weight.tensor, data);
+  }
+}
+
+void TensorTable::Bind(size_t tensor, const uint8_t* memory) {
+  for (size_t view : blocks_[plan_.tensors[tensor].block].tensors) {
+    // DLTensor has no const form. The plan was checked not to write inputs and weights.
+    descriptors_[view].data = const_cast<uint8_t*>(memory) + plan_.tensors[view].offset;
+  }
+}
+
+void TensorTable::Unbind(size_t tensor) {
+  Bind(tensor, arena_.data() + blocks_[plan_.tensors[tensor].block].arena_offset);
+}
+
+}  // namespace tvmdeploy

@@ -1,0 +1,106 @@
+#include "benchmark.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/stopwatch.h"
+
+namespace tvmdeploy {
+namespace {
+
+// Enough for a steady median without doubling the time of a long benchmark.
+constexpr int kMaxKernelPasses = 20;
+
+std::vector<Buffer> BuffersFor(const std::vector<TensorInfo>& infos) {
+  std::vector<Buffer> buffers;
+  for (const TensorInfo& info : infos) buffers.emplace_back(info.type.byte_count());
+  return buffers;
+}
+
+}  // namespace
+
+Benchmark::Benchmark(Session& session, const Options& options, std::vector<Buffer> inputs)
+    : session_(session), options_(options) {
+  sets_.push_back({std::move(inputs), BuffersFor(session.outputs())});
+  if (options.zero_copy && options.profile && !options.no_copies) {
+    sets_.push_back({BuffersFor(session.inputs()), BuffersFor(session.outputs())});
+    for (size_t i = 0; i < session.inputs().size(); ++i) {
+      std::memcpy(sets_[1].inputs[i].data(), sets_[0].inputs[i].data(), sets_[0].inputs[i].size());
+    }
+  }
+  if (options.no_copies) Feed();
+}
+
+void Benchmark::Feed() {
+  current_set_ = (current_set_ + 1) % sets_.size();
+  const BufferSet& set = sets_[current_set_];
+  if (!options_.zero_copy) {
+    for (size_t i = 0; i < set.inputs.size(); ++i) session_.SetInput(i, set.inputs[i].bytes());
+    return;
+  }
+  for (size_t i = 0; i < set.inputs.size(); ++i) session_.BindInput(i, set.inputs[i].bytes());
+  for (size_t i = 0; i < set.outputs.size(); ++i) {
+    session_.BindOutput(i, set.outputs[i].data(), set.outputs[i].size());
+  }
+}
+
+void Benchmark::Infer() {
+  if (!options_.no_copies) Feed();
+  session_.Run();
+  if (options_.no_copies || options_.zero_copy) return;
+  const std::vector<Buffer>& outputs = sets_[current_set_].outputs;
+  for (size_t i = 0; i < outputs.size(); ++i)
+    session_.CopyOutput(i, outputs[i].data(), outputs[i].size());
+}
+
+double Benchmark::TimeInferencesMs(int count) {
+  const Stopwatch stopwatch;
+  for (int i = 0; i < count; ++i) Infer();
+  return stopwatch.ElapsedMs() / count;
+}
+
+void Benchmark::Measure(Report& report) {
+  report.first_run_ms = TimeInferencesMs(1);
+  if (options_.profile) {
+    // The first run was one of the warm-ups.
+    for (int i = 1; i < options_.dry_run; ++i) Infer();
+    report.samples_ms.resize(options_.run_count);
+    for (double& sample : report.samples_ms) sample = TimeInferencesMs(options_.number);
+  } else {
+    report.samples_ms = {report.first_run_ms};
+  }
+  const bool is_implied = options_.profile && !options_.json.empty() && !options_.no_kernel_times;
+  if (options_.kernel_times || is_implied) report.kernels = TimeKernels();
+}
+
+// Whole inferences, so that each kernel meets the caches as it does in a real run.
+std::vector<KernelTime> Benchmark::TimeKernels() {
+  const std::vector<StepInfo>& steps = session_.steps();
+  const int passes = std::min(options_.run_count, kMaxKernelPasses);
+  std::vector<std::vector<double>> times(steps.size(), std::vector<double>(passes));
+  for (int pass = 0; pass < passes; ++pass) {
+    Stopwatch stopwatch;
+    const Session::StepHook record = [&](size_t step) { times[step][pass] = stopwatch.LapMs(); };
+    stopwatch.LapMs();
+    session_.Run(record);
+  }
+  std::vector<KernelTime> kernels;
+  for (size_t step = 0; step < steps.size(); ++step)
+    kernels.push_back({steps[step], Median(times[step])});
+  return kernels;
+}
+
+std::vector<NamedArray> Benchmark::Outputs() {
+  std::vector<NamedArray> arrays;
+  for (size_t i = 0; i < session_.outputs().size(); ++i) {
+    const Buffer& buffer = sets_[current_set_].outputs[i];
+    TensorInfo info = session_.outputs()[i];
+    info.type.shape = session_.OutputShape(i);
+    // With --zero-copy this only closes the gaps in an output that is shorter than its bound.
+    const size_t size = session_.CopyOutput(i, buffer.data(), buffer.size());
+    arrays.push_back({std::move(info), {buffer.data(), size}});
+  }
+  return arrays;
+}
+
+}  // namespace tvmdeploy

@@ -1,0 +1,45 @@
+#ifndef TVMDEPLOY_TOOLS_BENCHMARK_H_
+#define TVMDEPLOY_TOOLS_BENCHMARK_H_
+
+#include <vector>
+
+#include "base/memory.h"
+#include "npz/npz.h"
+#include "options.h"
+#include "report.h"
+#include "tvmdeploy/session.h"
+
+namespace tvmdeploy {
+
+// Runs and times a session as the options ask, playing the application that owns the inputs and
+// outputs. Both arguments must outlive it, and the session must not run after it.
+class Benchmark {
+ public:
+  Benchmark(Session& session, const Options& options, std::vector<Buffer> inputs);
+
+  // Fills in the report's first run, samples and kernels.
+  void Measure(Report& report);
+
+  // The outputs of the last inference. They point into this object.
+  std::vector<NamedArray> Outputs();
+
+ private:
+  struct BufferSet {
+    std::vector<Buffer> inputs;
+    std::vector<Buffer> outputs;
+  };
+
+  void Feed();
+  void Infer();
+  double TimeInferencesMs(int count);
+  std::vector<KernelTime> TimeKernels();
+
+  Session& session_;
+  const Options& options_;
+  std::vector<BufferSet> sets_;  // Two when they alternate, otherwise one.
+  size_t current_set_ = 0;
+};
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_TOOLS_BENCHMARK_H_

@@ -1,0 +1,160 @@
+#include "options.h"
+
+#include "base/text.h"
+
+namespace tvmdeploy {
+
+const char kHelpText[] = R"(Usage: rtvm --model=PACKAGE --device=DEVICE [flags]
+
+Runs a package made by `tvmdeploy compile`. Write values as --flag=value or --flag value.
+
+  --model=PATH         The package: a tar, or the folder it unpacks to
+  --device=NAME        cpu (or llvm), opencl (or cl)
+  --input=FILE         An npz with an array for each input (default: seeded random values)
+  --output=FILE        Write the outputs to this npz
+  --json=FILE          Write times and peak memory to this JSON file
+  --threads=N          1 to 64 (default: one per big core that this process may use)
+  --dump-meta          Print the inputs and outputs, then run
+  --verify-weights     Check the CRC-32 of mod.params
+  --pre-compiled=FILE  The OpenCL program cache; the CPU needs none
+  --quiet              Print only errors
+
+Timing:
+  --profile            Time many inferences; without it, exactly one runs
+  --dry-run=N          Warm-up inferences (default 10)
+  --run-count=N        Samples (default 50)
+  --number=N           Inferences averaged into each sample (default 1)
+  --zero-copy          Bind two sets of buffers in turn instead of copying inputs and outputs
+  --no-copies          Time the execution alone
+  --kernel-times       Time each kernel in a separate pass, and print a table
+  --no-kernel-times    Skip that pass, which --profile with --json otherwise makes
+
+Without a model:
+  --probe              Print this device's CPUs and their features as JSON
+  --version            Print the version
+  --help               Print this text
+
+Exit codes: 0 done, 2 usage, 3 device trouble, 4 bad input.
+)";
+
+namespace {
+
+constexpr int kMaxCount = 10'000'000;
+
+constexpr struct {
+  std::string_view name;
+  bool Options::* value;
+} kSwitches[] = {
+    {"--dump-meta", &Options::dump_meta},
+    {"--profile", &Options::profile},
+    {"--zero-copy", &Options::zero_copy},
+    {"--no-copies", &Options::no_copies},
+    {"--kernel-times", &Options::kernel_times},
+    {"--no-kernel-times", &Options::no_kernel_times},
+    {"--verify-weights", &Options::verify_weights},
+    {"--quiet", &Options::quiet},
+    {"--probe", &Options::probe},
+    {"--version", &Options::version},
+    {"--help", &Options::help},
+    {"-h", &Options::help},
+};
+
+constexpr struct {
+  std::string_view name;
+  std::string Options::* value;
+} kPaths[] = {
+    {"--model", &Options::model},
+    {"--input", &Options::input},
+    {"--output", &Options::output},
+    {"--json", &Options::json},
+    {"--pre-compiled", &Options::pre_compiled},
+};
+
+constexpr struct {
+  std::string_view name;
+  int Options::* value;
+  int minimum;
+  int maximum;
+} kCounts[] = {
+    {"--threads", &Options::threads, 1, ThreadPool::kMaxThreads},
+    {"--dry-run", &Options::dry_run, 0, kMaxCount},
+    {"--run-count", &Options::run_count, 1, kMaxCount},
+    {"--number", &Options::number, 1, kMaxCount},
+};
+
+template <class... Pieces>
+[[noreturn]] void Misuse(const Pieces&... pieces) {
+  Fail(ErrorKind::kUsage, pieces..., ". See `rtvm --help`.");
+}
+
+template <class Flag, size_t kSize>
+const Flag* FindFlag(const Flag (&flags)[kSize], std::string_view name) {
+  for (const Flag& flag : flags) {
+    if (flag.name == name) return &flag;
+  }
+  return nullptr;
+}
+
+Device ParseDevice(std::string_view name) {
+  if (name == "cpu" || name == "llvm") return Device::kCpu;
+  if (name == "opencl" || name == "cl") return Device::kOpenCl;
+  Misuse("--device takes cpu, llvm, opencl or cl, not ", Quote(name));
+}
+
+void CheckCombination(const Options& options, bool has_device) {
+  if (options.help || options.version || options.probe) return;
+  if (options.model.empty()) Misuse("--model is required");
+  if (!has_device) Misuse("--device is required, as in --device=cpu");
+  if (options.kernel_times && options.no_kernel_times) {
+    Misuse("--kernel-times and --no-kernel-times exclude each other");
+  }
+  if (!options.json.empty() && options.json == options.output) {
+    Misuse("--json and --output must name different files");
+  }
+}
+
+}  // namespace
+
+Options ParseOptions(const std::vector<std::string_view>& arguments) {
+  Options options;
+  bool has_device = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::string_view argument = arguments[i];
+    const std::string_view name = argument.substr(0, argument.find('='));
+    const bool has_inline_value = name.size() < argument.size();
+    const auto take_value = [&] {
+      std::string_view value;
+      if (has_inline_value) {
+        value = argument.substr(name.size() + 1);
+      } else if (i + 1 < arguments.size() && !StartsWith(arguments[i + 1], "--")) {
+        value = arguments[++i];
+      }
+      if (value.empty()) Misuse(name, " needs a value");
+      return value;
+    };
+
+    if (const auto* flag = FindFlag(kSwitches, name)) {
+      if (has_inline_value) Misuse(name, " takes no value");
+      options.*flag->value = true;
+    } else if (const auto* path = FindFlag(kPaths, name)) {
+      options.*path->value = take_value();
+    } else if (const auto* count = FindFlag(kCounts, name)) {
+      const std::string_view text = take_value();
+      const int64_t value = ParseInteger(text).value_or(-1);
+      if (value < count->minimum || value > count->maximum) {
+        Misuse(name, " takes a whole number from ", count->minimum, " to ", count->maximum,
+               ", not ", Quote(text));
+      }
+      options.*count->value = static_cast<int>(value);
+    } else if (name == "--device") {
+      options.device = ParseDevice(take_value());
+      has_device = true;
+    } else {
+      Misuse(StartsWith(name, "-") ? "Unknown flag " : "Unexpected argument ", Quote(name));
+    }
+  }
+  CheckCombination(options, has_device);
+  return options;
+}
+
+}  // namespace tvmdeploy

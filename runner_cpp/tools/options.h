@@ -1,0 +1,44 @@
+#ifndef TVMDEPLOY_TOOLS_OPTIONS_H_
+#define TVMDEPLOY_TOOLS_OPTIONS_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tvmdeploy/session.h"
+
+namespace tvmdeploy {
+
+// rtvm's command line. kHelpText describes each member.
+struct Options {
+  std::string model;
+  Device device = Device::kCpu;
+  std::string input;
+  std::string output;
+  std::string json;
+  std::string pre_compiled;
+  int threads = 0;  // 0 leaves the choice to the runner.
+  int dry_run = 10;
+  int run_count = 50;
+  int number = 1;
+  bool dump_meta = false;
+  bool profile = false;
+  bool zero_copy = false;
+  bool no_copies = false;
+  bool kernel_times = false;
+  bool no_kernel_times = false;
+  bool verify_weights = false;
+  bool quiet = false;
+  bool probe = false;
+  bool help = false;
+  bool version = false;
+};
+
+extern const char kHelpText[];
+
+// `arguments` leaves out the program's name. Throws Error.
+Options ParseOptions(const std::vector<std::string_view>& arguments);
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_TOOLS_OPTIONS_H_

@@ -1,0 +1,118 @@
+#include "report.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "runtime/cpu_features.h"
+#include "runtime/cpu_topology.h"
+
+namespace tvmdeploy {
+namespace {
+
+constexpr int kSchema = 1;
+
+// `text` is valid UTF-8, because the parser of mod.json checked it.
+std::string JsonString(std::string_view text) {
+  std::string json = "\"";
+  for (char c : text) {
+    if (c == '"' || c == '\\' || static_cast<uint8_t>(c) < 0x20) {
+      char escape[7];
+      std::snprintf(escape, sizeof(escape), "\\u%04x", static_cast<uint8_t>(c));
+      json += escape;
+    } else {
+      json += c;
+    }
+  }
+  return json + "\"";
+}
+
+std::string JsonMs(double milliseconds) {
+  char text[32];
+  std::snprintf(text, sizeof(text), "%.6f", milliseconds);
+  return text;
+}
+
+template <class Items, class ToJson>
+std::string JsonList(const Items& items, ToJson to_json) {
+  return "[" + Join(items, to_json) + "]";
+}
+
+using JsonMember = std::pair<const char*, std::string>;
+
+std::string JsonObject(const std::vector<JsonMember>& members) {
+  const auto to_json = [](const JsonMember& member) {
+    return Concat(JsonString(member.first), ": ", member.second);
+  };
+  return "{" + Join(members, to_json) + "}";
+}
+
+std::string KernelJson(const KernelTime& kernel) {
+  return JsonObject({
+      {"name", JsonString(kernel.step.name)},
+      {"template", JsonString(kernel.step.template_name)},
+      {"sources", JsonList(kernel.step.sources, JsonString)},
+      {"flops", Concat(kernel.step.flops)},
+      {"median_ms", JsonMs(kernel.median_ms)},
+  });
+}
+
+}  // namespace
+
+double Median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+int64_t PeakRssBytes() {
+  constexpr std::string_view kLabel = "\nVmHWM:";
+  const std::string status = ReadSystemFile("/proc/self/status");
+  const size_t label = status.find(kLabel);
+  if (label == std::string::npos) return 0;
+  return std::strtoll(status.c_str() + label + kLabel.size(), nullptr, 10) * 1024;
+}
+
+std::string ReportJson(const Report& report) {
+  const std::string load = JsonObject({
+      {"module", JsonMs(report.load.module_ms)},
+      {"graph", JsonMs(report.load.graph_ms)},
+      {"params_read", JsonMs(report.load.params_read_ms)},
+      {"params_set", JsonMs(report.load.params_set_ms)},
+      {"program_cache", JsonMs(0)},
+      {"total", JsonMs(report.total_load_ms)},
+  });
+  std::vector<JsonMember> members = {
+      {"schema", Concat(kSchema)},
+      {"device", JsonString("cpu")},
+      {"threads", Concat(report.threads)},
+      {"load_ms", load},
+      {"first_run_ms", JsonMs(report.first_run_ms)},
+      {"samples_ms", JsonList(report.samples_ms, JsonMs)},
+      {"median_ms", JsonMs(Median(report.samples_ms))},
+      {"unload_ms", JsonMs(report.unload_ms)},
+      {"peak_rss_bytes", Concat(report.peak_rss_bytes)},
+      {"program_cache", JsonString("off")},
+  };
+  if (report.kernels) members.emplace_back("kernels", JsonList(*report.kernels, KernelJson));
+  return JsonObject(members) + "\n";
+}
+
+std::string ProbeJson() {
+  std::vector<std::string_view> features;
+  for (const CpuFeature& feature : DetectCpuFeatures()) {
+    if (feature.supported) features.push_back(feature.name);
+  }
+  const std::vector<int> cpus = AllowedCpus();
+  const std::string json = JsonObject({
+      {"schema", Concat(kSchema)},
+      {"arch", JsonString(CpuArch())},
+      {"cpu_features", JsonList(features, JsonString)},
+      {"cpus", JsonList(cpus, [](int cpu) { return Concat(cpu); })},
+      {"default_threads", Concat(CpuTopology(cpus).DefaultThreads())},
+  });
+  return json + "\n";
+}
+
+}  // namespace tvmdeploy

@@ -1,0 +1,40 @@
+// What rtvm measured, and the JSON documents that it writes.
+#ifndef TVMDEPLOY_TOOLS_REPORT_H_
+#define TVMDEPLOY_TOOLS_REPORT_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tvmdeploy/session.h"
+
+namespace tvmdeploy {
+
+struct KernelTime {
+  StepInfo step;
+  double median_ms;
+};
+
+struct Report {
+  int threads = 0;
+  LoadTimes load;
+  double total_load_ms = 0;
+  double first_run_ms = 0;
+  std::vector<double> samples_ms;
+  double unload_ms = 0;
+  int64_t peak_rss_bytes = 0;
+  std::optional<std::vector<KernelTime>> kernels;
+};
+
+// `values` must not be empty.
+double Median(std::vector<double> values);
+
+// This process's own peak, or 0 if /proc does not tell. getrusage would include its parent's.
+int64_t PeakRssBytes();
+
+std::string ReportJson(const Report& report);
+std::string ProbeJson();
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_TOOLS_REPORT_H_

@@ -1,0 +1,104 @@
+#include <csignal>
+#include <cstdio>
+#include <memory>
+#include <new>
+
+#include "base/file.h"
+#include "base/stopwatch.h"
+#include "benchmark.h"
+#include "npz/npz.h"
+#include "options.h"
+#include "print.h"
+#include "random_inputs.h"
+#include "report.h"
+#include "runtime/cpu_topology.h"
+#include "tvmdeploy/error.h"
+#include "tvmdeploy/session.h"
+
+namespace tvmdeploy {
+namespace {
+
+// A test keeps this equal to the Python package's version.
+constexpr char kVersion[] = "0.1.0";
+
+std::unique_ptr<ThreadPool> StartThreads(int requested) {
+  const CpuTopology topology(AllowedCpus());
+  const int threads = requested != 0 ? requested : topology.DefaultThreads();
+  const std::vector<int> cpus = topology.PreferredCpus(threads);
+  RestrictThreadTo(cpus);  // This thread does its share of the work, so it needs a big core too.
+  return std::make_unique<ThreadPool>(threads, cpus);
+}
+
+void RunSession(Session& session, const Options& options, Report& report) {
+  if (options.dump_meta && !options.quiet) PrintMeta(options.model, session);
+  Benchmark benchmark(session, options,
+                      options.input.empty() ? RandomInputs(session.inputs())
+                                            : ReadNpzInputs(options.input, session.inputs()));
+  benchmark.Measure(report);
+  if (!options.output.empty()) WriteNpz(options.output, benchmark.Outputs());
+  report.peak_rss_bytes = PeakRssBytes();
+}
+
+Report MeasureModel(const Options& options) {
+  Report report;
+  Stopwatch stopwatch;
+  std::unique_ptr<ThreadPool> pool = StartThreads(options.threads);
+  auto session = std::make_unique<Session>(Package::Open(options.model), *pool,
+                                           SessionOptions{options.device, options.verify_weights});
+  report.total_load_ms = stopwatch.LapMs();
+  report.load = session->load_times();
+  report.threads = pool->threads();
+
+  RunSession(*session, options, report);
+
+  stopwatch.LapMs();
+  session.reset();
+  pool.reset();
+  report.unload_ms = stopwatch.LapMs();
+  return report;
+}
+
+void RunModel(const Options& options) {
+  // Better to learn of a bad path now than after a long benchmark.
+  if (!options.output.empty()) AtomicFile::CheckWritable(options.output);
+  if (!options.json.empty()) AtomicFile::CheckWritable(options.json);
+
+  const Report report = MeasureModel(options);
+  if (!options.json.empty()) {
+    AtomicFile file(options.json);
+    file.Write(AsBytes(ReportJson(report)));
+    file.Commit();
+  }
+  if (options.quiet) return;
+  options.profile ? PrintProfile(options.model, report) : PrintSingleRun(report);
+  if (options.kernel_times) PrintKernelTable(*report.kernels);
+}
+
+int Main(const std::vector<std::string_view>& arguments) {
+  // A file size limit should fail a write like a full disk, not kill us in the middle of it.
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    const Options options = ParseOptions(arguments);
+    if (options.help) {
+      std::fputs(kHelpText, stdout);
+    } else if (options.version) {
+      std::printf("rtvm %s\n", kVersion);
+    } else if (options.probe) {
+      std::fputs(ProbeJson().c_str(), stdout);
+    } else {
+      RunModel(options);
+    }
+    return 0;
+  } catch (const Error& error) {
+    std::fprintf(stderr, "Error: %s\n", error.what());
+    return static_cast<int>(error.kind());
+  } catch (const std::bad_alloc&) {
+    std::fputs("Error: The device ran out of memory. Free some, or use a smaller model.\n", stderr);
+    return static_cast<int>(ErrorKind::kDevice);
+  }
+}
+
+}  // namespace
+}  // namespace tvmdeploy
+
+int main(int argc, char** argv) { return tvmdeploy::Main({argv + 1, argv + argc}); }
