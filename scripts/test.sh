@@ -1,0 +1,12 @@
+#!/bin/bash
+# Install what the tests need on Debian 12, then run them. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. scripts/setup.sh
+
+build=(cmake g++ make python3-venv)
+arm=(g++-aarch64-linux-gnu qemu-user)
+rig=(iproute2 openssh-client)
+install_system_packages "${build[@]}" "${arm[@]}" "${rig[@]}"
+install_project dev,models
+exec pytest -n 2 "$@"
