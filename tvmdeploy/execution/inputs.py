@@ -47,7 +47,10 @@ def _convert(spec: TensorSpec, value: ArrayLike) -> np.ndarray:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"input {spec.name!r} is not an array ({error}). Pass {spec}.") from error
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+    if array.dtype.name == "bfloat16" or (spec.dtype == "bfloat16" and array.dtype == "V2"):
+        # numpy saves bfloat16 as two opaque bytes, which are the upper half of a float32.
+        array = np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if array.dtype.kind not in "biuf":
         raise InputError(
             f"input {spec.name!r} has dtype {array.dtype}, which is not a real number. "
             f"Convert it to {spec.dtype}."

@@ -11,7 +11,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from tvmdeploy.errors import DeviceError, MissingDependencyError
+from tvmdeploy.errors import InputError, MissingDependencyError
 from tvmdeploy.package import PackageTarget
 
 RUNNER_NAME = "rtvm"
@@ -36,7 +36,7 @@ def runner_for(target: PackageTarget) -> Path:
     """The runner to deploy with a package. Whether the CPU suits it is for that runner to say."""
     host_arch, _ = host_cpu_features()
     if target.arch != host_arch:
-        raise DeviceError(
+        raise InputError(
             f"the package is compiled for {target.arch}, and tvmdeploy has a runner only for "
             f"{host_arch}. Compile without --target, or build rtvm for the device and run it there."
         )

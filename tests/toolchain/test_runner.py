@@ -1,0 +1,32 @@
+import platform
+
+import pytest
+
+from tvmdeploy import MissingDependencyError
+from tvmdeploy.toolchain import runner
+
+
+def test_the_probe_describes_this_machine():
+    arch, features = runner.host_cpu_features()
+    assert arch == platform.machine()
+    assert {"x86_64": "sse3", "aarch64": "neon"}[arch] in features
+
+
+def test_the_installed_runner_wins_over_an_old_one_on_the_path(tmp_path, monkeypatch):
+    (tmp_path / "rtvm").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert runner.host_runner.__wrapped__().parent != tmp_path
+
+
+def test_a_missing_runner_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "_candidates", lambda: [tmp_path / "rtvm"])
+    with pytest.raises(MissingDependencyError, match="Reinstall"):
+        runner.host_runner.__wrapped__()
+
+
+def test_a_runner_that_cannot_probe_is_named(tmp_path, monkeypatch):
+    (tmp_path / "rtvm").write_text("#!/bin/sh\necho Usage: rtvm\n")
+    (tmp_path / "rtvm").chmod(0o755)
+    monkeypatch.setattr(runner, "host_runner", lambda: tmp_path / "rtvm")
+    with pytest.raises(MissingDependencyError, match=f"{tmp_path}/rtvm is not a working"):
+        runner.host_cpu_features.__wrapped__()
