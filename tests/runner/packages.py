@@ -184,12 +184,14 @@ def params_file(weights, align=True):
 @functools.cache
 def _compile_library(symbols, flags):
     headers = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include"
-    aliases = [f"-Wl,--defsym=__tvm_ffi_{name}={function}" for name, function in symbols]
+    source = Path(__file__).with_name("kernels.c").read_text()
+    for name, function in symbols:
+        source += f'KERNEL(__tvm_ffi_{name}) __attribute__((alias("{function}")));\n'
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "mod.so"
         # Like a real mod.so, it names no library, not even libm.
-        command = ["cc", "-shared", "-fPIC", "-nostdlib", "-s", f"-I{headers}", *flags, *aliases]
-        subprocess.run([*command, Path(__file__).with_name("kernels.c"), "-o", library], check=True)
+        command = ["cc", "-shared", "-fPIC", "-nostdlib", "-s", f"-I{headers}", *flags]
+        subprocess.run([*command, "-xc", "-", "-o", library], input=source.encode(), check=True)
         return library.read_bytes()
 
 
