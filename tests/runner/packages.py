@@ -212,3 +212,10 @@ def identity(**types):
     for name, (dtype, shape) in types.items():
         graph.output(name, graph.copy(graph.input(name, dtype, shape)))
     return graph.build()
+
+
+def call_counter(**build_options):
+    """Outputs the number of inferences since the library was loaded."""
+    graph = Graph()
+    graph.output("calls", *graph.call("count_calls", [], [("int64", [])]))
+    return graph.build(**build_options)

@@ -1,0 +1,19 @@
+"""Writes the files that the C++ tests read into the folder named on the command line."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tests.runner.packages import add_bias, call_counter
+
+folder = Path(sys.argv[1])
+folder.mkdir(exist_ok=True)
+add_bias().write_tar(folder / "add_bias.tar")
+call_counter().write_tar(folder / "counter.tar")
+call_counter(compiler_flags=["-Wl,-z,nodelete"]).write_tar(folder / "resident_counter.tar")
+
+skewed = np.random.default_rng(0).geometric(0.3, (20, 30))
+arrays = {"dynamic": np.asfortranarray(skewed.astype(">i2")), "fixed": np.complex64(1)}
+np.savez(folder / "stored.npz", **arrays)
+np.savez_compressed(folder / "deflated.npz", **arrays)

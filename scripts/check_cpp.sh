@@ -1,0 +1,23 @@
+#!/bin/bash
+# Checks the runner's format, builds it with warnings as errors, and runs the C++ tests and the
+# tests of rtvm under sanitizers. Needs the dev extra on PATH, CMake and a C++ compiler.
+#
+#   SANITIZE   the sanitizers (default: address,undefined; thread also works)
+#   BUILD_DIR  where to build (default: build/check-$SANITIZE)
+#   JOBS       parallel compilations (default: one per CPU)
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+sanitize=${SANITIZE:-address,undefined}
+build=$(realpath -m "${BUILD_DIR:-build/check-${sanitize//,/-}}")
+
+find runner_cpp \( -name '*.h' -o -name '*.cc' \) -exec clang-format --dry-run --Werror {} +
+
+cmake -S . -B "$build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 \
+  -DPython_EXECUTABLE="$(command -v python)" -DTVMDEPLOY_WERROR=ON -DTVMDEPLOY_TESTS=ON \
+  -DTVMDEPLOY_SANITIZE="$sanitize"
+cmake --build "$build" --parallel "${JOBS:-$(nproc)}"
+
+python -m runner_cpp.tests.write_fixtures "$build/fixtures"
+timeout 300 "$build/runner_cpp/runner_tests" "$build/fixtures"
+TEST_RTVM=$build/runner_cpp/rtvm python -m pytest -q tests/runner
