@@ -1,0 +1,145 @@
+"""Reductions, softmax and the normalisations."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvmdeploy.frontend.converters.indexing import along
+from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
+from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.ir import Value
+
+_PLAIN = {
+    "ReduceSum": "sum",
+    "ReduceMean": "mean",
+    "ReduceProd": "product",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+}
+_COMPOSED = ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
+
+
+def _reduce(graph: GraphBuilder, node: OnnxNode) -> Value:
+    x = node[0]
+    axes = [normalize_axis(axis, x.rank) for axis in node.ints(1, "axes", [])]
+    if not axes and not node.attrs.get("noop_with_empty_axes"):
+        axes = list(range(x.rank))
+    if node.op in _PLAIN:
+        numbers = graph.cast(x, "uint8") if x.dtype == "bool" else x
+        result = graph.reduce(numbers, axes, _PLAIN[node.op])
+    else:
+        is_real = x.dtype.startswith("float") or node.op in ("ReduceL1", "ReduceSumSquare")
+        result = _composed(graph, node.op, x if is_real else graph.cast(x, "float64"), axes)
+    result = graph.cast(result, x.dtype)
+    if node.attrs.get("keepdims", 1):
+        return result
+    return graph.reshape(result, [n for axis, n in enumerate(x.shape) if axis not in axes])
+
+
+def _composed(graph: GraphBuilder, op: str, x: Value, axes: Sequence[int]) -> Value:
+    def total(terms: Value) -> Value:
+        return graph.reduce(terms, axes, "sum")
+
+    if op == "ReduceL1":
+        return total(graph.apply("abs", x))
+    if op == "ReduceLogSum":
+        return graph.apply("log", total(x))
+    if op == "ReduceLogSumExp":
+        # An infinite peak would turn every difference into NaN.
+        largest = float(np.finfo(x.dtype).max)
+        peak = graph.reduce(x, axes, "max")
+        peak = graph.apply("min", graph.apply("max", peak, -largest), largest)
+        shifted = graph.apply("exp", graph.apply("subtract", x, peak))
+        return graph.apply("add", graph.apply("log", total(shifted)), peak)
+    squares = total(graph.apply("multiply", x, x))
+    return graph.apply("sqrt", squares) if op == "ReduceL2" else squares
+
+
+def _softmax(graph: GraphBuilder, node: OnnxNode) -> Value:
+    # Before opset 13 the input counts as a matrix, cut at the axis.
+    axes = [node.axis(-1)] if node.opset >= 13 else range(node.axis(1), node[0].rank)
+    return graph.softmax(node[0], axes, log=node.op == "LogSoftmax")
+
+
+def _epsilon(node: OnnxNode) -> float:
+    return float(node.attrs.get("epsilon", 1e-5))
+
+
+def _scale_and_shift(graph: GraphBuilder, x: Value, scale: Value, bias: Value | None) -> Value:
+    x = graph.apply("multiply", x, scale)
+    return x if bias is None else graph.apply("add", x, bias)
+
+
+def _per_channel(graph: GraphBuilder, node: OnnxNode, position: int) -> Value:
+    return along(graph, graph.cast(node[position], node[0].dtype), 1, max(node[0].rank, 2))
+
+
+def _reciprocal_root(graph: GraphBuilder, variance: Value, epsilon: float) -> Value:
+    return graph.apply("divide", 1, graph.apply("sqrt", graph.apply("add", variance, epsilon)))
+
+
+def _mean_square(graph: GraphBuilder, x: Value, axes: Sequence[int]) -> Value:
+    return graph.reduce(graph.apply("multiply", x, x), axes, "mean")
+
+
+def _batch_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
+    if node.attrs.get("training_mode") or not node.attrs.get("spatial", 1):
+        raise ValueError("only inference with one statistic per channel is supported")
+    parameters = [_per_channel(graph, node, position) for position in range(1, 5)]
+    if any(parameter.data is None for parameter in parameters):
+        scale, bias, mean, variance = parameters
+        scale = graph.apply("multiply", scale, _reciprocal_root(graph, variance, _epsilon(node)))
+        return _scale_and_shift(graph, graph.apply("subtract", node[0], mean), scale, bias)
+    gamma, beta, centre, spread = (np.asarray(p.data, np.float64) for p in parameters)
+    with np.errstate(all="ignore"):
+        factor = gamma / np.sqrt(spread + _epsilon(node))
+        folded = [Value.constant(each, node[0].dtype) for each in (factor, beta - centre * factor)]
+    return _scale_and_shift(graph, node[0], *folded)
+
+
+def _layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
+    x = node[0]
+    axes = range(node.axis(-1), x.rank)
+    result = graph.normalize(x, axes, _epsilon(node))
+    mean = graph.reduce(x, axes, "mean")
+    variance = _mean_square(graph, graph.apply("subtract", x, mean), axes)
+    statistics = (mean, _reciprocal_root(graph, variance, _epsilon(node)))
+    return [
+        _scale_and_shift(graph, result, node[1], node.optional(2)),
+        *(graph.cast(each, "float32") for each in statistics),
+    ]
+
+
+def _rms_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
+    x = node[0]
+    squares = _mean_square(graph, x, range(node.axis(-1), x.rank))
+    x = graph.apply("multiply", x, _reciprocal_root(graph, squares, _epsilon(node)))
+    return graph.apply("multiply", graph.cast(x, node[1].dtype), node[1])
+
+
+def _instance_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
+    x = graph.normalize(node[0], range(2, node[0].rank), _epsilon(node))
+    return _scale_and_shift(graph, x, _per_channel(graph, node, 1), _per_channel(graph, node, 2))
+
+
+def _group_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
+    shape = node[0].shape
+    x = graph.reshape(node[0], (shape[0], node.attribute("num_groups"), -1, *shape[2:]))
+    x = graph.normalize(x, range(2, x.rank), _epsilon(node))
+    # Before opset 21 the scale and the bias are per group.
+    scale, bias = (graph.reshape(node[i], (x.shape[1], -1, *[1] * (x.rank - 3))) for i in (1, 2))
+    return graph.reshape(_scale_and_shift(graph, x, scale, bias), shape)
+
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys((*_PLAIN, *_COMPOSED), _reduce),
+    "GlobalAveragePool": lambda g, n: g.reduce(n[0], range(2, n[0].rank), "mean"),
+    "GlobalMaxPool": lambda g, n: g.reduce(n[0], range(2, n[0].rank), "max"),
+    "Softmax": _softmax,
+    "LogSoftmax": _softmax,
+    "BatchNormalization": _batch_norm,
+    "LayerNormalization": _layer_norm,
+    "RMSNormalization": _rms_norm,
+    "InstanceNormalization": _instance_norm,
+    "GroupNormalization": _group_norm,
+}

@@ -1,0 +1,93 @@
+"""Settles the static shape of each model input."""
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.frontend.onnx_file import dtype_name
+from tvmdeploy.graph.builder import check_tensor
+from tvmdeploy.graph.ir import Shape, Value
+
+_Declared = list[int | str] | None  # a name stands for an open dimension; None for an open rank
+
+
+def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> dict[str, Value]:
+    weights = {tensor.name for tensor in graph.initializer}
+    infos = {info.name: info for info in graph.input if info.name not in weights}
+    declared = {name: _declared_shape(info) for name, info in infos.items()}
+    for name in shapes:
+        if name not in infos:
+            known = ", ".join(f"{each!r} {_show(dims)}" for each, dims in declared.items())
+            raise InputError(
+                f"the model has no input named {name!r}. Use one of its inputs: {known or 'none'}."
+            )
+    given = {name: _checked(name, shape, declared[name]) for name, shape in shapes.items()}
+    unfixed = {
+        name: dims
+        for name, dims in declared.items()
+        if name not in given and (dims is None or any(isinstance(dim, str) for dim in dims))
+    }
+    if unfixed:
+        listed = ", ".join(f"{name!r} {_show(dims)}" for name, dims in unfixed.items())
+        example = " ".join(
+            f"{name}:[{','.join('1' if isinstance(d, str) else str(d) for d in dims or ['?'])}]"
+            for name, dims in unfixed.items()
+        )
+        raise InputError(
+            f"the model has inputs with dynamic dimensions: {listed}. "
+            f'Fix each size, as in --input-shapes "{example}".'
+        )
+    inputs = {}
+    for name, info in infos.items():
+        shape = given[name] if name in given else tuple(map(int, declared[name] or ()))
+        try:
+            dtype = dtype_name(info.type.tensor_type.elem_type)
+            check_tensor(shape, dtype)
+        except ValueError as error:
+            raise InputError(
+                f"cannot use the input {name!r}: {error}. "
+                "Export the model with plain numeric inputs of a smaller size."
+            ) from error
+        inputs[name] = Value(shape, dtype, name)
+    return inputs
+
+
+def _declared_shape(info: onnx.ValueInfoProto) -> _Declared:
+    if not info.type.HasField("tensor_type"):
+        raise InputError(
+            f"the input {info.name!r} is not a tensor. Export the model with tensor inputs only."
+        )
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in info.type.tensor_type.shape.dim
+    ]
+
+
+def _checked(name: str, given: Sequence[int], declared: _Declared) -> Shape:
+    try:
+        shape = tuple(operator.index(dim) for dim in given)
+    except TypeError:
+        shape = (0,)
+    if min(shape, default=1) <= 0:
+        raise InputError(
+            f"the shape {given!r} for the input {name!r} is not fixed. "
+            "Give a positive whole number for every dimension."
+        )
+    if declared is not None and (
+        len(declared) != len(shape)
+        or any(isinstance(d, int) and d != n for d, n in zip(declared, shape, strict=True))
+    ):
+        raise InputError(
+            f"the shape {_show(list(shape))} does not fit the input {name!r}, which the model "
+            f"declares as {_show(declared)}. Change only its dynamic dimensions, or export the "
+            "model again with the new shape."
+        )
+    return shape
+
+
+def _show(dims: _Declared) -> str:
+    return "of unknown rank" if dims is None else f"[{', '.join(map(str, dims))}]"

@@ -1,0 +1,1 @@
+"""The static graph that every model format is imported into."""

@@ -1,0 +1,188 @@
+"""The operations of the graph: how to add each one, and the shape that it yields.
+
+Operands that do not fit together raise ValueError, which a frontend ties to the model's node.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmdeploy.graph.ir import DTYPES, Node, Shape, Value
+from tvmdeploy.graph.window import Window
+
+Operand = Value | float | int
+
+# Kernels index with 32 bits; the margin leaves room for padding and whole tiles.
+MAX_ELEMENTS = 2**31 - 2**24
+_PREDICATES = ("equal", "less", "less_equal")
+
+
+def check_tensor(shape: Shape, dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"tensors of type {dtype} are not supported")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape {list(shape)} has a negative dimension")
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ValueError(f"the shape {list(shape)} has more than {MAX_ELEMENTS:,} elements")
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.sources: tuple[str, ...] = ()  # given to every node added from now on
+
+    def add_node(
+        self, op: str, inputs: Sequence[Value], results: Sequence[tuple[Shape, str]], **attrs: Any
+    ) -> list[Value]:
+        node = Node(op, list(inputs), [], attrs, self.sources)
+        for shape, dtype in results:
+            check_tensor(shape, dtype)
+            node.outputs.append(Value(tuple(shape), dtype, producer=node))
+        self.nodes.append(node)
+        return [v if v.size else Value.empty(v.shape, v.dtype) for v in node.outputs]
+
+    def _add(self, op: str, inputs: Sequence[Value], shape: Sequence[int], **attrs: Any) -> Value:
+        return self.add_node(op, inputs, [(tuple(shape), inputs[0].dtype)], **attrs)[0]
+
+    def _view(
+        self, op: str, x: Value, apply: Callable[[np.ndarray], np.ndarray], **attrs: Any
+    ) -> Value:
+        if x.data is not None:
+            return Value.constant(apply(x.data))
+        # numpy checks the arguments and finds the shape, on an array that takes no memory.
+        shape = apply(np.broadcast_to(np.uint8(0), x.shape)).shape
+        return self._add(op, [x], shape, **attrs)
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        if tuple(shape) == x.shape:
+            return x
+        if x.producer is not None and x.producer.op == "reshape":
+            x = x.producer.inputs[0]
+        return self._view("reshape", x, lambda a: a.reshape(shape))
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        return self._view("transpose", x, lambda a: a.transpose(order), order=tuple(order))
+
+    def broadcast(self, x: Value, shape: Sequence[int]) -> Value:
+        check_tensor(tuple(shape), x.dtype)
+        return self._view("broadcast", x, lambda a: np.broadcast_to(a, shape))
+
+    def slice(self, x: Value, axis: int, picks: range) -> Value:
+        if picks == range(x.shape[axis]):
+            return x
+        cut = slice(picks.start, picks.stop if picks.stop >= 0 else None, picks.step)
+        index = (*[slice(None)] * axis, cut if picks else slice(0))
+        return self._view("slice", x, lambda a: a[index], axis=axis, picks=picks)
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        first = parts[0]
+        if len({(p.dtype, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
+            raise ValueError(f"cannot join {_describe(parts)} on axis {axis}")
+        if all(part.data is not None for part in parts):
+            return Value.constant(np.concatenate([np.asarray(p.data) for p in parts], axis))
+        shape = list(first.shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self._add("concat", [part for part in parts if part.size], shape, axis=axis)
+
+    def pad(self, x: Value, widths: Sequence[tuple[int, int]], fill: float) -> Value:
+        """Surround `x` with `fill`: so many elements before and after, on each axis."""
+        if not any(before or after for before, after in widths):
+            return x
+        if x.data is not None:
+            return Value.constant(np.pad(x.data, widths, constant_values=fill))
+        shape = [n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)]
+        return self._add("pad", [x], shape, widths=tuple(widths), fill=fill)
+
+    def apply(self, function: str, *operands: Operand) -> Value:
+        """An element-wise function, with numpy's broadcasting. Numbers take the tensors' type."""
+        typed = operands[1:] if function == "select" else operands
+        dtypes = {operand.dtype for operand in typed if isinstance(operand, Value)}
+        if len(dtypes) != 1:
+            raise ValueError(f"its inputs must have one type, not {' and '.join(sorted(dtypes))}")
+        dtype = dtypes.pop()
+        inputs = [x if isinstance(x, Value) else Value.constant(x, dtype) for x in operands]
+        result = (_broadcast_shapes(inputs), "bool" if function in _PREDICATES else dtype)
+        return self.add_node("map", inputs, [result], function=function)[0]
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        if x.dtype == dtype:
+            return x
+        if x.data is not None:
+            with np.errstate(all="ignore"):
+                return Value.constant(x.data.astype(dtype))
+        return self.add_node("map", [x], [(x.shape, dtype)], function="cast")[0]
+
+    def take(self, x: Value, indices: dict[int, Value]) -> Value:
+        """numpy's take_along_axis, on several axes at once. Negative indices count from the end."""
+        for axis, index in indices.items():
+            if index.data is not None and index.size:
+                low, high = int(index.data.min()), int(index.data.max())
+                if low < -x.shape[axis] or high >= x.shape[axis]:
+                    bad = high if high >= x.shape[axis] else low
+                    raise ValueError(f"index {bad} is outside an axis of length {x.shape[axis]}")
+        others = Value(tuple(1 if a in indices else n for a, n in enumerate(x.shape)), x.dtype)
+        shape = _broadcast_shapes([others, *indices.values()])
+        if math.prod(shape) and not x.size:
+            raise ValueError("it takes elements from an empty tensor")
+        return self._add("take", [x, *indices.values()], shape, axes=tuple(indices))
+
+    def matmul(self, left: Value, right: Value) -> Value:
+        """[..., M, K] times [..., K, N]; the leading axes broadcast."""
+        if left.shape[-1] != right.shape[-2] or left.dtype != right.dtype:
+            raise ValueError(f"cannot multiply {_describe([left, right])}")
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        shape = (*batch, left.shape[-2], right.shape[-1])
+        if not left.shape[-1]:
+            return self.broadcast(Value.constant(0, left.dtype), shape)
+        return self._add("matmul", [left, right], shape)
+
+    def conv(self, x: Value, weight: Value, window: Window, groups: int) -> Value:
+        """[N, C, spatial...] convolved with [O, C / groups, taps...]."""
+        fits = groups > 0 and x.shape[1] == weight.shape[1] * groups and x.dtype == weight.dtype
+        if not fits or weight.shape[0] % groups or not x.size:
+            raise ValueError(f"cannot convolve {_describe([x, weight])} in {groups} group(s)")
+        shape = (x.shape[0], weight.shape[0], *(axis.outputs for axis in window))
+        return self._add("conv", [x, weight], shape, window=window, groups=groups)
+
+    def pool(self, x: Value, window: Window, function: str) -> Value:
+        """The "max" or "sum" of each window of [N, C, spatial...], leaving out the padding."""
+        shape = (*x.shape[:2], *(axis.outputs for axis in window))
+        return self._add("pool", [x], shape, window=window, function=function)
+
+    def reduce(self, x: Value, axes: Sequence[int], function: str) -> Value:
+        """The "sum", "mean", "product", "max" or "min" over `axes`, which stay with length 1."""
+        shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
+        return self._add("reduce", [x], shape, axes=tuple(sorted(axes)), function=function)
+
+    def softmax(self, x: Value, axes: Sequence[int], *, log: bool = False) -> Value:
+        return self._add("softmax", [x], x.shape, axes=tuple(axes), log=log)
+
+    def normalize(self, x: Value, axes: Sequence[int], epsilon: float) -> Value:
+        """(x - mean) / sqrt(variance + epsilon), with the statistics taken over `axes`."""
+        return self._add("normalize", [x], x.shape, axes=tuple(axes), epsilon=epsilon)
+
+    def top_k(self, x: Value, axis: int, k: int, *, largest: bool) -> Value:
+        """The positions along `axis` of the `k` largest or smallest elements, best first."""
+        if not 0 <= k <= x.shape[axis]:
+            raise ValueError(f"cannot pick {k} of {x.shape[axis]} elements")
+        shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+        return self.add_node("top_k", [x], [(shape, "int64")], axis=axis, largest=largest)[0]
+
+    def imported(
+        self, function: Any, inputs: Sequence[Value], results: Sequence[tuple[Shape, str]]
+    ) -> list[Value]:
+        """A call to an unscheduled TVM PrimFunc, on row-major tensors."""
+        return self.add_node("imported", inputs, results, function=function)
+
+
+def _describe(values: Sequence[Value]) -> str:
+    return " and ".join(f"{value.dtype}{list(value.shape)}" for value in values)
+
+
+def _broadcast_shapes(values: Sequence[Value]) -> Shape:
+    try:
+        return np.broadcast_shapes(*(value.shape for value in values))
+    except ValueError:
+        raise ValueError(f"{_describe(values)} do not broadcast together") from None

@@ -1,0 +1,97 @@
+"""Values, nodes and graphs.
+
+Shapes are logical, in the model's own axis order. The order in memory is chosen later, when the
+compiler gives each value a strided view.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+FLOAT_DTYPES = ("float16", "float32", "float64")
+INTEGER_DTYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+DTYPES = ("bool", *INTEGER_DTYPES, *FLOAT_DTYPES)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor. It is a constant if it has `data`, and a model input if it has no producer."""
+
+    shape: Shape
+    dtype: str
+    name: str = ""
+    data: np.ndarray | None = field(default=None, repr=False)
+    producer: "Node | None" = field(default=None, repr=False)
+
+    @staticmethod
+    def constant(data: Any, dtype: str | None = None) -> "Value":
+        array = np.asarray(data, dtype)
+        return Value(array.shape, array.dtype.name, data=array)
+
+    @staticmethod
+    def empty(shape: Shape, dtype: str) -> "Value":
+        """A tensor with no elements is fully known, so no kernel ever has to deal with one."""
+        return Value.constant(np.zeros(shape, dtype))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def scalar(self) -> Any:
+        """The number held by a one-element constant, otherwise None."""
+        return self.data.item() if self.data is not None and self.size == 1 else None
+
+
+@dataclass(eq=False)
+class Node:
+    """One operation. `GraphBuilder` has a method for each `op` and states its attributes."""
+
+    op: str
+    inputs: list[Value]
+    outputs: list[Value]
+    attrs: dict[str, Any]
+    sources: tuple[str, ...]  # names of the model's nodes that this one computes
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+
+@dataclass
+class Graph:
+    inputs: dict[str, Value]
+    outputs: dict[str, Value]
+    nodes: list[Node]  # producers come first
+
+    def readers(self) -> dict[Value, list[Node | None]]:
+        """Each use of each value. None stands for a use as a model output."""
+        readers: dict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                readers[value].append(node)
+        for value in self.outputs.values():
+            readers[value].append(None)
+        return readers
+
+    def remove_dead_nodes(self) -> None:
+        needed = set(self.outputs.values())
+        live = []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                live.append(node)
+                needed.update(node.inputs)
+        self.nodes = live[::-1]
+
+
+def merge_sources(*groups: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for group in groups for name in group))

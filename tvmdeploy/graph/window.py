@@ -1,0 +1,33 @@
+"""The geometry of a sliding window, shared by convolution and pooling."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class WindowAxis:
+    """One spatial axis. The padding after the input follows from `outputs`."""
+
+    inputs: int
+    outputs: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    pad_before: int = 0
+
+    @property
+    def reach(self) -> int:
+        """The length of padded input that the windows cover."""
+        return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    @property
+    def pad_after(self) -> int:
+        """Negative if the last inputs are never read."""
+        return self.reach - self.pad_before - self.inputs
+
+    def position(self, output: Any, tap: Any) -> Any:
+        """The input that a tap reads; outside the input, it reads padding."""
+        return output * self.stride + tap * self.dilation - self.pad_before
+
+
+Window = tuple[WindowAxis, ...]
