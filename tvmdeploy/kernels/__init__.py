@@ -1,0 +1,1 @@
+"""Kernel templates, and the parts that they are written with."""

@@ -1,0 +1,235 @@
+"""Matrix products: GEMM, batched matmul, and direct, 1x1 and grouped convolution.
+
+The left matrix is read in place through any strides. A convolution is therefore the product of a
+sliding-window view of its input with its weights, and needs no im2col copy.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.builder import Buffer, KernelBuilder
+from tvmdeploy.kernels.cpu.tile import (
+    Panels,
+    Prefetch,
+    RowTiles,
+    TileOperands,
+    TileShape,
+    cycles_per_depth,
+    multiply_tile,
+    tile_shapes,
+)
+from tvmdeploy.kernels.epilogue import Epilogue, Store
+from tvmdeploy.kernels.expressions import Expr, ceil_div, constant, narrow, round_up, shuffle
+from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.template import Argument, Template
+
+# A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
+_MAX_UNROLLED_EPILOGUE_CYCLES = 6
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A strided stack of matrices."""
+
+    batch: Access
+    rows: Access
+    columns: Access
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    tile: TileShape
+    block_tiles: int  # row tiles that use a panel before the next panel starts
+
+
+@dataclass(frozen=True)
+class Gemm(Template):
+    """result[batch, row, column] = sum of left[batch, row, k] * right[which[batch], k, column]."""
+
+    dtype: str
+    left: Matrices
+    columns: int
+    which: Access
+    right: Matrices | None = None  # None for a constant [count, depth, columns], packed ahead
+    name: str = "gemm"
+
+    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+        return (self.left.batch.size, self.left.rows.size, self.columns)
+
+    @property
+    def depth(self) -> int:
+        return self.left.columns.size
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.left.batch.size * self.left.rows.size * self.columns * self.depth
+
+    def configs(self, machine: Machine) -> list[GemmConfig]:
+        shapes = tile_shapes(machine, self.dtype, self.left.rows.size, self.columns)
+        return [GemmConfig(tile, self._block_tiles(tile, machine)) for tile in shapes]
+
+    def _block_tiles(self, tile: TileShape, machine: Machine) -> int:
+        row_bytes = self.depth * np.dtype(self.dtype).itemsize
+        # If all the weights stay cached, short blocks read and write memory in order. Otherwise
+        # each block streams the weights again, so blocks are as long as the cache allows.
+        weights_stay = self.columns * row_bytes <= machine.l2_bytes // 2
+        budget = machine.l1_bytes // 2 if weights_stay else machine.l2_bytes // 2
+        count = RowTiles(self.left.rows.size, tile.rows).count
+        blocks = ceil_div(count, max(budget // (tile.rows * row_bytes), 1 if weights_stay else 16))
+        return ceil_div(count, blocks)
+
+    def estimate(self, config: GemmConfig, machine: Machine) -> float:
+        tiles = RowTiles(self.left.rows.size, config.tile.rows)
+        panels = Panels(self.columns, config.tile)
+        panel_bytes = self.depth * config.tile.columns * np.dtype(self.dtype).itemsize
+        # A panel and the next one, which is being prefetched, should both fit in the cache.
+        spills = tiles.count > 1 and 2 * panel_bytes > machine.l2_bytes
+        work = self.depth * cycles_per_depth(tiles, panels) * (1.1 if spills else 1)
+        start_up = 20 if self._rows_are_evenly_spaced(tiles) else 20 + 4 * config.tile.rows
+        return self.left.batch.size * (work + tiles.count * panels.count * start_up)
+
+    def _rows_are_evenly_spaced(self, tiles: RowTiles) -> bool:
+        rows = self.left.rows
+        return rows.is_linear or (len(tiles.runs) == 1 and rows.dims[-1][0] % tiles.runs[0][1] == 0)
+
+    def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray:
+        return Panels(self.columns, config.tile).pack(weight)
+
+    def scratch(self, config: GemmConfig) -> list[Argument]:
+        if self.right is None:
+            return []
+        columns = Panels(self.columns, config.tile).padded_columns
+        return [(self.dtype, self.right.batch.size * self.depth * columns)]
+
+    def emit(
+        self, code: KernelBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
+    ) -> None:
+        left, packed = buffers[0], buffers[-1]
+        shape = config.tile
+        tiles, panels = RowTiles(self.left.rows.size, shape.rows), Panels(self.columns, shape)
+        if self.right is not None:
+            _emit_packing(code, self.dtype, self.right, panels, buffers[1], packed)
+
+        blocks = ceil_div(tiles.count, config.block_tiles)
+        grid = (self.left.batch.size, blocks, panels.count, config.block_tiles)
+        panel_size = self.depth * shape.columns
+        with code.parallel(grid, self.estimate(config, code.machine)) as (
+            batch,
+            block,
+            panel,
+            turn,
+        ):
+            tile = code.let(block * config.block_tiles + turn)
+            first_row = code.let(tiles.first_row(tile))
+            matrix = self.which.offset(batch) * (self.depth * panels.padded_columns)
+            panel_offset = code.let(matrix + panel * panel_size)
+            prefetch = None
+            if self.right is None and panels.count * panel_size * 4 > code.machine.l2_bytes // 2:
+                # Weights come from main memory. The tiles that share a panel each fetch a share
+                # of the next one, so that it arrives while this one is multiplied.
+                step = ceil_div(shape.columns, config.block_tiles)
+                prefetch = Prefetch(panel_offset + panel_size + turn * (step * self.depth), step)
+                if config.block_tiles == 1:
+                    prefetch = Prefetch(panel_offset + 1024, step)
+            overhang = blocks * config.block_tiles - tiles.count
+            for height in code.cases(tile, [*tiles.runs, (overhang, 0)]):
+                if not height:
+                    continue
+                rows = self._row_offsets(code, tiles, batch, first_row, height)
+                operands = TileOperands(
+                    self.dtype, left, rows, self.left.columns, packed, panel_offset, prefetch
+                )
+                for columns in code.cases(panel, panels.runs):
+                    widths = panels.widths(columns)
+                    sums = multiply_tile(code, operands, len(widths), shape.lanes)
+                    corner = (batch, first_row, panel * shape.columns)
+                    self._store_tile(code, store, sums, corner, widths, shape.lanes)
+
+    def _row_offsets(
+        self, code: KernelBuilder, tiles: RowTiles, batch: Expr, first_row: Expr, height: int
+    ) -> list[Expr]:
+        rows, base = self.left.rows, self.left.batch.offset(batch)
+        if self._rows_are_evenly_spaced(tiles):
+            first = code.let(base + rows.offset(first_row))
+            return [first + row * rows.inner_stride for row in range(height)]
+        return [code.let(base + rows.offset(first_row + row)) for row in range(height)]
+
+    def _store_tile(
+        self,
+        code: KernelBuilder,
+        store: Store,
+        sums: list[list[Expr]],
+        corner: tuple[Expr, Expr, Expr],
+        widths: list[int],
+        lanes: int,
+    ) -> None:
+        batch, first_row, first_column = corner
+
+        def store_row(row: Expr, vectors: list[Expr]) -> None:
+            for position, (vector, width) in enumerate(zip(vectors, widths, strict=True)):
+                store(
+                    narrow(vector, width), (batch, first_row + row, first_column + position * lanes)
+                )
+
+        if store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES:
+            for row, vectors in enumerate(sums):
+                store_row(row, vectors)
+            return
+        held = code.stack_array(self.dtype, len(sums) * len(widths), lanes)
+        for position, vector in enumerate(vector for vectors in sums for vector in vectors):
+            code.store(held, position, vector)
+        with code.loop(len(sums)) as row:
+            store_row(row, [code.load(held, row * len(widths) + v) for v in range(len(widths))])
+
+
+def _emit_packing(
+    code: KernelBuilder, dtype: str, right: Matrices, panels: Panels, source: Buffer, packed: Buffer
+) -> None:
+    """What `Panels.pack` does, at run time, for a right matrix that is not a constant."""
+    lanes, depth, stride = panels.shape.lanes, right.rows.size, right.columns.inner_stride
+    transposed = stride > 1 and right.rows.is_contiguous
+    cycles = right.batch.size * depth * panels.columns / lanes * (2 if stride == 1 else 6)
+    with code.parallel((right.batch.size, panels.count), cycles) as (batch, panel):
+        first_column = code.let(panel * panels.shape.columns)
+        start = code.let(right.batch.offset(batch) + first_column * stride)
+        target = code.let((batch * panels.padded_columns + first_column) * depth)
+        for columns in code.cases(panel, panels.runs):
+            for row, count in code.chunks(depth, lanes if transposed else 1):
+                for position, width in enumerate(panels.widths(columns)):
+                    offset = start + right.rows.offset(row) + position * lanes * stride
+                    if transposed:
+                        lines = [
+                            code.load(source, offset + c * stride, count) for c in range(width)
+                        ]
+                        vectors = _transpose(code, dtype, lines, count, lanes)
+                    else:
+                        vectors = [
+                            _widen(code.load(source, offset, width, stride), dtype, width, lanes)
+                        ]
+                    for step, vector in enumerate(vectors):
+                        place = (row + step) * round_up(columns, lanes) + position * lanes
+                        code.store(packed, target + place, vector)
+
+
+def _widen(vector: Expr, dtype: str, width: int, lanes: int) -> Expr:
+    if width == lanes:
+        return vector
+    return shuffle([vector, constant(0, dtype, width)], [min(lane, width) for lane in range(lanes)])
+
+
+def _transpose(
+    code: KernelBuilder, dtype: str, lines: list[Expr], count: int, lanes: int
+) -> list[Expr]:
+    """Lines of `count` elements become `count` vectors, by rounds of interleaving."""
+    vectors = [code.let(_widen(line, dtype, count, lanes)) for line in lines]
+    vectors += [constant(0, dtype, lanes)] * (lanes - len(lines))
+    half = lanes // 2
+    for _ in range(half.bit_length()):
+        vectors = [
+            code.let(shuffle(pair, [side + i // 2 + i % 2 * lanes for i in range(lanes)]))
+            for pair in zip(vectors[:half], vectors[half:], strict=True)
+            for side in (0, half)
+        ]
+    return vectors[:count]

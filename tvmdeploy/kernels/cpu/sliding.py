@@ -1,0 +1,194 @@
+"""Depthwise convolution and pooling: windows that slide over each channel separately.
+
+Channels lie along the vectors, and a tile of neighbouring outputs shares its loads. Padding is
+never read: rows of it are left out of the loop, and tiles at the edges get code of their own.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from tvmdeploy.graph.window import Window, WindowAxis
+from tvmdeploy.kernels.builder import Buffer, KernelBuilder, Variable
+from tvmdeploy.kernels.cpu.reductions import combine, identity
+from tvmdeploy.kernels.epilogue import Epilogue, Store
+from tvmdeploy.kernels.expressions import Expr, as_index, ceil_div, multiply_add, quotient
+from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.template import Template
+
+# Wider windows, or ones with more kinds of edge tile, loop over their taps instead of unrolling.
+_MAX_UNROLLED_TAPS = 16
+_MAX_TILE_KINDS = 6
+
+# For each output of a tile, the taps along the last axis that fall inside the input.
+_TileTaps = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Sliding(Template):
+    """The input is [batch, spatial..., channel], with `strides` for all but the channel."""
+
+    dtype: str
+    batch: int
+    window: Window
+    channels: int
+    strides: tuple[int, ...]
+
+    def _empty(self, lanes: int) -> Expr:
+        raise NotImplementedError
+
+    def _add_tap(self, code: KernelBuilder, total: Expr, value: Expr, weight: Expr) -> Expr:
+        raise NotImplementedError
+
+    def domain(self, epilogue: Epilogue | None = None) -> tuple[int, ...]:
+        return (self.batch, *(axis.outputs for axis in self.window), self.channels)
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.domain()) * math.prod(axis.taps for axis in self.window)
+
+    def configs(self, machine: Machine) -> Sequence[int]:
+        """The outputs in a tile."""
+        return range(1, min(self.window[-1].outputs, 14 if machine.registers > 16 else 8) + 1)
+
+    def estimate(self, config: int, machine: Machine) -> float:
+        x = self.window[-1]
+        inputs = len({x.position(out, tap) for out in range(config) for tap in range(x.taps)})
+        tile = max(config * x.taps, inputs + x.taps, 8 * x.taps) / 2 + (inputs + x.taps) / 4 + 2
+        vectors = self.flops / x.outputs / x.taps / machine.lanes(self.dtype)
+        return vectors * ceil_div(x.outputs, config) * tile
+
+    def _tile_kinds(self, width: int) -> list[tuple[int, _TileTaps]] | None:
+        """Runs of tiles that share their code, or None if the taps should be a loop."""
+        x = self.window[-1]
+        if x.taps > _MAX_UNROLLED_TAPS:
+            return None
+        inside = [
+            tuple(tap for tap in range(x.taps) if 0 <= x.position(output, tap) < x.inputs)
+            for output in range(x.outputs)
+        ]
+        tiles = (tuple(inside[start : start + width]) for start in range(0, x.outputs, width))
+        runs = [(len(list(run)), taps) for taps, run in itertools.groupby(tiles)]
+        return runs if len(runs) <= _MAX_TILE_KINDS else None
+
+    def emit(self, code: KernelBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
+        runs = self._tile_kinds(config)
+        width = config if runs else 1
+        grid = (*self.domain()[:-2], ceil_div(self.window[-1].outputs, width))
+        kinds: Sequence[tuple[int, _TileTaps | None]] = runs or [(grid[-1], None)]
+        with code.parallel(grid, 2 * self.estimate(config, code.machine)) as (image, *row, tile):
+            first = [*row, code.let(tile * width)]
+            looped = self.window[:-1] if runs else self.window
+            ranges = [_taps_inside(code, a, at) for a, at in zip(looped, first, strict=False)]
+            corner = image * self.strides[0]
+            for axis, at, stride in zip(self.window, first, self.strides[1:], strict=True):
+                corner = corner + axis.position(at, 0) * stride
+            corner = code.let(corner)
+            for taps in code.cases(tile, kinds):
+                for channel, lanes in code.chunks(self.channels, code.machine.lanes(self.dtype)):
+                    totals = [code.variable(self._empty(lanes)) for _ in taps or [()]]
+                    with ExitStack() as loops:
+                        start, tap = corner + channel, 0
+                        for axis, stride, (low, high) in zip(
+                            looped, self.strides[1:], ranges, strict=False
+                        ):
+                            own = loops.enter_context(code.loop(high, low))
+                            start, tap = (
+                                start + own * (axis.dilation * stride),
+                                tap * axis.taps + own,
+                            )
+                        weight = (
+                            tap * self.window[-1].taps if taps else tap
+                        ) * self.channels + channel
+                        self._add_row(
+                            code,
+                            buffers,
+                            totals,
+                            taps or ((0,),),
+                            (code.let(start), code.let(weight)),
+                            lanes,
+                        )
+                    for output, total in enumerate(totals):
+                        store(total.get(), (image, *row, first[-1] + output, channel))
+
+    def _add_row(
+        self,
+        code: KernelBuilder,
+        buffers: list[Buffer],
+        totals: list[Variable],
+        taps: _TileTaps,
+        starts: tuple[Expr, Expr],
+        lanes: int,
+    ) -> None:
+        """Load each input of one row once, and add it to every output that needs it."""
+        x = self.window[-1]
+        weights = {
+            tap: code.let(code.load(buffer, starts[1] + tap * self.channels, lanes))
+            for buffer in buffers[1:]
+            for tap in sorted(set().union(*taps))
+        }
+        uses = sorted(
+            (output * x.stride + tap * x.dilation, output, tap)
+            for output, own in enumerate(taps)
+            for tap in own
+        )
+        for position, group in itertools.groupby(uses, key=lambda use: use[0]):
+            value = code.let(code.load(buffers[0], starts[0] + position * self.strides[-1], lanes))
+            for _, output, tap in group:
+                totals[output].set(
+                    self._add_tap(code, totals[output].get(), value, weights.get(tap))
+                )
+
+
+@dataclass(frozen=True)
+class Depthwise(Sliding):
+    """The weight is [taps..., channel]."""
+
+    name = "depthwise"
+
+    @property
+    def flops(self) -> int:
+        return 2 * super().flops
+
+    def pack(self, config: int, weight: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(weight).reshape(-1)
+
+    def _empty(self, lanes: int) -> Expr:
+        return identity("sum", self.dtype, lanes)
+
+    def _add_tap(self, code: KernelBuilder, total: Expr, value: Expr, weight: Expr) -> Expr:
+        return multiply_add(value, weight, total)
+
+
+@dataclass(frozen=True)
+class Pool(Sliding):
+    name = "pool"
+
+    function: str
+
+    def _empty(self, lanes: int) -> Expr:
+        return identity(self.function, self.dtype, lanes)
+
+    def _add_tap(self, code: KernelBuilder, total: Expr, value: Expr, weight: Expr) -> Expr:
+        return combine(code, self.function, total, value)
+
+
+def _taps_inside(code: KernelBuilder, axis: WindowAxis, output: Expr) -> tuple[Expr, Expr]:
+    """The range of taps of one output that are not padding."""
+    first = as_index(axis.position(output, 0))
+
+    def taps_before(position: int) -> Expr:
+        distance = tirx.max(position - first, 0)
+        return code.let(
+            tirx.min(quotient(distance + (axis.dilation - 1), axis.dilation), axis.taps)
+        )
+
+    return (
+        taps_before(0) if axis.pad_before > 0 else 0,
+        taps_before(axis.inputs) if axis.pad_after > 0 else axis.taps,
+    )

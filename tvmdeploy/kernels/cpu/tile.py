@@ -1,0 +1,185 @@
+"""The register tile of a matrix product, shared by GEMM and Winograd convolution."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.builder import CACHE_LINE_BYTES, Buffer, KernelBuilder
+from tvmdeploy.kernels.expressions import (
+    Expr,
+    as_index,
+    ceil_div,
+    constant,
+    multiply_add,
+    round_up,
+    shuffle,
+)
+from tvmdeploy.kernels.machine import Machine
+
+_DEPTH_UNROLL = 4
+# Rows a power of two apart share a cache set, and x86 has few registers for row addresses.
+_MAX_ROWS = 8
+_MAX_VECTORS = 8
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """Accumulators: `rows` by `vectors` registers of `lanes` elements."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+def tile_shapes(machine: Machine, dtype: str, rows: int, columns: int) -> Iterator[TileShape]:
+    """The tiles that fit in the registers."""
+    lanes = min(machine.lanes(dtype), 1 << (columns - 1).bit_length())
+    for vectors in range(1, min(_MAX_VECTORS, ceil_div(columns, lanes)) + 1):
+        for height in range(1, min(_MAX_ROWS, rows) + 1):
+            # x86 broadcasts each row's value from memory. Arm multiplies by a lane of a register.
+            spare = height + vectors if machine.is_arm else vectors + 1
+            if height * vectors + spare <= machine.registers:
+                yield TileShape(height, vectors, lanes)
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """Rows cut into tiles whose heights differ by at most one, so that none is nearly empty."""
+
+    rows: int
+    limit: int
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.rows, self.limit)
+
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        """(number of tiles, height), the taller tiles first."""
+        height, taller = divmod(self.rows, self.count)
+        return [run for run in [(taller, height + 1), (self.count - taller, height)] if run[0]]
+
+    def first_row(self, tile: Expr) -> Expr:
+        height, taller = divmod(self.rows, self.count)
+        return tile * height + tirx.min(as_index(tile), taller) if taller else tile * height
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Columns cut into panels one tile wide. The last is padded to whole vectors."""
+
+    columns: int
+    shape: TileShape
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.columns, self.shape.columns)
+
+    @property
+    def padded_columns(self) -> int:
+        return round_up(self.columns, self.shape.lanes)
+
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        """(number of panels, columns in each)."""
+        whole, rest = divmod(self.columns, self.shape.columns)
+        return [run for run in [(whole, self.shape.columns), (1, rest)] if run[0] and run[1]]
+
+    def widths(self, columns: int) -> list[int]:
+        """The lanes in use in each vector of a panel of `columns`."""
+        lanes = self.shape.lanes
+        return [min(lanes, columns - start) for start in range(0, columns, lanes)]
+
+    def pack(self, matrices: np.ndarray) -> np.ndarray:
+        """[batch, depth, columns] to [batch, panel, depth, columns of the panel], flattened."""
+        batch, depth, _ = matrices.shape
+        packed = np.zeros((batch, depth * self.padded_columns), matrices.dtype)
+        for start in range(0, self.columns, self.shape.columns):
+            part = matrices[:, :, start : start + self.shape.columns]
+            stop = start + round_up(part.shape[2], self.shape.lanes)
+            panel = packed[:, start * depth : stop * depth].reshape(batch, depth, -1)
+            panel[:, :, : part.shape[2]] = part
+        return packed.reshape(-1)
+
+
+def cycles_per_depth(tiles: RowTiles, panels: Panels) -> float:
+    """Cycles for one step of the depth, on a core with two FMA units and two load ports."""
+    total = 0.0
+    for tile_count, height in tiles.runs:
+        for panel_count, columns in panels.runs:
+            vectors = len(panels.widths(columns))
+            loads = height + vectors
+            # Eight independent accumulators hide the FMA latency. Panels stream from the
+            # second-level cache, so their loads cost more than those of the rows.
+            busiest = max(height * vectors / 2, loads / 2, vectors * 1.5, 4)
+            total += tile_count * panel_count * (busiest + 0.06 * height + 0.1 * vectors)
+    return total
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Read ahead in the packed matrix: from `start`, `step` elements for each step of the depth."""
+
+    start: Expr
+    step: int
+
+
+@dataclass(frozen=True)
+class TileOperands:
+    dtype: str
+    left: Buffer
+    row_offsets: Sequence[Expr]
+    depth: Access  # within a row of `left`
+    packed: Buffer
+    panel_offset: Expr
+    prefetch: Prefetch | None = None
+
+
+def multiply_tile(
+    code: KernelBuilder, operands: TileOperands, vectors: int, lanes: int
+) -> list[list[Expr]]:
+    """The products of some rows with one packed panel, as [row][vector]."""
+    zero = constant(0, operands.dtype, lanes)
+    sums = [[code.variable(zero) for _ in range(vectors)] for _ in operands.row_offsets]
+    *outer, (length, stride) = operands.depth.dims or ((1, 1),)
+    line = CACHE_LINE_BYTES // np.dtype(operands.dtype).itemsize
+    with ExitStack() as loops:
+        offset: Expr = 0
+        done: Expr = 0
+        for outer_length, outer_stride in outer:
+            counter = loops.enter_context(code.loop(outer_length))
+            offset, done = offset + counter * outer_stride, done * outer_length + counter
+        unroll = length if length < 2 * _DEPTH_UNROLL else _DEPTH_UNROLL
+        for start, steps in code.chunks(length, unroll):
+            depth = code.let(done * length + start)
+            if ahead := operands.prefetch:
+                for extra in range(0, ahead.step * steps, line):
+                    code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
+            starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
+            by_lane = code.machine.is_arm and stride == 1 and steps == lanes
+            held = [code.let(code.load(operands.left, s, steps)) for s in starts if by_lane]
+            panel = code.let(operands.panel_offset + depth * (vectors * lanes))
+            for step in range(steps):
+                right = [
+                    code.let(
+                        code.load(operands.packed, panel + (step * vectors + v) * lanes, lanes)
+                    )
+                    for v in range(vectors)
+                ]
+                for row, row_sums in enumerate(sums):
+                    left = code.let(
+                        shuffle([held[row]], [step] * lanes)
+                        if by_lane
+                        else code.load(operands.left, starts[row] + step * stride, lanes, stride=0)
+                    )
+                    for total, column in zip(row_sums, right, strict=True):
+                        total.set(multiply_add(left, column, total.get()))
+    return [[code.let(total.get()) for total in row_sums] for row_sums in sums]

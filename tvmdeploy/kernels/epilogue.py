@@ -1,0 +1,144 @@
+"""Element-wise work that a kernel does on each result before it stores it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from tvmdeploy.kernels import functions
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.builder import Buffer, KernelBuilder
+from tvmdeploy.kernels.expressions import Expr, cast, constant, lanes_of, shuffle, spread
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An axis of an operand that is indexed by a computed value."""
+
+    length: int
+    stride: int
+    checked: bool  # the index may be negative or out of range
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One value of an epilogue. `arguments` are the positions of earlier instructions.
+
+    Besides the element-wise functions there are "result", the template's own value; "constant",
+    whose bytes are `literal`; "load", an element of `operand`; and "take", a load whose `lookups`
+    are indexed by the arguments.
+    """
+
+    function: str
+    dtype: str
+    arguments: tuple[int, ...] = ()
+    operand: int | None = None
+    literal: bytes = b""
+    lookups: tuple[Lookup, ...] = ()
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A kernel argument, and where in it each index of the template's domain falls."""
+
+    dtype: str
+    count: int
+    access: Access
+    origin: int = 0  # not 0 if some stride is negative
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    instructions: tuple[Instruction, ...]  # the last one is stored
+    operands: tuple[Operand, ...]
+    output: Operand
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [operand.access for operand in (*self.operands, self.output)]
+
+    @property
+    def cycles(self) -> float:
+        """A rough cost per vector."""
+        return sum(functions.cycles(instruction.function) for instruction in self.instructions)
+
+
+class Store:
+    """The callback through which a template hands over each vector of results."""
+
+    def __init__(self, code: KernelBuilder, epilogue: Epilogue, domain: Sequence[int]) -> None:
+        self.cycles = epilogue.cycles
+        self._code = code
+        self._instructions = epilogue.instructions
+        self._operands = (*epilogue.operands, epilogue.output)
+        self._buffers = [code.parameter(o.dtype, o.count) for o in self._operands]
+        self.axes: list[list[Access]] = []  # of each operand, then of the output
+        for operand in self._operands:
+            axes = operand.access.split(domain)
+            assert axes is not None and axes[-1].is_linear, (operand, domain)
+            self.axes.append(axes)
+
+    def __call__(self, result: Expr, index: Sequence[Expr], lanes: int | None = None) -> None:
+        """Finish and store `result`, which lies along the last axis, starting at `index`."""
+        code = self._code
+        lanes = lanes or lanes_of(result)
+        # A value that is the same in every lane stays scalar until it meets a vector.
+        values: list[Expr] = []
+        for instruction in self._instructions:
+            arguments = [values[position] for position in instruction.arguments]
+            if instruction.function == "result":
+                value = result
+            elif instruction.function == "constant":
+                number = np.frombuffer(instruction.literal, instruction.dtype).item()
+                value = constant(number, instruction.dtype)
+            elif instruction.operand is not None:
+                value = self._read(instruction, instruction.operand, arguments, index, lanes)
+            else:
+                value = functions.apply(code, instruction.function, arguments, instruction.dtype)
+            values.append(code.let(value))
+        stored = values[-1]
+        if self._operands[-1].dtype == "bool":
+            stored = cast(stored, "uint8")
+        offset, stride = self._place(-1, index)
+        code.store(self._buffers[-1], offset, spread(stored, lanes), stride)
+
+    def _place(self, operand: int, index: Sequence[Expr]) -> tuple[Expr, int]:
+        axes = self.axes[operand]
+        offset: Any = self._operands[operand].origin
+        for axis, coordinate in zip(axes, index, strict=True):
+            offset = offset + axis.offset(coordinate)
+        return offset, axes[-1].inner_stride
+
+    def _read(
+        self,
+        instruction: Instruction,
+        operand: int,
+        picks: list[Expr],
+        index: Sequence[Expr],
+        lanes: int,
+    ) -> Expr:
+        offset, stride = self._place(operand, index)
+        buffer: Buffer = self._buffers[operand]
+        if all(lanes_of(pick) == 1 for pick in picks):
+            offset = offset + self._looked_up(instruction.lookups, picks)
+            value = self._code.load(buffer, offset, lanes if stride else 1, stride)
+        else:
+            elements = []
+            for lane in range(lanes):
+                own = [shuffle([pick], [lane % lanes_of(pick)]) for pick in picks]
+                place = offset + lane * stride + self._looked_up(instruction.lookups, own)
+                elements.append(self._code.let(self._code.load(buffer, place)))
+            value = shuffle(elements, range(lanes))
+        return cast(value, "bool") if instruction.dtype == "bool" else value
+
+    def _looked_up(self, lookups: Sequence[Lookup], picks: Sequence[Expr]) -> Expr:
+        offset: Any = 0
+        for lookup, pick in zip(lookups, picks, strict=True):
+            if lookup.checked:
+                pick = self._code.let(cast(pick, "int64"))
+                self._code.fail_if(tirx.any(pick < -lookup.length, pick >= lookup.length))
+                pick = tirx.Select(pick < 0, pick + lookup.length, pick)
+            offset = offset + cast(pick, "int32") * lookup.stride
+        return offset

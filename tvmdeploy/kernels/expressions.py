@@ -1,0 +1,86 @@
+"""Helpers for TIR expressions that may be scalars, vectors or plain Python numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+
+Expr = Any
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def quotient(index: Expr, divisor: int) -> Expr:
+    """Division of an index that is not negative, which needs no rounding fix-up."""
+    return index // divisor if isinstance(index, int) else tirx.truncdiv(index, divisor)
+
+
+def remainder(index: Expr, divisor: int) -> Expr:
+    return index % divisor if isinstance(index, int) else tirx.truncmod(index, divisor)
+
+
+def as_index(index: Expr) -> Expr:
+    return tirx.IntImm("int32", index) if isinstance(index, int) else index
+
+
+def lanes_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def element_type(value: Expr) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def spread(value: Expr, lanes: int) -> Expr:
+    """Repeat a scalar across `lanes`; a vector stays as it is."""
+    return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
+
+
+def constant(number: float, dtype: str, lanes: int = 1) -> Expr:
+    return spread(tirx.const(number, dtype), lanes)
+
+
+def constant_like(value: Expr, number: float) -> Expr:
+    return constant(number, element_type(value), lanes_of(value))
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    if element_type(value) == dtype:
+        return value
+    return tirx.Cast(vector_type(dtype, lanes_of(value)), value)
+
+
+def reinterpret(value: Expr, dtype: str) -> Expr:
+    return tirx.reinterpret(vector_type(dtype, lanes_of(value)), value)
+
+
+def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+    """Pick `lanes` from the vectors laid end to end."""
+    if len(vectors) == 1 and list(lanes) == list(range(lanes_of(vectors[0]))):
+        return vectors[0]
+    return tirx.Shuffle(list(vectors), [as_index(lane) for lane in lanes])
+
+
+def narrow(vector: Expr, lanes: int) -> Expr:
+    return shuffle([vector], range(lanes))
+
+
+def intrinsic(name: str, *arguments: Expr) -> Expr:
+    """An LLVM intrinsic whose result has the type of its first argument."""
+    return tirx.call_llvm_pure_intrin(str(arguments[0].ty.dtype), f"llvm.{name}", *arguments)
+
+
+def multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
+    if element_type(addend).startswith("float"):
+        return intrinsic("fmuladd", left, right, addend)
+    return left * right + addend

@@ -1,0 +1,119 @@
+"""The element-wise functions of the graph, on TIR scalars and vectors."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from tvmdeploy.kernels import vector_math
+from tvmdeploy.kernels.builder import KernelBuilder
+from tvmdeploy.kernels.expressions import (
+    Expr,
+    cast,
+    constant_like,
+    element_type,
+    intrinsic,
+    lanes_of,
+    shuffle,
+    spread,
+)
+
+# TVM's node classes, not its operators, which would fold x * 0 and refuse x / 0.
+_DIRECT: dict[str, Callable[..., Expr]] = {
+    "add": tirx.Add,
+    "subtract": tirx.Sub,
+    "multiply": tirx.Mul,
+    "equal": tirx.EQ,
+    "less": tirx.LT,
+    "less_equal": tirx.LE,
+    "select": tirx.Select,
+    "and": tirx.And,
+    "or": tirx.Or,
+    "not": tirx.Not,
+}
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
+_VECTOR_MATH = {
+    "exp": vector_math.exp,
+    "erf": vector_math.erf,
+    "tanh": vector_math.tanh,
+    "sigmoid": vector_math.sigmoid,
+    "log": vector_math.log,
+    "log1p": vector_math.log1p,
+}
+_LIBM = frozenset(
+    {"pow", "fmod", "sin", "cos", "tan", "asin", "acos", "atan"}
+    | {"sinh", "cosh", "asinh", "acosh", "atanh"}
+)
+
+
+def cycles(function: str) -> float:
+    """A rough cost per vector."""
+    if function in _LIBM:
+        return 200
+    return 10 if function in _VECTOR_MATH or function in ("divide", "sqrt", "take") else 0.5
+
+
+def apply(code: KernelBuilder, function: str, arguments: Sequence[Expr], dtype: str) -> Expr:
+    lanes = max(lanes_of(argument) for argument in arguments)
+    arguments = [spread(argument, lanes) for argument in arguments]
+    return code.let(_expression(code, function, arguments, dtype))
+
+
+def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype: str) -> Expr:
+    x = arguments[0]
+    is_float = dtype.startswith("float")
+    if function in _DIRECT:
+        return _DIRECT[function](*arguments)
+    if function in _INTRINSICS:
+        return intrinsic(_INTRINSICS[function], x)
+    if function in _VECTOR_MATH and dtype == "float32":
+        return _VECTOR_MATH[function](code, x)
+    match function:
+        case "cast":
+            return cast(x, dtype)
+        case "max" | "min":
+            return extreme(code, function, *arguments)
+        case "abs":
+            negated = tirx.Sub(constant_like(x, 0), x)
+            return intrinsic("fabs", x) if is_float else tirx.Select(negated > x, negated, x)
+        case "divide" | "fmod" if not is_float:
+            return _integer_division(code, function, *arguments)
+        case "divide":
+            return tirx.Div(*arguments)
+        case "sigmoid":
+            one = constant_like(x, 1)
+            return one / (one + _libm("exp", [code.let(constant_like(x, 0) - x)]))
+    return _libm(function, arguments)
+
+
+def extreme(code: KernelBuilder, function: str, left: Expr, right: Expr) -> Expr:
+    """The "max" or "min" of the two; NaN if either is NaN."""
+    if not element_type(left).startswith("float"):
+        return (tirx.Max if function == "max" else tirx.Min)(left, right)
+    left, right = code.let(left), code.let(right)
+    bounded = vector_math.at_least if function == "max" else vector_math.at_most
+    result = bounded(code, left, right)
+    # LLVM drops this test when `right` is a constant, as in ReLU.
+    return result if code.machine.is_arm else tirx.Select(tirx.EQ(right, right), result, right)
+
+
+def _integer_division(code: KernelBuilder, function: str, left: Expr, right: Expr) -> Expr:
+    """Truncating division that never traps: x / 0 is 0, as in numpy."""
+    zero, one = constant_like(left, 0), constant_like(left, 1)
+    traps = tirx.EQ(right, zero)
+    if element_type(left).startswith("int"):
+        traps = tirx.Or(traps, tirx.EQ(right, constant_like(left, -1)))
+    traps = code.let(traps)
+    divisor = tirx.Select(traps, one, right)
+    if function == "fmod":
+        return tirx.Mod(left, divisor)
+    return tirx.Select(traps, tirx.Mul(left, right), tirx.Div(left, divisor))
+
+
+def _libm(function: str, arguments: list[Expr]) -> Expr:
+    dtype, lanes = element_type(arguments[0]), lanes_of(arguments[0])
+    name = function + ("f" if dtype == "float32" else "")
+    results = [
+        tirx.call_pure_extern(dtype, name, *(shuffle([vector], [lane]) for vector in arguments))
+        for lane in range(lanes)
+    ]
+    return shuffle(results, range(lanes))
