@@ -1,0 +1,107 @@
+"""Compiles each distinct kernel to an object file, with TVM and its LLVM."""
+
+import math
+import os
+import zlib
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tvmdeploy.compiler.steps import Call
+from tvmdeploy.kernels.builder import CACHE_LINE_BYTES
+from tvmdeploy.kernels.cpu.generic import schedule_generic
+from tvmdeploy.kernels.expressions import round_up
+from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.template import Kernel
+
+
+@dataclass(frozen=True)
+class Objects:
+    paths: list[Path]
+    symbols: list[str]  # the kernel of each call
+    workspace_bytes: int
+
+
+def generate_code(calls: Sequence[Call], target: Any, machine: Machine, folder: Path) -> Objects:
+    names: dict[Hashable, str] = {}
+    symbols, jobs, workspace_bytes = [], [], 0
+    # LLVM runs without the interpreter lock, beside the writing of the next kernels.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        try:
+            for call in calls:
+                key = call.kernel if isinstance(call.kernel, Kernel) else _Structure(call.kernel)
+                if key not in names:
+                    names[key] = name = f"{call.label}_{len(names)}_{_signature_crc(call):08x}"
+                    module, workspace = lower_kernel(call.kernel, name, target, machine)
+                    workspace_bytes = max(workspace_bytes, workspace)
+                    jobs.append(pool.submit(_write_object, module, target, folder / f"{name}.o"))
+                symbols.append(names[key])
+            return Objects([job.result() for job in jobs], symbols, workspace_bytes)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def lower_kernel(kernel: Any, name: str, target: Any, machine: Machine) -> tuple[Any, int]:
+    """A module that is ready for LLVM, and the bytes of workspace that it needs per thread."""
+    passes = tirx.transform
+    if isinstance(kernel, Kernel):
+        code = kernel.write(machine)
+        function, workspace = code.finish(), code.workspace_bytes
+        # Templates write their loops and vectors out, so they need no further scheduling passes.
+        middle = [passes.SplitHostDevice(), passes.MakePackedAPI()]
+    else:
+        function = schedule_generic(kernel, machine)
+        workspace = _allocated_bytes(function)
+        middle = [tirx.get_tir_pipeline("s_tir")[0]]
+    function = function.with_attr({"global_symbol": name, "tirx.noalias": True})
+    # The runner checks the arguments once, at load, so kernels carry no assertions.
+    last = [passes.LowerTVMBuiltin(), passes.LowerIntrin(), passes.SkipAssert()]
+    pipeline = tvm.ir.transform.Sequential([passes.BindTarget(target), *middle, *last])
+    module = pipeline(tvm.IRModule({name: function}))
+    entryless = {var: f.without_attr("tirx.is_entry_func") for var, f in module.functions.items()}
+    return tvm.IRModule(entryless), workspace
+
+
+def compile_module(module: Any, target: Any) -> Any:
+    return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def _write_object(module: Any, target: Any, path: Path) -> Path:
+    compile_module(module, target).write_to_file(str(path), "o")
+    return path
+
+
+def _allocated_bytes(function: Any) -> int:
+    """The temporaries that an imported function declares, each rounded up to a cache line."""
+    root = getattr(function.body, "block", None)
+    total = 0
+    for buffer in root.alloc_buffers if root is not None else ():
+        size = math.prod(int(n) for n in buffer.shape) * max(buffer.dtype.bits // 8, 1)
+        total += round_up(size, CACHE_LINE_BYTES)
+    return total
+
+
+def _signature_crc(call: Call) -> int:
+    arguments = (region.argument for region in call.reads + call.writes)
+    return zlib.crc32(",".join(f"{dtype}:{count}" for dtype, count in arguments).encode())
+
+
+@dataclass(frozen=True, eq=False)
+class _Structure:
+    """A PrimFunc as a dictionary key, equal to any other with the same code."""
+
+    function: Any
+
+    def __hash__(self) -> int:
+        return int(tvm_ffi.structural_hash(self.function))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Structure) and bool(
+            tvm_ffi.structural_equal(self.function, other.function)
+        )

@@ -1,0 +1,136 @@
+"""Turns a graph into steps over strided views. This is where memory layouts are chosen."""
+
+import math
+
+import numpy as np
+
+from tvmdeploy.compiler.emitter import Emitter, Tensor
+from tvmdeploy.compiler.lower_reductions import (
+    lower_normalize,
+    lower_reduce,
+    lower_softmax,
+    lower_top_k,
+)
+from tvmdeploy.compiler.lower_windows import lower_conv, lower_pool
+from tvmdeploy.compiler.steps import Call, Program
+from tvmdeploy.compiler.views import Block, View
+from tvmdeploy.errors import InputError
+from tvmdeploy.graph.ir import Graph, Node, Shape, Value
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
+from tvmdeploy.kernels.machine import Machine
+
+
+def lower(graph: Graph, machine: Machine) -> Program:
+    emitter = Emitter(machine)
+    inputs = {name: Block(value.dtype, value.shape) for name, value in graph.inputs.items()}
+    views = {graph.inputs[name]: View.of(block) for name, block in inputs.items()}
+
+    def tensor(value: Value) -> Tensor:
+        return views[value] if value.data is None else value.data
+
+    for node in graph.nodes:
+        emitter.sources = node.sources
+        operands = [tensor(value) for value in node.inputs]
+        try:
+            if node.op == "imported":
+                results = _lower_imported(emitter, node, operands)
+            else:
+                results = [_lower_node(emitter, node, operands)]
+        except ValueError as error:
+            raise InputError(
+                f"cannot compile node {node.sources[0]!r}: {error}. Use smaller input shapes."
+            ) from error
+        views.update(zip(node.outputs, results, strict=True))
+
+    outputs = {}
+    taken = set(inputs.values())
+    for name, value in graph.outputs.items():
+        emitter.sources = value.producer.sources if value.producer else (name,)
+        result = tensor(value)
+        if not value.size:
+            block = Block(value.dtype, value.shape)
+        elif isinstance(result, View) and _fills_block(result) and result.block not in taken:
+            block = result.block
+        else:
+            block = emitter.copy(result, View.new(value.dtype, value.shape)).block
+        taken.add(block)
+        outputs[name] = (block, value.shape)
+    return Program(inputs, outputs, emitter.steps)
+
+
+def _fills_block(view: View) -> bool:
+    return view.is_row_major and view.region == view.block.whole and view.block.data is None
+
+
+def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
+    attrs, shape, x = node.attrs, node.output.shape, operands[0]
+    match node.op:
+        case "reshape":
+            return emitter.reshape(emitter.view(x), shape)
+        case "transpose":
+            return emitter.view(x).transpose(attrs["order"])
+        case "broadcast":
+            return emitter.view(x).broadcast(shape)
+        case "slice":
+            return emitter.view(x).slice(attrs["axis"], attrs["picks"])
+        case "concat":
+            return emitter.concat(operands, attrs["axis"], shape)
+        case "pad":
+            x = emitter.view(x)
+            return emitter.pad(x, attrs["widths"], attrs["fill"], x.memory_order())
+        case "map":
+            return emitter.map(attrs["function"], operands, shape, node.output.dtype)
+        case "take":
+            return emitter.take(x, dict(zip(attrs["axes"], operands[1:], strict=True)), shape)
+        case "matmul":
+            return _lower_matmul(emitter, x, operands[1], shape)
+        case "conv":
+            return lower_conv(emitter, x, operands[1], attrs["window"], attrs["groups"], shape)
+        case "pool":
+            return lower_pool(emitter, x, attrs["window"], attrs["function"], shape)
+        case "reduce":
+            return lower_reduce(emitter, emitter.forward(x), attrs["axes"], attrs["function"])
+        case "softmax":
+            return lower_softmax(emitter, emitter.forward(x), attrs["axes"], attrs["log"])
+        case "normalize":
+            return lower_normalize(emitter, emitter.forward(x), attrs["axes"], attrs["epsilon"])
+        case "top_k":
+            return lower_top_k(emitter, emitter.forward(x), attrs["axis"], attrs["largest"], shape)
+    raise AssertionError(f"no lowering for {node.op}")
+
+
+def _lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape) -> View:
+    *batch, _, columns = shape
+    depth = left.shape[-1]
+    left = emitter.forward(left).broadcast((*shape[:-1], depth))
+    *batch_axes, row_axis, depth_axis = left.axes
+    # Number the distinct right matrices. Batch axes that share one are just more rows.
+    numbering = View.new("int32", right.shape[:-2]).broadcast(tuple(batch))
+    own = [axis for axis in batch_axes if numbering.strides[axis]]
+    rows = [*(axis for axis in batch_axes if axis not in own), row_axis]
+    matrices = Matrices(left.access(own), left.access(rows), left.access([depth_axis]))
+    which: Access = numbering.access(own)
+    output, walk = View.new(left.dtype, shape), [*own, *rows, depth_axis]
+    if isinstance(right, np.ndarray):
+        weight = right.reshape(math.prod(right.shape[:-2]), depth, columns)
+        return emitter.run(Gemm(left.dtype, matrices, columns, which), [left], output, walk, weight)
+    right = emitter.forward(right)
+    strided = Matrices(*map(right.access, (right.axes[:-2], right.axes[-2:-1], right.axes[-1:])))
+    template = Gemm(left.dtype, matrices, columns, which, strided)
+    return emitter.run(template, [left, right], output, walk)
+
+
+def _lower_imported(emitter: Emitter, node: Node, operands: list[Tensor]) -> list[View]:
+    reads = []
+    for operand in operands:
+        if isinstance(operand, np.ndarray):
+            reads.append(Block.holding(np.array(operand, order="C", copy=None)).whole)
+        elif operand.offset:  # TVM assumes that each argument is aligned like a block
+            reads.append(emitter.copy_in_order(operand, operand.axes).region)
+        else:
+            reads.append(emitter.row_major(operand).region)
+    results = [View.new(value.dtype, value.shape) for value in node.outputs]
+    writes = [result.block.whole for result in results]
+    emitter.steps.append(Call(node.attrs["function"], reads, writes, node.sources))
+    return results

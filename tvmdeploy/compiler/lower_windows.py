@@ -1,0 +1,132 @@
+"""Chooses the template, and the layout, for convolutions and pooling."""
+
+import numpy as np
+
+from tvmdeploy.compiler.emitter import Emitter, Tensor
+from tvmdeploy.compiler.views import View
+from tvmdeploy.graph.ir import Shape
+from tvmdeploy.graph.window import Window
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
+from tvmdeploy.kernels.cpu.sliding import Depthwise, Pool
+from tvmdeploy.kernels.cpu.winograd import Winograd
+
+# An image with this few channels is read as it comes, as transposing it would cost more.
+_MAX_PLANAR_CHANNELS = 8
+# Below this the transforms outweigh the multiplications that they save.
+_MIN_WINOGRAD_CHANNELS = 8
+
+
+def _channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _with_channels_last(emitter: Emitter, x: View) -> View:
+    return x if x.is_contiguous_on(1) else emitter.copy_in_order(x, _channels_last(len(x.shape)))
+
+
+def _outer_strides(x: View) -> tuple[int, ...]:
+    return (x.strides[0], *x.strides[2:])
+
+
+def lower_pool(emitter: Emitter, x: Tensor, window: Window, function: str, shape: Shape) -> View:
+    x = _with_channels_last(emitter, emitter.forward(x))
+    order = _channels_last(len(shape))
+    template = Pool(x.dtype, shape[0], window, shape[1], _outer_strides(x), function)
+    return emitter.run(template, [x], View.new(x.dtype, shape, order), order)
+
+
+def lower_conv(
+    emitter: Emitter, x: Tensor, weight: Tensor, window: Window, groups: int, shape: Shape
+) -> View:
+    x = emitter.forward(x)
+    output = View.new(x.dtype, shape, _channels_last(len(shape)))
+    if groups > 1 and weight.shape[1] == 1:
+        return _depthwise(emitter, x, weight, window, output)
+    if (
+        groups == 1
+        and isinstance(weight, np.ndarray)
+        and _suits_winograd(emitter, weight, window, shape[0])
+    ):
+        x = _with_channels_last(emitter, x)
+        template = Winograd(shape[0], window[0], window[1], x.shape[1], shape[1], _outer_strides(x))
+        return emitter.run(template, [x], output, _channels_last(4), weight)
+    return _direct(emitter, x, weight, window, groups, output)
+
+
+def _depthwise(emitter: Emitter, x: View, weight: Tensor, window: Window, output: View) -> View:
+    batch, channels, *spatial = x.shape
+    filters, order = output.shape[1], _channels_last(len(x.shape))
+    if filters != channels:  # each channel feeds several filters
+        repeated = emitter.reshape(x, (batch, channels, 1, *spatial))
+        repeated = repeated.broadcast((batch, channels, filters // channels, *spatial))
+        repeated = emitter.copy_in_order(repeated, [0, *repeated.axes[3:], 1, 2])
+        x = emitter.reshape(repeated, (batch, filters, *spatial))
+    x = _with_channels_last(emitter, x)
+    template = Depthwise(x.dtype, batch, window, filters, _outer_strides(x))
+    taps_first = weight.transpose([*range(1, len(weight.shape)), 0])
+    if isinstance(taps_first, np.ndarray):
+        return emitter.run(template, [x], output, order, taps_first)
+    return emitter.run(template, [x, emitter.row_major(taps_first)], output, order)
+
+
+def _suits_winograd(emitter: Emitter, weight: np.ndarray, window: Window, batch: int) -> bool:
+    filters, channels = weight.shape[:2]
+    if (
+        weight.dtype != np.float32
+        or [(axis.taps, axis.stride, axis.dilation) for axis in window] != [(3, 1, 1)] * 2
+        or min(filters, channels) < _MIN_WINOGRAD_CHANNELS
+    ):
+        return False
+    y, x = window
+    rows, depth = Access.of([(batch * y.outputs * x.outputs, 1)]), Access.of([(9 * channels, 1)])
+    direct = Gemm("float32", Matrices(Access(), rows, depth), filters, Access())
+    winograd = Winograd(batch, y, x, channels, filters, (0, 0, 0))
+    machine = emitter.machine
+    direct_cycles, winograd_cycles = (
+        template.estimate(template.default_config(machine), machine)
+        for template in (direct, winograd)
+    )
+    return winograd_cycles < direct_cycles
+
+
+def _padded(emitter: Emitter, x: View, window: Window) -> View:
+    """The input with real zeros around it, which its producer usually writes in place."""
+    planar = x.shape[1] <= _MAX_PLANAR_CHANNELS
+    widths = [(0, 0), (0, 0), *((axis.pad_before, max(axis.pad_after, 0)) for axis in window)]
+    if not any(before or after for before, after in widths):
+        return x if planar else _with_channels_last(emitter, x)
+    return emitter.pad(x, widths, 0, x.memory_order() if planar else _channels_last(len(x.shape)))
+
+
+def _direct(
+    emitter: Emitter, x: View, weight: Tensor, window: Window, groups: int, output: View
+) -> View:
+    x = _padded(emitter, x, window)
+    batch, filters, *spatial = output.shape
+    channels, columns = weight.shape[1], filters // groups
+    along = list(zip(window, x.strides[2:], strict=True))
+    rows = [(batch, x.strides[0]), *((axis.outputs, axis.stride * s) for axis, s in along)]
+    depth = [(channels, x.strides[1]), *((axis.taps, axis.dilation * s) for axis, s in along)]
+    # The sum runs through the input in memory order, and the weights are arranged to match.
+    order = sorted(range(len(depth)), key=lambda dim: -depth[dim][1])
+    left = Matrices(
+        Access.of([(groups, channels * x.strides[1])]),
+        Access.of(rows),
+        Access.of(depth[dim] for dim in order),
+    )
+    grouped_shape = (groups, columns, *weight.shape[1:])
+    depth_axes = [2 + dim for dim in order]
+    by_group = emitter.reshape(output, (batch, groups, columns, *spatial))
+    walk = [1, 0, *by_group.axes[3:], 2]
+    which = Access.of([(groups, 1)])
+    if isinstance(weight, np.ndarray):
+        matrices = weight.reshape(grouped_shape).transpose(0, *depth_axes, 1)
+        template = Gemm(x.dtype, left, columns, which, name="conv")
+        emitter.run(template, [x], by_group, walk, matrices.reshape(groups, -1, columns))
+    else:
+        weight = emitter.reshape(emitter.forward(weight), grouped_shape)
+        right = Matrices(weight.access([0]), weight.access(depth_axes), weight.access([1]))
+        template = Gemm(x.dtype, left, columns, which, right, name="conv")
+        emitter.run(template, [x, weight], by_group, walk)
+    return output

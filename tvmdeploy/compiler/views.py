@@ -1,0 +1,154 @@
+"""Blocks of memory and strided views of them.
+
+As in numpy, a transpose, slice or broadcast only changes a view, and so do most reshapes.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tvmdeploy.graph.builder import check_tensor
+from tvmdeploy.graph.ir import Shape
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.epilogue import Operand
+
+
+@dataclass(eq=False)
+class Block:
+    """The memory of one tensor. `shape` is in memory order; a weight has `data`."""
+
+    dtype: str
+    shape: Shape
+    data: np.ndarray | None = field(default=None, repr=False)
+
+    @staticmethod
+    def holding(data: np.ndarray) -> "Block":
+        return Block(data.dtype.name, data.shape, data)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def item_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def whole(self) -> "Region":
+        return Region(self, 0, self.size)
+
+
+@dataclass(frozen=True)
+class Region:
+    """The run of elements that a kernel receives as one argument."""
+
+    block: Block
+    start: int
+    count: int
+
+    @property
+    def argument(self) -> tuple[str, int]:
+        return (self.block.dtype, self.count)
+
+
+@dataclass(frozen=True)
+class View:
+    block: Block
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def new(dtype: str, shape: Shape, order: Sequence[int] | None = None) -> "View":
+        """A view of a new block whose axes lie in `order`, outermost first."""
+        check_tensor(shape, dtype)
+        order = range(len(shape)) if order is None else order
+        block = Block(dtype, tuple(shape[axis] for axis in order))
+        return View.of(block).transpose(np.argsort(order).tolist())
+
+    @staticmethod
+    def of(block: Block) -> "View":
+        strides = tuple(math.prod(block.shape[axis + 1 :]) for axis in range(len(block.shape)))
+        return View(block, block.shape, strides)
+
+    @property
+    def dtype(self) -> str:
+        return self.block.dtype
+
+    @property
+    def axes(self) -> range:
+        return range(len(self.shape))
+
+    @property
+    def region(self) -> Region:
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        start = self.offset + sum(reach for reach in reaches if reach < 0)
+        return Region(self.block, start, 1 + sum(map(abs, reaches)))
+
+    @property
+    def runs_forward(self) -> bool:
+        return self.region.start == self.offset
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.access(self.axes).is_contiguous
+
+    def is_contiguous_on(self, axis: int) -> bool:
+        return self.shape[axis] == 1 or self.strides[axis] == 1
+
+    def access(self, axes: Sequence[int]) -> Access:
+        return Access.of((self.shape[axis], self.strides[axis]) for axis in axes)
+
+    def operand(self, order: Sequence[int]) -> Operand:
+        region = self.region
+        return Operand(self.dtype, region.count, self.access(order), self.offset - region.start)
+
+    def memory_order(self) -> list[int]:
+        """The axes, outermost first. One that takes no memory follows the axis before it."""
+        moving = [a for a in self.axes if self.shape[a] > 1 and self.strides[a]]
+        order = sorted(moving, key=lambda axis: -abs(self.strides[axis]))
+        for axis in self.axes:
+            if axis not in moving:
+                order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
+        return order
+
+    def transpose(self, order: Sequence[int]) -> "View":
+        shape, strides = (tuple(each[a] for a in order) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def broadcast(self, shape: Shape) -> "View":
+        own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(own)), *own))
+
+    def slice(self, axis: int, picks: range) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis] = len(picks)
+        strides[axis] *= picks.step if len(picks) > 1 else 1
+        offset = self.offset + picks.start * self.strides[axis]
+        return View(self.block, tuple(shape), tuple(strides), offset)
+
+    def reshape(self, shape: Shape) -> "View | None":
+        """None if the elements are not evenly spaced on each of the new axes."""
+        axes = self.access(self.axes).split(shape)
+        if axes is None or not all(axis.is_linear for axis in axes):
+            return None
+        return replace(self, shape=shape, strides=tuple(axis.inner_stride for axis in axes))
+
+    def order_for_reshape(self, shape: Shape) -> list[int]:
+        """The memory order nearest to this view's own in which `reshape` succeeds."""
+        cuts = {math.prod(shape[:axis]) for axis in range(len(shape) + 1)}
+        groups: list[list[int]] = []
+        for axis in self.axes:
+            if math.prod(self.shape[:axis]) in cuts:
+                groups.append([])
+            groups[-1].append(axis)
+
+        def widest_stride(group: list[int]) -> float:
+            return (
+                max((abs(self.strides[a]) for a in group if self.shape[a] > 1), default=0)
+                or math.inf
+            )
+
+        return [axis for group in sorted(groups, key=widest_stride, reverse=True) for axis in group]
