@@ -63,7 +63,7 @@ class Phone:
         return result.stdout
 
     def pids(self, program):
-        rows = (line.split(maxsplit=1) for line in self.shell("ps -A -o PID,COMM").splitlines())
+        rows = (line.split(maxsplit=1) for line in self.shell("ps -A -o PID,CMD").splitlines())
         return [int(pid) for pid, name in rows if name.strip() == program]
 
     def stored(self):

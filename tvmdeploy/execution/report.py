@@ -28,7 +28,7 @@ class Report:
     load_ms: dict[str, float]
     first_run_ms: float
     samples_ms: tuple[float, ...]
-    median_ms: float | None
+    median_ms: float
     unload_ms: float
     peak_rss_bytes: int
     program_cache: str

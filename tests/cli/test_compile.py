@@ -1,0 +1,65 @@
+from pathlib import Path
+
+import onnx
+import pytest
+
+import tvmdeploy
+from tests import tiny_models
+from tests.tiny_models import IMAGE, SCORES
+
+
+@pytest.fixture
+def dynamic_model(tmp_path):
+    onnx.save(tiny_models.classifier("batch"), tmp_path / "net.onnx")
+    return tmp_path / "net.onnx"
+
+
+def test_shapes_are_fixed_and_summarised(cli, dynamic_model):
+    outcome = cli("compile", dynamic_model, "--input-shapes", f"{IMAGE}:[3,8]", "-f", "so")
+    assert (outcome.status, outcome.stderr) == (0, "")
+    assert "module.tar" in outcome.stdout
+    assert f"{SCORES}: float32 [3, 5]" in outcome.stdout
+    inputs = tiny_models.classifier_inputs(3)
+    tiny_models.assert_classifier_outputs(tvmdeploy.run("module.tar", inputs).outputs, inputs)
+
+
+def test_a_missing_model(cli):
+    cli("compile", "absent.onnx").assert_refused(4, "absent.onnx")
+
+
+@pytest.mark.parametrize("kind", ["truncated", "empty", "text", "package"])
+def test_a_file_that_is_no_model(cli, classifier_model, classifier, kind):
+    content = {
+        "truncated": classifier_model.read_bytes()[:200],
+        "empty": b"",
+        "text": b"<html>Not found</html>",
+        "package": classifier.path.read_bytes(),
+    }
+    Path("bad.onnx").write_bytes(content[kind])
+    cli("compile", "bad.onnx").assert_refused(4, "bad.onnx")
+    assert list(Path().iterdir()) == [Path("bad.onnx")]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "phrases"),
+    [
+        (None, [IMAGE, "--input-shapes"]),
+        (f"{IMAGE}:[-1,8]", [IMAGE]),
+        ("picture:[1,8]", ["picture", IMAGE]),
+        (f"{IMAGE}:[1,8,1]", [IMAGE]),
+    ],
+    ids=["unfixed", "negative", "name", "rank"],
+)
+def test_bad_shapes_keep_the_previous_package(cli, dynamic_model, shapes, phrases):
+    Path("module.tar").write_bytes(b"previous")
+    flags = ["--input-shapes", shapes] if shapes else []
+    cli("compile", dynamic_model, *flags).assert_refused(4, *phrases)
+    assert Path("module.tar").read_bytes() == b"previous"
+
+
+def test_an_unwritable_output(cli, classifier_model):
+    cli("compile", classifier_model, "-o", "absent/net.tar").assert_refused(4, "absent/net.tar")
+
+
+def test_an_unknown_target(cli, classifier_model):
+    cli("compile", classifier_model, "--target", "abacus").assert_refused(2, "abacus")
