@@ -24,7 +24,7 @@ struct SessionOptions {
 struct LoadTimes {
   double module_ms = 0;       // Checking and loading mod.so.
   double graph_ms = 0;        // Reading mod.json, reserving memory and preparing the calls.
-  double params_read_ms = 0;  // Indexing mod.params and bringing it into memory.
+  double params_read_ms = 0;  // Indexing mod.params. Its pages are read in the first run.
   double params_set_ms = 0;   // Matching the weights to the plan.
 };
 

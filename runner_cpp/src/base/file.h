@@ -27,7 +27,8 @@ class FileDescriptor {
   int descriptor_;
 };
 
-// A whole regular file, mapped read-only.
+// A whole regular file, mapped read-only. Pages come in on first use: populating them up front was
+// measured to be no faster, and it would read the parts of an embedding table that no run touches.
 class MappedFile {
  public:
   // `role` says in an error what the file is for, as in "input file".

@@ -25,7 +25,14 @@ class alignas(128) Workspace {
   }
 
   // Any order is allowed. Space is reused once everything above it is free too.
-  void Free(void* address);
+  void Free(void* address) {
+    if (depth_ == 0 || address != memory_.data() + frames_[depth_ - 1].offset) {
+      return FreeBelowTop(address);
+    }
+    do {
+      used_ = frames_[--depth_].offset;
+    } while (depth_ > 0 && frames_[depth_ - 1].is_free);
+  }
 
   // Forgets what a failed kernel left on the stack.
   void Reset() { used_ = depth_ = 0; }
@@ -39,6 +46,8 @@ class alignas(128) Workspace {
   };
 
   static void* AllocateOnHeap(uint64_t bytes);
+  // For the heap's blocks too.
+  void FreeBelowTop(void* address);
 
   Buffer memory_;
   size_t used_ = 0;
