@@ -44,8 +44,9 @@ def print_profile(kernels: Sequence[KernelTime]) -> None:
 
     total_ms = sum(kernel.median_ms for kernel in kernels)
     table = Table(
-        *(Column(heading, justify="right") for heading in ("Time (ms)", "Share", "GFLOP/s")),
-        *(Column(heading, overflow="fold") for heading in ("Template", "Kernel", "Model nodes")),
+        *(Column(name, justify="right", no_wrap=True) for name in ("ms", "Share", "GFLOP/s")),
+        *(Column(name, no_wrap=True) for name in ("Template", "Kernel")),
+        Column("Model nodes", overflow="fold"),
         box=None,
         pad_edge=False,
     )
