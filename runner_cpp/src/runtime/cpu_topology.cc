@@ -47,10 +47,12 @@ std::vector<int> AllowedCpus() {
   return cpus;
 }
 
-void RestrictThreadTo(const std::vector<int>& cpus) {
+void RestrictThreadTo(const std::vector<int>& cpus, int except) {
   cpu_set_t mask;
   CPU_ZERO(&mask);
-  for (int cpu : cpus) CPU_SET(cpu, &mask);
+  for (int cpu : cpus) {
+    if (cpu != except) CPU_SET(cpu, &mask);
+  }
   sched_setaffinity(0, sizeof(mask), &mask);
 }
 

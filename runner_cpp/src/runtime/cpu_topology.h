@@ -10,8 +10,8 @@ namespace tvmdeploy {
 // The CPUs in the calling thread's affinity mask.
 std::vector<int> AllowedCpus();
 
-// Keeps the calling thread on `cpus`, if the system permits it.
-void RestrictThreadTo(const std::vector<int>& cpus);
+// Keeps the calling thread on `cpus` other than `except`, if the system permits it.
+void RestrictThreadTo(const std::vector<int>& cpus, int except = -1);
 
 // Ranks CPUs by capacity or, failing that, top frequency. Without either, they count as equal.
 class CpuTopology {

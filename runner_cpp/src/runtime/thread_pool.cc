@@ -86,6 +86,7 @@ class ThreadPool::Impl {
     // A worker that is just falling asleep may be missed. Its tasks are then stolen, and the next
     // launch wakes it, which is cheaper than a fence in every launch.
     if (alarm_.load(std::memory_order_relaxed) & kWorkersAsleep) {
+      caller_cpu_.store(sched_getcpu());
       alarm_.fetch_add(kWorkersAsleep);
       WakeAll(alarm_);
     }
@@ -162,6 +163,7 @@ class ThreadPool::Impl {
   void Serve(int thread) {
     // Not pinned to one core, so that the scheduler can move a worker away from a busy one.
     RestrictThreadTo(cpus_);
+    LeaveCallersCpu();
     const auto is_needed = [&] {
       return !IsEmpty(queues_[thread].range.load()) || stopping_.load();
     };
@@ -171,8 +173,18 @@ class ThreadPool::Impl {
       } else {
         const uint32_t alarm = alarm_.fetch_or(kWorkersAsleep) | kWorkersAsleep;
         if (!is_needed()) Sleep(alarm_, alarm);
+        LeaveCallersCpu();
       }
     }
+  }
+
+  // Schedulers that save power start and wake a thread on its waker's core, and take longer than an
+  // inference to move it.
+  void LeaveCallersCpu() const {
+    const int cpu = sched_getcpu();
+    if (oversubscribed_ || cpu != caller_cpu_.load()) return;
+    RestrictThreadTo(cpus_, /*except=*/cpu);
+    RestrictThreadTo(cpus_);
   }
 
   void Work(int thread) {
@@ -225,6 +237,7 @@ class ThreadPool::Impl {
   std::vector<Worker> workers_;
   std::atomic<bool> stopping_{false};
   Word alarm_{0};
+  std::atomic<int> caller_cpu_{sched_getcpu()};  // As of the last wake-up.
   alignas(kNoSharing) Word progress_{0};
   alignas(kNoSharing) std::atomic<bool> in_use_{false};
 };
