@@ -124,4 +124,5 @@ def test_unknown_keys_are_ignored(rtvm):
 def test_failing_kernel_is_named(rtvm, threads):
     graph = Graph()
     graph.output("y", *graph.call("fail", [], [("float32", [1])]))
-    assert "'step0' failed" in rtvm.refuse(graph.build(), None, f"--threads={threads}", code=3)
+    message = rtvm.refuse(graph.build(), None, f"--threads={threads}", code=4)
+    assert "'step0'" in message and "index that is out of range" in message

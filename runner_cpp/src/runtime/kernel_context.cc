@@ -84,14 +84,18 @@ KernelContext::KernelContext(ThreadPool& pool, size_t workspace_bytes) : pool_(p
   for (int thread = 0; thread < pool.threads(); ++thread) workspaces_.emplace_back(workspace_bytes);
 }
 
-bool KernelContext::Call(Kernel kernel, const std::vector<TVMFFIAny>& arguments) {
+KernelStatus KernelContext::Call(Kernel kernel, const std::vector<TVMFFIAny>& arguments) {
   const ScopedThreadState state({this, &workspaces_[0]});
   TVMFFIAny result{};
   if (kernel(nullptr, arguments.data(), static_cast<int32_t>(arguments.size()), &result) == 0) {
-    return true;
+    return KernelStatus::kDone;
   }
-  for (Workspace& workspace : workspaces_) workspace.Reset();
-  return false;
+  KernelStatus status = KernelStatus::kIndexOutOfRange;
+  for (Workspace& workspace : workspaces_) {
+    if (workspace.ran_out()) status = KernelStatus::kOutOfMemory;
+    workspace.Reset();
+  }
+  return status;
 }
 
 }  // namespace tvmdeploy

@@ -20,13 +20,15 @@ void ConnectSlots(const Library& library);
 // Null if the library has no such kernel.
 Kernel FindKernel(const Library& library, const std::string& name);
 
+// A kernel fails for no other reasons than these.
+enum class KernelStatus { kDone, kOutOfMemory, kIndexOutOfRange };
+
 // The threads and scratch memory that kernels use. For one calling thread at a time.
 class KernelContext {
  public:
   KernelContext(ThreadPool& pool, size_t workspace_bytes);
 
-  // Returns whether the kernel succeeded.
-  [[nodiscard]] bool Call(Kernel kernel, const std::vector<TVMFFIAny>& arguments);
+  [[nodiscard]] KernelStatus Call(Kernel kernel, const std::vector<TVMFFIAny>& arguments);
 
   ThreadPool& pool() { return pool_; }
   Workspace& workspace(int thread) { return workspaces_[thread]; }

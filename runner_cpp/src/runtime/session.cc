@@ -17,6 +17,17 @@
 namespace tvmdeploy {
 namespace {
 
+[[noreturn]] void FailStep(const StepInfo& step, KernelStatus status) {
+  const std::string nodes = step.sources.empty() ? "" : " (" + Join(step.sources, Quote) + ")";
+  if (status == KernelStatus::kOutOfMemory) {
+    Fail(ErrorKind::kDevice, "Step ", Quote(step.name), nodes,
+         " ran out of memory. Free some on the device, or use fewer threads.");
+  }
+  Fail(
+      ErrorKind::kBadInput, "Step ", Quote(step.name), nodes,
+      " got an index that is out of range. Check the inputs that hold indices, such as token ids.");
+}
+
 const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index) {
   if (index >= infos.size()) {
     Fail(ErrorKind::kUsage, "There is no tensor number ", index, ". Use one below ", infos.size(),
@@ -65,9 +76,9 @@ class Session::Impl {
       const Call& call = calls_[step];
       if (call.kernel == nullptr) {
         Copy(plan().steps[step].arguments[0], plan().steps[step].arguments[1]);
-      } else if (!context_.Call(call.kernel, call.arguments)) {
-        Fail(ErrorKind::kDevice, "The kernel of step ", Quote(plan().step_infos[step].name),
-             " failed. Check that the device has free memory and that the inputs are valid.");
+      } else if (const KernelStatus status = context_.Call(call.kernel, call.arguments);
+                 status != KernelStatus::kDone) {
+        FailStep(plan().step_infos[step], status);
       }
       if (after_step) after_step(step);
     }

@@ -6,8 +6,12 @@ namespace tvmdeploy {
 
 void* Workspace::AllocateOnHeap(uint64_t bytes) {
   void* address = nullptr;
-  if (bytes > kMaxTensorBytes) return nullptr;
-  return posix_memalign(&address, kAlignment, static_cast<size_t>(bytes)) == 0 ? address : nullptr;
+  if (bytes <= kMaxTensorBytes &&
+      posix_memalign(&address, kAlignment, static_cast<size_t>(bytes)) == 0) {
+    return address;
+  }
+  ran_out_ = true;
+  return nullptr;
 }
 
 void Workspace::FreeBelowTop(void* address) {

@@ -35,7 +35,13 @@ class alignas(128) Workspace {
   }
 
   // Forgets what a failed kernel left on the stack.
-  void Reset() { used_ = depth_ = 0; }
+  void Reset() {
+    used_ = depth_ = 0;
+    ran_out_ = false;
+  }
+
+  // Whether an allocation has failed since the last Reset.
+  bool ran_out() const { return ran_out_; }
 
  private:
   static constexpr size_t kMaxDepth = 64;
@@ -45,13 +51,14 @@ class alignas(128) Workspace {
     bool is_free;
   };
 
-  static void* AllocateOnHeap(uint64_t bytes);
+  void* AllocateOnHeap(uint64_t bytes);
   // For the heap's blocks too.
   void FreeBelowTop(void* address);
 
   Buffer memory_;
   size_t used_ = 0;
   size_t depth_ = 0;
+  bool ran_out_ = false;
   Frame frames_[kMaxDepth] = {};
 };
 
