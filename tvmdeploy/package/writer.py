@@ -1,6 +1,7 @@
 """Writing a package. The same arguments always give the same bytes."""
 
 import hashlib
+import itertools
 import json
 import tarfile
 import zlib
@@ -16,6 +17,7 @@ from tvmdeploy.package.reader import Package
 from tvmdeploy.version import __version__
 
 _Pieces = Iterable[bytes | memoryview]
+_CHUNK_BYTES = 4 << 20
 
 
 def write_package(
@@ -33,10 +35,13 @@ def write_package(
     }
     text = json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()
     with atomic_write(path) as file:
-        _write_member(file, LIBRARY, len(library), [library])
-        _write_member(file, GRAPH, len(text), [text])
-        _write_member(file, PARAMS, checksums[PARAMS]["bytes"], encode_params(weights))
-        file.write(bytes(2 * tarfile.BLOCKSIZE))
+        pieces = itertools.chain(
+            _member(LIBRARY, len(library), [library]),
+            _member(GRAPH, len(text), [text]),
+            _member(PARAMS, checksums[PARAMS]["bytes"], encode_params(weights)),
+            [bytes(2 * tarfile.BLOCKSIZE)],
+        )
+        _write_in_whole_chunks(file, pieces)
     return Package(path)
 
 
@@ -49,10 +54,24 @@ def _checksum(pieces: _Pieces) -> dict[str, Any]:
     return {"bytes": size, "crc32": f"{crc32:08x}", "sha256": sha256.hexdigest()}
 
 
-def _write_member(file: BinaryIO, name: str, size: int, pieces: _Pieces) -> None:
+def _member(name: str, size: int, pieces: _Pieces) -> _Pieces:
     header = tarfile.TarInfo(name)
     header.size = size
-    file.write(header.tobuf())
+    yield header.tobuf()
+    yield from pieces
+    yield bytes(-size % tarfile.BLOCKSIZE)
+
+
+def _write_in_whole_chunks(file: BinaryIO, pieces: _Pieces) -> None:
+    """Linux caches large aligned writes in huge pages, which the runner maps faster."""
+    chunk = bytearray()
     for piece in pieces:
-        file.write(piece)
-    file.write(bytes(-size % tarfile.BLOCKSIZE))
+        rest = memoryview(piece)
+        while rest:
+            room = _CHUNK_BYTES - len(chunk)
+            chunk += rest[:room]
+            rest = rest[room:]
+            if len(chunk) == _CHUNK_BYTES:
+                file.write(chunk)
+                chunk.clear()
+    file.write(chunk)
