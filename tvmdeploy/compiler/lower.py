@@ -8,6 +8,7 @@ from tvmdeploy.compiler.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lower_reductions import (
     lower_normalize,
     lower_reduce,
+    lower_scan,
     lower_softmax,
     lower_top_k,
 )
@@ -91,6 +92,8 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
             return lower_pool(emitter, x, attrs["window"], attrs["function"], shape)
         case "reduce":
             return lower_reduce(emitter, emitter.forward(x), attrs["axes"], attrs["function"])
+        case "scan":
+            return lower_scan(emitter, emitter.forward(x), attrs["axis"], attrs["function"])
         case "softmax":
             return lower_softmax(emitter, emitter.forward(x), attrs["axes"], attrs["log"])
         case "normalize":

@@ -1,4 +1,4 @@
-"""Chooses the templates for reductions, softmax, normalisation and top-k."""
+"""Chooses the templates for reductions, scans, softmax, normalisation and top-k."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from tvmdeploy.compiler.views import View
 from tvmdeploy.graph.ir import Shape
 from tvmdeploy.kernels.cpu.reduce import Reduce
 from tvmdeploy.kernels.cpu.rows import LayerNorm, Softmax
+from tvmdeploy.kernels.cpu.scan import Scan
 from tvmdeploy.kernels.cpu.top_k import TopK
 
 
@@ -31,6 +32,15 @@ def lower_reduce(emitter: Emitter, x: View, axes: Sequence[int], function: str) 
     shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
     template = Reduce(x.dtype, function, x.access(kept), x.access(reduced))
     return emitter.run(template, [x], View.new(x.dtype, shape, x.memory_order()), kept)
+
+
+def lower_scan(emitter: Emitter, x: View, axis: int, function: str) -> View:
+    others, _ = _partition(x, [axis])
+    inner = [other for other in others if x.strides[other] == 1][:1]
+    outer = [other for other in others if other not in inner]
+    template = Scan(x.dtype, function, x.access(outer), x.access([axis]), x.access(inner).size)
+    order = [*outer, axis, *inner]
+    return emitter.run(template, [x], View.new(x.dtype, x.shape, order), order)
 
 
 def lower_softmax(emitter: Emitter, x: View, axes: Sequence[int], log: bool) -> View:

@@ -9,9 +9,10 @@ from typing import Any
 import onnx
 
 from tvmdeploy.errors import InputError
-from tvmdeploy.frontend.converters import CONVERTERS, MOVES_DATA_ONLY
+from tvmdeploy.frontend.converters import CONVERTERS, MOVES_DATA_ONLY, TAKES_SEQUENCES
 from tvmdeploy.frontend.folding import Folder, isolate
 from tvmdeploy.frontend.onnx_file import read_model, read_tensor
+from tvmdeploy.frontend.onnx_functions import definition, has_definition
 from tvmdeploy.frontend.onnx_inputs import model_inputs
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.frontend.onnx_order import needed_nodes
@@ -78,9 +79,10 @@ class _Importer:
             results: Sequence[Value | None] = [None] * len(proto.output)
             try:
                 if all(scope[each] is not None for each in proto.input if each):
-                    results = self._import_node(proto, name, scope)
+                    self.builder.sources = (name,)
+                    results = self._import_node(proto, scope, self._opset)
                 elif proto.op_type != "If":
-                    _check_supported(proto)
+                    _check_supported(proto, self._opset)
             except ValueError as error:
                 self.blockers[f"{proto.op_type}: {error}"].append(name)
             for output, value in zip(proto.output, results, strict=False):
@@ -89,18 +91,15 @@ class _Importer:
                     value.name = output
         return [scope[info.name] for info in graph.output]
 
-    def _import_node(
-        self, proto: onnx.NodeProto, name: str, scope: _Scope
-    ) -> Sequence[Value | None]:
+    def _import_node(self, proto: onnx.NodeProto, scope: _Scope, opset: int) -> list[Value | None]:
         inputs = [scope[each] if each else None for each in proto.input]
         attrs = {each.name: self._attribute(each) for each in proto.attribute}
-        node = OnnxNode(proto, inputs, attrs, self._opset)
-        self.builder.sources = (name,)
+        node = OnnxNode(proto, inputs, attrs, opset)
         is_standard = proto.domain in _STANDARD_DOMAINS
         if node.op in _RANDOM:
             raise ValueError("its result is random, so it cannot be reproduced")
         if is_standard:
-            self._check_against_schema(proto)
+            _check_against_schema(proto, opset)
         if is_standard and node.op == "If":
             if node[0].scalar is None:
                 raise ValueError("its condition depends on the input data")
@@ -112,22 +111,10 @@ class _Importer:
             results = self._folder.fold(node)
         else:
             results = self._convert_in_single_precision(node)
-        if any(proto.output[len(results) :]):
-            raise ValueError(f"only its first {len(results)} output(s) are supported")
+        for position, name in enumerate(proto.output):
+            if name and node.op != "If" and (position >= len(results) or results[position] is None):
+                raise ValueError(f"its output {position} is not supported")
         return results
-
-    def _check_against_schema(self, proto: onnx.NodeProto) -> None:
-        """Converters ignore what they do not know, so anything unknown must stop here."""
-        try:
-            schema = onnx.defs.get_schema(proto.op_type, self._opset)
-        except onnx.defs.SchemaError:
-            raise ValueError(f"opset {self._opset} has no such operator") from None
-        for attribute in proto.attribute:
-            declared = schema.attributes.get(attribute.name)
-            if declared is None or declared.type.value != attribute.type:
-                raise ValueError(f"its attribute {attribute.name!r} is not valid in this opset")
-        if not schema.min_input <= len(proto.input) <= schema.max_input:
-            raise ValueError(f"it cannot take {len(proto.input)} input(s)")
 
     def _convert_in_single_precision(self, node: OnnxNode) -> list[Value | None]:
         """Half-precision operators compute in float32 and round their results."""
@@ -146,7 +133,7 @@ class _Importer:
 
     def _convert(self, node: OnnxNode) -> list[Value | None]:
         for value in node.inputs:
-            if value is not None:
+            if value is not None and node.op not in TAKES_SEQUENCES:
                 check_tensor(value.shape, value.dtype)
         if node.proto.domain in _STANDARD_DOMAINS and node.op in CONVERTERS:
             try:
@@ -155,8 +142,20 @@ class _Importer:
             except IndexError as error:
                 shapes = ", ".join(str(list(value.shape)) for value in node.inputs if value)
                 raise ValueError(f"its attributes do not fit inputs of shape {shapes}") from error
-        _check_supported(node.proto)
+        if node.proto.domain in _STANDARD_DOMAINS and has_definition(node.op, node.opset):
+            return self._import_definition(node)
+        _check_supported(node.proto, node.opset)
         return import_with_tvm(self.builder, node)
+
+    def _import_definition(self, node: OnnxNode) -> list[Value | None]:
+        function = definition(node)
+        versions = (o.version for o in function.opset_import if o.domain in _STANDARD_DOMAINS)
+        opset = max(versions, default=node.opset)
+        scope: _Scope = ChainMap(dict(zip(function.input, node.inputs, strict=False)))
+        for inner in function.node:
+            inner.input[:] = [name if scope.get(name) else "" for name in inner.input]
+            scope.update(zip(inner.output, self._import_node(inner, scope, opset), strict=False))
+        return [scope.get(name) for name in function.output]
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
@@ -172,13 +171,32 @@ def _half_outputs(node: OnnxNode) -> set[int]:
     return {int(o.name[1:]) for o in inferred if o.type.tensor_type.elem_type in half_or_unknown}
 
 
-def _check_supported(proto: onnx.NodeProto) -> None:
-    if proto.domain in _STANDARD_DOMAINS and proto.op_type in CONVERTERS:
+def _check_against_schema(proto: onnx.NodeProto, opset: int) -> None:
+    """Converters ignore what they do not know, so anything unknown must stop here."""
+    if not onnx.defs.has(proto.op_type, opset):
+        raise ValueError(f"opset {opset} has no such operator")
+    schema: Any = onnx.defs.get_schema(proto.op_type, opset)
+    for attribute in proto.attribute:
+        declared = schema.attributes.get(attribute.name)
+        if declared is None or int(declared.type) != attribute.type:
+            raise ValueError(f"its attribute {attribute.name!r} is not valid in opset {opset}")
+    if not schema.min_input <= len(proto.input) <= schema.max_input:
+        raise ValueError(f"it cannot take {len(proto.input)} input(s)")
+
+
+def _check_supported(proto: onnx.NodeProto, opset: int) -> None:
+    op = proto.op_type
+    if proto.domain in _STANDARD_DOMAINS and (op in CONVERTERS or has_definition(op, opset)):
         return
     if proto.domain not in _TVM_DOMAINS:
         raise ValueError(f"operators of the domain {proto.domain!r} are not supported")
-    clashes = proto.domain not in _STANDARD_DOMAINS and onnx.defs.has(proto.op_type)
-    if clashes or proto.op_type not in tvm_operators():
+    # TVM goes by the name alone, and knows Microsoft's operators of these names.
+    misread = (
+        proto.domain not in _STANDARD_DOMAINS
+        and op not in ("Attention", "Gelu")
+        and onnx.defs.has(op)
+    )
+    if misread or op not in tvm_operators():
         raise ValueError("this operator is not supported")
 
 

@@ -29,6 +29,8 @@ def tvm_operators() -> frozenset[str]:
 def import_with_tvm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
     from tvm import relax
 
+    if node.op == "RoiAlign" and node.attrs.get("mode") == "max":
+        raise ValueError("TVM's mode 'max' gives other results than ONNX defines")
     module = _to_call_tir(node)
     main = module["main"]
     variables = [value for value in node.inputs if value is not None and value.data is None]
@@ -39,8 +41,8 @@ def import_with_tvm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
             return [resolve(field) for field in expression.fields]
         if isinstance(expression, relax.TupleGetItem):
             return resolve(expression.tuple_value)[expression.index]
-        if isinstance(expression, relax.Constant):
-            return Value.constant(expression.data.numpy())
+        if isinstance(expression, tvm.ir.GenericConst):
+            return Value.constant(expression.value.numpy())
         if isinstance(expression, relax.Var):
             return known[expression]
         if (

@@ -156,6 +156,10 @@ class GraphBuilder:
         shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
         return self._add("reduce", [x], shape, axes=tuple(sorted(axes)), function=function)
 
+    def scan(self, x: Value, axis: int, function: str) -> Value:
+        """The running "sum" or "product" along `axis`."""
+        return self._add("scan", [x], x.shape, axis=axis, function=function)
+
     def softmax(self, x: Value, axes: Sequence[int], *, log: bool = False) -> Value:
         return self._add("softmax", [x], x.shape, axes=tuple(axes), log=log)
 

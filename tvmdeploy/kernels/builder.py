@@ -11,6 +11,7 @@ from tvmdeploy.kernels.expressions import (
     Expr,
     as_index,
     cast,
+    element_type,
     lanes_of,
     quotient,
     remainder,
@@ -28,6 +29,10 @@ PARALLEL_TASKS = 64
 MIN_PARALLEL_CYCLES = 6000
 CACHE_LINE_BYTES = 64
 _ON_STACK = {"disable_lower_builtin": tirx.IntImm("int32", 1)}
+
+
+def _stored_type(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
 
 
 def _declare(name: str, dtype: str, count: int, alignment: int) -> Buffer:
@@ -64,7 +69,7 @@ class KernelBuilder:
 
     def parameter(self, dtype: str, count: int) -> Buffer:
         """The next argument. It may be a view at any offset, so only its elements are aligned."""
-        stored = "uint8" if dtype == "bool" else dtype
+        stored = _stored_type(dtype)
         name = f"arg{len(self._parameters)}"
         self._parameters.append(_declare(name, stored, count, np.dtype(stored).itemsize))
         return self._parameters[-1]
@@ -85,6 +90,10 @@ class KernelBuilder:
         """Evaluate `value` here, once, however often the result is used."""
         if isinstance(value, int | tirx.Var | tirx.IntImm | tirx.FloatImm):
             return value
+        dtype = element_type(value)
+        if lanes_of(value) > 1 and not dtype.startswith("float"):
+            # TVM's integer analysis fails on some named vectors, but does not look into memory.
+            return cast(self.variable(cast(value, _stored_type(dtype))).get(), dtype)
         name = tirx.Var("v", str(value.ty.dtype))
         self.emit(tirx.Bind(name, value))
         return name

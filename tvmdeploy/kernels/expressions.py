@@ -68,7 +68,9 @@ def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     """Pick `lanes` from the vectors laid end to end."""
     if len(vectors) == 1 and list(lanes) == list(range(lanes_of(vectors[0]))):
         return vectors[0]
-    return tirx.Shuffle(list(vectors), [as_index(lane) for lane in lanes])
+    # TVM wants at least as many lanes in as out.
+    repeats = ceil_div(len(lanes), sum(map(lanes_of, vectors)))
+    return tirx.Shuffle(list(vectors) * repeats, [as_index(lane) for lane in lanes])
 
 
 def narrow(vector: Expr, lanes: int) -> Expr:

@@ -6,6 +6,8 @@ from tvmdeploy.frontend.converters import (
     products,
     reductions,
     resize,
+    scatter,
+    sequences,
     shapes,
     windows,
 )
@@ -16,9 +18,12 @@ CONVERTERS = (
     | products.CONVERTERS
     | reductions.CONVERTERS
     | resize.CONVERTERS
+    | scatter.CONVERTERS
+    | sequences.CONVERTERS
     | shapes.CONVERTERS
     | windows.CONVERTERS
 )
 
 # These do no arithmetic, take every type, and fold constant inputs themselves.
-MOVES_DATA_ONLY = frozenset(shapes.CONVERTERS)
+MOVES_DATA_ONLY = frozenset(shapes.CONVERTERS | sequences.CONVERTERS)
+TAKES_SEQUENCES = frozenset({*sequences.CONVERTERS, "Identity"})

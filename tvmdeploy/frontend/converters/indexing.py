@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
-from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Value
 
 
@@ -55,8 +55,15 @@ def _pad(graph: GraphBuilder, node: OnnxNode) -> Value:
     axes = [normalize_axis(axis, x.rank) for axis in node.ints(3, "axes", range(x.rank))]
     widths = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        x = graph.slice(x, axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
-        widths[axis] = (max(before, 0), max(after, 0))
+        # A negative width crops, and may reach into the padding at the other end.
+        total, kept = (
+            x.shape[axis] + before + after,
+            range(max(-before, 0), x.shape[axis] + min(after, 0)),
+        )
+        if total < 0:
+            raise ValueError(f"it crops more than the length of axis {axis}")
+        x = graph.slice(x, axis, kept)
+        widths[axis] = (max(before, 0), max(after, 0)) if kept else (0, total)
     mode = node.attrs.get("mode", "constant")
     if mode != "constant":
         if mode not in ("edge", "reflect", "wrap"):
@@ -87,10 +94,24 @@ def _top_k(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
     return [graph.take(node[0], {axis: positions}), positions]
 
 
+def _one_hot(graph: GraphBuilder, node: OnnxNode) -> Value:
+    indices, depth = graph.cast(node[0], "int64"), node.ints(1, "depth")[0]
+    axis = node.axis(-1, indices.rank + 1)
+    indices = graph.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    check_tensor((depth,), "int64")
+    from_start, from_end = (
+        graph.apply("equal", indices, along(graph, Value.constant(classes), axis, indices.rank))
+        for classes in (np.arange(depth), np.arange(-depth, 0))
+    )
+    off, on = (graph.slice(node[2], 0, range(i, i + 1)) for i in range(2))
+    return graph.apply("select", graph.apply("or", from_start, from_end), on, off)
+
+
 CONVERTERS: dict[str, Converter] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "OneHot": _one_hot,
     "Pad": _pad,
     "TopK": _top_k,
 }

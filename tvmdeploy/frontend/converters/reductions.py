@@ -55,6 +55,18 @@ def _composed(graph: GraphBuilder, op: str, x: Value, axes: Sequence[int]) -> Va
     return graph.apply("sqrt", squares) if op == "ReduceL2" else squares
 
 
+def _cumulative(graph: GraphBuilder, node: OnnxNode) -> Value:
+    x, is_sum = node[0], node.op == "CumSum"
+    axis = normalize_axis(node.ints(1, "axis")[0], x.rank)
+    positions = range(x.shape[axis])
+    direction = positions[::-1] if node.attrs.get("reverse") else positions
+    x = graph.slice(x, axis, direction)
+    if node.attrs.get("exclusive"):
+        x = graph.pad(x, [(int(a == axis), 0) for a in range(x.rank)], 0 if is_sum else 1)
+        x = graph.slice(x, axis, positions)
+    return graph.slice(graph.scan(x, axis, "sum" if is_sum else "product"), axis, direction)
+
+
 def _softmax(graph: GraphBuilder, node: OnnxNode) -> Value:
     # Before opset 13 the input counts as a matrix, cut at the axis.
     axes = [node.axis(-1)] if node.opset >= 13 else range(node.axis(1), node[0].rank)
@@ -135,6 +147,8 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys((*_PLAIN, *_COMPOSED), _reduce),
     "GlobalAveragePool": lambda g, n: g.reduce(n[0], range(2, n[0].rank), "mean"),
     "GlobalMaxPool": lambda g, n: g.reduce(n[0], range(2, n[0].rank), "max"),
+    "CumSum": _cumulative,
+    "CumProd": _cumulative,
     "Softmax": _softmax,
     "LogSoftmax": _softmax,
     "BatchNormalization": _batch_norm,

@@ -25,6 +25,12 @@ def _constant_of_shape(graph: GraphBuilder, node: OnnxNode) -> Value:
     return graph.broadcast(Value.constant(fill), node.ints(0, "shape"))
 
 
+def _eye_like(graph: GraphBuilder, node: OnnxNode) -> Value:
+    rows, columns = node[0].shape
+    dtype = dtype_name(node.attrs["dtype"]) if "dtype" in node.attrs else node[0].dtype
+    return Value.constant(np.eye(rows, columns, node.attrs.get("k", 0), dtype))
+
+
 def _shape(graph: GraphBuilder, node: OnnxNode) -> Value:
     return Value.constant(node[0].shape[node.attrs.get("start") : node.attrs.get("end")], "int64")
 
@@ -150,6 +156,7 @@ def _space_to_depth(graph: GraphBuilder, node: OnnxNode) -> Value:
 CONVERTERS: dict[str, Converter] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
+    "EyeLike": _eye_like,
     "Shape": _shape,
     "Size": lambda g, n: Value.constant(n[0].size, "int64"),
     "Identity": lambda g, n: n[0],

@@ -1,7 +1,9 @@
 """Convolution, transposed convolution and pooling, in any number of dimensions."""
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -136,10 +138,35 @@ def _spread_taps(
     return graph.slice(weight, axis, range(taps)[::-1])
 
 
-def _max_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
-    if node.wants(1):
-        raise ValueError("its output of indices is not supported")
-    return graph.pool(node[0], _window(node, node.attribute("kernel_shape"))[0], "max")
+def _max_pool(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
+    window, _ = _window(node, node.attribute("kernel_shape"))
+    result = graph.pool(node[0], window, "max")
+    return [result, _positions_of_maxima(graph, node, window)] if node.wants(1) else [result]
+
+
+def _positions_of_maxima(graph: GraphBuilder, node: OnnxNode, window: Window) -> Value:
+    x, rank = node[0], len(window)
+    planes, spatial = x.shape[0] * x.shape[1], x.shape[2:]
+    coordinates = []
+    for i, axis in enumerate(window):
+        # A tap in the padding repeats the nearest real tap of its window.
+        taps = axis.position(np.c_[: axis.outputs], np.arange(axis.taps))
+        last = axis.inputs - 1
+        taps = np.where(taps < 0, taps % axis.dilation, taps)
+        taps = np.where(taps > last, last - (last - taps) % axis.dilation, taps).clip(0, last)
+        coordinates.append(np.expand_dims(taps, [a for a in range(2 * rank) if a % rank != i]))
+    outputs = math.prod(axis.outputs for axis in window)
+
+    def table(order: Literal["C", "F"]) -> Value:
+        flat = np.ravel_multi_index(tuple(coordinates), spatial, order=order)
+        return Value.constant(flat.reshape(1, outputs, -1), "int64")
+
+    candidates = graph.take(graph.reshape(x, (planes, 1, -1)), {2: table("C")})
+    best = graph.top_k(candidates, 2, 1, largest=True)
+    within = graph.take(table("F" if node.attrs.get("storage_order") else "C"), {2: best})
+    starts = Value.constant(np.arange(planes).reshape(-1, 1, 1) * math.prod(spatial), "int64")
+    shape = (*x.shape[:2], *(axis.outputs for axis in window))
+    return graph.reshape(graph.apply("add", within, starts), shape)
 
 
 def _average_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
