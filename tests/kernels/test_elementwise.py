@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tvmdeploy
+from tests.kernels.drawing import awkward, seeds
+from tests.reference import Net, targets
+from tvmdeploy.graph.ir import DTYPES
+
+shapes = st.lists(st.sampled_from([1, 2, 3, 7, 16, 37]), max_size=4)
+
+
+@settings(max_examples=30)
+@given(
+    shapes, st.sampled_from(["float32", "float64", "int32", "int64", "uint8"]), targets, st.data()
+)
+def test_broadcasting(shape, dtype, target, data):
+    def operand():
+        kept = shape[data.draw(st.integers(0, len(shape))) :]
+        return net.input(*(n if data.draw(st.booleans()) else 1 for n in kept), dtype=dtype)
+
+    net = Net()
+    a, b, c = net.input(*shape, dtype=dtype), operand(), operand()
+    result = net.op("Where", net.op("Less", a, b), net.op("Mul", a, c), net.op("Max", b, c))
+    net.check(result, target=target)
+
+
+@settings(max_examples=15)
+@given(awkward, awkward, st.sampled_from(DTYPES), st.permutations(range(3)), targets)
+def test_transposing_copies(rows, columns, dtype, order, target):
+    net = Net()
+    x = net.input(3, rows * 2, columns * 3, dtype=dtype)
+    net.check(net.op("Transpose", x, perm=order), target=target, tolerance=0)
+
+
+@settings(max_examples=20)
+@given(awkward, st.integers(-3, 2), st.lists(st.integers(1, 5), max_size=2), st.booleans(), seeds)
+def test_gather(length, axis, index_shape, constant, seed):
+    net = Net(seed=seed)
+    shape = (4, 9, length)
+    indices = np.asarray(net.rng.integers(-shape[axis], shape[axis], index_shape))
+    net.check(
+        net.op("Gather", net.input(*shape), indices if constant else net.feed(indices), axis=axis)
+    )
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**40])
+def test_an_index_out_of_range_is_an_error_that_names_the_node(index):
+    net = Net()
+    result = net.op("Gather", net.random(5, 300), net.feed(np.int64([0] * 200 + [index])))
+    with pytest.raises(tvmdeploy.InputError, match=r"Gather0.*index"):
+        net.run(result)
+
+
+def test_integer_division_truncates_and_never_traps():
+    net = Net()
+    low = np.iinfo(np.int32).min
+    a, b = net.feed(np.int32([7, -7, 7, 5, low])), net.feed(np.int32([2, 2, -2, 0, -1]))
+    quotients, rests = net.run(net.op("Div", a, b), net.op("Mod", a, b))
+    assert quotients.tolist() == [3, -3, -3, 0, low]
+    assert rests.tolist() == [1, 1, -1, 0, 0]
+
+
+@settings(max_examples=15)
+@given(
+    st.sampled_from(["constant", "edge", "reflect", "wrap"]),
+    st.lists(st.integers(0, 3), min_size=6, max_size=6),
+    awkward,
+)
+def test_padding(mode, pads, length):
+    net = Net()
+    net.check(net.op("Pad", net.op("Relu", net.input(4, 5, length + 3)), pads, 1.5, mode=mode))

@@ -1,0 +1,30 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.kernels.drawing import any_config, awkward, seeds, window_attributes
+from tests.reference import Net, targets
+
+KINDS = [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})]
+
+
+@settings(max_examples=45)
+@given(st.sampled_from(KINDS), st.integers(1, 3), awkward, st.booleans(), seeds, targets, st.data())
+def test_any_window(kind, rank, channels, ceil, seed, target, data):
+    attributes, spatial = window_attributes(data.draw, rank, padding_below_kernel=True)
+    net = Net(seed=seed)
+    x = net.input(2, channels, *spatial)
+    result = net.op(kind[0], x, ceil_mode=int(ceil), **kind[1], **attributes)
+    with any_config(seed):
+        assert "pool" in net.check(result, target=target)
+
+
+def test_padding_never_wins_the_maximum():
+    net = Net()
+    x = net.feed(net.rng.integers(-128, -1, (1, 19, 6, 7), np.int8))
+    net.check(net.op("MaxPool", x, kernel_shape=[3, 3], pads=[1, 1, 1, 1]))
+
+
+def test_a_window_wider_than_the_unrolling_limit():
+    net = Net()
+    net.check(net.op("AveragePool", net.input(1, 5, 40, 70), kernel_shape=[20, 33], strides=[9, 7]))
