@@ -1,0 +1,95 @@
+"""Converters, against ONNX's own cases and against ONNX Runtime."""
+
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tvmdeploy
+from scripts.check_operators import check_case, operator_cases
+from tests.reference import Net
+from tvmdeploy.frontend.converters import CONVERTERS
+
+
+def test_a_sample_of_onnx_cases_with_every_operator():
+    cases = operator_cases()
+    random.Random(0).shuffle(cases)
+    by_operator = {case.model.graph.node[0].op_type: case for case in cases}
+    verdicts = {op: check_case(case) for op, case in by_operator.items()}
+    assert {op: v for op, v in verdicts.items() if v[0] not in ("right", "refused")} == {}
+    refused = {op for op, (verdict, _) in verdicts.items() if verdict == "refused"}
+    # These have cases with a computed shape, a random result, opset 1, an optional input or a mean.
+    partial = {"ConstantOfShape", "Dropout", "Not", "OptionalGetElement", "ScatterElements"}
+    assert refused & set(CONVERTERS) <= partial
+    assert len(refused) < len(verdicts) / 4
+
+
+@settings(max_examples=30)
+@given(
+    st.sampled_from(["nearest", "linear", "cubic"]),
+    st.sampled_from(["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"]),
+    st.lists(st.sampled_from([0.5, 0.7, 1.5, 2.0, 2.5]), min_size=2, max_size=2),
+    st.booleans(),
+)
+def test_resize(mode, coordinates, scales, by_size):
+    net = Net()
+    sizes = [1, 3, int(7 * scales[0]), int(3 * scales[1])]
+    extent = (np.float32([]), sizes) if by_size else ([1.0, 1.0, *scales],)
+    x = net.input(1, 3, 7, 3)
+    net.check(
+        net.op("Resize", x, "", *extent, mode=mode, coordinate_transformation_mode=coordinates)
+    )
+
+
+def test_negative_indices_count_from_the_end():
+    net = Net()
+    x, indices = net.input(3, 4), net.feed(np.int64([[-1, 0], [1, -3]]))
+    net.check(
+        net.op("GatherElements", x, indices, axis=1),
+        net.op("GatherND", x, indices),
+        net.op("ScatterND", x, indices, net.input(2)),
+        net.op("ScatterElements", x, indices, net.input(2, 2), axis=1),
+        net.op("OneHot", indices, np.int64(4), [2.0, 5.0]),
+    )
+
+
+def test_a_scatter_out_of_range_is_an_error():
+    net = Net()
+    result = net.op("ScatterND", net.input(3, 4), net.feed(np.int64([[3, 0]])), net.input(1))
+    with pytest.raises(tvmdeploy.InputError, match=r"ScatterND0.*out of range"):
+        net.run(result)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_running_sums(axis):
+    net = Net()
+    x = net.input(5, 37, 19)
+    net.check(
+        *(net.op("CumSum", x, np.int64(axis), reverse=flag, exclusive=flag) for flag in (0, 1))
+    )
+
+
+def test_positions_of_pooled_maxima():
+    net = Net()
+    window = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 1, 2, 0], "dilations": [2, 1]}
+    net.check(*net.op("MaxPool", net.input(2, 3, 9, 5), outputs=2, **window))
+
+
+def test_sequences():
+    net = Net()
+    pieces = net.op("SplitToSequence", net.input(7, 3), np.int64(3))
+    last = net.op("SequenceAt", pieces, np.int64(-1))
+    pieces = net.op("SequenceInsert", net.op("SequenceErase", pieces), last, np.int64(0))
+    net.check(net.op("ConcatFromSequence", pieces, axis=0))
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [("LRN", {"size": 3}), ("ArgMax", {"axis": 1}), ("Einsum", {"equation": "nchw->nwc"})],
+)
+def test_operators_of_tvms_importer_on_a_channels_last_tensor(op, attributes):
+    net = Net()
+    x = net.op("Conv", net.input(2, 5, 21, 37), net.random(13, 5, 1, 1))
+    assert "generic" in net.check(net.op(op, x, **attributes))

@@ -1,0 +1,76 @@
+"""Reads the generated assembly, which also covers instruction sets that cannot run here."""
+
+import re
+
+import pytest
+
+from tests.reference import Net
+from tvmdeploy.compiler.codegen import compile_module, lower_kernel
+from tvmdeploy.compiler.driver import plan_calls
+from tvmdeploy.compiler.llvm_target import required_features, tvm_target
+from tvmdeploy.frontend import load_model
+from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.toolchain.target import parse_target
+
+# The target, its full-width multiply-add, and a vector register moved to or from the stack.
+INSTRUCTION_SETS = {
+    "neon": ("-mtriple=aarch64-linux-android", r"fmla\s+v\d+\.4s", r"\b[qds]\d+, \[(sp|x29)\b"),
+    "avx2": (
+        "-mtriple=x86_64-linux-gnu -mcpu=x86-64-v3",
+        r"vfmadd\w+ps.*ymm",
+        r"%rsp\).*mm|mm.*%rsp\)",
+    ),
+    "avx512": (
+        "-mtriple=x86_64-linux-gnu -mcpu=x86-64-v4",
+        r"vfmadd\w+ps.*zmm",
+        r"%rsp\).*mm|mm.*%rsp\)",
+    ),
+}
+WORKLOADS = {
+    "gemm": ("gemm", "MatMul", (128, 384), (384, 1536), {}),
+    "pointwise": ("conv", "Conv", (1, 256, 14, 14), (1024, 256, 1, 1), {}),
+    "strided": ("conv", "Conv", (1, 128, 28, 28), (128, 128, 3, 3), {"strides": [2, 2]}),
+    "winograd": ("winograd", "Conv", (1, 128, 30, 30), (128, 128, 3, 3), {}),
+}
+
+
+def assembly(model, options, template):
+    target = parse_target(f"llvm {options}")
+    resolved = tvm_target(target)
+    machine = Machine.of(target.arch, required_features(target, resolved))
+    _, calls = plan_calls(load_model(model, {}), machine)
+    (kernel,) = (call.kernel for call in calls if call.label == template)
+    module, _ = lower_kernel(kernel, "kernel", resolved, machine)
+    return compile_module(module, resolved).inspect_source("asm")
+
+
+def innermost_loops(text):
+    """The instructions of each basic block that branches back to its own start."""
+    _, *parts = re.split(r"^(\.LBB\w+):", text, flags=re.MULTILINE)
+    for label, block in zip(parts[::2], parts[1::2], strict=True):
+        body, branch, _ = block.partition(f"{label}\n")
+        if branch:
+            yield [line for line in body.splitlines() if re.match(r"\t[a-z]", line)]
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_inner_loops_are_multiply_adds_with_no_spills(workload, instruction_set, tmp_path):
+    options, multiply_add, spill = INSTRUCTION_SETS[instruction_set]
+    template, op, x, weight, attributes = WORKLOADS[workload]
+    net = Net()
+    model = net.save(
+        tmp_path, net.op("Relu", net.op(op, net.input(*x), net.random(*weight), **attributes))
+    )
+
+    def count(pattern, loop):
+        return sum(bool(re.search(pattern, line)) for line in loop)
+
+    # A tile's loop stores nothing, which tells it from Winograd's transforms.
+    store = r"\tst[pu]?r?\s+q\d+,(?!.*\[(sp|x29))|vmov\w+\s+%[yz]mm\d+, \S*\((?!%rsp)"
+    loops = innermost_loops(assembly(model, options, template))
+    tiles = [loop for loop in loops if count(multiply_add, loop) and not count(store, loop)]
+    assert tiles
+    for loop in tiles:
+        assert count(spill, loop) == 0, "\n".join(loop)
+        assert count(multiply_add, loop) >= len(loop) / 2, "\n".join(loop)
