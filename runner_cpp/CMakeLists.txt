@@ -19,7 +19,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_definitions(_FILE_OFFSET_BITS=64)
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
                     -ffunction-sections -fdata-sections)
-add_link_options(-Wl,--gc-sections $<$<CONFIG:Release>:-s>)
+add_link_options(-Wl,--gc-sections -Wl,-z,max-page-size=16384 $<$<CONFIG:Release>:-s>)
 if(TVMDEPLOY_WERROR)
   add_compile_options(-Werror)
 endif()

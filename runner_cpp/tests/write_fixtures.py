@@ -1,5 +1,6 @@
 """Writes the files that the C++ tests read into the folder named on the command line."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,3 +18,15 @@ skewed = np.random.default_rng(0).geometric(0.3, (20, 30))
 arrays = {"dynamic": np.asfortranarray(skewed.astype(">i2")), "fixed": np.complex64(1)}
 np.savez(folder / "stored.npz", **arrays)
 np.savez_compressed(folder / "deflated.npz", **arrays)
+
+libraries = {
+    "loadable": [],
+    "small_pages": ["-Wl,-z,max-page-size=4096"],
+    "missing_import": ["-DMISSING_IMPORT"],
+    "constructor": ["-DCONSTRUCTOR"],
+    "thread_local": ["-DTHREAD_LOCAL"],
+}
+link = ["cc", "-shared", "-fPIC", "-nostdlib", "-s", "-Wl,--hash-style=both,-z,max-page-size=16384"]
+for name, flags in libraries.items():
+    source = Path(__file__).with_name("loadable.c")
+    subprocess.run([*link, *flags, source, "-o", folder / f"{name}.so"], check=True)

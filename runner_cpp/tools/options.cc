@@ -1,5 +1,7 @@
 #include "options.h"
 
+#include <set>
+
 #include "base/text.h"
 
 namespace tvmdeploy {
@@ -14,6 +16,7 @@ Runs a package made by `tvmdeploy compile`. Write values as --flag=value or --fl
   --output=FILE        Write the outputs to this npz
   --json=FILE          Write times and peak memory to this JSON file
   --threads=N          1 to 64 (default: one per big core that this process may use)
+  --cpus=LIST          Run only on these cores, such as 0,2-3, by default with a thread on each
   --dump-meta          Print the inputs and outputs, then run
   --verify-weights     Check the CRC-32 of mod.params
   --pre-compiled=FILE  The OpenCL program cache; the CPU needs none
@@ -101,6 +104,24 @@ Device ParseDevice(std::string_view name) {
   Misuse("--device takes cpu, llvm, opencl or cl, not ", Quote(name));
 }
 
+std::vector<int> ParseCpus(std::string_view list) {
+  constexpr int64_t kMaxCpu = 1023;  // The last that an affinity mask holds.
+  std::set<int> cpus;
+  for (size_t start = 0; start <= list.size();) {
+    const std::string_view item = list.substr(start, list.find(',', start) - start);
+    const size_t dash = item.find('-');
+    const int64_t first = ParseInteger(item.substr(0, dash)).value_or(-1);
+    const int64_t last =
+        dash == item.npos ? first : ParseInteger(item.substr(dash + 1)).value_or(-1);
+    if (first < 0 || last < first || last > kMaxCpu) {
+      Misuse("--cpus takes core numbers and ranges, such as 0,2-3, not ", Quote(list));
+    }
+    for (int64_t cpu = first; cpu <= last; ++cpu) cpus.insert(static_cast<int>(cpu));
+    start += item.size() + 1;
+  }
+  return {cpus.begin(), cpus.end()};
+}
+
 void CheckCombination(const Options& options, bool has_device) {
   if (options.help || options.version || options.probe) return;
   if (options.model.empty()) Misuse("--model is required");
@@ -146,6 +167,8 @@ Options ParseOptions(const std::vector<std::string_view>& arguments) {
                ", not ", Quote(text));
       }
       options.*count->value = static_cast<int>(value);
+    } else if (name == "--cpus") {
+      options.cpus = ParseCpus(take_value());
     } else if (name == "--device") {
       options.device = ParseDevice(take_value());
       has_device = true;

@@ -17,7 +17,8 @@ struct Options {
   std::string output;
   std::string json;
   std::string pre_compiled;
-  int threads = 0;  // 0 leaves the choice to the runner.
+  int threads = 0;        // 0 leaves the choice to the runner.
+  std::vector<int> cpus;  // Ascending. Empty leaves the choice to the runner.
   int dry_run = 10;
   int run_count = 50;
   int number = 1;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <memory>
@@ -5,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/stopwatch.h"
+#include "base/text.h"
 #include "benchmark.h"
 #include "npz/npz.h"
 #include "options.h"
@@ -21,9 +23,22 @@ namespace {
 // A test keeps this equal to the Python package's version.
 constexpr char kVersion[] = "0.1.0";
 
-std::unique_ptr<ThreadPool> StartThreads(int requested) {
-  const CpuTopology topology(AllowedCpus());
-  const int threads = requested != 0 ? requested : topology.DefaultThreads();
+std::vector<int> UsableCpus(const std::vector<int>& requested) {
+  const std::vector<int> allowed = AllowedCpus();
+  for (int cpu : requested) {
+    if (std::binary_search(allowed.begin(), allowed.end(), cpu)) continue;
+    Fail(ErrorKind::kDevice, "Core ", cpu,
+         " is absent, offline or not allowed for this process. Give --cpus some of: ",
+         Join(allowed, [](int each) { return Concat(each); }), ".");
+  }
+  return requested.empty() ? allowed : requested;
+}
+
+std::unique_ptr<ThreadPool> StartThreads(const Options& options) {
+  const CpuTopology topology(UsableCpus(options.cpus));
+  const int listed = std::min(static_cast<int>(options.cpus.size()), ThreadPool::kMaxThreads);
+  const int default_threads = listed != 0 ? listed : topology.DefaultThreads();
+  const int threads = options.threads != 0 ? options.threads : default_threads;
   const std::vector<int> cpus = topology.PreferredCpus(threads);
   RestrictThreadTo(cpus);  // This thread does its share of the work, so it needs a big core too.
   return std::make_unique<ThreadPool>(threads, cpus);
@@ -42,7 +57,7 @@ void RunSession(Session& session, const Options& options, Report& report) {
 Report MeasureModel(const Options& options) {
   Report report;
   Stopwatch stopwatch;
-  std::unique_ptr<ThreadPool> pool = StartThreads(options.threads);
+  std::unique_ptr<ThreadPool> pool = StartThreads(options);
   auto session = std::make_unique<Session>(Package::Open(options.model), *pool,
                                            SessionOptions{options.device, options.verify_weights});
   report.total_load_ms = stopwatch.LapMs();

@@ -191,6 +191,7 @@ def _compile_library(symbols, flags):
         library = Path(folder) / "mod.so"
         # Like a real mod.so, it names no library, not even libm.
         command = ["cc", "-shared", "-fPIC", "-nostdlib", "-s", f"-I{headers}", *flags]
+        command += ["-Wl,--hash-style=both,-z,max-page-size=16384", "-fno-stack-protector"]
         subprocess.run([*command, "-xc", "-", "-o", library], input=source.encode(), check=True)
         return library.read_bytes()
 

@@ -1,4 +1,6 @@
 // Loads a library with the system's dlopen, from a file that exists only in memory.
+#ifndef TVMDEPLOY_STATIC
+
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/syscall.h>
@@ -62,3 +64,5 @@ std::unique_ptr<Library> LoadLibrary(ByteSpan image) {
 }
 
 }  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_STATIC

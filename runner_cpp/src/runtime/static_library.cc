@@ -1,0 +1,61 @@
+// A static program has no dlopen, so it loads mod.so itself and lends it its own C library.
+#ifdef TVMDEPLOY_STATIC
+
+#include <math.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "runtime/elf_loader.h"
+#include "runtime/library.h"
+
+namespace tvmdeploy {
+namespace {
+
+template <class Signature>
+struct Math;
+
+template <class Result, class... Arguments>
+struct Math<Result(Arguments...)> {
+  using Function = Result (*)(Arguments...);
+
+#if defined(__arm__)
+  // This runner passes floats in VFP registers, and Android's code in integer registers.
+  template <Function kFunction>
+  __attribute__((pcs("aapcs"))) static Result FromSoftFloat(Arguments... arguments) {
+    return kFunction(arguments...);
+  }
+#endif
+
+  template <Function kFunction>
+  static void* Address([[maybe_unused]] bool soft_float) {
+#if defined(__arm__)
+    if (soft_float) return reinterpret_cast<void*>(&FromSoftFloat<kFunction>);
+#endif
+    return reinterpret_cast<void*>(kFunction);
+  }
+};
+
+void* FindImport(std::string_view wanted, bool soft_float) {
+#define FUNCTION(name) \
+  if (wanted == #name) return reinterpret_cast<void*>(&::name);
+#define TYPED_MATH(name, type, signature)                \
+  if (wanted == #name) {                                 \
+    using T = type;                                      \
+    return Math<signature>::Address<::name>(soft_float); \
+  }
+#define MATH(name, signature)         \
+  TYPED_MATH(name, double, signature) \
+  TYPED_MATH(name##f, float, signature)
+#include "runtime/kernel_imports.inc"
+  return nullptr;
+}
+
+}  // namespace
+
+std::unique_ptr<Library> LoadLibrary(ByteSpan image) {
+  return LoadElf(ReadElf(image), FindImport, static_cast<size_t>(sysconf(_SC_PAGESIZE)));
+}
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_STATIC
