@@ -14,7 +14,7 @@ from tvmdeploy.toolchain.target import parse_target
 
 # The target, its full-width multiply-add, and a vector register moved to or from the stack.
 INSTRUCTION_SETS = {
-    "neon": ("-mtriple=aarch64-linux-android", r"fmla\s+v\d+\.4s", r"\b[qds]\d+, \[(sp|x29)\b"),
+    "neon": ("-mtriple=aarch64-linux-android", r"fmla\s+v\d+\.4s", r"\b[qds]\d+, \[(sp|x29, #-)"),
     "avx2": (
         "-mtriple=x86_64-linux-gnu -mcpu=x86-64-v3",
         r"vfmadd\w+ps.*ymm",

@@ -4,6 +4,7 @@ import argparse
 import time
 
 from tvmdeploy.cli.arguments import input_shapes
+from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", default="module.tar", metavar="PKG.tar", help="default: %(default)s"
     )
     parser.add_argument(
-        "--target", metavar="T", help='such as "llvm -mcpu=x86-64-v3" (default: this machine)'
+        "--on",
+        default="local",
+        metavar="WHERE",
+        help="the device to compile for: local (the default), adb, adb:SERIAL or ssh://HOST",
     )
+    parser.add_argument("--ssh-config", metavar="FILE", help="default: ~/.ssh/config")
     parser.add_argument(
         "--input-shapes",
         type=input_shapes,
@@ -23,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-f", "--output-format", choices=["so"], default="so", help="accepted for tvmc's scripts"
     )
+    add_target_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -33,7 +39,9 @@ def execute(arguments: argparse.Namespace) -> None:
         arguments.model,
         arguments.output,
         input_shapes=arguments.input_shapes,
-        target=arguments.target,
+        on=arguments.on,
+        ssh_config=arguments.ssh_config,
+        **target_keywords(arguments),
     )
     seconds = time.perf_counter() - start
     print(f"Compiled {package.path} ({package.size / 1e6:.2f} MB) in {seconds:.1f} s")

@@ -1,43 +1,156 @@
-"""Links object files into mod.so with zig's lld, which serves every target without a sysroot."""
+"""Links object files into mod.so, by default with zig's lld, which needs no sysroot."""
 
-import importlib.util
-import subprocess
+import functools
+import importlib.metadata
+import logging
+import shlex
+import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from tvmdeploy.errors import MissingDependencyError
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
+
+from tvmdeploy.errors import InputError, MissingDependencyError, UsageError
+from tvmdeploy.files import StrPath
+from tvmdeploy.toolchain.cache import cached_file
+from tvmdeploy.toolchain.commands import Command, CommandError, run_commands, zig_path
+from tvmdeploy.toolchain.runner_build import page_size, zig_target
+from tvmdeploy.toolchain.sources import kernel_imports
 from tvmdeploy.toolchain.target import Target
 
 _EMULATIONS = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux", "armv7": "armelf_linux_eabi"}
+_MACHINES = {"x86_64": "EM_X86_64", "aarch64": "EM_AARCH64", "armv7": "EM_ARM"}
+_NOT_ON_ANDROID = frozenset({"exp10", "exp10f"})
+
+_log = logging.getLogger(__name__)
 
 
-def zig_path() -> Path:
-    spec = importlib.util.find_spec("ziglang")
-    if spec is None or spec.origin is None:
-        raise MissingDependencyError("the linker is missing. Run: pip install ziglang")
-    return Path(spec.origin).with_name("zig")
+@dataclass(frozen=True)
+class CrossCompiler:
+    """The user's own compiler driver, to link with in place of zig."""
+
+    program: str
+    options: tuple[str, ...]
 
 
-def link_library(objects: Sequence[Path], target: Target, folder: Path) -> bytes:
-    """`folder` takes the intermediate files."""
-    linker = [str(zig_path()), "ld.lld", "-m", _EMULATIONS[target.arch], "-shared"]
-    (folder / "empty.ld").write_text("")
+def find_cross_compiler(
+    program: StrPath | None, options: str | Sequence[str] | None
+) -> CrossCompiler | None:
+    """Options given as one string are split as a shell would split them."""
+    if not program:
+        if options:
+            raise UsageError("--cross-compiler-options needs --cross-compiler. Name the compiler.")
+        return None
+    found = shutil.which(program)
+    if found is None:
+        raise MissingDependencyError(
+            f"the cross compiler {program} is not an executable program. Check the path, or leave "
+            "out --cross-compiler: none is needed."
+        )
+    try:
+        words = shlex.split(options) if isinstance(options, str) else options or ()
+    except ValueError as error:
+        raise UsageError(
+            f"cannot read --cross-compiler-options: {error}. Fix the quotes."
+        ) from error
+    return CrossCompiler(str(found), tuple(words))
+
+
+def link_library(
+    objects: Sequence[Path], target: Target, folder: Path, compiler: CrossCompiler | None = None
+) -> bytes:
+    """A library that every runner for the target can load. `folder` takes intermediate files."""
+    library, listing = folder / "mod.so", folder / "objects.txt"
+    # A response file, because a large model's objects would overflow the command line.
+    listing.write_text("\n".join(shlex.quote(str(path)) for path in objects))
+    link = _link_with_lld if compiler is None else functools.partial(_link_with, compiler)
+    link([f"@{listing}"], target, library)
+    if _foreign_imports(library, target):
+        # LLVM calls helpers for what the CPU lacks, such as division on ARMv7 and half floats.
+        link([f"@{listing}", _compiler_helpers(target)], target, library)
+    if foreign := _foreign_imports(library, target):
+        raise InputError(
+            f"the compiled model imports {', '.join(foreign)}, which the runner does not supply. "
+            "Replace the operator that needs it, or report this as a bug."
+        )
+    return library.read_bytes()
+
+
+def _layout_flags(target: Target) -> list[str]:
+    page = page_size(target.arch, android=target.is_android)
+    flags = ["-z", f"max-page-size={page}", "-z", "noexecstack", "--hash-style=both"]
+    return [*flags, "--gc-sections", "--strip-all", "-Bsymbolic"]
+
+
+def _link_with_lld(inputs: Command, target: Target, library: Path) -> None:
+    linker: Command = [zig_path(), "ld.lld", "-m", _EMULATIONS[target.arch], "-shared"]
+    empty, stub = library.with_name("empty.ld"), library.with_name("libm.stub")
+    empty.write_text("")
     # Naming libm as a dependency lets mod.so load in a process that has not loaded libm globally.
     # An empty library of the same name is enough for the linker to record that.
     libm = "libm.so" if target.is_android else "libm.so.6"
-    _run([*linker, "-soname", libm, "-o", "libm.stub", "empty.ld"], folder)
-    # A response file, because a large model's objects would overflow the command line.
-    (folder / "objects.txt").write_text("\n".join(path.name for path in objects))
-    layout = ["-z", "max-page-size=16384", "-z", "noexecstack", "--hash-style=both"]
-    inputs = ["@objects.txt", "libm.stub"]
-    _run([*linker, *layout, "--strip-all", "-Bsymbolic", "-o", "mod.so", *inputs], folder)
-    return (folder / "mod.so").read_bytes()
+    _run_zig([*linker, "-soname", libm, "-o", stub, empty])
+    _run_zig([*linker, *_layout_flags(target), "-o", library, *inputs, stub])
 
 
-def _run(command: list[str], folder: Path) -> None:
-    process = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if process.returncode:
+def _link_with(compiler: CrossCompiler, inputs: Command, target: Target, library: Path) -> None:
+    # No start files and no packed relocations, because the static runner supports neither.
+    layout = _layout_flags(target) + ["--pack-dyn-relocs=none"] * (
+        target.is_android and "clang" in Path(compiler.program).name
+    )
+    flags = ["-shared", "-nostartfiles", f"-Wl,{','.join(layout)}"]
+    try:
+        run_commands([[compiler.program, *flags, "-o", library, *inputs, *compiler.options, "-lm"]])
+        with library.open("rb") as file:
+            machine = ELFFile(file)["e_machine"]
+        if machine != _MACHINES[target.arch]:
+            raise CommandError(f"it made a library for {machine}")
+    except (CommandError, ELFError, FileNotFoundError) as error:
+        raise InputError(
+            f"the cross compiler {compiler.program} failed:\n{error}\nCheck that it and its "
+            f"options suit {target.triple}, or leave out --cross-compiler: none is needed."
+        ) from error
+
+
+def _foreign_imports(library: Path, target: Target) -> list[str]:
+    supplied = kernel_imports() - _NOT_ON_ANDROID if target.is_android else kernel_imports()
+    with library.open("rb") as file:
+        sections = ELFFile(file).iter_sections("SHT_DYNSYM")
+        tables = [table for table in sections if isinstance(table, SymbolTableSection)]
+        imports = {
+            symbol.name
+            for table in tables
+            for symbol in table.iter_symbols()
+            if symbol["st_shndx"] == "SHN_UNDEF" and symbol["st_info"]["bind"] == "STB_GLOBAL"
+        }
+    return sorted(imports - supplied)
+
+
+def _compiler_helpers(target: Target) -> Path:
+    """zig's compiler-rt as an archive. Its symbols are hidden, and unused ones are dropped."""
+    triple = zig_target(target.arch, "musl")
+    if target.float_abi == "soft":
+        triple = triple.removesuffix("hf")
+
+    def build(folder: Path) -> Path:
+        _log.info("building the compiler's helper functions for %s, once", triple)
+        source, archive = zig_path().with_name("lib") / "compiler_rt.zig", folder / "helpers.a"
+        flags = ["-OReleaseFast", "-fPIC", "-fstrip", "-ffunction-sections", "-fdata-sections"]
+        flags += ["-fno-compiler-rt", "-fno-builtin", f"-femit-bin={archive}"]
+        _run_zig([zig_path(), "build-lib", source, "-target", triple, "-mcpu=baseline", *flags])
+        return archive
+
+    return cached_file(f"helpers/{triple}-{importlib.metadata.version('ziglang')}/helpers.a", build)
+
+
+def _run_zig(command: Command) -> None:
+    try:
+        run_commands([command])
+    except CommandError as error:
         raise MissingDependencyError(
-            f"the linker failed: {process.stderr.strip()}. Check that {folder.parent} has free "
-            "space, or reinstall the linker with: pip install --force-reinstall ziglang"
-        )
+            f"the linker failed: {error}. Check that the temporary folder has free space, or "
+            "reinstall the linker with: pip install --force-reinstall ziglang"
+        ) from error

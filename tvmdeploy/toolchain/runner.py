@@ -1,18 +1,27 @@
-"""Finding the native runner, and asking it about this machine."""
+"""Choosing the runner for a package and a device, and asking the host's about this machine."""
 
 import functools
 import importlib.metadata
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tvmdeploy.errors import InputError, MissingDependencyError
 from tvmdeploy.package import PackageTarget
+from tvmdeploy.toolchain.runner_build import (
+    NDK_VARIABLE,
+    OLDEST_GLIBC,
+    NdkBuild,
+    RunnerBuild,
+    ZigBuild,
+    build_runner,
+)
 
 RUNNER_NAME = "rtvm"
 
@@ -32,15 +41,53 @@ def host_runner() -> Path:
     )
 
 
-def runner_for(target: PackageTarget) -> Path:
-    """The runner to deploy with a package. Whether the CPU suits it is for that runner to say."""
-    host_arch, _ = host_cpu_features()
-    if target.arch != host_arch:
+def runner_for(
+    target: PackageTarget,
+    *,
+    device_libc: str,
+    device_libc_version: tuple[int, ...] | None,
+    device_arch: str,
+    progress: Callable[[str], None] | None = None,
+) -> Path:
+    """The runner to deploy with a package, built on first use.
+
+    It has the package's architecture, whatever the device reports: devices can execute more than
+    one. Whether the CPU suits the package is for that runner to say.
+    """
+    build = choose_build(target, device_libc, device_libc_version, device_arch)
+    return host_runner() if build is None else build_runner(build, progress)
+
+
+def choose_build(
+    target: PackageTarget, libc: str, libc_version: tuple[int, ...] | None, device_arch: str
+) -> RunnerBuild | None:
+    """None stands for this machine's own runner. The static one is the fallback."""
+    if target.arch not in ("x86_64", "aarch64", "armv7"):
         raise InputError(
-            f"the package is compiled for {target.arch}, and tvmdeploy has a runner only for "
-            f"{host_arch}. Compile without --target, or build rtvm for the device and run it there."
+            f"the package is compiled for {target.arch!r}, for which there is no runner. "
+            "Upgrade tvmdeploy, or compile the model again."
         )
-    return host_runner()
+    environment = target.triple.rpartition("-")[2]
+    ndk = os.environ.get(NDK_VARIABLE)
+    if environment.startswith("android") and libc == "bionic" and ndk:
+        return NdkBuild(target.arch, Path(ndk).expanduser().absolute())
+    version = (libc_version or ()) if libc == "glibc" else ()
+    if environment in ("gnu", "gnueabihf") and version >= OLDEST_GLIBC:
+        if target.arch == device_arch and _suits_host_runner(device_arch, version):
+            return None
+        # An x86-64 machine runs AArch64 code under an emulator, which brings its own glibc. A
+        # 64-bit ARM board, though, seldom has the 32-bit one.
+        if target.arch == device_arch or (device_arch, target.arch) == ("x86_64", "aarch64"):
+            return ZigBuild(target.arch, static=False)
+    return ZigBuild(target.arch, static=True)
+
+
+def _suits_host_runner(arch: str, glibc_version: tuple[int, ...]) -> bool:
+    """It was linked against this machine's glibc, so it may need everything up to that version."""
+    name, version = platform.libc_ver()
+    if name != "glibc" or arch != host_cpu_features()[0]:
+        return False
+    return glibc_version[:2] >= tuple(map(int, version.split(".")[:2]))
 
 
 @functools.cache

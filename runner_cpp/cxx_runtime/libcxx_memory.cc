@@ -1,0 +1,2 @@
+// Apart from libcxx.cc, because this source changes what the headers declare.
+#include "memory.cpp"
