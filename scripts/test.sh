@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 . scripts/setup.sh
 
 build=(cmake g++ make python3-venv)
-arm=(g++-aarch64-linux-gnu qemu-user)
+arm=(g++-aarch64-linux-gnu libc6-armhf-cross qemu-user)
 rig=(iproute2 openssh-client)
 install_system_packages "${build[@]}" "${arm[@]}" "${rig[@]}"
 install_project dev,models

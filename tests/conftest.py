@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import tvmdeploy
 from tests import tiny_models
-from tests.rig import Phone, running_rig
+from tests.rig import Board, Phone, running_rig
 from tvmdeploy.cli.main import main
 
 # The same examples on every run, and no verdict that depends on the machine's speed.
@@ -43,8 +43,31 @@ def no_real_adb():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_real_ssh(tmp_path_factory):
+    """Keep them away from the developer's ssh configuration, keys, agent and hosts too.
+
+    Under this configuration every connection fails unmade. Only `board` replaces it.
+    """
+    config = tmp_path_factory.mktemp("ssh") / "config"
+    files = ("IdentityFile", "UserKnownHostsFile", "GlobalKnownHostsFile")
+    config.write_text("ProxyCommand false\n" + "".join(f"{name} /dev/null\n" for name in files))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("SSH_AUTH_SOCK", raising=False)
+        patch.setenv("TVMDEPLOY_SSH_CONFIG", str(config))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_local_lock(tmp_path_factory):
+    """Workers wait neither for each other nor for the developer's own runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TVMDEPLOY_LOCK", str(tmp_path_factory.mktemp("lock")))
+        yield
+
+
 @pytest.fixture(scope="session")
-def rig(tmp_path_factory, no_real_adb):
+def rig(tmp_path_factory, no_real_adb, no_real_ssh):
     """Each pytest-xdist worker gets a rig of its own, so tests never share a device."""
     with running_rig(tmp_path_factory.mktemp("rig")) as started:
         yield started
@@ -55,16 +78,29 @@ def phone(rig, monkeypatch):
     """The rig's phone, with nothing on it, as the only device that `--on adb` can see."""
     monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(rig.adb_port))
     device = Phone(rig)
-    device.shell("rm -rf /data/local/tmp/*")
+    device.empty()
     return device
 
 
-@pytest.fixture(params=["local", "adb"])
+@pytest.fixture
+def board(rig, monkeypatch):
+    """The rig's board, with nothing on it, as `ssh://board` and, by a jump, `ssh://inner`."""
+    monkeypatch.setenv("TVMDEPLOY_SSH_CONFIG", str(rig.ssh_config))
+    device = Board(rig)
+    device.empty()
+    return device
+
+
+@pytest.fixture(params=["phone", "board"])
+def remote(request):
+    """Runs a test on the real adbd, then on the real sshd."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["local", "phone", "board"])
 def on(request):
     """Runs a test on each kind of device."""
-    if request.param == "adb":
-        request.getfixturevalue("phone")
-    return request.param
+    return "local" if request.param == "local" else request.getfixturevalue(request.param).on
 
 
 @pytest.fixture(scope="session")

@@ -3,17 +3,48 @@
 import argparse
 import re
 
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
+
 # A name runs up to the last colon before its bracket, so it may hold colons, slashes and spaces.
 _SHAPE_ENTRY = re.compile(r"(?P<name>.+?)\s*:\s*\[(?P<dimensions>[^\[\]]*)\][\s,;]*", re.DOTALL)
 _SHAPES_EXAMPLE = 'Write it as "x:[1,3,224,224] y:[1,10]".'
 
 
-def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+def add_place_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--on", default="local", metavar="WHERE", help="local (the default), adb or adb:SERIAL"
+        "--on",
+        default="local",
+        metavar="WHERE",
+        help="local (the default), adb, adb:SERIAL or ssh://[user@]host[:port]",
+    )
+    add_ssh_config_argument(parser)
+
+
+def add_ssh_config_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ssh-config", metavar="FILE", help="instead of ~/.ssh/config")
+
+
+def add_lock_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--lock-timeout",
+        type=float,
+        default=DEFAULT_LOCK_TIMEOUT_S,
+        metavar="SECONDS",
+        help="how long to wait for a device that another job is using (default: %(default)g)",
+    )
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    """The options of every verb that times a device."""
+    add_place_arguments(parser)
+    parser.add_argument(
+        "--threads",
+        type=positive_int,
+        metavar="N",
+        help="default: one for each of --cpus, or else for each big core",
     )
     parser.add_argument(
-        "--threads", type=positive_int, metavar="N", help="default: the device's big cores"
+        "--cpus", metavar="big|little|LIST", help="the cores to run on; a list is like 0,4-7"
     )
 
 

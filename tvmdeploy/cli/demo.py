@@ -11,14 +11,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    from tvmdeploy.devices import find_device
+    from tvmdeploy.cli.progress import shown_progress
+    from tvmdeploy.devices import probe_device
 
-    # An absent device is reported before the wait for the compiler.
-    find_device(arguments.on)
+    # An absent device or core is reported before the wait for the compiler.
+    info = probe_device(arguments.on, ssh_config=arguments.ssh_config)
+    if arguments.cpus is not None:
+        info.choose_cpus(arguments.cpus)
     print("Compiling and running a small convolutional network...", flush=True)
     from tvmdeploy.demo.comparison import TOLERANCE, compare_demo
 
-    result = compare_demo(arguments.on, arguments.threads)
+    with shown_progress() as progress:
+        result = compare_demo(
+            arguments.on,
+            ssh_config=arguments.ssh_config,
+            threads=arguments.threads,
+            cpus=arguments.cpus,
+            progress=progress,
+        )
     threads = f"{result.threads} thread{'s' if result.threads > 1 else ''}"
     print(
         f"Compiled {result.nodes} ONNX nodes to {result.kernels} kernels "

@@ -10,12 +10,19 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from tvmdeploy.cli import clean, demo, devices, doctor, run
 from tvmdeploy.cli import compile as compile_verb
-from tvmdeploy.cli import demo, run
 from tvmdeploy.errors import Error
 from tvmdeploy.version import __version__
 
-_VERBS = {"compile": compile_verb, "run": run, "demo": demo}
+_VERBS = {
+    "compile": compile_verb,
+    "run": run,
+    "demo": demo,
+    "devices": devices,
+    "doctor": doctor,
+    "clean": clean,
+}
 
 # Not 1, which tells scripts that a check failed.
 _INTERNAL_ERROR = 70

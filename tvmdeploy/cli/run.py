@@ -1,16 +1,23 @@
-"""Run a package, here or on a device, and measure it."""
+"""Run a package or a model, here or on a device, and measure it."""
 
 import argparse
 import logging
 
 from tvmdeploy import options
-from tvmdeploy.cli.arguments import add_device_arguments, positive_int
+from tvmdeploy.cli.arguments import (
+    add_device_arguments,
+    add_lock_argument,
+    input_shapes,
+    positive_int,
+)
 
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("package", metavar="PKG", help="a package: the tar, or its unpacked folder")
+    parser.add_argument(
+        "package", metavar="PKG|MODEL", help="a package (the tar or its folder), or an .onnx file"
+    )
     add_device_arguments(parser)
     parser.add_argument("--device", choices=options.PROCESSORS, default="cpu", help="default: cpu")
     parser.add_argument(
@@ -19,6 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=options.DEFAULT_TIMEOUT_S,
         metavar="SECONDS",
         help="end the runner after this long (default: %(default)g)",
+    )
+    add_lock_argument(parser)
+
+    model = parser.add_argument_group("compiling a model")
+    model.add_argument("--target", metavar="T", help="as for compile (default: the device)")
+    model.add_argument(
+        "--input-shapes",
+        type=input_shapes,
+        metavar="SHAPES",
+        help='as in "x:[1,3,224,224]" (default: the shapes of --inputs)',
     )
 
     data = parser.add_argument_group("inputs and outputs")
@@ -62,6 +79,7 @@ def execute(arguments: argparse.Namespace) -> None:
     import json
 
     from tvmdeploy.cli import display
+    from tvmdeploy.cli.progress import shown_progress
     from tvmdeploy.execution import run_package
     from tvmdeploy.execution.npz import write_npz
     from tvmdeploy.files import atomic_write, check_writable
@@ -72,20 +90,27 @@ def execute(arguments: argparse.Namespace) -> None:
     asks_for_timing = arguments.repeat or arguments.number or arguments.end_to_end
     if asks_for_timing and not (arguments.print_time or arguments.profile or arguments.json):
         _log.warning("nothing shows the times; add --print-time or --json")
-    result = run_package(
-        arguments.package,
-        arguments.inputs,
-        on=arguments.on,
-        device=arguments.device,
-        threads=arguments.threads,
-        fill_mode=arguments.fill_mode,
-        repeat=arguments.repeat or (options.DEFAULT_REPEAT if arguments.print_time else None),
-        number=arguments.number,
-        end_to_end=arguments.end_to_end,
-        profile=arguments.profile,
-        output_keys=arguments.output_keys,
-        timeout_s=arguments.timeout,
-    )
+    with shown_progress() as progress:
+        result = run_package(
+            arguments.package,
+            arguments.inputs,
+            on=arguments.on,
+            ssh_config=arguments.ssh_config,
+            input_shapes=arguments.input_shapes,
+            target=arguments.target,
+            device=arguments.device,
+            threads=arguments.threads,
+            cpus=arguments.cpus,
+            fill_mode=arguments.fill_mode,
+            repeat=arguments.repeat or (options.DEFAULT_REPEAT if arguments.print_time else None),
+            number=arguments.number,
+            end_to_end=arguments.end_to_end,
+            profile=arguments.profile,
+            output_keys=arguments.output_keys,
+            timeout_s=arguments.timeout,
+            lock_timeout_s=arguments.lock_timeout,
+            progress=progress,
+        )
 
     # Files come first, so that a closed pipe cannot cost them.
     if arguments.outputs:

@@ -13,6 +13,8 @@ import onnxruntime
 from tvmdeploy.compiler.driver import compile_model
 from tvmdeploy.demo.networks import demo_network
 from tvmdeploy.execution import run_package
+from tvmdeploy.files import StrPath
+from tvmdeploy.progress import Progress
 
 # Of the largest difference, relative to the largest value.
 TOLERANCE = 1e-3
@@ -41,13 +43,20 @@ class Comparison:
         return self.relative_error <= TOLERANCE
 
 
-def compare_demo(on: str = "local", threads: int | None = None) -> Comparison:
+def compare_demo(
+    on: str = "local",
+    *,
+    ssh_config: StrPath | None = None,
+    threads: int | None = None,
+    cpus: str | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
     network = demo_network()
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         model = Path(folder) / "demo.onnx"
         onnx.save(network, model)
         start = time.perf_counter()
-        package = compile_model(model, Path(folder) / "demo.tar")
+        package = compile_model(model, Path(folder) / "demo.tar", on=on, ssh_config=ssh_config)
         compile_s = time.perf_counter() - start
         (image,) = package.inputs
         inputs = {image.name: np.random.default_rng(0).standard_normal(image.shape, np.float32)}
@@ -56,7 +65,15 @@ def compare_demo(on: str = "local", threads: int | None = None) -> Comparison:
         # The sides take turns, so that a slow spell of the machine falls on both.
         for _ in range(_ROUNDS):
             result = run_package(
-                package, inputs, on=on, threads=threads, repeat=_RUNS_PER_ROUND, end_to_end=True
+                package,
+                inputs,
+                on=on,
+                ssh_config=ssh_config,
+                threads=threads,
+                cpus=cpus,
+                repeat=_RUNS_PER_ROUND,
+                end_to_end=True,
+                progress=progress,
             )
             samples_ms += result.report.samples_ms
             expected, times_ms = _run_reference(model, inputs, result.report.threads)

@@ -31,6 +31,13 @@ def demo_network() -> onnx.ModelProto:
     return net.classify("fc", x, 100)
 
 
+def self_test_network() -> onnx.ModelProto:
+    """One layer of each common kind, so small that it compiles at once."""
+    net = CnnBuilder((1, 3, 32, 32), seeded_parameters(0))
+    x = _inverted_residual(net, "layer1", _resnet_stem(net, 8), expansion=2, channels=8, stride=1)
+    return net.classify("fc", x, 10)
+
+
 def resnet(depths: Sequence[int], bottleneck: bool, parameters: ParameterSource) -> onnx.ModelProto:
     """Parameters have the names that timm and torchvision give them."""
     net = CnnBuilder(IMAGENET_SHAPE, parameters)

@@ -1,32 +1,24 @@
-"""The places where a package can run, behind one interface."""
+"""The places where a package can run.
 
-import os
+A Link starts shell scripts on a device: this machine, adb or ssh. Probing, the Job with its lock,
+and the Store of pushed files are written once, on top of that.
+"""
 
-from tvmdeploy.devices.base import Completed, Device
-from tvmdeploy.devices.local import LocalDevice
-from tvmdeploy.errors import UsageError
+from tvmdeploy.devices.connection import connect, probe_device, retry_if_lost
+from tvmdeploy.devices.info import Cluster, DeviceInfo
+from tvmdeploy.devices.job import Job
+from tvmdeploy.devices.link import Completed, Link, LinkLost
+from tvmdeploy.devices.store import Store
 
-__all__ = ["Completed", "Device", "find_device"]
-
-
-def find_device(where: str) -> Device:
-    """The device that `--on` names. Enter it with `with` to use it."""
-    kind, separator, address = where.partition(":")
-    if where == "local":
-        return LocalDevice()
-    if kind == "adb" and (address or not separator):
-        _check_adb_port()
-        # Imported here because adbutils is slow to load.
-        from tvmdeploy.devices.adb import AdbDevice
-
-        return AdbDevice(address or os.environ.get("ANDROID_SERIAL") or None)
-    raise UsageError(f"cannot run on {where!r}. Choose local, adb or adb:SERIAL.")
-
-
-def _check_adb_port() -> None:
-    """adbutils parses this variable while it is imported, and fails there if it is malformed."""
-    port = os.environ.get("ANDROID_ADB_SERVER_PORT")
-    if port is not None and not (port.isdecimal() and 0 < int(port) < 65536):
-        raise UsageError(
-            f"ANDROID_ADB_SERVER_PORT is {port!r}, which is not a port. Correct or unset it."
-        )
+__all__ = [
+    "Cluster",
+    "Completed",
+    "DeviceInfo",
+    "Job",
+    "Link",
+    "LinkLost",
+    "Store",
+    "connect",
+    "probe_device",
+    "retry_if_lost",
+]

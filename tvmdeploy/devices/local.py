@@ -1,50 +1,79 @@
-"""This machine as a device. Files are used where they lie."""
+"""This machine as a device."""
 
+import contextlib
+import os
+import select
 import shutil
+import socket
 import subprocess
-import tempfile
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Self
 
-from tvmdeploy.devices.base import Completed, Device
-from tvmdeploy.package import Package
+from tvmdeploy.devices.link import READ_BYTES, Link, Stream
 
-_CANNOT_EXECUTE = 126
+LINUX_LOCK = "lock=${TVMDEPLOY_LOCK:-/tmp/tvmdeploy.lock}"
 
 
-class LocalDevice(Device):
+class LocalLink(Link):
     name = "local"
+    remedy = "Check that nothing else ends or stops tvmdeploy's processes, then run again."
+    locate = LINUX_LOCK
 
-    def __enter__(self) -> Self:
-        self.folder = tempfile.mkdtemp(prefix="tvmdeploy-")
-        return self
+    def _start(self, script: str) -> Stream:
+        return _Process(self, script)
 
-    def __exit__(self, *exception: object) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def reconnect(self) -> None:
+        """There is no connection."""
 
-    def install(self, runner: Path, package: Package) -> tuple[str, str]:
-        return str(runner), str(package.path)
+    def close(self) -> None:
+        """There is no connection."""
 
-    def upload(self, source: Path) -> str:
-        return str(source)
 
-    def download(self, source: str, destination: Path) -> None:
-        shutil.copyfile(source, destination)
-
-    def execute(self, command: Sequence[str], timeout_s: float) -> Completed:
-        try:
-            process = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=timeout_s,
+class _Process(Stream):
+    def __init__(self, link: Link, script: str) -> None:
+        super().__init__()
+        self._link = link
+        # Debian's sh has no `read -t`. bash reads ~/.bashrc if its input is a socket.
+        shell = ["bash", "--norc"] if shutil.which("bash") else ["sh"]
+        # Unlike a pipe, a socket ends its input even if a forked child has a copy of it.
+        self._input, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*shell, "-c", script],
+                stdin=theirs,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
             )
-        except subprocess.TimeoutExpired as error:
-            raise TimeoutError from error
+        assert self._process.stdout and self._process.stderr
+        self._pipes = (self._process.stdout, self._process.stderr)
+        self._buffers = {self._pipes[0].fileno(): self.stdout, self._pipes[1].fileno(): self.stderr}
+        self._poller = select.poll()
+        for descriptor in self._buffers:
+            self._poller.register(descriptor, select.POLLIN)
+
+    def send(self, data: bytes) -> None:
+        try:
+            self._input.sendall(data)
         except OSError as error:
-            return Completed(_CANNOT_EXECUTE, "", str(error))
-        status = process.returncode if process.returncode >= 0 else 128 - process.returncode
-        return Completed(status, process.stdout, process.stderr)
+            raise self._link.lost(error.strerror) from error
+
+    def end_input(self) -> None:
+        with contextlib.suppress(OSError):
+            self._input.shutdown(socket.SHUT_WR)
+
+    def poll(self, timeout_s: float) -> None:
+        for descriptor, _ in self._poller.poll(timeout_s * 1000 if self._buffers else 0):
+            if data := os.read(descriptor, READ_BYTES):
+                self._buffers[descriptor] += data
+            else:
+                self._poller.unregister(descriptor)
+                del self._buffers[descriptor]
+        if not self._buffers:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = self._process.wait(timeout_s)
+                self.status = status if status >= 0 else 128 - status
+
+    def close(self) -> None:
+        self._input.close()
+        for pipe in self._pipes:
+            pipe.close()
+        self._process.poll()

@@ -37,6 +37,16 @@ def prepare_inputs(
     return arrays
 
 
+def input_shapes_of(given: Mapping[str, ArrayLike]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for name, value in given.items():
+        try:
+            shapes[name] = np.shape(value)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"input {name!r} is not an array ({error}). Pass one.") from error
+    return shapes
+
+
 def _transfer_dtype(spec: TensorSpec) -> np.dtype:
     # npz has no bfloat16, so those travel as float32 and the runner rounds them.
     return np.dtype("float32" if spec.dtype == "bfloat16" else spec.dtype)

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 from tvmdeploy import errors
-from tvmdeploy.devices import Completed, Device
-from tvmdeploy.errors import DeviceError, UsageError
+from tvmdeploy.devices import Completed, DeviceInfo, Job
+from tvmdeploy.devices.info import check_cpu_choice, format_cpus
+from tvmdeploy.errors import DeviceError, InputError, UsageError
 from tvmdeploy.options import DEFAULT_REPEAT, PROCESSORS
+from tvmdeploy.package import PackageTarget
 
 _WARM_UP_RUNS = 3
+_MOST_THREADS = 64
 _PROBE_TIMEOUT_S = 30
-# Longer waits overflow the timers of sockets and subprocesses.
 _LONGEST_TIMEOUT_S = 1_000_000
 _ERROR_PREFIX = "Error: "
 _ERRORS_BY_STATUS = {
@@ -37,6 +39,7 @@ class RunnerOptions:
 
     device: str
     threads: int | None
+    cpus: str | None
     repeat: int | None
     number: int | None
     end_to_end: bool
@@ -49,15 +52,20 @@ class RunnerOptions:
             count = getattr(self, name)
             if count is not None and not (isinstance(count, Integral) and int(count) >= 1):
                 raise UsageError(f"{name} is {count!r}. Give a whole number of at least 1.")
+        if self.cpus is not None:
+            check_cpu_choice(self.cpus)
         if not (isinstance(self.timeout_s, Real) and 0 < self.timeout_s <= _LONGEST_TIMEOUT_S):
             raise UsageError(
                 f"timeout is {self.timeout_s!r}. Give seconds above 0, up to {_LONGEST_TIMEOUT_S}."
             )
 
-    def flags(self) -> list[str]:
+    def flags(self, device: DeviceInfo) -> list[str]:
         flags = [f"--device={PROCESSORS[self.device]}", "--quiet"]
-        if self.threads:
-            flags.append(f"--threads={self.threads}")
+        cpus = device.choose_cpus(self.cpus) if self.cpus else ()
+        if cpus:
+            flags.append(f"--cpus={format_cpus(cpus)}")
+        if threads := self.threads or min(len(cpus), _MOST_THREADS):
+            flags.append(f"--threads={threads}")
         if self.repeat or self.number or self.end_to_end or self.profile:
             flags += [
                 "--profile",
@@ -76,40 +84,74 @@ def check_choice(name: str, value: str, choices: Collection[str]) -> None:
         raise UsageError(f"{name} is {value!r}. Choose among {', '.join(choices)}.")
 
 
-def run_rtvm(device: Device, runner: str, flags: Sequence[str], timeout_s: float) -> None:
-    """Run the runner to its end, and raise the matching Error unless it succeeds."""
-    _log.info("running on %s: %s", device.name, shlex.join([runner, *flags]))
-    try:
-        completed = device.execute([runner, *flags], timeout_s)
+@dataclass(frozen=True)
+class Runner:
+    """The rtvm at `path` on a job's device, built for packages of `target`."""
+
+    job: Job
+    path: str
+    target: PackageTarget
+    device: DeviceInfo
+
+    def run(self, flags: Sequence[str], timeout_s: float) -> None:
+        """Run it to its end, and raise the matching Error unless it succeeds."""
+        name = self.job.name
+        _log.info("running on %s: %s", name, shlex.join([self.path, *flags]))
+        try:
+            completed = self.job.execute([self.path, *flags], timeout_s)
+        except TimeoutError as error:
+            raise DeviceError(
+                f"the run on {name} did not finish within {timeout_s:g} s. "
+                "Raise --timeout, or lower --repeat and --number."
+            ) from error
         if completed.status != 0:
-            raise _failure(device, runner, completed)
-    except TimeoutError as error:
-        raise DeviceError(
-            f"the run on {device.name} did not finish within {timeout_s:g} s. "
-            "Raise --timeout, or lower --repeat and --number."
-        ) from error
-    for line in completed.stderr.splitlines():
-        _log.warning("%s: %s", device.name, line)
+            raise self._failure(completed)
+        for line in completed.stderr.splitlines():
+            _log.warning("%s: %s", name, line)
+
+    def check_executable(self) -> None:
+        """Only trying can tell: a device may execute more than its own architecture."""
+        name = self.job.name
+        try:
+            completed = self.job.execute([self.path, "--probe"], _PROBE_TIMEOUT_S)
+        except TimeoutError as error:
+            raise DeviceError(
+                f"the runner on {name} did not start within {_PROBE_TIMEOUT_S} s. "
+                "Restart the device."
+            ) from error
+        if completed.status == 0:
+            return
+        # The shell says it last, after its own name and the program's.
+        reason = completed.stderr.strip().rpartition(": ")[2] or _ending(completed)
+        if reason == "Permission denied":
+            raise DeviceError(
+                f"{name} may not execute programs in {self.job.folder}. Mount it without noexec, "
+                f"or set {'TMPDIR' if self.job.is_local else 'XDG_CACHE_HOME there'} to another."
+            )
+        raise InputError(
+            f"the package is compiled for {self.target.arch} ({self.target.triple}), and {name} "
+            f"is {self.device.platform}, which cannot execute the runner for that ({reason}). "
+            f"Compile the model for it: tvmdeploy compile MODEL --on {shlex.quote(name)}"
+        )
+
+    def _failure(self, completed: Completed) -> errors.Error:
+        name = self.job.name
+        _, explained, message = completed.stderr.strip().partition(_ERROR_PREFIX)
+        if explained and completed.status in _ERRORS_BY_STATUS:
+            return _ERRORS_BY_STATUS[completed.status](f"on {name}: {message}")
+        self.check_executable()
+        if completed.status == 128 + signal.SIGKILL:
+            return DeviceError(
+                f"the runner on {name} was killed by SIGKILL, "
+                "which usually means that memory ran out. Free some, or use a smaller model."
+            )
+        detail = f" ({completed.stderr.strip()})" if completed.stderr.strip() else ""
+        return DeviceError(
+            f"the runner on {name} ended with {_ending(completed)}{detail}. "
+            "Check that index inputs are in range, and compile the package again."
+        )
 
 
-def _failure(device: Device, runner: str, completed: Completed) -> errors.Error:
-    _, explained, message = completed.stderr.strip().partition(_ERROR_PREFIX)
-    if explained and completed.status in _ERRORS_BY_STATUS:
-        return _ERRORS_BY_STATUS[completed.status](f"on {device.name}: {message}")
-    detail = f" ({completed.stderr.strip()})" if completed.stderr.strip() else ""
-    if device.execute([runner, "--probe"], _PROBE_TIMEOUT_S).status != 0:
-        return DeviceError(
-            f"{device.name} cannot execute the runner{detail}. The runner is built for this host, "
-            "so use a device with the same architecture and C library, or --on local."
-        )
-    if completed.status == 128 + signal.SIGKILL:
-        return DeviceError(
-            f"the runner on {device.name} was killed by SIGKILL, "
-            "which usually means that memory ran out. Free some, or use a smaller model."
-        )
+def _ending(completed: Completed) -> str:
     signal_names = {128 + number: number.name for number in signal.Signals}
-    ending = signal_names.get(completed.status, f"status {completed.status}")
-    return DeviceError(
-        f"the runner on {device.name} ended with {ending}{detail}. "
-        "Check that index inputs are in range, and compile the package again."
-    )
+    return signal_names.get(completed.status, f"status {completed.status}")

@@ -1,23 +1,28 @@
-"""One run of a package: check the inputs, deploy, execute, and fetch the results."""
+"""One run of a package or model: check the inputs, deploy, execute, and fetch the results."""
 
+import functools
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tvmdeploy.devices import Device, find_device
+from tvmdeploy.devices import DeviceInfo, connect, probe_device, retry_if_lost
+from tvmdeploy.devices.probe import probe
 from tvmdeploy.errors import DeviceError, InputError, UsageError
-from tvmdeploy.execution.inputs import prepare_inputs
+from tvmdeploy.execution.deploy import Deployment, deploy
+from tvmdeploy.execution.inputs import input_shapes_of, prepare_inputs
 from tvmdeploy.execution.npz import read_npz, write_npz
 from tvmdeploy.execution.report import Report, Result, parse_report
-from tvmdeploy.execution.rtvm import RunnerOptions, check_choice, run_rtvm
+from tvmdeploy.execution.rtvm import RunnerOptions, check_choice
 from tvmdeploy.files import StrPath
-from tvmdeploy.options import DEFAULT_TIMEOUT_S, FILL_MODES, OUTPUT_KEYS
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TIMEOUT_S, FILL_MODES, OUTPUT_KEYS
 from tvmdeploy.package import Package
-from tvmdeploy.toolchain.runner import runner_for
+from tvmdeploy.progress import Progress, Step
+
+_MODEL_SUFFIXES = (".onnx",)
 
 
 def run_package(
@@ -25,8 +30,12 @@ def run_package(
     inputs: Mapping[str, ArrayLike] | StrPath | None = None,
     *,
     on: str = "local",
+    ssh_config: StrPath | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    target: str | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    cpus: str | None = None,
     fill_mode: str = "random",
     repeat: int | None = None,
     number: int | None = None,
@@ -34,31 +43,75 @@ def run_package(
     profile: bool = False,
     output_keys: str = "name",
     timeout_s: float = DEFAULT_TIMEOUT_S,
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
+    progress: Progress | None = None,
 ) -> Result:
-    """Run a package on `local`, `adb` or `adb:SERIAL`.
+    """Run a package on `local`, `adb`, `adb:SERIAL` or `ssh://[user@]host[:port]`.
+
+    A model file in place of the package is first compiled for that device, or for `target`, with
+    the shapes of `input_shapes` and of the inputs that are given.
 
     `inputs` holds arrays by name, or is the path of an npz file; `fill_mode` supplies the rest.
     The model runs once, unless one of these options asks for timing. It then gives `repeat`
     samples (10 by default), each the mean of `number` runs. `end_to_end` counts the copying of
-    inputs and outputs too, and `profile` adds a separate pass that times each kernel.
+    inputs and outputs too, and `profile` adds a separate pass that times each kernel. `cpus` is
+    `big`, `little` or a list such as `0,4-7`.
     """
-    options = RunnerOptions(device, threads, repeat, number, end_to_end, profile, timeout_s)
+    options = RunnerOptions(device, threads, cpus, repeat, number, end_to_end, profile, timeout_s)
     check_choice("fill_mode", fill_mode, FILL_MODES)
     check_choice("output_keys", output_keys, OUTPUT_KEYS)
-    # Reopened even if it is a Package, whose file may have been compiled over since.
-    package = Package(package)
-    arrays = prepare_inputs(package.inputs, _named_arrays(inputs), fill_mode)
-    runner = runner_for(package.target)
-    with find_device(on) as machine:
-        outputs, report = _execute(machine, runner, package, arrays, options)
+    progress = progress or (lambda step: None)
+    given = _named_arrays(inputs)
+    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as temporary:
+        staging = Path(temporary)
+        if _is_model(package):
+            progress(Step(f"Compiling {os.fspath(package)} for {target or on}"))
+            from tvmdeploy.compiler.driver import compile_model
+
+            package = compile_model(
+                package,
+                staging / "model.tar",
+                input_shapes={**input_shapes_of(given), **(input_shapes or {})},
+                target=target,
+                on=on,
+                ssh_config=ssh_config,
+            )
+        elif input_shapes or target:
+            raise UsageError(
+                f"{os.fspath(package)} is not a model, and a package's shapes and target are "
+                "fixed. Leave out --input-shapes and --target, or run the .onnx file."
+            )
+        else:
+            # Reopened even if it is a Package, whose file may have been compiled over since.
+            package = Package(package)
+        inputs_file = staging / "inputs.npz"
+        write_npz(inputs_file, prepare_inputs(package.inputs, given, fill_mode))
+        with connect(on, ssh_config=ssh_config) as link:
+            # Only the cores can change under a running process.
+            unchanged = on == "local" and cpus is None
+            info = _this_machine() if unchanged else retry_if_lost(link, lambda: probe(link))
+            flags = options.flags(info)
+            with deploy(
+                link, info, package, inputs_file, lock_timeout_s=lock_timeout_s, progress=progress
+            ) as deployment:
+                outputs, report = _execute(deployment, flags, timeout_s, staging)
     return Result(
         outputs={
             spec.name if output_keys == "name" else f"output_{position}": outputs[spec.name]
             for position, spec in enumerate(package.outputs)
         },
         report=report,
-        on=machine.name,
+        on=link.name,
     )
+
+
+@functools.cache
+def _this_machine() -> DeviceInfo:
+    return probe_device("local")
+
+
+def _is_model(path: Package | StrPath) -> bool:
+    return not isinstance(path, Package) and Path(path).suffix.lower() in _MODEL_SUFFIXES
 
 
 def _named_arrays(inputs: Mapping[str, ArrayLike] | StrPath | None) -> Mapping[str, ArrayLike]:
@@ -75,31 +128,26 @@ def _named_arrays(inputs: Mapping[str, ArrayLike] | StrPath | None) -> Mapping[s
 
 
 def _execute(
-    machine: Device,
-    runner: Path,
-    package: Package,
-    inputs: Mapping[str, np.ndarray],
-    options: RunnerOptions,
+    deployment: Deployment, flags: Sequence[str], timeout_s: float, staging: Path
 ) -> tuple[dict[str, np.ndarray], Report]:
-    program, model = machine.install(runner, package)
-    outputs_path, report_path = f"{machine.folder}/outputs.npz", f"{machine.folder}/report.json"
-    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as temporary:
-        staging = Path(temporary)
-        write_npz(staging / "inputs.npz", inputs)
-        files = [
-            f"--model={model}",
-            f"--input={machine.upload(staging / 'inputs.npz')}",
-            f"--output={outputs_path}",
-            f"--json={report_path}",
-        ]
-        run_rtvm(machine, program, [*files, *options.flags()], options.timeout_s)
-        try:
-            machine.download(outputs_path, staging / "outputs.npz")
-            machine.download(report_path, staging / "report.json")
-            outputs = read_npz(staging / "outputs.npz")
-        except (InputError, OSError) as error:
-            raise DeviceError(
-                f"cannot fetch the results from {machine.name} ({error.__cause__ or error}). "
-                f"Check the free space in {staging.parent}, then run again."
-            ) from error
+    job = deployment.job
+    # On this machine the runner can write straight to where the results are read.
+    folder = staging if job.is_local else job.folder
+    files = [
+        f"--model={deployment.model}",
+        f"--input={deployment.inputs}",
+        f"--output={folder}/outputs.npz",
+        f"--json={folder}/report.json",
+    ]
+    deployment.runner.run([*files, *flags], timeout_s)
+    try:
+        if not job.is_local:
+            for name in ("outputs.npz", "report.json"):
+                job.download(f"{folder}/{name}", staging / name)
+        outputs = read_npz(staging / "outputs.npz")
         return outputs, parse_report((staging / "report.json").read_bytes())
+    except (InputError, OSError) as error:
+        raise DeviceError(
+            f"cannot fetch the results from {job.name} ({error.__cause__ or error}). "
+            f"Check the free space in {staging.parent}, then run again."
+        ) from error

@@ -1,0 +1,147 @@
+"""Exclusive use of a device: a folder, files in and out of it, and programs run in it."""
+
+import contextlib
+import hashlib
+import logging
+import secrets
+import shlex
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from tvmdeploy.devices import link as links
+from tvmdeploy.devices.keeper import Keeper
+from tvmdeploy.devices.link import Completed, Link, Stream
+from tvmdeploy.devices.local import LocalLink
+from tvmdeploy.errors import DeviceError, UsageError
+from tvmdeploy.files import FileSpan
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
+from tvmdeploy.progress import Progress, Step
+
+_CHUNK_BYTES = 1 << 18
+_SLOWEST_STORAGE_BYTES_PER_S = 2e6
+_STORAGE_REMEDY = "Check that its storage is writable and not full; `tvmdeploy clean` frees ours."
+
+_log = logging.getLogger(__name__)
+
+
+class Job:
+    """Entering takes the device's lock and makes `folder`. Leaving, however it happens, ends the
+    job's processes, removes the folder and frees the lock.
+
+    Paths on the device are `str`, and paths on the host are `Path`. Trouble raises DeviceError.
+    """
+
+    folder: str
+
+    def __init__(
+        self,
+        link: Link,
+        *,
+        lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
+        progress: Progress | None = None,
+    ) -> None:
+        if not (isinstance(lock_timeout_s, int | float) and lock_timeout_s >= 0):
+            raise UsageError(f"lock_timeout is {lock_timeout_s!r}. Give seconds, from 0.")
+        self.link = link
+        self.name = link.name
+        self.is_local = isinstance(link, LocalLink)
+        self._lock_timeout_s = lock_timeout_s
+        self._progress = progress or (lambda step: None)
+
+    def __enter__(self) -> Self:
+        token = secrets.token_hex(8)
+        if self.is_local:
+            folder = shlex.quote(f"{tempfile.gettempdir()}/tvmdeploy-{token}")
+        else:
+            folder = f"$root/runs/{token}"
+        self._keeper = Keeper(self.link, folder)
+        try:
+            self.folder = self._keeper.lock(self._lock_timeout_s)
+        except BaseException:
+            self._keeper.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._keeper.close()
+
+    def execute(self, command: Sequence[str], timeout_s: float) -> Completed:
+        """Run a program with literal arguments. At `timeout_s`, end it and raise TimeoutError."""
+        # The shell stays, to turn a signal into a status, but its remark on it is not wanted.
+        script = f"exec 3>&2 2>/dev/null; (exec {shlex.join(command)} </dev/null 2>&3 3>&-)"
+        with self._start(script) as stream:
+            try:
+                return stream.wait(timeout_s, self._keeper.check)
+            except TimeoutError:
+                self._keeper.stop_processes()
+                raise
+
+    def require(self, purpose: str, script: str) -> str:
+        """Run a short script in the folder, and return its output. It has to succeed."""
+        with self._start(script) as stream:
+            return self._finish(stream, purpose).stdout
+
+    def upload(self, source: Path) -> str:
+        """Make a file available for this job only, and return its path on the device."""
+        if self.is_local:
+            return str(source.absolute())
+        destination = f"{self.folder}/{source.name}"
+        self.push(source.name, FileSpan.whole(source), destination)
+        return destination
+
+    def push(self, label: str, content: FileSpan, destination: str) -> None:
+        """Copy bytes to the device. `destination` appears only once they have proved right."""
+        _log.info("sending %s (%d bytes) to %s", label, content.size, self.name)
+        # After a failure the rest is still read, so that the cause is not lost in a broken pipe.
+        script = "cat >.part || { echo refused; rm -f .part; cat >/dev/null; exit 1; }; "
+        digest, sent = hashlib.sha256(), 0
+        with self._start(script + "sha256sum <.part") as stream, content.open() as reader:
+            while not stream.stdout and (chunk := reader.read(_CHUNK_BYTES)):
+                stream.send(chunk)
+                digest.update(chunk)
+                sent += len(chunk)
+                self._progress(Step(f"Sending {label} to {self.name}", sent, content.size))
+                stream.poll(0)
+            stream.end_input()
+            self._keeper.note_activity()
+            theirs = self._finish(stream, f"write {label}", content.size).stdout
+        if sent != content.size or not theirs.startswith(digest.hexdigest()):
+            raise DeviceError(f"{label} arrived damaged on {self.name}. {self.link.remedy}")
+        self.require(f"store {label}", f"chmod 700 .part && mv -f .part {shlex.quote(destination)}")
+
+    def download(self, source: str, destination: Path) -> None:
+        with self._start(f"cat <{shlex.quote(source)}") as stream, destination.open("wb") as file:
+            heard_at = time.monotonic()
+            while stream.status is None:
+                stream.poll(links.POLL_S)
+                if stream.stdout:
+                    file.write(stream.stdout)
+                    stream.stdout.clear()
+                    heard_at = time.monotonic()
+                elif time.monotonic() - heard_at > links.SILENCE_S:
+                    raise self.link.silent()
+            self._finish(stream, f"read {source}")
+
+    def _start(self, script: str) -> Stream:
+        # The mark lets the keeper end this process group. adbd sends SIGHUP to the shell alone,
+        # which has to outlast it for the mark to stay valid.
+        enter = f"trap : HUP; umask 077; cd {shlex.quote(self.folder)} && : >.pid.$$ || exit"
+        stream = self.link.start(f"{enter}\n{script}\nexit $?")
+        self._keeper.note_activity()
+        return stream
+
+    def _finish(self, stream: Stream, purpose: str, size: int = 0) -> Completed:
+        # Longer than a silence, which the keeper reports as such.
+        timeout_s = 3 * links.SILENCE_S + size / _SLOWEST_STORAGE_BYTES_PER_S
+        with contextlib.suppress(TimeoutError):
+            completed = stream.wait(timeout_s, self._keeper.check)
+            if completed.status == 0:
+                return completed
+            problem = " ".join(completed.stderr.split()) or f"status {completed.status}"
+            raise DeviceError(f"cannot {purpose} on {self.name}: {problem}. {_STORAGE_REMEDY}")
+        raise DeviceError(
+            f"{self.name} did not {purpose} within {timeout_s:.0f} s. {_STORAGE_REMEDY}"
+        )
