@@ -1,6 +1,7 @@
 // The parts of libc++ that the runner uses, from zig's copy of its sources. zig would build all of
 // it, with locales, streams and the filesystem, which takes minutes. If a cross build cannot find a
 // symbol of namespace std, add its source here, or in a file of its own if the two clash.
+#include "algorithm.cpp"
 #include "call_once.cpp"
 #include "chrono.cpp"
 #include "condition_variable.cpp"
