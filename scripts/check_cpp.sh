@@ -1,6 +1,7 @@
 #!/bin/bash
 # Checks the runner's format, builds it with warnings as errors, and runs the C++ tests and the
-# tests of rtvm under sanitizers. Needs the dev extra on PATH, CMake and a C++ compiler.
+# tests of rtvm under sanitizers. Needs the dev extra on PATH, CMake, a C++ compiler, and the OpenCL
+# packages that scripts/test.sh installs.
 #
 #   SANITIZE   the sanitizers (default: address,undefined; thread also works)
 #   BUILD_DIR  where to build (default: build/check-$SANITIZE)

@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 
 build=(cmake g++ make python3-venv)
 arm=(g++-aarch64-linux-gnu libc6-armhf-cross qemu-user)
+opencl=(oclgrind ocl-icd-libopencl1 opencl-c-headers pocl-opencl-icd)
 rig=(iproute2 openssh-client)
-install_system_packages "${build[@]}" "${arm[@]}" "${rig[@]}"
+install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" "${rig[@]}"
 install_project dev,models
 exec pytest -n 2 "$@"

@@ -61,6 +61,9 @@ double Benchmark::TimeInferencesMs(int count) {
 
 void Benchmark::Measure(Report& report) {
   report.first_run_ms = TimeInferencesMs(1);
+  const Stopwatch saving;
+  session_.SaveProgramCache();
+  report.program_save_ms = saving.ElapsedMs();
   if (options_.profile) {
     // The first run was one of the warm-ups.
     for (int i = 1; i < options_.dry_run; ++i) Infer();
@@ -79,10 +82,8 @@ std::vector<KernelTime> Benchmark::TimeKernels() {
   const int passes = std::min(options_.run_count, kMaxKernelPasses);
   std::vector<std::vector<double>> times(steps.size(), std::vector<double>(passes));
   for (int pass = 0; pass < passes; ++pass) {
-    Stopwatch stopwatch;
-    const Session::StepHook record = [&](size_t step) { times[step][pass] = stopwatch.LapMs(); };
-    stopwatch.LapMs();
-    session_.Run(record);
+    const std::vector<double> step_ms = session_.RunTimed();
+    for (size_t step = 0; step < steps.size(); ++step) times[step][pass] = step_ms[step];
   }
   std::vector<KernelTime> kernels;
   for (size_t step = 0; step < steps.size(); ++step)

@@ -19,8 +19,13 @@ Runs a package made by `tvmdeploy compile`. Write values as --flag=value or --fl
   --cpus=LIST          Run only on these cores, such as 0,2-3, by default with a thread on each
   --dump-meta          Print the inputs and outputs, then run
   --verify-weights     Check the CRC-32 of mod.params
-  --pre-compiled=FILE  The OpenCL program cache; the CPU needs none
-  --quiet              Print only errors
+  --quiet              Print only errors and warnings
+
+OpenCL:
+  --pre-compiled=FILE    The program cache, which is written when it is missing or stale
+  --opencl-library=PATH  The library to open (default: search the usual places)
+  --opencl-device=WHICH  A position in --probe-opencl's list, or a part of a name (default: a GPU)
+  --kernel-limits        Run nothing, and write each kernel's largest work-group to --json
 
 Timing:
   --profile            Time many inferences; without it, exactly one runs
@@ -34,6 +39,7 @@ Timing:
 
 Without a model:
   --probe              Print this device's CPUs and their features as JSON
+  --probe-opencl       Print its OpenCL devices and their limits as JSON
   --version            Print the version
   --help               Print this text
 
@@ -56,7 +62,9 @@ constexpr struct {
     {"--no-kernel-times", &Options::no_kernel_times},
     {"--verify-weights", &Options::verify_weights},
     {"--quiet", &Options::quiet},
+    {"--kernel-limits", &Options::kernel_limits},
     {"--probe", &Options::probe},
+    {"--probe-opencl", &Options::probe_opencl},
     {"--version", &Options::version},
     {"--help", &Options::help},
     {"-h", &Options::help},
@@ -71,6 +79,8 @@ constexpr struct {
     {"--output", &Options::output},
     {"--json", &Options::json},
     {"--pre-compiled", &Options::pre_compiled},
+    {"--opencl-library", &Options::opencl_library},
+    {"--opencl-device", &Options::opencl_device},
 };
 
 constexpr struct {
@@ -123,7 +133,7 @@ std::vector<int> ParseCpus(std::string_view list) {
 }
 
 void CheckCombination(const Options& options, bool has_device) {
-  if (options.help || options.version || options.probe) return;
+  if (options.help || options.version || options.probe || options.probe_opencl) return;
   if (options.model.empty()) Misuse("--model is required");
   if (!has_device) Misuse("--device is required, as in --device=cpu");
   if (options.kernel_times && options.no_kernel_times) {
@@ -131,6 +141,14 @@ void CheckCombination(const Options& options, bool has_device) {
   }
   if (!options.json.empty() && options.json == options.output) {
     Misuse("--json and --output must name different files");
+  }
+  for (const std::string& other : {options.model, options.input, options.output, options.json}) {
+    if (!other.empty() && other == options.pre_compiled) {
+      Misuse("--pre-compiled would overwrite ", Quote(other), ". Give it a file of its own");
+    }
+  }
+  if (options.kernel_limits && (options.device != Device::kOpenCl || options.json.empty())) {
+    Misuse("--kernel-limits needs --device=cl and --json");
   }
 }
 

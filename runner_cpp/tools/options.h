@@ -17,6 +17,8 @@ struct Options {
   std::string output;
   std::string json;
   std::string pre_compiled;
+  std::string opencl_library;
+  std::string opencl_device;
   int threads = 0;        // 0 leaves the choice to the runner.
   std::vector<int> cpus;  // Ascending. Empty leaves the choice to the runner.
   int dry_run = 10;
@@ -30,7 +32,9 @@ struct Options {
   bool no_kernel_times = false;
   bool verify_weights = false;
   bool quiet = false;
+  bool kernel_limits = false;
   bool probe = false;
+  bool probe_opencl = false;
   bool help = false;
   bool version = false;
 };

@@ -37,15 +37,19 @@ void PrintProfile(const std::string& model, const Report& report) {
   std::printf("    Graph Runtime Create     :%.3f ms\n", report.load.graph_ms);
   std::printf("    Params Read              :%.3f ms\n", report.load.params_read_ms);
   std::printf("    Params Set               :%.3f ms\n", report.load.params_set_ms);
-  std::printf("    Pre Compiled Progs Load  :%.3f ms\n", 0.0);
+  std::printf("    Pre Compiled Progs Load  :%.3f ms\n", report.load.program_ms);
   std::printf("Total Load Time     :%.3f ms\n", report.total_load_ms);
   std::printf("Average ExecTime :%.6f ms\n", sum / static_cast<double>(samples.size()));
   std::printf("Unload Time      :%.3f ms\n", report.unload_ms);
 }
 
 void PrintSingleRun(const Report& report) {
-  std::printf("Loaded in %.3f ms and ran once in %.3f ms on %d thread%s.\n", report.total_load_ms,
-              report.first_run_ms, report.threads, report.threads == 1 ? "" : "s");
+  const std::string place =
+      report.status.device == Device::kOpenCl
+          ? report.status.opencl_device
+          : Concat(report.threads, report.threads == 1 ? " thread" : " threads");
+  std::printf("Loaded in %.3f ms and ran once in %.3f ms on %s.\n", report.total_load_ms,
+              report.first_run_ms, place.c_str());
 }
 
 void PrintKernelTable(std::vector<KernelTime> kernels) {

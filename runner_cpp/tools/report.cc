@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "opencl/driver.h"
 #include "runtime/cpu_features.h"
 #include "runtime/cpu_topology.h"
 
@@ -14,7 +15,7 @@ namespace {
 
 constexpr int kSchema = 1;
 
-// `text` is valid UTF-8, because the parser of mod.json checked it.
+// `text` is valid UTF-8, because the parser of mod.json checked it or Printable made it so.
 std::string JsonString(std::string_view text) {
   std::string json = "\"";
   for (char c : text) {
@@ -49,10 +50,39 @@ std::string JsonObject(const std::vector<JsonMember>& members) {
   return "{" + Join(members, to_json) + "}";
 }
 
+std::string DeviceJson(Device device) {
+  return JsonString(device == Device::kCpu ? "cpu" : "opencl");
+}
+
+std::string CacheStateJson(ProgramCacheState state) {
+  constexpr const char* kNames[] = {"off", "miss", "hit", "rebuilt"};
+  return JsonString(kNames[static_cast<int>(state)]);
+}
+
+std::string OpenClDeviceJson(const cl::DeviceInfo& device) {
+  return JsonObject({
+      {"platform", Concat(device.platform)},
+      {"index", Concat(device.index)},
+      {"name", JsonString(device.name)},
+      {"vendor", JsonString(device.vendor)},
+      {"type", JsonString(device.type)},
+      {"driver_version", JsonString(device.driver_version)},
+      {"max_work_group_size", Concat(device.max_work_group_size)},
+      {"max_work_item_sizes", JsonList(device.max_work_item_sizes, Concat<size_t>)},
+      {"local_memory_bytes", Concat(device.local_memory_bytes)},
+      {"max_allocation_bytes", Concat(device.max_allocation_bytes)},
+      {"compute_units", Concat(device.compute_units)},
+      {"native_float_width", Concat(device.native_float_width)},
+      {"extensions", JsonList(device.extensions, JsonString)},
+      {"has_int64", device.has_int64 ? "true" : "false"},
+  });
+}
+
 std::string KernelJson(const KernelTime& kernel) {
   return JsonObject({
       {"name", JsonString(kernel.step.name)},
       {"template", JsonString(kernel.step.template_name)},
+      {"device", DeviceJson(kernel.step.device)},
       {"sources", JsonList(kernel.step.sources, JsonString)},
       {"flops", Concat(kernel.step.flops)},
       {"median_ms", JsonMs(kernel.median_ms)},
@@ -80,12 +110,12 @@ std::string ReportJson(const Report& report) {
       {"graph", JsonMs(report.load.graph_ms)},
       {"params_read", JsonMs(report.load.params_read_ms)},
       {"params_set", JsonMs(report.load.params_set_ms)},
-      {"program_cache", JsonMs(0)},
+      {"program_cache", JsonMs(report.load.program_ms)},
       {"total", JsonMs(report.total_load_ms)},
   });
   std::vector<JsonMember> members = {
       {"schema", Concat(kSchema)},
-      {"device", JsonString("cpu")},
+      {"device", DeviceJson(report.status.device)},
       {"threads", Concat(report.threads)},
       {"load_ms", load},
       {"first_run_ms", JsonMs(report.first_run_ms)},
@@ -93,8 +123,17 @@ std::string ReportJson(const Report& report) {
       {"median_ms", JsonMs(Median(report.samples_ms))},
       {"unload_ms", JsonMs(report.unload_ms)},
       {"peak_rss_bytes", Concat(report.peak_rss_bytes)},
-      {"program_cache", JsonString("off")},
+      {"program_cache", CacheStateJson(report.status.program_cache)},
+      {"notes", JsonList(report.status.notes, JsonString)},
   };
+  if (report.status.device == Device::kOpenCl) {
+    members.emplace_back("opencl_device", JsonString(report.status.opencl_device));
+    members.emplace_back("program_cache_save_ms", JsonMs(report.program_save_ms));
+  }
+  if (const std::string& reason = report.status.fallback_reason; !reason.empty()) {
+    members.emplace_back("fallback", JsonObject({{"from", DeviceJson(Device::kOpenCl)},
+                                                 {"reason", JsonString(reason)}}));
+  }
   if (report.kernels) members.emplace_back("kernels", JsonList(*report.kernels, KernelJson));
   return JsonObject(members) + "\n";
 }
@@ -113,6 +152,24 @@ std::string ProbeJson() {
       {"default_threads", Concat(CpuTopology(cpus).DefaultThreads())},
   });
   return json + "\n";
+}
+
+std::string OpenClProbeJson(const OpenClOptions& options) {
+  const cl::Driver driver = cl::OpenDriver(options);
+  const std::string json = JsonObject({
+      {"schema", Concat(kSchema)},
+      {"library", JsonString(driver.library)},
+      {"devices", JsonList(driver.devices, OpenClDeviceJson)},
+      {"selected", Concat(driver.selected)},
+  });
+  return json + "\n";
+}
+
+std::string KernelLimitsJson(const std::map<std::string, size_t>& limits) {
+  std::vector<JsonMember> members;
+  for (const auto& [function, limit] : limits)
+    members.emplace_back(function.c_str(), Concat(limit));
+  return JsonObject({{"schema", Concat(kSchema)}, {"kernel_limits", JsonObject(members)}}) + "\n";
 }
 
 }  // namespace tvmdeploy

@@ -2,6 +2,7 @@
 #ifndef TVMDEPLOY_TOOLS_REPORT_H_
 #define TVMDEPLOY_TOOLS_REPORT_H_
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,9 +18,11 @@ struct KernelTime {
 
 struct Report {
   int threads = 0;
+  SessionStatus status;
   LoadTimes load;
   double total_load_ms = 0;
   double first_run_ms = 0;
+  double program_save_ms = 0;
   std::vector<double> samples_ms;
   double unload_ms = 0;
   int64_t peak_rss_bytes = 0;
@@ -34,6 +37,8 @@ int64_t PeakRssBytes();
 
 std::string ReportJson(const Report& report);
 std::string ProbeJson();
+std::string OpenClProbeJson(const OpenClOptions& options);
+std::string KernelLimitsJson(const std::map<std::string, size_t>& limits);
 
 }  // namespace tvmdeploy
 

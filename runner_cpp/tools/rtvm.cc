@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "benchmark.h"
 #include "npz/npz.h"
+#include "opencl/kernel_limits.h"
 #include "options.h"
 #include "print.h"
 #include "random_inputs.h"
@@ -44,7 +45,20 @@ std::unique_ptr<ThreadPool> StartThreads(const Options& options) {
   return std::make_unique<ThreadPool>(threads, cpus);
 }
 
+OpenClOptions OpenClOptionsOf(const Options& options) {
+  return {options.opencl_library, options.opencl_device, options.pre_compiled};
+}
+
+void WriteText(const std::string& path, const std::string& text) {
+  AtomicFile file(path);
+  file.Write(AsBytes(text));
+  file.Commit();
+}
+
 void RunSession(Session& session, const Options& options, Report& report) {
+  if (const std::string& reason = session.status().fallback_reason; !reason.empty()) {
+    std::fprintf(stderr, "Warning: Running on the CPU instead of OpenCL. %s\n", reason.c_str());
+  }
   if (options.dump_meta && !options.quiet) PrintMeta(options.model, session);
   Benchmark benchmark(session, options,
                       options.input.empty() ? RandomInputs(session.inputs())
@@ -52,14 +66,16 @@ void RunSession(Session& session, const Options& options, Report& report) {
   benchmark.Measure(report);
   if (!options.output.empty()) WriteNpz(options.output, benchmark.Outputs());
   report.peak_rss_bytes = PeakRssBytes();
+  report.status = session.status();
 }
 
 Report MeasureModel(const Options& options) {
   Report report;
   Stopwatch stopwatch;
   std::unique_ptr<ThreadPool> pool = StartThreads(options);
-  auto session = std::make_unique<Session>(Package::Open(options.model), *pool,
-                                           SessionOptions{options.device, options.verify_weights});
+  auto session = std::make_unique<Session>(
+      Package::Open(options.model), *pool,
+      SessionOptions{options.device, options.verify_weights, OpenClOptionsOf(options)});
   report.total_load_ms = stopwatch.LapMs();
   report.load = session->load_times();
   report.threads = pool->threads();
@@ -79,14 +95,18 @@ void RunModel(const Options& options) {
   if (!options.json.empty()) AtomicFile::CheckWritable(options.json);
 
   const Report report = MeasureModel(options);
-  if (!options.json.empty()) {
-    AtomicFile file(options.json);
-    file.Write(AsBytes(ReportJson(report)));
-    file.Commit();
-  }
+  if (!options.json.empty()) WriteText(options.json, ReportJson(report));
   if (options.quiet) return;
+  for (const std::string& note : report.status.notes)
+    std::fprintf(stderr, "Note: %s\n", note.c_str());
   options.profile ? PrintProfile(options.model, report) : PrintSingleRun(report);
   if (options.kernel_times) PrintKernelTable(*report.kernels);
+}
+
+void WriteKernelLimits(const Options& options) {
+  AtomicFile::CheckWritable(options.json);
+  const auto limits = cl::ReadKernelLimits(Package::Open(options.model), OpenClOptionsOf(options));
+  WriteText(options.json, KernelLimitsJson(limits));
 }
 
 int Main(const std::vector<std::string_view>& arguments) {
@@ -100,6 +120,10 @@ int Main(const std::vector<std::string_view>& arguments) {
       std::printf("rtvm %s\n", kVersion);
     } else if (options.probe) {
       std::fputs(ProbeJson().c_str(), stdout);
+    } else if (options.probe_opencl) {
+      std::fputs(OpenClProbeJson(OpenClOptionsOf(options)).c_str(), stdout);
+    } else if (options.kernel_limits) {
+      WriteKernelLimits(options);
     } else {
       RunModel(options);
     }

@@ -111,7 +111,6 @@ def test_device_picks_a_later_plan(rtvm):
     manifest["metadata"]["plans"] = [{**cpu_plan, "device": "opencl"}, {**cpu_plan, "graph": graph}]
     manifest["attrs"] = {**graph["attrs"], "device_index": ["list_int", [4, 4, 4]]}
     assert_array_equal(rtvm.run(files, {"x": X})["y"], X + BIAS)
-    assert "no OpenCL support" in rtvm.refuse(files, None, "--device=cl", code=3)
 
 
 def test_unknown_keys_are_ignored(rtvm):

@@ -15,17 +15,37 @@ namespace tvmdeploy {
 
 enum class Device { kCpu, kOpenCl };
 
+struct OpenClOptions {
+  std::string library;        // Empty searches the usual places.
+  std::string device;         // A position or a part of a name. Empty prefers a GPU.
+  std::string program_cache;  // A file's path. Empty keeps none.
+};
+
 struct SessionOptions {
+  // For kOpenCl, a package's CPU plan stands in if the device cannot load the OpenCL one.
   Device device = Device::kCpu;
   // Checks the CRC-32 of mod.params, which means reading all of it.
   bool verify_weights = false;
+  OpenClOptions opencl = {};
+};
+
+enum class ProgramCacheState { kOff, kMiss, kHit, kRebuilt };
+
+// How a session came to run as it does.
+struct SessionStatus {
+  Device device = Device::kCpu;  // That of the plan in use.
+  std::string opencl_device;     // Its name, if that is kOpenCl.
+  std::string fallback_reason;   // Why the CPU plan stands in for OpenCL. Empty if it does not.
+  ProgramCacheState program_cache = ProgramCacheState::kOff;
+  std::vector<std::string> notes;  // What did not stop the session, but its user should hear of.
 };
 
 struct LoadTimes {
   double module_ms = 0;       // Checking and loading mod.so.
   double graph_ms = 0;        // Reading mod.json, reserving memory and preparing the calls.
   double params_read_ms = 0;  // Indexing mod.params. Its pages are read in the first run.
-  double params_set_ms = 0;   // Matching the weights to the plan.
+  double params_set_ms = 0;   // Matching the weights to the plan, and uploading them.
+  double program_ms = 0;      // Opening OpenCL, and building the program or loading its binary.
 };
 
 // A step of the plan that does work: a kernel or a copy.
@@ -34,6 +54,7 @@ struct StepInfo {
   std::string template_name;
   std::vector<std::string> sources;  // The model's nodes that it computes.
   int64_t flops = 0;
+  Device device = Device::kCpu;  // A copy to or from OpenCL counts as on OpenCL.
 };
 
 // A loaded model. One thread at a time may use a session; different sessions are independent.
@@ -52,6 +73,7 @@ class Session {
   const std::vector<TensorInfo>& outputs() const;
   const std::vector<StepInfo>& steps() const;
   const LoadTimes& load_times() const;
+  const SessionStatus& status() const;
 
   // Copies the input into the session's own memory, where it stays for later runs.
   void SetInput(size_t index, ByteSpan data);
@@ -61,8 +83,14 @@ class Session {
   void BindInput(size_t index, ByteSpan data);
   void BindOutput(size_t index, uint8_t* data, size_t size);
 
-  // Allocates nothing and looks nothing up.
+  // Allocates nothing, looks nothing up, and returns when the outputs are ready.
   void Run(const StepHook& after_step = nullptr);
+  // Runs, and returns each step's milliseconds. Those on OpenCL are by the device's own clock.
+  std::vector<double> RunTimed();
+
+  // Writes the program cache if it was missing or stale. Call it after the first run, because some
+  // drivers finish compiling only then. A failure becomes a note in status().
+  void SaveProgramCache();
 
   // The true shape of an output of the last run.
   Shape OutputShape(size_t index) const;

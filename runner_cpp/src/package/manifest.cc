@@ -21,25 +21,29 @@ void CheckVersion(const Json& root, const std::string& package) {
 }
 
 size_t FindPlan(const Json& metadata, Device device, const std::string& package) {
-  const bool on_cpu = device == Device::kCpu;
-  const char* wanted = on_cpu ? "cpu" : "opencl";
+  const char* wanted = device == Device::kCpu ? "cpu" : "opencl";
   const std::vector<Json>& plans = metadata["plans"].AsArray();
   if (plans.empty()) Malformed("it has no plans");
   for (size_t i = 0; i < plans.size(); ++i) {
-    if (plans[i]["device"].AsString() != wanted) continue;
-    if (on_cpu) return i;
-    Fail(
-        ErrorKind::kDevice,
-        "This runner has no OpenCL support. Run a package compiled for the CPU with --device=cpu.");
+    if (plans[i]["device"].AsString() == wanted) return i;
   }
   Fail(ErrorKind::kBadInput, "The package ", Quote(package), " has no plan for ", wanted,
        ", only for ",
        Join(plans, [](const Json& plan) { return Quote(plan["device"].AsString()); }),
-       ". Choose that with --device, or compile the model for ", wanted, ".");
+       ". Choose that with --device, or compile the model for ", wanted,
+       device == Device::kCpu ? " or with --cpu-fallback." : ".");
 }
 
 Checksum ReadChecksum(const Json& entry) {
   return {entry["bytes"].AsInteger(), entry["crc32"].AsString()};
+}
+
+void ReadProgram(const Json& entry, Manifest& manifest) {
+  manifest.opencl_source = entry["source"].AsString();
+  manifest.opencl_options = entry["options"].AsString();
+  if (Crc32Text(AsBytes(manifest.opencl_source)) != entry["crc32"].AsString()) {
+    Malformed("the OpenCL source does not match its checksum");
+  }
 }
 
 }  // namespace
@@ -68,6 +72,10 @@ Manifest ReadManifest(const Package& package, Device device) {
     manifest.library = ReadChecksum(metadata["checksums"]["mod.so"]);
     manifest.params = ReadChecksum(metadata["checksums"]["mod.params"]);
     manifest.plan = ReadPlan(root, FindPlan(metadata, device, package.name));
+    for (const Json& plan : metadata["plans"].AsArray()) {
+      if (plan["device"].AsString() == "cpu") manifest.has_cpu_plan = true;
+    }
+    if (device == Device::kOpenCl) ReadProgram(metadata["opencl"], manifest);
     return manifest;
   });
 }

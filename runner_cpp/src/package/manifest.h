@@ -28,6 +28,10 @@ struct Manifest {
   Checksum library;
   Checksum params;
   Plan plan;
+  bool has_cpu_plan = false;
+  // Only for an OpenCL plan.
+  std::string opencl_source;
+  std::string opencl_options;
 };
 
 // Reads mod.json with the first plan for `device`. Throws Error.

@@ -1,5 +1,6 @@
 #include "tvmdeploy/package.h"
 
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -21,6 +22,8 @@ constexpr struct {
     {"mod.so", &Package::library},
     {"mod.params", &Package::params},
 };
+
+constexpr char kPrograms[] = "mod.programs";  // The only optional member.
 
 template <class Contains>
 void RequireMembers(const std::string& package, Contains contains) {
@@ -44,7 +47,12 @@ Package OpenFolder(const std::string& path) {
   for (const auto& member : kMembers) {
     package.*member.bytes = files->emplace_back(Concat(path, "/", member.name), "file").bytes();
   }
+  if (const std::string programs = Concat(path, "/", kPrograms);
+      access(programs.c_str(), R_OK) == 0) {
+    package.programs = files->emplace_back(programs, "file").bytes();
+  }
   package.owner = files;
+  package.is_mapped_file = true;
   return package;
 }
 
@@ -56,6 +64,7 @@ Package Package::Open(const std::string& path) {
   auto file = std::make_shared<MappedFile>(path, "package");
   Package package = FromTar(file->bytes(), path);
   package.owner = file;
+  package.is_mapped_file = true;
   return package;
 }
 
@@ -71,7 +80,17 @@ Package Package::FromTar(ByteSpan tar, const std::string& name) {
   Package package;
   package.name = name;
   for (const auto& member : kMembers) package.*member.bytes = files[member.name];
+  package.programs = files[kPrograms];
   return package;
+}
+
+void Package::ReleasePages(ByteSpan part) const {
+  if (!is_mapped_file) return;  // Other memory would lose its content.
+  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const auto start = reinterpret_cast<uintptr_t>(part.data);
+  const uintptr_t first = RoundUp(start, page);
+  const uintptr_t end = (start + part.size) / page * page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
 }  // namespace tvmdeploy

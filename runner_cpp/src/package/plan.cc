@@ -12,6 +12,7 @@ namespace {
 using Role = Plan::Block::Role;
 
 constexpr int64_t kCpuDeviceIndex = 1;
+constexpr int64_t kOpenClDeviceIndex = 4;
 
 TensorType ReadType(const Json& dtype_name, const Json& shape) {
   const std::optional<DType> dtype = DType::FromName(dtype_name.AsString());
@@ -31,6 +32,22 @@ std::vector<TensorInfo> ReadInterface(const Json& list) {
     infos.push_back({name, ReadType(entry["dtype"], entry["shape"])});
   }
   return infos;
+}
+
+Plan::Launch ReadLaunch(const Json& entry) {
+  constexpr size_t kMaxLocal = 1 << 20;  // Keeps the product of three from overflowing.
+  Plan::Launch launch{entry["function"].AsString(), {}, {}};
+  for (size_t axis = 0; axis < 3; ++axis) {
+    const size_t global = entry["global"].AsArray(3)[axis].AsIndex(INT32_MAX, "global size");
+    const size_t local = entry["local"].AsArray(3)[axis].AsIndex(kMaxLocal, "local size");
+    if (global == 0 || local == 0 || global % local != 0) {
+      Malformed(Quote(launch.function), " cannot cut ", global, " work items into groups of ",
+                local);
+    }
+    launch.global[axis] = global;
+    launch.local[axis] = local;
+  }
+  return launch;
 }
 
 class PlanReader {
@@ -63,18 +80,24 @@ class PlanReader {
     const Json* offsets = column("storage_offset");
     const Json* devices = column("device_index");
 
+    const bool may_use_opencl = entry_["device"].AsString() == "opencl";
     std::map<int64_t, size_t> block_of_storage;
     for (size_t i = 0; i < count; ++i) {
-      if (devices[i].AsInteger() != kCpuDeviceIndex) {
-        Malformed("tensor ", i, " of the CPU plan is on device type ", devices[i].AsInteger());
+      const int64_t device_index = devices[i].AsInteger();
+      const bool on_opencl = may_use_opencl && device_index == kOpenClDeviceIndex;
+      if (!on_opencl && device_index != kCpuDeviceIndex) {
+        Malformed("tensor ", i, " of the ", may_use_opencl ? "OpenCL" : "CPU",
+                  " plan is on device type ", device_index);
       }
+      const Device device = on_opencl ? Device::kOpenCl : Device::kCpu;
       TensorType type = ReadType(dtypes[i], shapes[i]);
       const size_t offset = offsets[i].AsIndex(kMaxTensorBytes, "storage_offset");
       if (offset % type.dtype.bytes != 0) Malformed("tensor ", i, " has a misaligned offset");
       const auto [found, is_new] =
           block_of_storage.emplace(storage_ids[i].AsInteger(), plan_.blocks.size());
-      if (is_new) plan_.blocks.emplace_back();
+      if (is_new) plan_.blocks.push_back({Role::kIntermediate, 0, device});
       Plan::Block& block = plan_.blocks[found->second];
+      if (block.device != device) Malformed("the block of tensor ", i, " is on two devices");
       block.size = std::max(block.size, offset + type.byte_count());
       plan_.tensors.push_back({std::move(type), found->second, offset});
     }
@@ -142,7 +165,7 @@ class PlanReader {
   }
 
   void ReadOutputs() {
-    std::vector<size_t> heads;
+    std::vector<size_t>& heads = plan_.heads;
     for (const Json& head : graph_["heads"].AsArray()) {
       heads.push_back(TensorOf(head, nodes_.size()));
       ClaimBlock(heads.back(), Role::kHead, Concat("head ", heads.size() - 1));
@@ -187,7 +210,7 @@ class PlanReader {
     for (const Json& input : nodes_[node]["inputs"].AsArray()) {
       step.arguments.push_back(TensorOf(input, node));
     }
-    const size_t input_count = step.arguments.size();
+    const size_t input_count = step.input_count = step.arguments.size();
     if (attrs["num_inputs"].AsString() != Concat(input_count) ||
         attrs["num_outputs"].AsString() != Concat(OutputCount(node))) {
       Malformed("step ", Quote(name), " miscounts its inputs or outputs");
@@ -218,8 +241,37 @@ class PlanReader {
         info.sources.push_back(source.AsString());
       }
     }
+    if (plan_.IsQueued(step)) {
+      info.device = Device::kOpenCl;
+      CheckQueuedStep(step, name);
+      if (!step.kernel.empty()) step.launches = ReadLaunches(description, name);
+    }
     plan_.steps.push_back(std::move(step));
     plan_.step_infos.push_back(std::move(info));
+  }
+
+  void CheckQueuedStep(const Plan::Step& step, const std::string& name) const {
+    if (step.kernel.empty()) {
+      if (plan_.Overlap(step.arguments[0], step.arguments[1])) {
+        Malformed("the copy ", Quote(name), " overwrites its own input");
+      }
+      return;
+    }
+    for (size_t id : step.arguments) {
+      if (!plan_.IsOnOpenCl(id)) Malformed("step ", Quote(name), " has tensors on two devices");
+      const Plan::Tensor& tensor = plan_.tensors[id];
+      if (tensor.offset / tensor.type.dtype.bytes + tensor.type.element_count() > INT32_MAX) {
+        Malformed("step ", Quote(name), " has a tensor that an int cannot index");
+      }
+    }
+  }
+
+  static std::vector<Plan::Launch> ReadLaunches(const Json* description, const std::string& name) {
+    const Json* entries = description != nullptr ? description->Find("launches") : nullptr;
+    if (entries == nullptr) Malformed("the OpenCL step ", Quote(name), " lists no launches");
+    std::vector<Plan::Launch> launches;
+    for (const Json& entry : entries->AsArray()) launches.push_back(ReadLaunch(entry));
+    return launches;
   }
 
   // Kernels trust their arguments, so this is all that keeps them inside their tensors.
@@ -245,6 +297,19 @@ class PlanReader {
 };
 
 }  // namespace
+
+bool Plan::IsQueued(const Step& step) const {
+  return std::any_of(step.arguments.begin(), step.arguments.end(),
+                     [&](size_t tensor) { return IsOnOpenCl(tensor); });
+}
+
+bool Plan::Overlap(size_t first, size_t second) const {
+  const Tensor& a = tensors[first];
+  const Tensor& b = tensors[second];
+  return a.block == b.block &&
+         std::max(a.offset, b.offset) <
+             std::min(a.offset + a.type.byte_count(), b.offset + b.type.byte_count());
+}
 
 Plan ReadPlan(const Json& root, size_t index) {
   const Json& metadata = root["metadata"];

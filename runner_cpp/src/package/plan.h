@@ -1,6 +1,7 @@
 #ifndef TVMDEPLOY_PACKAGE_PLAN_H_
 #define TVMDEPLOY_PACKAGE_PLAN_H_
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ struct Plan {
     enum class Role { kIntermediate, kInput, kWeight, kHead };
     Role role = Role::kIntermediate;
     size_t size = 0;
+    Device device = Device::kCpu;
   };
 
   struct Tensor {
@@ -42,11 +44,29 @@ struct Plan {
     std::optional<Length> length;
   };
 
+  // One call of a function of the OpenCL program. `local` divides `global`.
+  struct Launch {
+    std::string function;
+    std::array<size_t, 3> global;
+    std::array<size_t, 3> local;
+  };
+
   // Views need no work, so they are not steps.
   struct Step {
     std::string kernel;             // Empty for a copy.
     std::vector<size_t> arguments;  // The input tensors, then the output tensors.
+    size_t input_count = 0;
+    std::vector<Launch> launches;  // Only for a kernel on OpenCL.
   };
+
+  bool IsOnOpenCl(size_t tensor) const {
+    return blocks[tensors[tensor].block].device == Device::kOpenCl;
+  }
+  // Whether the step goes through the OpenCL queue: a kernel there, or a copy to, from or within
+  // it.
+  bool IsQueued(const Step& step) const;
+  // Whether the two tensors share a byte.
+  bool Overlap(size_t first, size_t second) const;
 
   std::vector<Block> blocks;
   std::vector<Tensor> tensors;
@@ -54,6 +74,7 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<size_t> inputs;
   std::vector<Output> outputs;
+  std::vector<size_t> heads;  // The outputs' tensors and their lengths.
   size_t workspace_bytes = 0;
 
   // These run parallel to the lists above.
@@ -62,7 +83,7 @@ struct Plan {
   std::vector<TensorInfo> output_infos;
 };
 
-// Reads entry `index` of metadata.plans, which must be a CPU plan. Throws FormatError.
+// Reads entry `index` of metadata.plans. Throws FormatError.
 Plan ReadPlan(const Json& root, size_t index);
 
 }  // namespace tvmdeploy

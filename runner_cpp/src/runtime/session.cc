@@ -9,6 +9,7 @@
 #include "package/manifest.h"
 #include "package/package_error.h"
 #include "package/params.h"
+#include "runtime/accelerator.h"
 #include "runtime/cpu_features.h"
 #include "runtime/kernel_context.h"
 #include "runtime/library.h"
@@ -55,33 +56,65 @@ void RequireBindable(const TensorInfo& info, ByteSpan memory) {
 
 class Session::Impl {
  public:
-  Impl(Package package, ThreadPool& pool, const SessionOptions& options)
-      : package_(std::move(package)),
-        manifest_(ReadManifest(package_, options.device)),
+  // `load_stopwatch` has been running since before the manifest was read.
+  Impl(Package package, Manifest manifest, ThreadPool& pool, const SessionOptions& options,
+       const Stopwatch& load_stopwatch)
+      : load_stopwatch_(load_stopwatch),
+        package_(std::move(package)),
+        manifest_(std::move(manifest)),
         tensors_(manifest_.plan),
         context_(pool, manifest_.plan.workspace_bytes) {
     RequireCpu(package_.name, manifest_.arch, manifest_.cpu_features);
     times_.graph_ms = load_stopwatch_.LapMs();
     LoadKernels();
     times_.module_ms = load_stopwatch_.LapMs();
+    status_.device = options.device;
+    if (options.device == Device::kOpenCl) {
+      accelerator_ = ReadPackageFile(package_.name, "mod.json", [&] {
+        return OpenAccelerator(package_, manifest_, tensors_, options.opencl, status_);
+      });
+      times_.program_ms = load_stopwatch_.LapMs();
+    }
     ReadPackageFile(package_.name, "mod.params", [&] { LoadWeights(options.verify_weights); });
   }
 
   const Plan& plan() const { return manifest_.plan; }
   const LoadTimes& times() const { return times_; }
   TensorTable& tensors() { return tensors_; }
+  SessionStatus& status() { return status_; }
 
-  void Run(const StepHook& after_step) {
-    for (size_t step = 0; step < calls_.size(); ++step) {
-      const Call& call = calls_[step];
-      if (call.kernel == nullptr) {
-        Copy(plan().steps[step].arguments[0], plan().steps[step].arguments[1]);
-      } else if (const KernelStatus status = context_.Call(call.kernel, call.arguments);
-                 status != KernelStatus::kDone) {
-        FailStep(plan().step_infos[step], status);
+  // Moves an input or head to the caller's memory, or with null back to the session's own.
+  void Place(size_t tensor, const uint8_t* memory) {
+    memory != nullptr ? tensors_.Bind(tensor, memory) : tensors_.Unbind(tensor);
+    if (accelerator_) accelerator_->NoteHostMemory(tensor, memory != nullptr);
+  }
+
+  // `step_ms` is null, or has a zero for each step.
+  void Run(const StepHook& after_step, std::vector<double>* step_ms) {
+    try {
+      if (accelerator_) accelerator_->BeginRun(step_ms != nullptr);
+      for (size_t step = 0; step < calls_.size(); ++step) {
+        const bool is_queued = accelerator_ && accelerator_->Offer(step);
+        if (!is_queued && step_ms != nullptr) {
+          const Stopwatch stopwatch;
+          RunOnCpu(step);
+          (*step_ms)[step] = stopwatch.ElapsedMs();
+        } else if (!is_queued) {
+          RunOnCpu(step);
+        }
+        if (!after_step) continue;
+        if (is_queued) accelerator_->Finish();
+        after_step(step);
       }
-      if (after_step) after_step(step);
+      if (accelerator_) accelerator_->EndRun(step_ms);
+    } catch (...) {
+      if (accelerator_) accelerator_->AbandonRun();
+      throw;
     }
+  }
+
+  void SaveProgramCache() {
+    if (accelerator_) accelerator_->SaveProgramCache();
   }
 
   // The true extent of the axis whose size depends on data.
@@ -97,7 +130,7 @@ class Session::Impl {
 
  private:
   struct Call {
-    Kernel kernel = nullptr;  // Null for a copy.
+    Kernel kernel = nullptr;  // Null for a copy, and on OpenCL.
     std::vector<TVMFFIAny> arguments;
   };
 
@@ -119,7 +152,7 @@ class Session::Impl {
 
   Call PrepareCall(const Plan::Step& step) {
     Call call;
-    if (step.kernel.empty()) return call;
+    if (step.kernel.empty() || plan().IsQueued(step)) return call;
     call.kernel = FindKernel(*library_, step.kernel);
     if (call.kernel == nullptr) Malformed("it lacks the kernel ", Quote(step.kernel));
     for (size_t tensor : step.arguments) {
@@ -136,7 +169,18 @@ class Session::Impl {
     const Params params = ReadParams(package_.params);
     times_.params_read_ms = load_stopwatch_.LapMs();
     tensors_.SetWeights(params);
+    if (accelerator_) accelerator_->UploadWeights(params);
     times_.params_set_ms = load_stopwatch_.LapMs();
+  }
+
+  void RunOnCpu(size_t step) {
+    const Call& call = calls_[step];
+    if (call.kernel == nullptr) {
+      Copy(plan().steps[step].arguments[0], plan().steps[step].arguments[1]);
+    } else if (const KernelStatus status = context_.Call(call.kernel, call.arguments);
+               status != KernelStatus::kDone) {
+      FailStep(plan().step_infos[step], status);
+    }
   }
 
   void Copy(size_t source, size_t destination) {
@@ -144,18 +188,35 @@ class Session::Impl {
     if (size != 0) std::memmove(tensors_.data(destination), tensors_.data(source), size);
   }
 
-  Stopwatch load_stopwatch_;  // First, so that it also times the members below.
+  Stopwatch load_stopwatch_;
   LoadTimes times_;
+  SessionStatus status_;
   const Package package_;
   const Manifest manifest_;
   TensorTable tensors_;
   KernelContext context_;
   std::unique_ptr<Library> library_;
   std::vector<Call> calls_;
+  std::unique_ptr<Accelerator> accelerator_;  // Null for a CPU plan.
 };
 
-Session::Session(Package package, ThreadPool& pool, const SessionOptions& options)
-    : impl_(std::make_unique<Impl>(std::move(package), pool, options)) {}
+Session::Session(Package package, ThreadPool& pool, const SessionOptions& options) {
+  bool can_fall_back = false;
+  const auto load = [&](const SessionOptions& chosen) {
+    const Stopwatch stopwatch;
+    Manifest manifest = ReadManifest(package, chosen.device);
+    can_fall_back = chosen.device == Device::kOpenCl && manifest.has_cpu_plan;
+    impl_ = std::make_unique<Impl>(package, std::move(manifest), pool, chosen, stopwatch);
+  };
+  try {
+    load(options);
+  } catch (const Error& error) {
+    // A damaged package is not the device's fault, and falling back would hide it.
+    if (!can_fall_back || error.kind() != ErrorKind::kDevice) throw;
+    load({Device::kCpu, options.verify_weights});
+    impl_->status().fallback_reason = error.what();
+  }
+}
 
 Session::~Session() = default;
 
@@ -163,25 +224,34 @@ const std::vector<TensorInfo>& Session::inputs() const { return impl_->plan().in
 const std::vector<TensorInfo>& Session::outputs() const { return impl_->plan().output_infos; }
 const std::vector<StepInfo>& Session::steps() const { return impl_->plan().step_infos; }
 const LoadTimes& Session::load_times() const { return impl_->times(); }
+const SessionStatus& Session::status() const { return impl_->status(); }
 
 void Session::SetInput(size_t index, ByteSpan data) {
   RequireSize(InfoAt(inputs(), index), data.size);
   const size_t tensor = impl_->plan().inputs[index];
-  impl_->tensors().Unbind(tensor);
+  impl_->Place(tensor, nullptr);
   if (data.size != 0) std::memcpy(impl_->tensors().data(tensor), data.data, data.size);
 }
 
 void Session::BindInput(size_t index, ByteSpan data) {
   RequireBindable(InfoAt(inputs(), index), data);
-  impl_->tensors().Bind(impl_->plan().inputs[index], data.data);
+  impl_->Place(impl_->plan().inputs[index], data.data);
 }
 
 void Session::BindOutput(size_t index, uint8_t* data, size_t size) {
   RequireBindable(InfoAt(outputs(), index), {data, size});
-  impl_->tensors().Bind(impl_->plan().outputs[index].tensor, data);
+  impl_->Place(impl_->plan().outputs[index].tensor, data);
 }
 
-void Session::Run(const StepHook& after_step) { impl_->Run(after_step); }
+void Session::Run(const StepHook& after_step) { impl_->Run(after_step, nullptr); }
+
+std::vector<double> Session::RunTimed() {
+  std::vector<double> step_ms(steps().size());
+  impl_->Run(nullptr, &step_ms);
+  return step_ms;
+}
+
+void Session::SaveProgramCache() { impl_->SaveProgramCache(); }
 
 Shape Session::OutputShape(size_t index) const {
   const TensorInfo& info = InfoAt(outputs(), index);

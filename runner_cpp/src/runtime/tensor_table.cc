@@ -5,12 +5,22 @@
 #include "base/text.h"
 
 namespace tvmdeploy {
+namespace {
+
+// Inputs and heads on the OpenCL device pass through host memory.
+bool IsInArena(const Plan::Block& block) {
+  using Role = Plan::Block::Role;
+  return block.role != Role::kWeight &&
+         (block.device == Device::kCpu || block.role != Role::kIntermediate);
+}
+
+}  // namespace
 
 TensorTable::TensorTable(const Plan& plan) : plan_(plan), blocks_(plan.blocks.size()) {
   // One arena for all blocks lets the small ones share huge pages.
   size_t arena_size = 0;
   for (size_t block = 0; block < blocks_.size(); ++block) {
-    if (plan.blocks[block].role == Plan::Block::Role::kWeight) continue;
+    if (!IsInArena(plan.blocks[block])) continue;
     blocks_[block].arena_offset = arena_size;
     const size_t size = RoundUp(plan.blocks[block].size, kAlignment);
     // Saturates, so that the reservation fails.
@@ -23,7 +33,7 @@ TensorTable::TensorTable(const Plan& plan) : plan_(plan), blocks_(plan.blocks.si
     Block& block = blocks_[tensor.block];
     block.tensors.push_back(descriptors_.size());
     DLTensor& descriptor = descriptors_.emplace_back();
-    if (plan.blocks[tensor.block].role != Plan::Block::Role::kWeight) {
+    if (IsInArena(plan.blocks[tensor.block])) {
       descriptor.data = arena_.data() + block.arena_offset + tensor.offset;
     }
     descriptor.device = {kDLCPU, 0};
@@ -44,6 +54,7 @@ void TensorTable::SetWeights(const Params& params) {
       Malformed("the weight ", Quote(weight.name), " is ", param.type.text(),
                 ", and mod.json expects ", expected.text());
     }
+    if (plan_.IsOnOpenCl(weight.tensor)) continue;
     const uint8_t* data = param.data.data;
     // The file aligns its weights, but a caller may hand it over at any address.
     if (!IsAligned(data)) {

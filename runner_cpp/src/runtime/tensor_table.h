@@ -15,7 +15,8 @@ namespace tvmdeploy {
 // arguments can point to them for good.
 class TensorTable {
  public:
-  // Reserves every block but the weights. `plan` must outlive the table.
+  // Reserves every block but the weights and what stays on the OpenCL device. `plan` must outlive
+  // the table.
   explicit TensorTable(const Plan& plan);
 
   // Points the weights into `params`, whose bytes must outlive the table. Throws FormatError.

@@ -1,0 +1,265 @@
+// The Accelerator for OpenCL. Kernel arguments are set at load, so a run only enqueues.
+#include <algorithm>
+#include <optional>
+
+#include "opencl/cached_program.h"
+#include "opencl/context.h"
+#include "opencl/waits.h"
+#include "runtime/accelerator.h"
+
+namespace tvmdeploy {
+namespace cl {
+namespace {
+
+using Role = Plan::Block::Role;
+
+constexpr uint32_t kNonBlocking = 0;
+
+class PlanRunner final : public Accelerator {
+ public:
+  PlanRunner(Driver driver, const Package& package, const Manifest& manifest,
+             const TensorTable& tensors, const std::string& cache_path, SessionStatus& status)
+      : package_(package),
+        plan_(manifest.plan),
+        tensors_(tensors),
+        context_(std::move(driver)),
+        api_(context_.api()),
+        waits_(PlanWaits(plan_)),
+        blocks_(plan_.blocks.size()),
+        kernels_(plan_.steps.size()),
+        plain_queue_(context_.CreateQueue(0)),
+        timed_queue_(nullptr, api_.ReleaseCommandQueue),
+        queue_(plain_queue_.get()) {
+    status.opencl_device = context_.device().name;
+    CheckDeviceLimits();
+    const auto launches = [](const Plan::Step& step) { return !step.launches.empty(); };
+    if (std::any_of(plan_.steps.begin(), plan_.steps.end(), launches)) {
+      program_.emplace(context_, manifest, package.programs, cache_path, status);
+      CreateKernels();
+    }
+    CreateBuffers();
+  }
+
+  void UploadWeights(const Params& params) override {
+    for (const Plan::Weight& weight : plan_.weights) {
+      if (!plan_.IsOnOpenCl(weight.tensor)) continue;
+      const ByteSpan data = params.at(weight.name).data;
+      SetBuffer(BlockOf(weight.tensor),
+                context_.CreateBuffer(kMemReadOnly | kMemCopyHostPtr, data.size, data.data));
+      package_.ReleasePages(data);  // At once, so that the peak holds only one weight twice.
+    }
+    package_.ReleasePages(package_.params);  // The pages that weights share.
+  }
+
+  void NoteHostMemory(size_t tensor, bool is_callers) override {
+    if (!plan_.IsOnOpenCl(tensor)) return;
+    Block& block = BlockOf(tensor);
+    block.is_upload_due = true;
+    const uint8_t* wrapped = is_callers ? tensors_.data(tensor) : nullptr;
+    if (wrapped == block.wrapped) return;
+    // A buffer over the caller's memory is not kept for a later call, since the caller may free
+    // that memory in between.
+    const Plan::Block& planned = plan_.blocks[plan_.tensors[tensor].block];
+    SetBuffer(block, context_.CreateBuffer(AccessOf(planned) | (is_callers ? kMemUseHostPtr : 0),
+                                           planned.size, wrapped));
+    block.wrapped = wrapped;
+  }
+
+  void BeginRun(bool is_timed) override {
+    // Profiling slows some drivers down, so the ordinary queue has none.
+    if (is_timed && !timed_queue_) timed_queue_ = context_.CreateQueue(kQueueProfilingEnable);
+    queue_ = is_timed ? timed_queue_.get() : plain_queue_.get();
+    events_.clear();
+    for (size_t input : plan_.inputs) {
+      Block& block = BlockOf(input);
+      if (!plan_.IsOnOpenCl(input) || !block.is_upload_due) continue;
+      Check(Upload(input, input, nullptr), "clEnqueueWriteBuffer");
+      block.is_upload_due = block.wrapped != nullptr;  // The caller may change it unannounced.
+    }
+  }
+
+  bool Offer(size_t index) override {
+    const Plan::Step& step = plan_.steps[index];
+    if (waits_[index]) Finish();
+    if (!plan_.IsQueued(step)) {
+      // The device works on while the CPU does its step.
+      if (needs_flush_) Check(api_.Flush(queue_), "clFlush");
+      needs_flush_ = false;
+      return false;
+    }
+    if (step.kernel.empty()) EnqueueCopy(index);
+    for (size_t i = 0; i < step.launches.size(); ++i) {
+      const Plan::Launch& launch = step.launches[i];
+      Enqueue(index, "clEnqueueNDRangeKernel", launch.function, [&](EventId* event) {
+        return api_.EnqueueNDRangeKernel(queue_, kernels_[index][i].get(), 3, nullptr,
+                                         launch.global.data(), launch.local.data(), 0, nullptr,
+                                         event);
+      });
+    }
+    return true;
+  }
+
+  void Finish() override {
+    if (needs_finish_) Check(api_.Finish(queue_), "clFinish");
+    needs_finish_ = needs_flush_ = false;
+  }
+
+  void EndRun(std::vector<double>* step_ms) override {
+    for (size_t head : plan_.heads) {
+      if (plan_.IsOnOpenCl(head)) Check(Download(head, head, nullptr), "clEnqueueReadBuffer");
+    }
+    Finish();
+    for (const auto& [step, event] : events_) (*step_ms)[step] += context_.DurationMs(event.get());
+    events_.clear();
+  }
+
+  void AbandonRun() noexcept override { api_.Finish(queue_); }
+
+  void SaveProgramCache() override {
+    if (program_) program_->Save();
+  }
+
+ private:
+  struct Use {
+    KernelId kernel;
+    uint32_t argument;
+  };
+
+  struct Block {
+    Owned<MemoryId> buffer{nullptr, nullptr};
+    std::vector<Use> uses;
+    const uint8_t* wrapped = nullptr;  // The caller's memory, if the buffer lies over it.
+    bool is_upload_due = true;
+  };
+
+  static uint64_t AccessOf(const Plan::Block& block) {
+    return block.role == Role::kInput ? kMemReadOnly : kMemReadWrite;
+  }
+
+  Block& BlockOf(size_t tensor) { return blocks_[plan_.tensors[tensor].block]; }
+
+  void CheckDeviceLimits() const {
+    for (const Plan::Step& step : plan_.steps) {
+      for (const Plan::Launch& launch : step.launches) context_.CheckDeviceLimits(launch);
+    }
+    const DeviceInfo& device = context_.device();
+    for (const Plan::Block& block : plan_.blocks) {
+      if (block.device == Device::kCpu || block.size <= device.max_allocation_bytes) continue;
+      Fail(ErrorKind::kDevice, "The model needs a buffer of ", block.size, " bytes, and ",
+           Quote(device.name), " allows ", device.max_allocation_bytes,
+           ". Compile the model with --on for this device, or for smaller inputs.");
+    }
+  }
+
+  // A kernel object for each launch, even of one function, lets each keep its arguments.
+  void CreateKernels() {
+    for (size_t index = 0; index < plan_.steps.size(); ++index) {
+      const Plan::Step& step = plan_.steps[index];
+      for (const Plan::Launch& launch : step.launches) {
+        kernels_[index].push_back(context_.CreateKernel(program_->get(), launch.function));
+        const KernelId kernel = kernels_[index].back().get();
+        if (context_.ArgumentCount(kernel) != 2 * step.arguments.size()) {
+          Malformed(Quote(launch.function), " does not take ", step.arguments.size(), " tensors");
+        }
+        context_.CheckKernelLimits(launch, kernel);
+        for (uint32_t i = 0; i < step.arguments.size(); ++i) {
+          const Plan::Tensor& tensor = plan_.tensors[step.arguments[i]];
+          const auto offset = static_cast<int32_t>(tensor.offset / tensor.type.dtype.bytes);
+          Check(api_.SetKernelArg(kernel, 2 * i + 1, sizeof(offset), &offset), "clSetKernelArg",
+                launch.function);
+          blocks_[tensor.block].uses.push_back({kernel, 2 * i});
+        }
+      }
+    }
+  }
+
+  void CreateBuffers() {
+    for (size_t i = 0; i < blocks_.size(); ++i) {
+      const Plan::Block& block = plan_.blocks[i];
+      if (block.device == Device::kCpu || block.role == Role::kWeight) continue;
+      SetBuffer(blocks_[i], context_.CreateBuffer(AccessOf(block), block.size));
+    }
+  }
+
+  void SetBuffer(Block& block, Owned<MemoryId> buffer) {
+    const MemoryId id = buffer.get();
+    for (const Use& use : block.uses) {
+      Check(api_.SetKernelArg(use.kernel, use.argument, sizeof(id), &id), "clSetKernelArg");
+    }
+    block.buffer = std::move(buffer);
+  }
+
+  template <class Command>
+  void Enqueue(size_t step, const char* function, std::string_view subject, Command command) {
+    EventId event = nullptr;
+    needs_finish_ = needs_flush_ = true;
+    Check(command(queue_ == timed_queue_.get() ? &event : nullptr), function, subject);
+    if (event != nullptr) events_.emplace_back(step, Owned<EventId>(event, api_.ReleaseEvent));
+  }
+
+  void EnqueueCopy(size_t step) {
+    const size_t from = plan_.steps[step].arguments[0];
+    const size_t to = plan_.steps[step].arguments[1];
+    const std::string& name = plan_.step_infos[step].name;
+    if (!plan_.IsOnOpenCl(from)) {
+      Enqueue(step, "clEnqueueWriteBuffer", name,
+              [&](EventId* event) { return Upload(from, to, event); });
+    } else if (!plan_.IsOnOpenCl(to)) {
+      Enqueue(step, "clEnqueueReadBuffer", name,
+              [&](EventId* event) { return Download(from, to, event); });
+    } else if (const size_t size = plan_.tensors[from].type.byte_count(); size != 0) {
+      Enqueue(step, "clEnqueueCopyBuffer", name, [&](EventId* event) {
+        return api_.EnqueueCopyBuffer(queue_, BlockOf(from).buffer.get(), BlockOf(to).buffer.get(),
+                                      plan_.tensors[from].offset, plan_.tensors[to].offset, size, 0,
+                                      nullptr, event);
+      });
+    }
+  }
+
+  // OpenCL allows these two between a buffer and the very memory that it lies over. They then only
+  // make the two agree, which is no copy where the device shares the host's memory.
+  Status Upload(size_t from, size_t to, EventId* event) {
+    const Plan::Tensor& tensor = plan_.tensors[to];
+    if (tensor.type.byte_count() == 0) return kSuccess;
+    needs_finish_ = needs_flush_ = true;
+    return api_.EnqueueWriteBuffer(queue_, BlockOf(to).buffer.get(), kNonBlocking, tensor.offset,
+                                   tensor.type.byte_count(), tensors_.data(from), 0, nullptr,
+                                   event);
+  }
+
+  Status Download(size_t from, size_t to, EventId* event) {
+    const Plan::Tensor& tensor = plan_.tensors[from];
+    if (tensor.type.byte_count() == 0) return kSuccess;
+    needs_finish_ = needs_flush_ = true;
+    return api_.EnqueueReadBuffer(queue_, BlockOf(from).buffer.get(), kNonBlocking, tensor.offset,
+                                  tensor.type.byte_count(), tensors_.data(to), 0, nullptr, event);
+  }
+
+  const Package& package_;
+  const Plan& plan_;
+  const TensorTable& tensors_;
+  const Context context_;
+  const Api& api_;
+  const std::vector<bool> waits_;
+  std::optional<CachedProgram> program_;  // None if the plan only copies.
+  std::vector<Block> blocks_;
+  std::vector<std::vector<Owned<KernelId>>> kernels_;  // By step and launch.
+  Owned<QueueId> plain_queue_;
+  Owned<QueueId> timed_queue_;
+  QueueId queue_;  // The one that this run uses.
+  std::vector<std::pair<size_t, Owned<EventId>>> events_;
+  bool needs_flush_ = false;
+  bool needs_finish_ = false;
+};
+
+}  // namespace
+}  // namespace cl
+
+std::unique_ptr<Accelerator> OpenAccelerator(const Package& package, const Manifest& manifest,
+                                             const TensorTable& tensors,
+                                             const OpenClOptions& options, SessionStatus& status) {
+  return std::make_unique<cl::PlanRunner>(cl::OpenDriver(options), package, manifest, tensors,
+                                          options.program_cache, status);
+}
+
+}  // namespace tvmdeploy
