@@ -95,3 +95,14 @@ def test_a_branch_on_a_shape_folds_away():
     is_six = net.op("Equal", net.op("Size", x), np.int64(6))
     result = net.op("If", is_six, then_branch=branch("Exp"), else_branch=branch("Neg"))
     assert net.check(result) == ["elementwise"]
+
+
+def test_external_data_behind_the_links_of_a_hub_cache(external):
+    net, result, path = external
+    snapshot, blobs = path.parent / "snapshot", path.parent / "blobs"
+    snapshot.mkdir()
+    blobs.mkdir()
+    for name, blob in (("net.onnx", "1f"), ("net.data", "2e")):
+        (snapshot / name).symlink_to(path.with_name(name).rename(blobs / blob))
+    package = tvmdeploy.compile(snapshot / "net.onnx", path.with_suffix(".tar"))
+    assert_close(tvmdeploy.run(package, net.feeds).outputs[result], net.expected(result)[0])

@@ -87,9 +87,85 @@ def test_sequences():
 
 @pytest.mark.parametrize(
     ("op", "attributes"),
-    [("LRN", {"size": 3}), ("ArgMax", {"axis": 1}), ("Einsum", {"equation": "nchw->nwc"})],
+    [("LRN", {"size": 3}), ("Trilu", {"upper": 0}), ("Einsum", {"equation": "nchh->nc"})],
 )
 def test_operators_of_tvms_importer_on_a_channels_last_tensor(op, attributes):
     net = Net()
-    x = net.op("Conv", net.input(2, 5, 21, 37), net.random(13, 5, 1, 1))
+    x = net.op("Conv", net.input(2, 5, 21, 21), net.random(13, 5, 1, 1))
     assert "generic" in net.check(net.op(op, x, **attributes))
+
+
+@pytest.mark.parametrize("last", [0, 1])
+@pytest.mark.parametrize("fill", [np.uint8(0), np.float32(-np.inf), np.finfo(np.float32).min])
+def test_positions_in_rows_that_hold_only_the_extreme_value(fill, last):
+    net = Net()
+    values = net.random(4, 37, dtype=fill.dtype.name)
+    values[1] = fill
+    x = net.feed(values)
+    ops = [("ArgMax", 0), ("ArgMax", 1), ("ArgMin", 1)]
+    net.check(*(net.op(op, x, axis=axis, select_last_index=last) for op, axis in ops))
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_hardmax(opset):
+    net = Net(opset)
+    values = net.random(3, 4, 5)
+    values[1] = -np.inf
+    net.check(net.op("Hardmax", net.feed(values), axis=1))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bhqd,bhkd->bhqk", [(2, 3, 5, 8), (2, 3, 7, 8)]),
+        ("bsd,dhk->bshk", [(2, 5, 8), (8, 3, 4)]),
+        ("...ij,...jk", [(2, 1, 5, 8), (1, 3, 8, 4)]),
+        ("ab,bc,cd->da", [(2, 3), (3, 4), (4, 5)]),
+        ("i,j", [(3,), (4,)]),
+        ("abc,cd->b", [(2, 3, 4), (4, 5)]),
+        ("ij,ij->", [(3, 4), (3, 1)]),
+    ],
+)
+def test_einsum_becomes_matrix_products(equation, shapes):
+    net = Net()
+    templates = net.check(
+        net.op("Einsum", *(net.input(*shape) for shape in shapes), equation=equation)
+    )
+    assert "gemm" in templates and "generic" not in templates
+
+
+def test_norm_pools_and_batch_norm_of_a_vector():
+    net = Net()
+    x = net.input(1, 5, 8, 7)
+    window = {"kernel_shape": [3, 2], "strides": [2, 2], "ceil_mode": 1}
+    statistics = [np.float32([value]) for value in (2, 1, 0.5, 3)]
+    net.check(
+        *(net.op("LpPool", x, p=p, **window) for p in (1, 2, 3)),
+        net.op("LpNormalization", x, axis=1),
+        net.op("BatchNormalization", net.input(5), *statistics),
+    )
+
+
+def test_a_region_of_an_image_that_is_not_there_is_an_error():
+    net = Net()
+    result = net.op("RoiAlign", net.input(1, 2, 6, 6), np.float32([[0, 0, 3, 3]]), net.feed([1]))
+    with pytest.raises(tvmdeploy.InputError, match=r"RoiAlign0.*out of range"):
+        net.run(result)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("And", "int64"), ("Add", "bool"), ("Gather", "float32")]
+)
+def test_inputs_of_the_wrong_type_are_refused(op, dtype):
+    net = Net()
+    with pytest.raises(tvmdeploy.InputError, match=f"{op}: its input .* cannot be {dtype}"):
+        net.run(net.op(op, net.input(3, dtype=dtype), net.input(3, dtype=dtype)))
+
+
+def test_tvm_prints_nothing(capfd):
+    net = Net()
+    x = net.input(3, 4)
+    net.run(net.op("ScatterND", x, np.int64([[1, 0]]), net.input(1)))
+    with pytest.raises(tvmdeploy.InputError, match="TVM cannot import"):
+        net.run(net.op("GridSample", x, x))
+    assert capfd.readouterr() == ("", "")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import tvmdeploy
 from tests.kernels.drawing import awkward, seeds
 from tests.reference import Net, targets
-from tvmdeploy.graph.ir import DTYPES
+from tvmdeploy.graph.ir import DTYPES, INTEGER_DTYPES
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 7, 16, 37]), max_size=4)
 
@@ -71,3 +71,26 @@ def test_integer_division_truncates_and_never_traps():
 def test_padding(mode, pads, length):
     net = Net()
     net.check(net.op("Pad", net.op("Relu", net.input(4, 5, length + 3)), pads, 1.5, mode=mode))
+
+
+@pytest.mark.parametrize("dtype", INTEGER_DTYPES)
+def test_integers_wrap_around(dtype):
+    net, limits = Net(), np.iinfo(dtype)
+    values = net.rng.integers(limits.min, limits.max, 41, dtype)
+    big, zero = np.asarray(limits.max - 9, dtype), np.asarray(0, dtype)
+    x, middle = net.feed(values), np.asarray(limits.max // 2 + limits.min // 2, dtype)
+    wrapped = [net.op("Mul", x, big), net.op("Add", x, big), net.op("Sub", zero, x)]
+    results = net.run(net.op("Abs", x), *(net.op("Less", each, middle) for each in wrapped))
+    wanted = [abs(values), values * big < middle, values + big < middle, zero - values < middle]
+    for got, each in zip(results, wanted, strict=True):
+        np.testing.assert_array_equal(got, each)
+
+
+def test_a_product_rounds_before_it_is_added():
+    net = Net()
+    values = net.random(1000)
+    a, b = net.feed(values), net.feed(values)
+    difference = net.op("Sub", net.op("Mul", a, a), net.op("Mul", b, b))
+    tenths = net.feed(np.arange(1000, dtype=np.float32) / np.float32(10))
+    floor = net.op("Floor", net.op("Sub", net.op("Mul", tenths, 10.0), 100.0))
+    net.check(net.op("Sqrt", difference), floor, tolerance=0)

@@ -16,7 +16,7 @@ def test_any_window(kind, rank, channels, ceil, seed, target, data):
     x = net.input(2, channels, *spatial)
     result = net.op(kind[0], x, ceil_mode=int(ceil), **kind[1], **attributes)
     with any_config(seed):
-        assert "pool" in net.check(result, target=target)
+        assert {"pool", "reduce"} & set(net.check(result, target=target))
 
 
 def test_padding_never_wins_the_maximum():

@@ -104,3 +104,10 @@ def test_top_k_with_ties(length, axis, largest, seed, data):
     x = net.input(*[length if a == axis else 5 for a in range(2)], dtype="int64")
     k = data.draw(st.integers(1, length))
     net.check(*net.op("TopK", x, [k], axis=axis, largest=int(largest), outputs=2))
+
+
+def test_top_k_ranks_nan_highest():
+    net = Net()
+    x = net.feed(np.float32([np.nan, 1, 5, 3, 9, 2]))
+    top, bottom = (net.op("TopK", x, [3], largest=flag, outputs=2)[1] for flag in (1, 0))
+    assert [each.tolist() for each in net.run(top, bottom)] == [[0, 4, 2], [1, 5, 3]]

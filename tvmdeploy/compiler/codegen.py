@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tvmdeploy.compiler.steps import Call
-from tvmdeploy.kernels.builder import CACHE_LINE_BYTES
+from tvmdeploy.kernels.builder import CACHE_LINE_BYTES, KernelBuilder
 from tvmdeploy.kernels.cpu.generic import schedule_generic
 from tvmdeploy.kernels.expressions import round_up
 from tvmdeploy.kernels.machine import Machine
@@ -51,12 +51,13 @@ def lower_kernel(kernel: Any, name: str, target: Any, machine: Machine) -> tuple
     """A module that is ready for LLVM, and the bytes of workspace that it needs per thread."""
     passes = tirx.transform
     if isinstance(kernel, Kernel):
-        code = kernel.write(machine)
+        code = KernelBuilder(machine)
+        kernel.write(code)
         function, workspace = code.finish(), code.workspace_bytes
         # Templates write their loops and vectors out, so they need no further scheduling passes.
         middle = [passes.SplitHostDevice(), passes.MakePackedAPI()]
     else:
-        function = schedule_generic(kernel, machine)
+        function = _without_pragmas(schedule_generic(kernel, machine))
         workspace = _allocated_bytes(function)
         middle = [tirx.get_tir_pipeline("s_tir")[0]]
     function = function.with_attr({"global_symbol": name, "tirx.noalias": True})
@@ -75,6 +76,15 @@ def compile_module(module: Any, target: Any) -> Any:
 def _write_object(module: Any, target: Any, path: Path) -> Path:
     compile_module(module, target).write_to_file(str(path), "o")
     return path
+
+
+def _without_pragmas(function: Any) -> Any:
+    """Some of TVM's operators carry one that its own code generator warns about."""
+
+    def unwrap(node: Any) -> Any:
+        return node.body if node.attr_key == "pragma_scope" else node
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AttrStmt, unwrap)))
 
 
 def _allocated_bytes(function: Any) -> int:

@@ -115,6 +115,8 @@ class Emitter:
         for axis, (before, _) in enumerate(widths):
             inside = inside.slice(axis, range(before, before + view.shape[axis]))
         self.copy(view, inside)
+        if shape == view.shape:
+            return output
         border = Border(output.block.shape, tuple(widths[axis] for axis in order))
         epilogue = Epilogue((_literal(np.array(fill, view.dtype)),), (), output.operand(order))
         self.steps.append(Step(border, [], None, epilogue, [], output.region, self.sources))

@@ -1,8 +1,11 @@
 """Chooses the template, and the layout, for convolutions and pooling."""
 
+import math
+
 import numpy as np
 
 from tvmdeploy.compiler.emitter import Emitter, Tensor
+from tvmdeploy.compiler.lower_reductions import lower_reduce
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph.ir import Shape
 from tvmdeploy.graph.window import Window
@@ -15,6 +18,7 @@ from tvmdeploy.kernels.cpu.winograd import Winograd
 _MAX_PLANAR_CHANNELS = 8
 # Below this the transforms outweigh the multiplications that they save.
 _MIN_WINOGRAD_CHANNELS = 8
+_MIN_VECTOR_CHANNELS = 4
 
 
 def _channels_last(rank: int) -> list[int]:
@@ -30,10 +34,28 @@ def _outer_strides(x: View) -> tuple[int, ...]:
 
 
 def lower_pool(emitter: Emitter, x: Tensor, window: Window, function: str, shape: Shape) -> View:
-    x = _with_channels_last(emitter, emitter.forward(x))
+    x = emitter.forward(x)
+    if shape[1] < _MIN_VECTOR_CHANNELS and window[-1].stride == 1 and x.dtype.startswith("float"):
+        return _pool_along_rows(emitter, x, window, function)
+    x = _with_channels_last(emitter, x)
     order = _channels_last(len(shape))
     template = Pool(x.dtype, shape[0], window, shape[1], _outer_strides(x), function)
     return emitter.run(template, [x], View.new(x.dtype, shape, order), order)
+
+
+def _pool_along_rows(emitter: Emitter, x: View, window: Window, function: str) -> View:
+    """One axis at a time, with the vectors along the rows, for too few channels to fill one."""
+    x = emitter.pad(x, _pad_widths(window), -math.inf if function == "max" else 0, x.axes)
+    for at, axis in enumerate(window, 2):
+        shape, strides = list(x.shape), list(x.strides)
+        shape[at], strides[at] = axis.outputs, x.strides[at] * axis.stride
+        windows = View(x.block, (*shape, axis.taps), (*strides, x.strides[at] * axis.dilation))
+        x = emitter.reshape(lower_reduce(emitter, windows, [len(shape)], function), tuple(shape))
+    return x
+
+
+def _pad_widths(window: Window) -> list[tuple[int, int]]:
+    return [(0, 0), (0, 0), *((axis.pad_before, max(axis.pad_after, 0)) for axis in window)]
 
 
 def lower_conv(
@@ -93,7 +115,7 @@ def _suits_winograd(emitter: Emitter, weight: np.ndarray, window: Window, batch:
 def _padded(emitter: Emitter, x: View, window: Window) -> View:
     """The input with real zeros around it, which its producer usually writes in place."""
     planar = x.shape[1] <= _MAX_PLANAR_CHANNELS
-    widths = [(0, 0), (0, 0), *((axis.pad_before, max(axis.pad_after, 0)) for axis in window)]
+    widths = _pad_widths(window)
     if not any(before or after for before, after in widths):
         return x if planar else _with_channels_last(emitter, x)
     return emitter.pad(x, widths, 0, x.memory_order() if planar else _channels_last(len(x.shape)))

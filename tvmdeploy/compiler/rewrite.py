@@ -114,7 +114,8 @@ def _fold_scale_and_shift(node: Node, readers: Readers) -> None:
     if node.attrs["function"] == "multiply":
         if not _scale_weights(product, number):
             return
-    elif not biased:
+    elif not biased or node.sources[0] not in product.sources:
+        # Only a batch norm's own shift: two other additions may be there to round.
         return
     if bias_node and biased:
         combine = np.add if node.attrs["function"] == "add" else np.multiply

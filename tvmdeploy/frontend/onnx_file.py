@@ -51,8 +51,13 @@ def read_model(path: Path) -> onnx.ModelProto:
 def read_tensor(tensor: onnx.TensorProto, model_path: Path) -> np.ndarray:
     location = {entry.key: entry.value for entry in tensor.external_data}.get("location")
     try:
-        # onnx refuses external paths that leave the model's folder, and reads past a file's end.
-        return numpy_helper.to_array(tensor, str(model_path.parent))
+        if location is None:
+            return numpy_helper.to_array(tensor)
+        file = _external_file(location, model_path)
+        direct = onnx.TensorProto.FromString(tensor.SerializeToString())
+        for entry in direct.external_data:
+            entry.value = file.name if entry.key == "location" else entry.value
+        return numpy_helper.to_array(direct, str(file.parent))
     except (OSError, ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         if location is not None:
             raise InputError(
@@ -63,6 +68,16 @@ def read_tensor(tensor: onnx.TensorProto, model_path: Path) -> np.ndarray:
             f"the weight {tensor.name!r} in {model_path} is damaged: {error}. "
             "Download or export the model again."
         ) from error
+
+
+def _external_file(location: str, model_path: Path) -> Path:
+    """Links are followed, since a hub's cache links both files into one folder of blobs."""
+    file = (model_path.parent / location).resolve()
+    if not any(
+        map(file.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))
+    ):
+        raise ValueError("that path leaves the model's folder")
+    return file
 
 
 def dtype_name(element_type: int) -> str:

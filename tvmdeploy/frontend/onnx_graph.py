@@ -9,13 +9,19 @@ from typing import Any
 import onnx
 
 from tvmdeploy.errors import InputError
-from tvmdeploy.frontend.converters import CONVERTERS, MOVES_DATA_ONLY, TAKES_SEQUENCES
+from tvmdeploy.frontend.converters import (
+    CONVERTERS,
+    MICROSOFT_CONVERTERS,
+    MOVES_DATA_ONLY,
+    TAKES_SEQUENCES,
+)
 from tvmdeploy.frontend.folding import Folder, isolate
 from tvmdeploy.frontend.onnx_file import read_model, read_tensor
 from tvmdeploy.frontend.onnx_functions import definition, has_definition
 from tvmdeploy.frontend.onnx_inputs import model_inputs
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.frontend.onnx_order import needed_nodes
+from tvmdeploy.frontend.onnx_schema import check_against_schema
 from tvmdeploy.frontend.tvm_import import import_with_tvm, tvm_operators
 from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Graph, Value
@@ -99,7 +105,7 @@ class _Importer:
         if node.op in _RANDOM:
             raise ValueError("its result is random, so it cannot be reproduced")
         if is_standard:
-            _check_against_schema(proto, opset)
+            check_against_schema(node)
         if is_standard and node.op == "If":
             if node[0].scalar is None:
                 raise ValueError("its condition depends on the input data")
@@ -135,9 +141,10 @@ class _Importer:
         for value in node.inputs:
             if value is not None and node.op not in TAKES_SEQUENCES:
                 check_tensor(value.shape, value.dtype)
-        if node.proto.domain in _STANDARD_DOMAINS and node.op in CONVERTERS:
+        converters = MICROSOFT_CONVERTERS if node.proto.domain == "com.microsoft" else CONVERTERS
+        if node.proto.domain in _TVM_DOMAINS and node.op in converters:
             try:
-                results = CONVERTERS[node.op](self.builder, node)
+                results = converters[node.op](self.builder, node)
                 return [results] if isinstance(results, Value) else list(results)
             except IndexError as error:
                 shapes = ", ".join(str(list(value.shape)) for value in node.inputs if value)
@@ -169,19 +176,6 @@ def _half_outputs(node: OnnxNode) -> set[int]:
     inferred = onnx.shape_inference.infer_shapes(isolate(node, with_shapes=True)).graph.output
     half_or_unknown = (onnx.TensorProto.FLOAT16, onnx.TensorProto.UNDEFINED)
     return {int(o.name[1:]) for o in inferred if o.type.tensor_type.elem_type in half_or_unknown}
-
-
-def _check_against_schema(proto: onnx.NodeProto, opset: int) -> None:
-    """Converters ignore what they do not know, so anything unknown must stop here."""
-    if not onnx.defs.has(proto.op_type, opset):
-        raise ValueError(f"opset {opset} has no such operator")
-    schema: Any = onnx.defs.get_schema(proto.op_type, opset)
-    for attribute in proto.attribute:
-        declared = schema.attributes.get(attribute.name)
-        if declared is None or int(declared.type) != attribute.type:
-            raise ValueError(f"its attribute {attribute.name!r} is not valid in opset {opset}")
-    if not schema.min_input <= len(proto.input) <= schema.max_input:
-        raise ValueError(f"it cannot take {len(proto.input)} input(s)")
 
 
 def _check_supported(proto: onnx.NodeProto, opset: int) -> None:

@@ -69,4 +69,4 @@ def normalize_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-Converter = Callable[[GraphBuilder, OnnxNode], Value | Sequence[Value]]
+Converter = Callable[[GraphBuilder, OnnxNode], Value | Sequence[Value | None]]

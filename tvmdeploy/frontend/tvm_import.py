@@ -29,8 +29,6 @@ def tvm_operators() -> frozenset[str]:
 def import_with_tvm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
     from tvm import relax
 
-    if node.op == "RoiAlign" and node.attrs.get("mode") == "max":
-        raise ValueError("TVM's mode 'max' gives other results than ONNX defines")
     module = _to_call_tir(node)
     main = module["main"]
     variables = [value for value in node.inputs if value is not None and value.data is None]
@@ -73,7 +71,7 @@ def import_with_tvm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
 
 def _to_call_tir(node: OnnxNode) -> Any:
     from tvm.relax import transform
-    from tvm.relax.frontend.onnx import from_onnx
+    from tvm.relax.frontend.onnx import onnx_frontend
 
     model = isolate(node, with_shapes=True)
     for position, value in enumerate(node.inputs):
@@ -88,11 +86,17 @@ def _to_call_tir(node: OnnxNode) -> Any:
         transform.FuseTIR(),
         transform.DeadCodeElimination(),
     ]
+    importer = onnx_frontend.ONNXGraphImporter({}, {})
     # The importer prints and warns as it goes, and fails with any kind of exception.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        module = None
         try:
-            return tvm.ir.transform.Sequential(passes)(from_onnx(model, opset=node.opset))
+            module = importer.from_onnx(model.graph, node.opset)
+            return tvm.ir.transform.Sequential(passes)(module)
         except Exception as error:
+            if module is None:  # its builder would complain on standard error of an open block
+                with contextlib.suppress(Exception):
+                    importer.bb._end_block()
             reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
             raise ValueError(f"TVM cannot import this form of it ({reason})") from error
 

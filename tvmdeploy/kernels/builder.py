@@ -58,11 +58,11 @@ class KernelBuilder:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.workspace_bytes = 0
-        self._parameters: list[Buffer] = []
+        self.parameters: list[Buffer] = []
         self._statements: list[Any] = []
 
     def finish(self) -> Any:
-        return tirx.PrimFunc(self._parameters, _sequence(self._statements))
+        return tirx.PrimFunc(self.parameters, sequence(self._statements))
 
     def emit(self, statement: Any) -> None:
         self._statements.append(statement)
@@ -70,9 +70,9 @@ class KernelBuilder:
     def parameter(self, dtype: str, count: int) -> Buffer:
         """The next argument. It may be a view at any offset, so only its elements are aligned."""
         stored = _stored_type(dtype)
-        name = f"arg{len(self._parameters)}"
-        self._parameters.append(_declare(name, stored, count, np.dtype(stored).itemsize))
-        return self._parameters[-1]
+        name = f"arg{len(self.parameters)}"
+        self.parameters.append(_declare(name, stored, count, np.dtype(stored).itemsize))
+        return self.parameters[-1]
 
     def stack_array(self, dtype: str, count: int, lanes: int = 1) -> Buffer:
         buffer = _declare("local", vector_type(dtype, lanes), count, 1)
@@ -132,7 +132,10 @@ class KernelBuilder:
     def when(self, condition: Expr) -> Iterator[None]:
         with self._nested() as body:
             yield
-        self.emit(tirx.IfThenElse(condition, _sequence(body), None))
+        if condition is True:
+            self._statements += body
+        else:
+            self.emit(tirx.IfThenElse(condition, sequence(body), None))
 
     @contextmanager
     def loop(self, stop: Expr, start: Expr = 0) -> Iterator[Expr]:
@@ -144,7 +147,7 @@ class KernelBuilder:
         with self._nested() as body:
             yield counter + start
         extent = as_index(stop - start)
-        self.emit(tirx.For(counter, 0, extent, tirx.ForKind.SERIAL, _sequence(body)))
+        self.emit(tirx.For(counter, 0, extent, tirx.ForKind.SERIAL, sequence(body)))
 
     @contextmanager
     def parallel(self, shape: Sequence[int], cycles: float) -> Iterator[list[Expr]]:
@@ -166,7 +169,7 @@ class KernelBuilder:
             )
             with self.loop(stop, start) as unit:
                 yield self.unravel(unit, shape)
-        self.emit(tirx.For(task, 0, PARALLEL_TASKS, tirx.ForKind.PARALLEL, _sequence(body)))
+        self.emit(tirx.For(task, 0, PARALLEL_TASKS, tirx.ForKind.PARALLEL, sequence(body)))
 
     def unravel(self, index: Expr, shape: Sequence[int]) -> list[Expr]:
         coordinates: list[Expr] = []
@@ -187,6 +190,11 @@ class KernelBuilder:
                     yield case
             start += count
 
+    def piece_length(self, piece: Expr, count: int, size: int) -> Iterator[int]:
+        """Branch on whether the numbered piece of `count` is `size` long or the shorter rest."""
+        whole, rest = divmod(count, size)
+        return self.cases(piece, [(whole, size), (min(rest, 1), rest)])
+
     def chunks(self, count: int, size: int) -> Iterator[tuple[Expr, int]]:
         """Yield (start, length) inside a loop over the whole chunks, then for the shorter rest."""
         if count >= size:
@@ -200,7 +208,7 @@ def _run(index: Expr, lanes: int, stride: int) -> Expr:
     return as_index(index) if lanes == 1 else tirx.Ramp(as_index(index), as_index(stride), lanes)
 
 
-def _sequence(statements: list[Any]) -> Any:
+def sequence(statements: list[Any]) -> Any:
     if len(statements) > 1:
         return tirx.SeqStmt(statements)
     return statements[0] if statements else tirx.Evaluate(as_index(0))

@@ -1,6 +1,6 @@
 """Element-wise work that a kernel does on each result before it stores it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,8 +80,31 @@ class Store:
             assert axes is not None and axes[-1].is_linear, (operand, domain)
             self.axes.append(axes)
 
-    def __call__(self, result: Expr, index: Sequence[Expr], lanes: int | None = None) -> None:
-        """Finish and store `result`, which lies along the last axis, starting at `index`."""
+    @property
+    def loaded_operands(self) -> list[int]:
+        """The operands that are read at the result's own index, and never looked up."""
+        reads = [(each.operand, each.function) for each in self._instructions]
+        return [
+            o
+            for o in range(len(self._operands))
+            if (o, "load") in reads and (o, "take") not in reads
+        ]
+
+    def load(self, operand: int, index: Sequence[Expr], count: int) -> Expr:
+        """Consecutive elements of an operand, from the one at `index` on."""
+        return self._code.load(self._buffers[operand], self._place(operand, index)[0], count)
+
+    def __call__(
+        self,
+        result: Expr,
+        index: Sequence[Expr],
+        lanes: int | None = None,
+        given: Mapping[int, Expr] | None = None,
+    ) -> None:
+        """Finish and store `result`, which lies along the last axis, starting at `index`.
+
+        `given` holds the values of any operands that the template has loaded itself.
+        """
         code = self._code
         lanes = lanes or lanes_of(result)
         # A value that is the same in every lane stays scalar until it meets a vector.
@@ -94,7 +117,10 @@ class Store:
                 number = np.frombuffer(instruction.literal, instruction.dtype).item()
                 value = constant(number, instruction.dtype)
             elif instruction.operand is not None:
-                value = self._read(instruction, instruction.operand, arguments, index, lanes)
+                value = (given or {}).get(instruction.operand)
+                if value is None:
+                    value = self._read(instruction, instruction.operand, arguments, index, lanes)
+                value = cast(value, instruction.dtype)
             else:
                 value = functions.apply(code, instruction.function, arguments, instruction.dtype)
             values.append(code.let(value))
@@ -131,7 +157,7 @@ class Store:
                 place = offset + lane * stride + self._looked_up(instruction.lookups, own)
                 elements.append(self._code.let(self._code.load(buffer, place)))
             value = shuffle(elements, range(lanes))
-        return cast(value, "bool") if instruction.dtype == "bool" else value
+        return value
 
     def _looked_up(self, lookups: Sequence[Lookup], picks: Sequence[Expr]) -> Expr:
         offset: Any = 0

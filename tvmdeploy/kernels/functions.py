@@ -13,15 +13,14 @@ from tvmdeploy.kernels.expressions import (
     element_type,
     intrinsic,
     lanes_of,
+    reinterpret,
     shuffle,
     spread,
 )
 
 # TVM's node classes, not its operators, which would fold x * 0 and refuse x / 0.
+_ARITHMETIC = {"add": tirx.Add, "subtract": tirx.Sub, "multiply": tirx.Mul}
 _DIRECT: dict[str, Callable[..., Expr]] = {
-    "add": tirx.Add,
-    "subtract": tirx.Sub,
-    "multiply": tirx.Mul,
     "equal": tirx.EQ,
     "less": tirx.LT,
     "less_equal": tirx.LE,
@@ -61,6 +60,8 @@ def apply(code: KernelBuilder, function: str, arguments: Sequence[Expr], dtype: 
 def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype: str) -> Expr:
     x = arguments[0]
     is_float = dtype.startswith("float")
+    if function in _ARITHMETIC:
+        return _arithmetic(code, function, *arguments)
     if function in _DIRECT:
         return _DIRECT[function](*arguments)
     if function in _INTRINSICS:
@@ -72,9 +73,11 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             return cast(x, dtype)
         case "max" | "min":
             return extreme(code, function, *arguments)
+        case "abs" if is_float:
+            return intrinsic("fabs", x)
         case "abs":
-            negated = tirx.Sub(constant_like(x, 0), x)
-            return intrinsic("fabs", x) if is_float else tirx.Select(negated > x, negated, x)
+            negated = _arithmetic(code, "subtract", constant_like(x, 0), x)
+            return tirx.Select(x < constant_like(x, 0), negated, x)
         case "divide" | "fmod" if not is_float:
             return _integer_division(code, function, *arguments)
         case "divide":
@@ -83,6 +86,25 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             one = constant_like(x, 1)
             return one / (one + _libm("exp", [code.let(constant_like(x, 0) - x)]))
     return _libm(function, arguments)
+
+
+def _arithmetic(code: KernelBuilder, function: str, left: Expr, right: Expr) -> Expr:
+    """Rounds or wraps on its own, whatever the optimiser knows about its neighbours."""
+    dtype, operation = element_type(left), _ARITHMETIC[function]
+    if dtype.startswith("float"):
+        # Fused into a later subtraction, a product would leave a * a - a * a below zero.
+        result = operation(left, right)
+        return intrinsic("arithmetic.fence", result) if function == "multiply" else result
+    bits = dtype.removeprefix("u").removeprefix("int")
+    if bits in ("8", "16"):
+        return operation(left, right)
+    if code.machine.device == "opencl":
+        return reinterpret(
+            operation(*(reinterpret(x, f"uint{bits}") for x in (left, right))), dtype
+        )
+    # TVM tells LLVM that these never overflow. The fence keeps it from acting on that.
+    result = operation(*(reinterpret(x, f"int{bits}") for x in (left, right)))
+    return reinterpret(intrinsic("arithmetic.fence", reinterpret(result, f"float{bits}")), dtype)
 
 
 def extreme(code: KernelBuilder, function: str, left: Expr, right: Expr) -> Expr:

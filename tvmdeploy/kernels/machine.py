@@ -1,6 +1,7 @@
 """What the templates need to know about a CPU."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ class Machine:
     registers: int
     l1_bytes: int
     l2_bytes: int
+
+    device: ClassVar[str] = "cpu"
 
     @staticmethod
     def of(arch: str, features: frozenset[str]) -> "Machine":
@@ -26,7 +29,12 @@ class Machine:
 
     @property
     def is_arm(self) -> bool:
-        return self.arch != "x86_64"
+        return self.arch in ("aarch64", "armv7")
+
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """Whether one lane of a register is a cheaper factor than a value in memory."""
+        return self.is_arm
 
     def lanes(self, dtype: str) -> int:
         return self.vector_bytes // np.dtype(dtype).itemsize

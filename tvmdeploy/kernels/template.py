@@ -72,13 +72,11 @@ class Kernel:
     inputs: tuple[Argument, ...]
     epilogue: Epilogue
 
-    def write(self, machine: Machine) -> KernelBuilder:
+    def write(self, code: KernelBuilder) -> None:
         """The arguments are the inputs, the epilogue's operands, the output, then any scratch."""
-        code = KernelBuilder(machine)
         domain = self.template.domain(self.epilogue)
         assert domain is not None
         inputs = [code.parameter(*argument) for argument in self.inputs]
         store = Store(code, self.epilogue, domain)
         scratch = [code.parameter(*argument) for argument in self.template.scratch(self.config)]
         self.template.emit(code, self.config, inputs + scratch, store)
-        return code

@@ -1,12 +1,12 @@
 """ONNX operators in terms of the graph's own operations."""
 
 from tvmdeploy.frontend.converters import (
+    checked_imports,
     elementwise,
     indexing,
     products,
     reductions,
     resize,
-    scatter,
     sequences,
     shapes,
     windows,
@@ -18,11 +18,13 @@ CONVERTERS = (
     | products.CONVERTERS
     | reductions.CONVERTERS
     | resize.CONVERTERS
-    | scatter.CONVERTERS
+    | checked_imports.CONVERTERS
     | sequences.CONVERTERS
     | shapes.CONVERTERS
     | windows.CONVERTERS
 )
+
+MICROSOFT_CONVERTERS = {"EmbedLayerNormalization": checked_imports.embed_layer_norm}
 
 # These do no arithmetic, take every type, and fold constant inputs themselves.
 MOVES_DATA_ONLY = frozenset(shapes.CONVERTERS | sequences.CONVERTERS)

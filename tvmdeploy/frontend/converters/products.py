@@ -1,12 +1,17 @@
 """Matrix products."""
 
+import math
+from collections.abc import Sequence
+
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
+from tvmdeploy.frontend.tvm_import import import_with_tvm
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
 
+_Labelled = tuple[Value, list[str]]  # a tensor and the label of each of its axes
 
-def _matmul(graph: GraphBuilder, node: OnnxNode) -> Value:
-    left, right = node[0], node[1]
+
+def _numpy_matmul(graph: GraphBuilder, left: Value, right: Value) -> Value:
     product = graph.matmul(
         graph.reshape(left, (1, left.size)) if left.rank == 1 else left,
         graph.reshape(right, (right.size, 1)) if right.rank == 1 else right,
@@ -14,6 +19,20 @@ def _matmul(graph: GraphBuilder, node: OnnxNode) -> Value:
     *batch, rows, columns = product.shape
     kept = [n for n, operand in ((rows, left), (columns, right)) if operand.rank > 1]
     return graph.reshape(product, batch + kept)
+
+
+def _matmul_integer(graph: GraphBuilder, node: OnnxNode) -> Value:
+    def centred(position: int) -> Value:
+        x, zero = graph.cast(node[position], "int32"), node.optional(position + 2)
+        if zero is None:
+            return x
+        if position == 0 and zero.rank == 1 and x.rank > 1:  # one for each row
+            zero = graph.reshape(zero, (zero.size, 1))
+        if x.data is not None and zero.data is not None:
+            return Value.constant(x.data - zero.data.astype("int32"))
+        return graph.apply("subtract", x, graph.cast(zero, "int32"))
+
+    return _numpy_matmul(graph, centred(0), centred(1))
 
 
 def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -30,4 +49,66 @@ def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
     return graph.apply("add", product, scaled(node[2], "beta"))
 
 
-CONVERTERS: dict[str, Converter] = {"MatMul": _matmul, "Gemm": _gemm}
+def _labels(term: str, rank: int) -> list[str]:
+    """One label per axis. Those under "..." count from the right, as they broadcast."""
+    before, dots, after = term.partition("...")
+    hidden = rank - len(before) - len(after)
+    if hidden < 0 or (hidden and not dots):
+        raise ValueError(f"the term {term!r} does not fit a tensor of rank {rank}")
+    return [*before, *(f".{place}" for place in range(hidden, 0, -1)), *after]
+
+
+def _arranged(graph: GraphBuilder, term: _Labelled, groups: Sequence[Sequence[str]]) -> Value:
+    """One axis for each group of labels, after summing over the labels that are in none."""
+    x, labels = term
+    wanted = [labels.index(label) for group in groups for label in group]
+    summed = [axis for axis in range(x.rank) if axis not in wanted]
+    sizes = [math.prod(x.shape[labels.index(label)] for label in group) for group in groups]
+    x = graph.reduce(x, summed, "sum") if summed else x
+    return graph.reshape(graph.transpose(x, wanted + summed), sizes)
+
+
+def _contract(
+    graph: GraphBuilder, left: _Labelled, right: _Labelled, needed: set[str]
+) -> _Labelled:
+    """Two terms as one batched matrix product."""
+    sizes = [dict(zip(labels, x.shape, strict=True)) for x, labels in (left, right)]
+    shared = [label for label in left[1] if label in right[1]]
+    batch = [label for label in shared if label in needed]
+    # A summed label of length 1 on one side is a factor there, and a plain sum on the other.
+    depth = [s for s in shared if s not in needed and 1 not in (sizes[0][s], sizes[1][s])]
+    rows, columns = ([n for n in own if n in needed and n not in shared] for own in sizes)
+    singly = [[label] for label in batch]
+    product = graph.matmul(
+        _arranged(graph, left, [*singly, rows, depth]),
+        _arranged(graph, right, [*singly, depth, columns]),
+    )
+    shape = (*product.shape[:-2], *(sizes[0][n] for n in rows), *(sizes[1][n] for n in columns))
+    return graph.reshape(product, shape), batch + rows + columns
+
+
+def _einsum(graph: GraphBuilder, node: OnnxNode) -> Value | Sequence[Value | None]:
+    sources, arrow, target = node.attribute("equation").replace(" ", "").partition("->")
+    pairs = zip(node.all_inputs(), sources.split(","), strict=True)
+    terms = [(x, _labels(text, x.rank)) for x, text in pairs]
+    if any(len(set(labels)) < len(labels) for _, labels in terms):  # a diagonal
+        return import_with_tvm(graph, node)
+    every = [label for _, labels in terms for label in labels]
+    if not arrow:
+        target = "..." + "".join(sorted(n for n in every if len(n) == 1 and every.count(n) == 1))
+    hidden = len({label for label in every if len(label) > 1}) if "..." in target else 0
+    result = _labels(target, len(target.replace("...", "")) + hidden)
+    if not set(result) <= set(every) or len(set(result)) < len(result):
+        raise ValueError(f"the result {target!r} does not fit the terms {sources!r}")
+    while len(terms) > 1:
+        needed = {*result, *(label for _, labels in terms[2:] for label in labels)}
+        terms[:2] = [_contract(graph, terms[0], terms[1], needed)]
+    return _arranged(graph, terms[0], [[label] for label in result])
+
+
+CONVERTERS: dict[str, Converter] = {
+    "MatMul": lambda g, n: _numpy_matmul(g, n[0], n[1]),
+    "MatMulInteger": _matmul_integer,
+    "Gemm": _gemm,
+    "Einsum": _einsum,
+}

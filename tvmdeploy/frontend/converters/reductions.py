@@ -1,6 +1,6 @@
 """Reductions, softmax and the normalisations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -55,6 +55,56 @@ def _composed(graph: GraphBuilder, op: str, x: Value, axes: Sequence[int]) -> Va
     return graph.apply("sqrt", squares) if op == "ReduceL2" else squares
 
 
+def _position_of_extreme(
+    graph: GraphBuilder, x: Value, axis: int, function: str, *, last: bool = False
+) -> Value:
+    """As int32, with `axis` kept. Two vectorised reductions beat one that tracks positions."""
+    extreme = graph.reduce(x, [axis], function)
+    is_nan = graph.apply("not", graph.apply("equal", x, x))
+    found = graph.apply("or", graph.apply("equal", x, extreme), is_nan)
+    positions = along(graph, Value.constant(np.arange(x.shape[axis]), "int32"), axis, x.rank)
+    candidates = graph.apply("select", found, positions, 0 if last else x.shape[axis])
+    return graph.reduce(candidates, [axis], "max" if last else "min")
+
+
+def _arg_extreme(graph: GraphBuilder, node: OnnxNode) -> Value:
+    x, axis, last = node[0], node.axis(0), bool(node.attrs.get("select_last_index"))
+    result = graph.cast(
+        _position_of_extreme(graph, x, axis, node.op[3:].lower(), last=last), "int64"
+    )
+    if node.attrs.get("keepdims", 1):
+        return result
+    return graph.reshape(result, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def _hardmax(graph: GraphBuilder, node: OnnxNode) -> Value:
+    x, axis = node[0], _softmax_axes(node)[0]
+    if node.opset < 13:
+        x = graph.reshape(x, (*x.shape[:axis], -1))
+    positions = along(graph, Value.constant(np.arange(x.shape[axis]), "int32"), axis, x.rank)
+    is_first = graph.apply("equal", positions, _position_of_extreme(graph, x, axis, "max"))
+    return graph.reshape(graph.cast(is_first, x.dtype), node[0].shape)
+
+
+def lp_norm(graph: GraphBuilder, node: OnnxNode, total: Callable[[Value], Value]) -> Value:
+    """The p-th root of `total` of the p-th powers of the node's input."""
+    x, p = node[0], node.attrs.get("p", 2)
+    if p == 1:
+        return total(graph.apply("abs", x))
+    if p == 2:
+        return graph.apply("sqrt", total(graph.apply("multiply", x, x)))
+    if p < 1:
+        raise ValueError(f"its p is {p}, which is not positive")
+    return graph.apply("pow", total(graph.apply("pow", graph.apply("abs", x), p)), 1 / p)
+
+
+def _lp_normalization(graph: GraphBuilder, node: OnnxNode) -> Value:
+    norm = lp_norm(graph, node, lambda terms: graph.reduce(terms, [node.axis(-1)], "sum"))
+    return graph.apply(
+        "select", graph.apply("equal", norm, 0), 0, graph.apply("divide", node[0], norm)
+    )
+
+
 def _cumulative(graph: GraphBuilder, node: OnnxNode) -> Value:
     x, is_sum = node[0], node.op == "CumSum"
     axis = normalize_axis(node.ints(1, "axis")[0], x.rank)
@@ -67,10 +117,13 @@ def _cumulative(graph: GraphBuilder, node: OnnxNode) -> Value:
     return graph.slice(graph.scan(x, axis, "sum" if is_sum else "product"), axis, direction)
 
 
-def _softmax(graph: GraphBuilder, node: OnnxNode) -> Value:
+def _softmax_axes(node: OnnxNode) -> Sequence[int]:
     # Before opset 13 the input counts as a matrix, cut at the axis.
-    axes = [node.axis(-1)] if node.opset >= 13 else range(node.axis(1), node[0].rank)
-    return graph.softmax(node[0], axes, log=node.op == "LogSoftmax")
+    return [node.axis(-1)] if node.opset >= 13 else range(node.axis(1), node[0].rank)
+
+
+def _softmax(graph: GraphBuilder, node: OnnxNode) -> Value:
+    return graph.softmax(node[0], _softmax_axes(node), log=node.op == "LogSoftmax")
 
 
 def _epsilon(node: OnnxNode) -> float:
@@ -83,7 +136,8 @@ def _scale_and_shift(graph: GraphBuilder, x: Value, scale: Value, bias: Value | 
 
 
 def _per_channel(graph: GraphBuilder, node: OnnxNode, position: int) -> Value:
-    return along(graph, graph.cast(node[position], node[0].dtype), 1, max(node[0].rank, 2))
+    x = node[0]
+    return along(graph, graph.cast(node[position], x.dtype), min(x.rank - 1, 1), x.rank)
 
 
 def _reciprocal_root(graph: GraphBuilder, variance: Value, epsilon: float) -> Value:
@@ -147,6 +201,11 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys((*_PLAIN, *_COMPOSED), _reduce),
     "GlobalAveragePool": lambda g, n: g.reduce(n[0], range(2, n[0].rank), "mean"),
     "GlobalMaxPool": lambda g, n: g.reduce(n[0], range(2, n[0].rank), "max"),
+    "GlobalLpPool": lambda g, n: lp_norm(g, n, lambda x: g.reduce(x, range(2, x.rank), "sum")),
+    "LpNormalization": _lp_normalization,
+    "ArgMax": _arg_extreme,
+    "ArgMin": _arg_extreme,
+    "Hardmax": _hardmax,
     "CumSum": _cumulative,
     "CumProd": _cumulative,
     "Softmax": _softmax,

@@ -95,6 +95,8 @@ def _slice(graph: GraphBuilder, node: OnnxNode) -> Value:
     axes, steps = node.ints(3, "axes", range(len(starts))), node.ints(4, "steps", [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, node.ints(2, "ends"), steps, strict=True):
         axis = normalize_axis(axis, x.rank)
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):  # ONNX Runtime reads these as "to the end"
+            end = -x.shape[axis] - 1
         # Unlike Python, ONNX starts a backward slice from before the axis at its first element.
         x = graph.slice(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
     return x

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from tvmdeploy.frontend.converters.indexing import along
+from tvmdeploy.frontend.converters.reductions import lp_norm
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
@@ -182,9 +183,15 @@ def _average_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
     return graph.apply("divide", total, Value.constant(divisors, total.dtype))
 
 
+def _lp_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
+    window, _ = _window(node, node.attribute("kernel_shape"))
+    return lp_norm(graph, node, lambda terms: graph.pool(terms, window, "sum"))
+
+
 CONVERTERS: dict[str, Converter] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
+    "LpPool": _lp_pool,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
 }

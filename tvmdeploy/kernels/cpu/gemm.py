@@ -20,8 +20,9 @@ from tvmdeploy.kernels.cpu.tile import (
     multiply_tile,
     tile_shapes,
 )
+from tvmdeploy.kernels.cpu.transpose import transpose, widen
 from tvmdeploy.kernels.epilogue import Epilogue, Store
-from tvmdeploy.kernels.expressions import Expr, ceil_div, constant, narrow, round_up, shuffle
+from tvmdeploy.kernels.expressions import Expr, ceil_div, narrow, round_up
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import Argument, Template
 
@@ -110,7 +111,7 @@ class Gemm(Template):
         shape = config.tile
         tiles, panels = RowTiles(self.left.rows.size, shape.rows), Panels(self.columns, shape)
         if self.right is not None:
-            _emit_packing(code, self.dtype, self.right, panels, buffers[1], packed)
+            _emit_packing(code, self.right, panels, buffers[1], packed)
 
         blocks = ceil_div(tiles.count, config.block_tiles)
         grid = (self.left.batch.size, blocks, panels.count, config.block_tiles)
@@ -185,7 +186,7 @@ class Gemm(Template):
 
 
 def _emit_packing(
-    code: KernelBuilder, dtype: str, right: Matrices, panels: Panels, source: Buffer, packed: Buffer
+    code: KernelBuilder, right: Matrices, panels: Panels, source: Buffer, packed: Buffer
 ) -> None:
     """What `Panels.pack` does, at run time, for a right matrix that is not a constant."""
     lanes, depth, stride = panels.shape.lanes, right.rows.size, right.columns.inner_stride
@@ -203,33 +204,9 @@ def _emit_packing(
                         lines = [
                             code.load(source, offset + c * stride, count) for c in range(width)
                         ]
-                        vectors = _transpose(code, dtype, lines, count, lanes)
+                        vectors = transpose(code, lines, lanes)
                     else:
-                        vectors = [
-                            _widen(code.load(source, offset, width, stride), dtype, width, lanes)
-                        ]
+                        vectors = [widen(code.load(source, offset, width, stride), lanes)]
                     for step, vector in enumerate(vectors):
                         place = (row + step) * round_up(columns, lanes) + position * lanes
                         code.store(packed, target + place, vector)
-
-
-def _widen(vector: Expr, dtype: str, width: int, lanes: int) -> Expr:
-    if width == lanes:
-        return vector
-    return shuffle([vector, constant(0, dtype, width)], [min(lane, width) for lane in range(lanes)])
-
-
-def _transpose(
-    code: KernelBuilder, dtype: str, lines: list[Expr], count: int, lanes: int
-) -> list[Expr]:
-    """Lines of `count` elements become `count` vectors, by rounds of interleaving."""
-    vectors = [code.let(_widen(line, dtype, count, lanes)) for line in lines]
-    vectors += [constant(0, dtype, lanes)] * (lanes - len(lines))
-    half = lanes // 2
-    for _ in range(half.bit_length()):
-        vectors = [
-            code.let(shuffle(pair, [side + i // 2 + i % 2 * lanes for i in range(lanes)]))
-            for pair in zip(vectors[:half], vectors[half:], strict=True)
-            for side in (0, half)
-        ]
-    return vectors[:count]

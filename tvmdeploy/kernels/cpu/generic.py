@@ -14,19 +14,40 @@ _MIN_PARALLEL_ITERATIONS = 4096
 
 def schedule_generic(function: Any, machine: Machine) -> Any:
     schedule = s_tir.Schedule(function)
+    for block in inline_stages(schedule):
+        # A block that TVM cannot prove safe to reorder stays as its author wrote it.
+        with suppress(s_tir.ScheduleError):
+            if loops := split_loops(schedule, block):
+                _schedule_block(schedule, *loops, machine.lanes("float32"))
+    return schedule.mod["main"]
+
+
+def inline_stages(schedule: Any) -> list[Any]:
+    """Merge element-wise stages into their readers, and give the stages that are left."""
     try:
         root = schedule.get_sblock("root")
-    except s_tir.ScheduleError:
-        return function
+    except s_tir.ScheduleError:  # one hand-written stage
+        return []
     for block in schedule.get_child_blocks(root):
         if _is_cheap_to_repeat(schedule, block):
             with suppress(s_tir.ScheduleError):
                 schedule.compute_inline(block)
-    for block in schedule.get_child_blocks(root):
-        # A block that TVM cannot prove safe to reorder stays as its author wrote it.
-        with suppress(s_tir.ScheduleError):
-            _schedule_block(schedule, block, machine.lanes("float32"))
-    return schedule.mod["main"]
+    return list(schedule.get_child_blocks(root))
+
+
+def split_loops(schedule: Any, block: Any) -> tuple[list[Any], list[Any]] | None:
+    """The loops over a stage's results and those over its terms; None if it is not that regular."""
+    loops, is_spatial = schedule.get_loops(block), _is_spatial(schedule, block)
+    extents = [schedule.get(loop).extent for loop in loops]
+    is_one_store = isinstance(schedule.get(block).body, tirx.BufferStore) or not all(is_spatial)
+    if (
+        not is_one_store
+        or len(loops) != len(is_spatial)
+        or not all(isinstance(e, tirx.IntImm) for e in extents)
+    ):
+        return None
+    kinds = list(zip(loops, is_spatial, strict=True))
+    return [loop for loop, own in kinds if own], [loop for loop, own in kinds if not own]
 
 
 def _is_spatial(schedule: Any, block: Any) -> list[bool]:
@@ -39,13 +60,8 @@ def _is_cheap_to_repeat(schedule: Any, block: Any) -> bool:
     return len(blocks) > 1 and all(all(_is_spatial(schedule, each)) for each in blocks)
 
 
-def _schedule_block(schedule: Any, block: Any, lanes: int) -> None:
-    loops, is_spatial = schedule.get_loops(block), _is_spatial(schedule, block)
-    extents = [schedule.get(loop).extent for loop in loops]
-    if len(loops) != len(is_spatial) or not all(isinstance(e, tirx.IntImm) for e in extents):
-        return
-    spatial = [loop for loop, own in zip(loops, is_spatial, strict=True) if own]
-    reduced = [loop for loop, own in zip(loops, is_spatial, strict=True) if not own]
+def _schedule_block(schedule: Any, spatial: list[Any], reduced: list[Any], lanes: int) -> None:
+    iterations = math.prod(int(schedule.get(loop).extent) for loop in spatial + reduced)
     long = [loop for loop in spatial if int(schedule.get(loop).extent) > 1]
     if not long:
         return
@@ -58,7 +74,7 @@ def _schedule_block(schedule: Any, block: Any, lanes: int) -> None:
     vectors, lane = schedule.split(inner, [None, width])
     outer = [loop for loop in spatial if loop is not inner]
     schedule.reorder(*outer, vectors, *reduced, lane)
-    if math.prod(int(extent) for extent in extents) >= _MIN_PARALLEL_ITERATIONS:
+    if iterations >= _MIN_PARALLEL_ITERATIONS:
         # Fuse only as many loops as the threads need, since fused indices cost divisions.
         shared, units = [], 1
         for loop in [*outer, vectors]:

@@ -25,24 +25,24 @@ class Reduce(Template):
     reduced: Access
 
     @property
-    def _columns(self) -> int:
+    def columns(self) -> int:
         """The length of the contiguous run of results, which is 1 if that axis is reduced."""
         return self.kept.dims[-1][0] if self.kept.inner_stride == 1 else 1
 
     def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
-        return (self.kept.size // self._columns, self._columns)
+        return (self.kept.size // self.columns, self.columns)
 
     @property
     def flops(self) -> int:
         return self.kept.size * self.reduced.size
 
     def emit(self, code: KernelBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
-        if self._columns > 1:
+        if self.columns > 1:
             self._emit_side_by_side(code, buffers[0], store)
         else:
             self._emit_one_by_one(code, buffers[0], store)
 
-    def _finish(self, total: Expr) -> Expr:
+    def finish(self, total: Expr) -> Expr:
         if self.function != "mean":
             return total
         return tirx.Div(total, constant_like(total, self.reduced.size))
@@ -51,11 +51,10 @@ class Reduce(Template):
         """Each lane reduces to a result of its own."""
         lanes = code.machine.lanes(self.dtype)
         unit = lanes * _VECTORS_PER_UNIT
-        whole, rest = divmod(self._columns, unit)
-        grid = (self.kept.size // self._columns, ceil_div(self._columns, unit))
+        grid = (self.kept.size // self.columns, ceil_div(self.columns, unit))
         with code.parallel(grid, 2 * self.flops / lanes) as (row, part):
-            base = code.let(self.kept.offset(row * self._columns) + part * unit)
-            for columns in code.cases(part, [(whole, unit), (min(rest, 1), rest)]):
+            base = code.let(self.kept.offset(row * self.columns) + part * unit)
+            for columns in code.piece_length(part, self.columns, unit):
                 vectors = [(at, min(lanes, columns - at)) for at in range(0, columns, lanes)]
                 empty = [identity(self.function, self.dtype, width) for _, width in vectors]
                 totals = [code.variable(value) for value in empty]
@@ -69,7 +68,7 @@ class Reduce(Template):
                     for total, partial in zip(totals, partials, strict=True):
                         total.set(combine(code, self.function, total.get(), partial.get()))
                 for total, (at, _) in zip(totals, vectors, strict=True):
-                    store(self._finish(total.get()), (row, part * unit + at))
+                    store(self.finish(total.get()), (row, part * unit + at))
 
     def _emit_one_by_one(self, code: KernelBuilder, source: Buffer, store: Store) -> None:
         """All lanes work on one result."""
@@ -88,4 +87,4 @@ class Reduce(Template):
                     lambda at, lanes: code.load(source, start + at * stride, lanes, stride),
                 )
                 total.set(combine(code, self.function, total.get(), partial))
-            store(self._finish(total.get()), (row, 0))
+            store(self.finish(total.get()), (row, 0))

@@ -1,6 +1,8 @@
 """Softmax and layer norm over contiguous rows, each of which stays in cache between passes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvmdeploy.kernels import functions, vector_math
@@ -11,6 +13,8 @@ from tvmdeploy.kernels.epilogue import Epilogue, Store
 from tvmdeploy.kernels.expressions import Expr, constant, intrinsic, spread
 from tvmdeploy.kernels.template import Template
 
+Vectors = Callable[[Expr, int], Expr]  # some lanes of a row, from a position on
+
 
 @dataclass(frozen=True)
 class _RowTemplate(Template):
@@ -19,6 +23,10 @@ class _RowTemplate(Template):
 
     def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
         return (self.rows.size, self.length)
+
+    def reader(self, code: KernelBuilder, source: Buffer, row: Expr) -> Vectors:
+        start = code.let(self.rows.offset(row))
+        return lambda at, lanes: code.load(source, start + at, lanes)
 
     def _cycles(self, code: KernelBuilder, per_vector: float) -> float:
         return self.rows.size * (60 + per_vector * self.length / code.machine.lanes("float32"))
@@ -32,14 +40,10 @@ class Softmax(_RowTemplate):
 
     def emit(self, code: KernelBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
         with code.parallel((self.rows.size,), self._cycles(code, 12)) as (row,):
-            start = code.let(self.rows.offset(row))
+            read = self.reader(code, buffers[0], row)
             # Short rows go on the stack, which costs nothing to allocate.
             allocate = code.stack_array if self.length <= 2048 else code.workspace
             held = allocate("float32", self.length)
-
-            def read(at: Expr, lanes: int) -> Expr:
-                return code.load(buffers[0], start + at, lanes)
-
             peak = reduce_run(code, "max", "float32", self.length, read)
 
             def exponential(at: Expr, lanes: int) -> Expr:
@@ -68,21 +72,23 @@ class LayerNorm(_RowTemplate):
     epsilon: float
 
     def emit(self, code: KernelBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
-        count = constant(self.length, "float32")
         with code.parallel((self.rows.size,), self._cycles(code, 4)) as (row,):
-            start = code.let(self.rows.offset(row))
-
-            def read(at: Expr, lanes: int) -> Expr:
-                return code.load(buffers[0], start + at, lanes)
-
-            mean = code.let(reduce_run(code, "sum", "float32", self.length, read) / count)
-
-            # A second pass: the mean of squares less the squared mean cancels badly.
-            def squared_deviation(at: Expr, lanes: int) -> Expr:
-                deviation = code.let(read(at, lanes) - spread(mean, lanes))
-                return deviation * deviation
-
-            variance = reduce_run(code, "sum", "float32", self.length, squared_deviation) / count
-            scale = code.let(1 / intrinsic("sqrt", variance + constant(self.epsilon, "float32")))
+            read = self.reader(code, buffers[0], row)
+            normalized = self.normalizer(code, read, partial(reduce_run, code))
             for at, lanes in code.chunks(self.length, code.machine.lanes("float32")):
-                store((read(at, lanes) - spread(mean, lanes)) * spread(scale, lanes), (row, at))
+                store(normalized(at, lanes), (row, at))
+
+    def normalizer(
+        self, code: KernelBuilder, read: Vectors, reduce: Callable[[str, str, int, Vectors], Expr]
+    ) -> Vectors:
+        count = constant(self.length, "float32")
+        mean = code.let(reduce("sum", "float32", self.length, read) / count)
+
+        # A second pass: the mean of squares less the squared mean cancels badly.
+        def squared_deviation(at: Expr, lanes: int) -> Expr:
+            deviation = code.let(read(at, lanes) - spread(mean, lanes))
+            return deviation * deviation
+
+        variance = reduce("sum", "float32", self.length, squared_deviation) / count
+        scale = code.let(1 / intrinsic("sqrt", variance + constant(self.epsilon, "float32")))
+        return lambda at, lanes: (read(at, lanes) - spread(mean, lanes)) * spread(scale, lanes)

@@ -28,11 +28,10 @@ class Scan(Template):
 
     def emit(self, code: KernelBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
         lanes = code.machine.lanes(self.dtype)
-        whole, rest = divmod(self.columns, lanes)
         grid = (self.outer.size, ceil_div(self.columns, lanes))
         with code.parallel(grid, 4 * grid[0] * grid[1] * self.along.size) as (row, part):
             start = code.let(self.outer.offset(row) + part * lanes)
-            for width in code.cases(part, [(whole, lanes), (min(rest, 1), rest)]):
+            for width in code.piece_length(part, self.columns, lanes):
                 total = code.variable(identity(self.function, self.dtype, width))
                 with code.loop(self.along.size) as at:
                     value = code.load(buffers[0], start + self.along.offset(at), width)

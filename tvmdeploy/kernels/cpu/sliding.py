@@ -6,9 +6,10 @@ never read: rows of it are left out of the loop, and tiles at the edges get code
 
 import itertools
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -76,45 +77,58 @@ class Sliding(Template):
         runs = [(len(list(run)), taps) for taps, run in itertools.groupby(tiles)]
         return runs if len(runs) <= _MAX_TILE_KINDS else None
 
+    def tile_grid(self, width: int) -> tuple[int, ...]:
+        """The tiles of `width` outputs, by image, outer spatial axes and place in the row."""
+        width = width if self._tile_kinds(width) else 1
+        return (*self.domain()[:-2], ceil_div(self.window[-1].outputs, width))
+
     def emit(self, code: KernelBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
-        runs = self._tile_kinds(config)
-        width = config if runs else 1
-        grid = (*self.domain()[:-2], ceil_div(self.window[-1].outputs, width))
-        kinds: Sequence[tuple[int, _TileTaps | None]] = runs or [(grid[-1], None)]
-        with code.parallel(grid, 2 * self.estimate(config, code.machine)) as (image, *row, tile):
-            first = [*row, code.let(tile * width)]
-            looped = self.window[:-1] if runs else self.window
-            ranges = [_taps_inside(code, a, at) for a, at in zip(looped, first, strict=False)]
-            corner = image * self.strides[0]
-            for axis, at, stride in zip(self.window, first, self.strides[1:], strict=True):
-                corner = corner + axis.position(at, 0) * stride
-            corner = code.let(corner)
-            for taps in code.cases(tile, kinds):
-                for channel, lanes in code.chunks(self.channels, code.machine.lanes(self.dtype)):
-                    totals = [code.variable(self._empty(lanes)) for _ in taps or [()]]
-                    with ExitStack() as loops:
-                        start, tap = corner + channel, 0
-                        for axis, stride, (low, high) in zip(
-                            looped, self.strides[1:], ranges, strict=False
-                        ):
-                            own = loops.enter_context(code.loop(high, low))
-                            start, tap = (
-                                start + own * (axis.dilation * stride),
-                                tap * axis.taps + own,
-                            )
-                        weight = (
-                            tap * self.window[-1].taps if taps else tap
-                        ) * self.channels + channel
-                        self._add_row(
-                            code,
-                            buffers,
-                            totals,
-                            taps or ((0,),),
-                            (code.let(start), code.let(weight)),
-                            lanes,
-                        )
-                    for output, total in enumerate(totals):
-                        store(total.get(), (image, *row, first[-1] + output, channel))
+        channels = partial(code.chunks, self.channels, code.machine.lanes(self.dtype))
+        with code.parallel(self.tile_grid(config), 2 * self.estimate(config, code.machine)) as tile:
+            self.emit_tile(code, config, tile, channels, buffers, store)
+
+    def emit_tile(
+        self,
+        code: KernelBuilder,
+        width: int,
+        index: Sequence[Expr],
+        channels: Callable[[], Iterator[tuple[Expr, int]]],
+        buffers: list[Buffer],
+        store: Store,
+    ) -> None:
+        """One tile of `tile_grid`, for each (first channel, lanes) that `channels` yields."""
+        image, *row, tile = index
+        runs = self._tile_kinds(width)
+        kinds: Sequence[tuple[int, _TileTaps | None]] = runs or [(1, None)]
+        first = [*row, code.let(tile * width) if runs else tile]
+        looped = self.window[:-1] if runs else self.window
+        ranges = [_taps_inside(code, axis, at) for axis, at in zip(looped, first, strict=False)]
+        corner = image * self.strides[0]
+        for axis, at, stride in zip(self.window, first, self.strides[1:], strict=True):
+            corner = corner + axis.position(at, 0) * stride
+        corner = code.let(corner)
+        for taps in code.cases(tile, kinds):
+            for channel, lanes in channels():
+                totals = [code.variable(self._empty(lanes)) for _ in taps or [()]]
+                with self._tap_loops(code, ranges) as (offset, tap):
+                    starts = (corner + offset + channel, tap * self.channels + channel)
+                    self._add_row(
+                        code, buffers, totals, taps or ((0,),), [code.let(s) for s in starts], lanes
+                    )
+                for output, total in enumerate(totals):
+                    store(total.get(), (image, *row, first[-1] + output, channel))
+
+    @contextmanager
+    def _tap_loops(
+        self, code: KernelBuilder, ranges: Sequence[tuple[Expr, Expr]]
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Loop over the leading axes' taps; gives the input's offset and the number of the tap."""
+        with ExitStack() as loops:
+            taps = [loops.enter_context(code.loop(high, low)) for low, high in ranges]
+            offset, number = 0, 0
+            for axis, stride, tap in zip(self.window, self.strides[1:], [*taps, 0], strict=False):
+                offset, number = offset + tap * (axis.dilation * stride), number * axis.taps + tap
+            yield offset, number
 
     def _add_row(
         self,
@@ -122,7 +136,7 @@ class Sliding(Template):
         buffers: list[Buffer],
         totals: list[Variable],
         taps: _TileTaps,
-        starts: tuple[Expr, Expr],
+        starts: Sequence[Expr],
         lanes: int,
     ) -> None:
         """Load each input of one row once, and add it to every output that needs it."""

@@ -44,8 +44,7 @@ def tile_shapes(machine: Machine, dtype: str, rows: int, columns: int) -> Iterat
     lanes = min(machine.lanes(dtype), 1 << (columns - 1).bit_length())
     for vectors in range(1, min(_MAX_VECTORS, ceil_div(columns, lanes)) + 1):
         for height in range(1, min(_MAX_ROWS, rows) + 1):
-            # x86 broadcasts each row's value from memory. Arm multiplies by a lane of a register.
-            spare = height + vectors if machine.is_arm else vectors + 1
+            spare = height + vectors if machine.multiplies_by_lane else vectors + 1
             if height * vectors + spare <= machine.registers:
                 yield TileShape(height, vectors, lanes)
 
@@ -141,6 +140,7 @@ class TileOperands:
     packed: Buffer
     panel_offset: Expr
     prefetch: Prefetch | None = None
+    pitch: Expr = None  # between the rows of the panel, if it is wider than the tile
 
 
 def multiply_tile(
@@ -151,6 +151,7 @@ def multiply_tile(
     sums = [[code.variable(zero) for _ in range(vectors)] for _ in operands.row_offsets]
     *outer, (length, stride) = operands.depth.dims or ((1, 1),)
     line = CACHE_LINE_BYTES // np.dtype(operands.dtype).itemsize
+    pitch = vectors * lanes if operands.pitch is None else operands.pitch
     with ExitStack() as loops:
         offset: Expr = 0
         done: Expr = 0
@@ -164,14 +165,12 @@ def multiply_tile(
                 for extra in range(0, ahead.step * steps, line):
                     code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
             starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
-            by_lane = code.machine.is_arm and stride == 1 and steps == lanes
+            by_lane = code.machine.multiplies_by_lane and stride == 1 and steps == lanes
             held = [code.let(code.load(operands.left, s, steps)) for s in starts if by_lane]
-            panel = code.let(operands.panel_offset + depth * (vectors * lanes))
+            panel = code.let(operands.panel_offset + depth * pitch)
             for step in range(steps):
                 right = [
-                    code.let(
-                        code.load(operands.packed, panel + (step * vectors + v) * lanes, lanes)
-                    )
+                    code.let(code.load(operands.packed, panel + (step * pitch + v * lanes), lanes))
                     for v in range(vectors)
                 ]
                 for row, row_sums in enumerate(sums):

@@ -39,8 +39,13 @@ class TopK(Template):
                     code.let(code.load(buffers[0], start + self.row.offset(at)))
                     for at in (first, second)
                 )
-                better = a > b if self.largest else a < b
-                return tirx.any(better, tirx.all(tirx.EQ(a, b), as_index(first) < second))
+                a, b = (a, b) if self.largest else (b, a)
+                # NaN ranks above every number, so that the order is total.
+                above, below = (
+                    tirx.any(x > y, tirx.all(tirx.Not(tirx.EQ(x, x)), tirx.EQ(y, y)))
+                    for x, y in ((a, b), (b, a))
+                )
+                return tirx.any(above, tirx.all(tirx.Not(below), as_index(first) < second))
 
             def sink(position: Expr, top: Expr, size: Expr) -> None:
                 """Put `position` into the heap below `top`, whose own entry it replaces."""

@@ -253,7 +253,7 @@ class Winograd(Template):
                     for at, own, axis in ((y, i, self.y), (x, j, self.x))
                     if own >= (axis.outputs % step or step)
                 ]
-                with code.when(tirx.all(True, *inside)):
+                with code.when(tirx.all(*inside) if inside else True):
                     store(value, (image, y, x, first_filter))
 
 

@@ -1,4 +1,4 @@
-"""Operators that write by position. TVM's kernels do the writing, but check no index."""
+"""Operators that TVM's kernels compute, once the indices that they trust have been checked."""
 
 import math
 from dataclasses import replace
@@ -74,7 +74,31 @@ def _max_unpool(graph: GraphBuilder, node: OnnxNode) -> Value:
     return graph.reshape(_scatter(graph, node, "ScatterElements", inputs, axis=0), shape)
 
 
+def _roi_align(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
+    if node.attrs.get("mode") == "max":
+        raise ValueError("TVM's mode 'max' gives other results than ONNX defines")
+    images = _checked(graph, node[2], node[0].shape[0])
+    return import_with_tvm(graph, replace(node, inputs=[node[0], node[1], images]))
+
+
+def _max_roi_pool(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
+    images = graph.cast(graph.slice(node[1], 1, range(1)), "int64")
+    images = graph.cast(_checked(graph, images, node[0].shape[0]), node[1].dtype)
+    regions = graph.concat([images, graph.slice(node[1], 1, range(1, node[1].shape[1]))], 1)
+    return import_with_tvm(graph, replace(node, inputs=[node[0], regions]))
+
+
+def embed_layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
+    inputs = list(node.inputs)
+    for ids, table in ((0, 2), (1, 4), (8, 3)):  # words, segments, positions
+        if node.optional(ids):
+            inputs[ids] = graph.cast(_checked(graph, node[ids], node[table].shape[0]), "int32")
+    return import_with_tvm(graph, replace(node, inputs=inputs))
+
+
 CONVERTERS: dict[str, Converter] = {
+    "RoiAlign": _roi_align,
+    "MaxRoiPool": _max_roi_pool,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,

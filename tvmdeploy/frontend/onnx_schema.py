@@ -1,0 +1,30 @@
+"""Checks a node against ONNX's schema, since converters ignore what they do not expect."""
+
+from typing import Any
+
+import onnx
+
+from tvmdeploy.frontend.onnx_node import OnnxNode
+from tvmdeploy.graph.ir import DTYPES
+
+_ONNX_NAMES = {"float32": "float", "float64": "double"}
+
+
+def check_against_schema(node: OnnxNode) -> None:
+    if not onnx.defs.has(node.op, node.opset):
+        raise ValueError(f"opset {node.opset} has no such operator")
+    schema: Any = onnx.defs.get_schema(node.op, node.opset)
+    for attribute in node.proto.attribute:
+        declared = schema.attributes.get(attribute.name)
+        if declared is None or int(declared.type) != attribute.type:
+            raise ValueError(f"its attribute {attribute.name!r} is not valid in opset {node.opset}")
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        raise ValueError(f"it cannot take {len(node.inputs)} input(s)")
+    for position, value in enumerate(node.inputs):
+        if value is None or value.dtype not in DTYPES:
+            continue
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if f"tensor({_ONNX_NAMES.get(value.dtype, value.dtype)})" not in formal.types:
+            raise ValueError(
+                f"its input {formal.name!r} cannot be {value.dtype} in opset {node.opset}"
+            )
