@@ -2,6 +2,7 @@
 
 # tvmc and rtvm spell these differently, so both spellings work.
 PROCESSORS = {"cpu": "cpu", "llvm": "cpu", "cl": "opencl", "opencl": "opencl"}
+EVERY_PLAN = "all"
 FILL_MODES = ("random", "zeros", "ones")
 OUTPUT_KEYS = ("name", "position")
 

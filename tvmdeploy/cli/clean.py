@@ -1,4 +1,4 @@
-"""Remove the runners and packages that earlier runs left on a device."""
+"""Remove the runners, packages and program caches that earlier runs left on a device."""
 
 import argparse
 
@@ -7,7 +7,10 @@ from tvmdeploy.cli.arguments import add_lock_argument, add_ssh_config_argument
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--on", required=True, metavar="WHERE", help="adb, adb:SERIAL or ssh://[user@]host[:port]"
+        "--on",
+        required=True,
+        metavar="WHERE",
+        help="local, adb, adb:SERIAL or ssh://[user@]host[:port]",
     )
     add_ssh_config_argument(parser)
     add_lock_argument(parser)

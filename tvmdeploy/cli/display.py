@@ -19,7 +19,9 @@ _UNLIMITED_WIDTH = 1_000_000
 
 
 def print_outputs(result: Result) -> None:
-    print(f"Ran on {result.on} in {result.report.first_run_ms:.2f} ms. Save the outputs with -o.")
+    opencl_device = result.report.document.get("opencl_device")
+    place = f"{result.on} ({opencl_device})" if opencl_device else result.on
+    print(f"Ran on {place} in {result.report.first_run_ms:.2f} ms. Save the outputs with -o.")
     for name, array in result.outputs.items():
         print(f"  {name}: {array.dtype} {list(array.shape)}")
 
@@ -28,6 +30,35 @@ def print_times(samples_ms: Sequence[float]) -> None:
     print("Execution time summary:")
     print(" ".join(f"{heading:^12}" for heading in _TIME_COLUMNS))
     print(" ".join(f"{reduce(samples_ms):^12.4f}" for reduce in _TIME_COLUMNS.values()) + " " * 15)
+
+
+def print_plans(result: Result) -> None:
+    """Print each plan's times, and how far its outputs are from the first plan's."""
+    row = "{:<8}{:>11}{:>11}{:>14}{:>16}  {}".format
+    print(row("Plan", "Median ms", "Load ms", "First run ms", "Max difference", "Ran on"))
+    for name, plan in result.plans.items():
+        report = plan.report
+        place = report.document.get("opencl_device", "the CPU")
+        print(
+            row(
+                name,
+                f"{report.median_ms:.3f}",
+                f"{report.load_ms['total']:.1f}",
+                f"{report.first_run_ms:.1f}",
+                _largest_difference(result, plan),
+                f"{place}, as a fallback" if report.fallback_reason else place,
+            )
+        )
+
+
+def _largest_difference(first: Result, second: Result) -> str:
+    differences = [0.0]
+    for a, b in zip(first.outputs.values(), second.outputs.values(), strict=True):
+        if a.shape != b.shape:
+            return "other shapes"
+        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        differences.append(np.abs(a[differs].astype(np.float64) - b[differs]).max(initial=0))
+    return f"{np.max(differences):.2g}"
 
 
 def print_top(output: np.ndarray, count: int) -> None:
@@ -43,9 +74,11 @@ def print_profile(kernels: Sequence[KernelTime]) -> None:
     from rich.table import Column, Table
 
     total_ms = sum(kernel.median_ms for kernel in kernels)
+    # Only a plan with OpenCL steps needs to say where each one ran.
+    devices = ["Device"] if any(kernel.device != "cpu" for kernel in kernels) else []
     table = Table(
         *(Column(name, justify="right", no_wrap=True) for name in ("ms", "Share", "GFLOP/s")),
-        *(Column(name, no_wrap=True) for name in ("Template", "Kernel")),
+        *(Column(name, no_wrap=True) for name in (*devices, "Template", "Kernel")),
         Column("Model nodes", overflow="fold"),
         box=None,
         pad_edge=False,
@@ -56,11 +89,14 @@ def print_profile(kernels: Sequence[KernelTime]) -> None:
             f"{kernel.median_ms:.4f}",
             f"{kernel.median_ms / total_ms:.1%}" if total_ms else "",
             f"{kernel.flops / kernel.median_ms / 1e6:.1f}" if has_rate else "",
+            *[kernel.device] * len(devices),
             kernel.template,
             kernel.name,
             ", ".join(kernel.sources),
         )
-    table.add_row(f"{total_ms:.4f}", "", "", "", f"total of {len(kernels)}", "")
+    table.add_row(
+        f"{total_ms:.4f}", "", "", *[""] * len(devices), "", f"total of {len(kernels)}", ""
+    )
     # Node names are the model's text, not markup, and a file or pipe gets one line per kernel.
     width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
     console = Console(width=width, markup=False, emoji=False, highlight=False)

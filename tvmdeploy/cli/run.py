@@ -19,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "package", metavar="PKG|MODEL", help="a package (the tar or its folder), or an .onnx file"
     )
     add_device_arguments(parser)
-    parser.add_argument("--device", choices=options.PROCESSORS, default="cpu", help="default: cpu")
+    parser.add_argument(
+        "--device",
+        choices=[*options.PROCESSORS, options.EVERY_PLAN],
+        help="the plan to run; all times each of them (default: the package's first)",
+    )
     parser.add_argument(
         "--timeout",
         type=float,
@@ -71,8 +75,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     timing.add_argument(
         "--end-to-end", action="store_true", help="time the copying of inputs and outputs too"
     )
+    timing.add_argument(
+        "--zero-copy", action="store_true", help="bind inputs and outputs instead of copying them"
+    )
     timing.add_argument("--profile", action="store_true", help="print the time of each kernel")
     timing.add_argument("--json", metavar="FILE", help="save the runner's report")
+
+    opencl = parser.add_argument_group("OpenCL")
+    cache = opencl.add_mutually_exclusive_group()
+    cache.add_argument(
+        "--pre-compiled",
+        default=True,
+        metavar="FILE",
+        help="keep the program cache in this file (default: on the device)",
+    )
+    cache.add_argument(
+        "--no-pre-compiled", dest="pre_compiled", action="store_false", help="keep no program cache"
+    )
+    opencl.add_argument("--opencl-library", metavar="PATH", help="its path on the device")
+    opencl.add_argument(
+        "--opencl-device", metavar="N|NAME", help="a position or a part of a name (default: a GPU)"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -88,7 +111,9 @@ def execute(arguments: argparse.Namespace) -> None:
         if path is not None:
             check_writable(path)
     asks_for_timing = arguments.repeat or arguments.number or arguments.end_to_end
-    if asks_for_timing and not (arguments.print_time or arguments.profile or arguments.json):
+    is_comparison = arguments.device == options.EVERY_PLAN
+    shows_times = arguments.print_time or arguments.profile or arguments.json or is_comparison
+    if asks_for_timing and not shows_times:
         _log.warning("nothing shows the times; add --print-time or --json")
     with shown_progress() as progress:
         result = run_package(
@@ -106,6 +131,10 @@ def execute(arguments: argparse.Namespace) -> None:
             number=arguments.number,
             end_to_end=arguments.end_to_end,
             profile=arguments.profile,
+            zero_copy=arguments.zero_copy,
+            pre_compiled=arguments.pre_compiled,
+            opencl_library=arguments.opencl_library,
+            opencl_device=arguments.opencl_device,
             output_keys=arguments.output_keys,
             timeout_s=arguments.timeout,
             lock_timeout_s=arguments.lock_timeout,
@@ -116,15 +145,23 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.outputs:
         write_npz(arguments.outputs, result.outputs)
     if arguments.json:
+        document = dict(result.report.document)
+        if is_comparison:
+            document["plans"] = {name: plan.report.document for name, plan in result.plans.items()}
         with atomic_write(arguments.json) as file:
-            file.write(json.dumps(result.report.document, indent=2).encode() + b"\n")
+            file.write(json.dumps(document, indent=2).encode() + b"\n")
 
-    if arguments.profile:
-        display.print_profile(result.report.kernels)
-    if arguments.print_time:
-        display.print_times(result.report.samples_ms)
+    for name, plan in (result.plans or {"": result}).items():
+        if is_comparison and (arguments.profile or arguments.print_time):
+            print(f"Plan {name}:")
+        if arguments.profile:
+            display.print_profile(plan.report.kernels)
+        if arguments.print_time:
+            display.print_times(plan.report.samples_ms)
+    if is_comparison:
+        display.print_plans(result)
     if arguments.print_top:
         display.print_top(next(iter(result.outputs.values())), arguments.print_top)
-    printed = arguments.profile or arguments.print_time or arguments.print_top
+    printed = arguments.profile or arguments.print_time or arguments.print_top or is_comparison
     if not (printed or arguments.outputs or arguments.json):
         display.print_outputs(result)

@@ -3,6 +3,7 @@
 Only the job that holds the device's lock touches the store, so what it removes is not in use.
 """
 
+import contextlib
 import logging
 import os
 import posixpath
@@ -18,6 +19,7 @@ from tvmdeploy.errors import DeviceError, UsageError
 from tvmdeploy.files import FileSpan, StrPath
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import Package
+from tvmdeploy.toolchain.cache import cache_folder
 
 _LIMIT_VARIABLE = "TVMDEPLOY_STORE_LIMIT_MB"
 _DEFAULT_LIMIT_MB = 2000
@@ -55,11 +57,16 @@ class _Stored:
 
 
 class Store:
-    """The store as one job sees it. On this machine files are used where they lie."""
+    """The store as one job sees it.
+
+    On this machine files are used where they lie, and the store holds only program caches.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._folder = posixpath.normpath(f"{job.folder}/../../store")
+        if job.is_local:
+            self._folder = str(cache_folder() / "programs")
         self._enter = f"cd {shlex.quote(self._folder)}"
         self._in_use: set[str] = set()
         self._files: dict[str, _Stored] = {}
@@ -83,6 +90,20 @@ class Store:
         self._install(files, package.verify)
         return self._job.folder
 
+    def reserve(self, name: str) -> str:
+        """The path of a file that the runner keeps here itself. `name` is 64 hex digits."""
+        self._in_use.add(name)
+        if self._job.is_local:
+            # The runner says so if it cannot write there, and runs all the same.
+            with contextlib.suppress(OSError):
+                Path(self._folder).mkdir(parents=True, exist_ok=True)
+            self._survey_if_local()
+            self._evict(self._size(self._files) - _limit_bytes())
+        path = f"{self._folder}/{name}"
+        if name in self._files:
+            self._job.require("mark a stored file", f"touch -c {shlex.quote(path)}; true")
+        return path
+
     def describe(self) -> str:
         if self._job.is_local:
             return "files are used where they lie"
@@ -91,6 +112,7 @@ class Store:
 
     def clean(self, idle_s: float) -> Cleaned:
         """Remove the files that no job has used for `idle_s`."""
+        self._survey_if_local()
         old = [name for name in self._oldest_first() if self._files[name].idle_s >= idle_s]
         freed = self._size(old)
         self._remove(old)
@@ -117,6 +139,11 @@ class Store:
         steps = [["touch", "-c", *paths]]
         steps += [["ln", "-sf", path, file.name] for path, file in zip(paths, files, strict=True)]
         self._job.require("link stored files", " && ".join(map(shlex.join, steps)))
+
+    def _survey_if_local(self) -> None:
+        """Left until it is needed, because most runs on this machine never look at the store."""
+        if self._job.is_local and os.access(self._folder, os.R_OK | os.W_OK | os.X_OK):
+            self._survey()
 
     def _survey(self) -> None:
         listing = self._job.require(
@@ -146,9 +173,11 @@ class Store:
                 f"{self._folder}, where {self._free_bytes / 1e6:.1f} MB are free and "
                 f"{self._reserve_bytes / 1e6:.1f} MB are left to the system. Free some space there."
             )
-        excess = max(shortage, self._size(self._files) + incoming - _limit_bytes())
+        self._evict(max(shortage, self._size(self._files) + incoming - _limit_bytes()))
+
+    def _evict(self, excess: int) -> None:
         chosen = []
-        for name in removable:
+        for name in self._oldest_first():
             if excess <= 0:
                 break
             chosen.append(name)

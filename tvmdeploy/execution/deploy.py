@@ -1,15 +1,19 @@
 """Getting a package, its runner and its inputs onto a device."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from tvmdeploy.devices import DeviceInfo, Job, Link, Store, retry_if_lost
 from tvmdeploy.execution.rtvm import Runner
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import Package, PackageTarget
 from tvmdeploy.progress import Progress, Step
 from tvmdeploy.toolchain.runner import runner_for
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,6 @@ class Deployment:
     inputs: str
 
 
-@contextlib.contextmanager
 def deploy(
     link: Link,
     info: DeviceInfo,
@@ -31,25 +34,48 @@ def deploy(
     *,
     lock_timeout_s: float,
     progress: Progress,
-) -> Iterator[Deployment]:
+) -> contextlib.AbstractContextManager[Deployment]:
     """Hold the device for the block. A connection that breaks before it is tried once more."""
-    # A first cross build takes minutes, during which others can have the device.
-    program = _build_runner(package.target, info, progress)
 
-    def attempt() -> tuple[Deployment, contextlib.ExitStack]:
+    def send_files(runner: Runner) -> Deployment:
+        model = runner.store.install_package(package)
+        return Deployment(runner.job, runner, model, runner.job.upload(inputs))
+
+    return _hold(link, info, package.target, send_files, lock_timeout_s, progress)
+
+
+def deploy_runner(
+    link: Link, info: DeviceInfo, target: PackageTarget
+) -> contextlib.AbstractContextManager[Runner]:
+    """Like `deploy`, with no package."""
+    return _hold(link, info, target, lambda runner: runner, DEFAULT_LOCK_TIMEOUT_S, lambda _: None)
+
+
+@contextlib.contextmanager
+def _hold(
+    link: Link,
+    info: DeviceInfo,
+    target: PackageTarget,
+    prepare: Callable[[Runner], _T],
+    lock_timeout_s: float,
+    progress: Progress,
+) -> Iterator[_T]:
+    # A first cross build takes minutes, during which others can have the device.
+    program = _build_runner(target, info, progress)
+
+    def attempt() -> tuple[_T, contextlib.ExitStack]:
         with contextlib.ExitStack() as stack:
             job = stack.enter_context(Job(link, lock_timeout_s=lock_timeout_s, progress=progress))
             store = Store(job)
-            runner = Runner(job, store.install_program(program), package.target, info)
+            runner = Runner(job, store, store.install_program(program), target, info)
             # It may still work, through emulation or 32-bit support. Ask before sending weights.
-            if package.target.arch != info.arch:
+            if target.arch != info.arch:
                 runner.check_executable()
-            deployment = Deployment(job, runner, store.install_package(package), job.upload(inputs))
-            return deployment, stack.pop_all()
+            return prepare(runner), stack.pop_all()
 
-    deployment, held = retry_if_lost(link, attempt)
+    prepared, held = retry_if_lost(link, attempt)
     with held:
-        yield deployment
+        yield prepared
 
 
 def _build_runner(target: PackageTarget, info: DeviceInfo, progress: Progress) -> Path:

@@ -1,6 +1,8 @@
 """What a run gives back."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,7 @@ SCHEMA = 1
 class KernelTime:
     name: str
     template: str
+    device: str
     sources: tuple[str, ...]
     flops: int
     median_ms: float
@@ -22,8 +25,14 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class Report:
-    """The runner's measurements. `document` is its JSON report, whole."""
+    """The runner's measurements. `document` is its JSON report, whole.
 
+    `device` is that of the plan that ran. `fallback_reason` says why the CPU stood in for OpenCL.
+    """
+
+    device: str
+    fallback_reason: str | None
+    notes: tuple[str, ...]
     threads: int
     load_ms: dict[str, float]
     first_run_ms: float
@@ -38,19 +47,38 @@ class Report:
 
 @dataclass(frozen=True)
 class Result:
-    """The outputs, in the model's order, and the measurements of the run on device `on`."""
+    """The outputs, in the model's order, and the measurements of the run on device `on`.
+
+    After `device="all"`, `plans` has each plan's own result, and the rest is the first plan's.
+    """
 
     outputs: dict[str, np.ndarray]
     report: Report
     on: str
+    plans: dict[str, "Result"] = field(default_factory=dict)
 
 
-def parse_report(text: bytes) -> Report:
+@contextlib.contextmanager
+def reading_runner_json(text: bytes | str) -> Iterator[dict[str, Any]]:
+    """Yield the parsed document. Whatever the block finds amiss in it becomes a DeviceError."""
     try:
         document = json.loads(text)
         if document["schema"] != SCHEMA:
             raise ValueError(f"schema {document['schema']} instead of {SCHEMA}")
+        yield document
+    except (LookupError, TypeError, ValueError) as error:
+        raise DeviceError(
+            f"cannot read the runner's report ({error!r}). "
+            "Reinstall tvmdeploy, so that its rtvm is of the same version."
+        ) from error
+
+
+def parse_report(text: bytes) -> Report:
+    with reading_runner_json(text) as document:
         return Report(
+            device=document["device"],
+            fallback_reason=document["fallback"]["reason"] if "fallback" in document else None,
+            notes=tuple(document["notes"]),
             threads=document["threads"],
             load_ms=document["load_ms"],
             first_run_ms=document["first_run_ms"],
@@ -62,17 +90,13 @@ def parse_report(text: bytes) -> Report:
             kernels=tuple(_parse_kernel(kernel) for kernel in document.get("kernels", [])),
             document=document,
         )
-    except (KeyError, TypeError, ValueError) as error:
-        raise DeviceError(
-            f"cannot read the runner's report ({error!r}). "
-            "Reinstall tvmdeploy, so that its rtvm is of the same version."
-        ) from error
 
 
 def _parse_kernel(kernel: dict[str, Any]) -> KernelTime:
     return KernelTime(
         name=kernel["name"],
         template=kernel["template"],
+        device=kernel["device"],
         sources=tuple(kernel["sources"]),
         flops=kernel["flops"],
         median_ms=kernel["median_ms"],

@@ -1,6 +1,7 @@
 """rtvm's command line, and the meaning of the ways in which it can end."""
 
 import logging
+import os
 import shlex
 import signal
 from collections.abc import Collection, Sequence
@@ -8,10 +9,11 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 from tvmdeploy import errors
-from tvmdeploy.devices import Completed, DeviceInfo, Job
+from tvmdeploy.devices import Completed, DeviceInfo, Job, Store
 from tvmdeploy.devices.info import check_cpu_choice, format_cpus
 from tvmdeploy.errors import DeviceError, InputError, UsageError
-from tvmdeploy.options import DEFAULT_REPEAT, PROCESSORS
+from tvmdeploy.files import StrPath
+from tvmdeploy.options import DEFAULT_REPEAT, EVERY_PLAN, PROCESSORS
 from tvmdeploy.package import PackageTarget
 
 _WARM_UP_RUNS = 3
@@ -37,7 +39,7 @@ _log = logging.getLogger(__name__)
 class RunnerOptions:
     """How to run and what to measure. Raises UsageError if a value is out of range."""
 
-    device: str
+    device: str | None
     threads: int | None
     cpus: str | None
     repeat: int | None
@@ -45,9 +47,16 @@ class RunnerOptions:
     end_to_end: bool
     profile: bool
     timeout_s: float
+    zero_copy: bool = False
+    pre_compiled: StrPath | bool = True
+    opencl_library: str | None = None
+    opencl_device: str | int | None = None
 
     def __post_init__(self) -> None:
-        check_choice("device", self.device, PROCESSORS)
+        if self.device is not None:
+            check_choice("device", self.device, [*PROCESSORS, EVERY_PLAN])
+        if not isinstance(self.pre_compiled, bool | str | os.PathLike) or self.pre_compiled == "":
+            raise UsageError(f"pre_compiled is {self.pre_compiled!r}. Give a path, True or False.")
         for name in ("threads", "repeat", "number"):
             count = getattr(self, name)
             if count is not None and not (isinstance(count, Integral) and int(count) >= 1):
@@ -59,14 +68,29 @@ class RunnerOptions:
                 f"timeout is {self.timeout_s!r}. Give seconds above 0, up to {_LONGEST_TIMEOUT_S}."
             )
 
+    def choose_plans(self, available: Sequence[str]) -> list[str]:
+        """The devices whose plans are to run. The runner refuses any that the package lacks."""
+        if self.device in PROCESSORS:
+            return [PROCESSORS[self.device]]
+        plans = list(dict.fromkeys(available)) or ["cpu"]
+        return plans if self.device == EVERY_PLAN else plans[:1]
+
     def flags(self, device: DeviceInfo) -> list[str]:
-        flags = [f"--device={PROCESSORS[self.device]}", "--quiet"]
+        """Those that are the same for every plan."""
+        flags = ["--quiet"]
+        if self.zero_copy:
+            flags.append("--zero-copy")
+        if self.opencl_library is not None:
+            flags.append(f"--opencl-library={self.opencl_library}")
+        if self.opencl_device is not None:
+            flags.append(f"--opencl-device={self.opencl_device}")
         cpus = device.choose_cpus(self.cpus) if self.cpus else ()
         if cpus:
             flags.append(f"--cpus={format_cpus(cpus)}")
         if threads := self.threads or min(len(cpus), _MOST_THREADS):
             flags.append(f"--threads={threads}")
-        if self.repeat or self.number or self.end_to_end or self.profile:
+        is_comparison = self.device == EVERY_PLAN
+        if self.repeat or self.number or self.end_to_end or self.profile or is_comparison:
             flags += [
                 "--profile",
                 f"--dry-run={_WARM_UP_RUNS}",
@@ -74,7 +98,7 @@ class RunnerOptions:
                 f"--number={self.number or 1}",
                 "--kernel-times" if self.profile else "--no-kernel-times",
             ]
-            if not self.end_to_end:
+            if not (self.end_to_end or self.zero_copy):
                 flags.append("--no-copies")
         return flags
 
@@ -89,12 +113,13 @@ class Runner:
     """The rtvm at `path` on a job's device, built for packages of `target`."""
 
     job: Job
+    store: Store
     path: str
     target: PackageTarget
     device: DeviceInfo
 
-    def run(self, flags: Sequence[str], timeout_s: float) -> None:
-        """Run it to its end, and raise the matching Error unless it succeeds."""
+    def run(self, flags: Sequence[str], timeout_s: float) -> str:
+        """Run it to its end and return what it printed, or raise the matching Error."""
         name = self.job.name
         _log.info("running on %s: %s", name, shlex.join([self.path, *flags]))
         try:
@@ -107,7 +132,8 @@ class Runner:
         if completed.status != 0:
             raise self._failure(completed)
         for line in completed.stderr.splitlines():
-            _log.warning("%s: %s", name, line)
+            _log.warning("%s: %s", name, line.removeprefix("Warning: "))
+        return completed.stdout
 
     def check_executable(self) -> None:
         """Only trying can tell: a device may execute more than its own architecture."""

@@ -1,6 +1,8 @@
 """One run of a package or model: check the inputs, deploy, execute, and fetch the results."""
 
+import dataclasses
 import functools
+import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -15,14 +17,24 @@ from tvmdeploy.errors import DeviceError, InputError, UsageError
 from tvmdeploy.execution.deploy import Deployment, deploy
 from tvmdeploy.execution.inputs import input_shapes_of, prepare_inputs
 from tvmdeploy.execution.npz import read_npz, write_npz
+from tvmdeploy.execution.program_cache import fetch_cache, place_cache
 from tvmdeploy.execution.report import Report, Result, parse_report
 from tvmdeploy.execution.rtvm import RunnerOptions, check_choice
 from tvmdeploy.files import StrPath
-from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TIMEOUT_S, FILL_MODES, OUTPUT_KEYS
+from tvmdeploy.options import (
+    DEFAULT_LOCK_TIMEOUT_S,
+    DEFAULT_TIMEOUT_S,
+    EVERY_PLAN,
+    FILL_MODES,
+    OUTPUT_KEYS,
+)
 from tvmdeploy.package import Package
 from tvmdeploy.progress import Progress, Step
 
 _MODEL_SUFFIXES = (".onnx",)
+_OPENCL_TARGET = "opencl, llvm"
+
+_log = logging.getLogger(__name__)
 
 
 def run_package(
@@ -33,7 +45,7 @@ def run_package(
     ssh_config: StrPath | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     target: str | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     cpus: str | None = None,
     fill_mode: str = "random",
@@ -41,6 +53,10 @@ def run_package(
     number: int | None = None,
     end_to_end: bool = False,
     profile: bool = False,
+    zero_copy: bool = False,
+    pre_compiled: StrPath | bool = True,
+    opencl_library: str | None = None,
+    opencl_device: str | int | None = None,
     output_keys: str = "name",
     timeout_s: float = DEFAULT_TIMEOUT_S,
     lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
@@ -56,8 +72,25 @@ def run_package(
     samples (10 by default), each the mean of `number` runs. `end_to_end` counts the copying of
     inputs and outputs too, and `profile` adds a separate pass that times each kernel. `cpus` is
     `big`, `little` or a list such as `0,4-7`.
+
+    `device` is `cpu`, `cl`, or `all` to time each plan; by default the package's first plan runs.
+    `pre_compiled` is a file on this machine for the OpenCL program cache. True keeps the cache on
+    the device, and False keeps none.
     """
-    options = RunnerOptions(device, threads, cpus, repeat, number, end_to_end, profile, timeout_s)
+    options = RunnerOptions(
+        device,
+        threads,
+        cpus,
+        repeat,
+        number,
+        end_to_end,
+        profile,
+        timeout_s,
+        zero_copy,
+        pre_compiled,
+        opencl_library,
+        opencl_device,
+    )
     check_choice("fill_mode", fill_mode, FILL_MODES)
     check_choice("output_keys", output_keys, OUTPUT_KEYS)
     progress = progress or (lambda step: None)
@@ -65,6 +98,8 @@ def run_package(
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as temporary:
         staging = Path(temporary)
         if _is_model(package):
+            if target is None and "opencl" in options.choose_plans(["cpu", "opencl"]):
+                target = _OPENCL_TARGET
             progress(Step(f"Compiling {os.fspath(package)} for {target or on}"))
             from tvmdeploy.compiler.driver import compile_model
 
@@ -94,15 +129,19 @@ def run_package(
             with deploy(
                 link, info, package, inputs_file, lock_timeout_s=lock_timeout_s, progress=progress
             ) as deployment:
-                outputs, report = _execute(deployment, flags, timeout_s, staging)
-    return Result(
-        outputs={
-            spec.name if output_keys == "name" else f"output_{position}": outputs[spec.name]
-            for position, spec in enumerate(package.outputs)
-        },
-        report=report,
-        on=link.name,
-    )
+                results = {}
+                for plan in options.choose_plans(package.plans):
+                    outputs, report = _run_plan(deployment, package, plan, options, flags, staging)
+                    results[plan] = Result(_keyed(outputs, package, output_keys), report, link.name)
+    first = next(iter(results.values()))
+    return dataclasses.replace(first, plans=results) if device == EVERY_PLAN else first
+
+
+def _keyed(outputs: Mapping[str, np.ndarray], package: Package, keys: str) -> dict[str, np.ndarray]:
+    return {
+        spec.name if keys == "name" else f"output_{position}": outputs[spec.name]
+        for position, spec in enumerate(package.outputs)
+    }
 
 
 @functools.cache
@@ -125,6 +164,26 @@ def _named_arrays(inputs: Mapping[str, ArrayLike] | StrPath | None) -> Mapping[s
         f"inputs is of type {type(inputs).__name__}. "
         "Pass a dict of arrays by input name, or the path of an npz file."
     )
+
+
+def _run_plan(
+    deployment: Deployment,
+    package: Package,
+    plan: str,
+    options: RunnerOptions,
+    flags: Sequence[str],
+    staging: Path,
+) -> tuple[dict[str, np.ndarray], Report]:
+    flags = [f"--device={plan}", *flags]
+    cache = place_cache(deployment.runner, package, options) if plan == "opencl" else None
+    if cache is not None:
+        flags.append(f"--pre-compiled={cache}")
+    outputs, report = _execute(deployment, flags, options.timeout_s, staging)
+    for note in report.notes:
+        _log.warning("%s: %s", deployment.job.name, note)
+    if report.program_cache in ("miss", "rebuilt"):
+        fetch_cache(deployment.job, options, staging)
+    return outputs, report
 
 
 def _execute(

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 FORMAT_VERSION = 1
 LIBRARY, GRAPH, PARAMS = "mod.so", "mod.json", "mod.params"
 MEMBER_NAMES = (LIBRARY, GRAPH, PARAMS)
+# A member only of the packages whose checksums list it.
+PROGRAMS = "mod.programs"
 
 DTYPES = frozenset(
     ["bool", "float16", "bfloat16", "float32", "float64"]
@@ -52,6 +54,7 @@ class Manifest:
     target: PackageTarget
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    plans: tuple[str, ...]
     checksums: dict[str, Checksum]
 
 
@@ -59,6 +62,7 @@ def parse_manifest(metadata: dict[str, Any]) -> Manifest:
     """Raises ValueError, naming the field, if `metadata` is malformed."""
     target = _field(metadata, "target", dict)
     checksums = _field(metadata, "checksums", dict)
+    listed = (LIBRARY, PARAMS, PROGRAMS) if PROGRAMS in checksums else (LIBRARY, PARAMS)
     return Manifest(
         target=PackageTarget(
             description=_field(target, "description", str),
@@ -68,7 +72,8 @@ def parse_manifest(metadata: dict[str, Any]) -> Manifest:
         ),
         inputs=tuple(_tensor(item) for item in _items(metadata, "inputs", dict)),
         outputs=tuple(_tensor(item) for item in _items(metadata, "outputs", dict)),
-        checksums={name: _checksum(_field(checksums, name, dict)) for name in (LIBRARY, PARAMS)},
+        plans=tuple(_field(plan, "device", str) for plan in _items(metadata, "plans", dict)),
+        checksums={name: _checksum(_field(checksums, name, dict)) for name in listed},
     )
 
 

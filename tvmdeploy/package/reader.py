@@ -11,6 +11,7 @@ from tvmdeploy.package.manifest import (
     FORMAT_VERSION,
     GRAPH,
     MEMBER_NAMES,
+    PROGRAMS,
     Manifest,
     parse_manifest,
 )
@@ -26,7 +27,8 @@ _TVMC_ONLY_MEMBERS = frozenset(["mod.tar", "lib.so", "lib.tar"])
 class Package:
     """A compiled model: a tar, or the folder unpacked from it. Raises InputError if unusable.
 
-    `inputs` and `outputs` are in the model's order, and `graph` is the parsed mod.json.
+    `inputs` and `outputs` are in the model's order, `plans` has the device of each plan (`cpu` or
+    `opencl`), and `graph` is the parsed mod.json.
     """
 
     def __init__(self, path: StrPath) -> None:
@@ -44,7 +46,12 @@ class Package:
         self.target = manifest.target
         self.inputs = manifest.inputs
         self.outputs = manifest.outputs
+        self.plans = manifest.plans
         self._checksums = manifest.checksums
+        if PROGRAMS not in self._checksums:
+            self.members.pop(PROGRAMS, None)
+        elif PROGRAMS not in self.members:
+            raise _damaged(self.path, f"it lacks {PROGRAMS}")
         for name, checksum in self._checksums.items():
             if (size := self.members[name].size) != checksum.size:
                 raise _damaged(self.path, f"{name} has {size} bytes instead of {checksum.size}")
@@ -90,7 +97,7 @@ def _from_tvmc(path: Path) -> InputError:
 
 def _find_members(path: Path) -> dict[str, FileSpan]:
     if path.is_dir():
-        files = (path / name for name in (*MEMBER_NAMES, *_TVMC_ONLY_MEMBERS))
+        files = (path / name for name in (*MEMBER_NAMES, PROGRAMS, *_TVMC_ONLY_MEMBERS))
         members = {file.name: FileSpan.whole(file) for file in files if file.is_file()}
     elif path.exists() and not path.is_file():
         raise _foreign(path, "it is neither a file nor a folder")
@@ -103,7 +110,7 @@ def _find_members(path: Path) -> dict[str, FileSpan]:
         raise _foreign(path, f"it holds none of {', '.join(missing)}")
     if missing:
         raise _damaged(path, f"it lacks {' and '.join(missing)}")
-    return {name: members[name] for name in MEMBER_NAMES}
+    return {name: members[name] for name in (*MEMBER_NAMES, PROGRAMS) if name in members}
 
 
 def _find_tar_members(path: Path) -> dict[str, FileSpan]:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tvmdeploy.files import StrPath, atomic_write
-from tvmdeploy.package.manifest import FORMAT_VERSION, GRAPH, LIBRARY, PARAMS
+from tvmdeploy.package.manifest import FORMAT_VERSION, GRAPH, LIBRARY, PARAMS, PROGRAMS
 from tvmdeploy.package.params import encode_params
 from tvmdeploy.package.reader import Package
 from tvmdeploy.version import __version__
@@ -21,11 +21,20 @@ _CHUNK_BYTES = 4 << 20
 
 
 def write_package(
-    path: StrPath, library: bytes, graph: Mapping[str, Any], weights: Mapping[str, np.ndarray]
+    path: StrPath,
+    library: bytes,
+    graph: Mapping[str, Any],
+    weights: Mapping[str, np.ndarray],
+    programs: bytes | None = None,
 ) -> Package:
-    """Write the tar. `graph` is mod.json less the format version, producer and checksums."""
+    """Write the tar. `graph` is mod.json less the format version, producer and checksums.
+
+    `programs` is an OpenCL program cache to embed.
+    """
     # mod.json precedes the weights that it checksums, so they are encoded twice, not kept.
     checksums = {LIBRARY: _checksum([library]), PARAMS: _checksum(encode_params(weights))}
+    if programs is not None:
+        checksums[PROGRAMS] = _checksum([programs])
     document = {key: value for key, value in graph.items() if key != "metadata"}
     document["metadata"] = {
         "format_version": FORMAT_VERSION,
@@ -39,6 +48,7 @@ def write_package(
             _member(LIBRARY, len(library), [library]),
             _member(GRAPH, len(text), [text]),
             _member(PARAMS, checksums[PARAMS]["bytes"], encode_params(weights)),
+            [] if programs is None else _member(PROGRAMS, len(programs), [programs]),
             [bytes(2 * tarfile.BLOCKSIZE)],
         )
         _write_in_whole_chunks(file, pieces)

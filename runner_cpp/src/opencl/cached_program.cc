@@ -80,9 +80,10 @@ void CachedProgram::Save() {
   if (!needs_saving_) return;
   needs_saving_ = false;
   try {
-    // The file comes first, because a driver may take long to produce the binary.
-    AtomicFile file(path_);
+    // A driver may take long to produce the binary. An open file would be left behind by a kill.
+    AtomicFile::CheckWritable(path_);
     const std::vector<uint8_t> binary = context_.ReadBinary(program_.get());
+    AtomicFile file(path_);
     file.Write(AsBytes(EncodeCache(key_, {binary.data(), binary.size()})));
     file.Commit();
   } catch (const Error& error) {

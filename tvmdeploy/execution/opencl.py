@@ -1,0 +1,95 @@
+"""What the compiler asks of a device's OpenCL. Nothing here imports TVM."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvmdeploy.devices import connect, retry_if_lost
+from tvmdeploy.devices.probe import probe
+from tvmdeploy.errors import DeviceError
+from tvmdeploy.execution.deploy import deploy_runner
+from tvmdeploy.execution.report import reading_runner_json
+from tvmdeploy.execution.rtvm import Runner
+from tvmdeploy.execution.run import run_package
+from tvmdeploy.files import StrPath
+from tvmdeploy.options import DEFAULT_TIMEOUT_S
+from tvmdeploy.package import Package, PackageTarget
+from tvmdeploy.package.manifest import PROGRAMS
+
+_PROBE_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class OpenClDevice:
+    """An entry of `rtvm --probe-opencl`. `type` is gpu, cpu or other."""
+
+    platform: int
+    index: int
+    name: str
+    vendor: str
+    type: str
+    driver_version: str
+    max_work_group_size: int
+    max_work_item_sizes: tuple[int, int, int]
+    local_memory_bytes: int
+    max_allocation_bytes: int
+    compute_units: int
+    native_float_width: int
+    extensions: tuple[str, ...]
+    has_int64: bool
+
+
+def probe_opencl(
+    on: str, package_target: PackageTarget, *, ssh_config: StrPath | None = None
+) -> OpenClDevice:
+    """The OpenCL device that packages of this target would run on. DeviceError if there is none."""
+    with _runner_on(on, package_target, ssh_config) as runner:
+        text = runner.run(["--probe-opencl"], _PROBE_TIMEOUT_S)
+    with reading_runner_json(text) as answer:
+        entry = answer["devices"][answer["selected"]]
+        values = {field.name: entry[field.name] for field in dataclasses.fields(OpenClDevice)}
+        for name in ("max_work_item_sizes", "extensions"):
+            values[name] = tuple(values[name])
+        return OpenClDevice(**values)
+
+
+def kernel_limits(
+    package: Package, on: str, *, ssh_config: StrPath | None = None
+) -> dict[str, int]:
+    """The largest work-group that the driver takes for each function. Nothing is run."""
+    with _runner_on(on, package.target, ssh_config) as runner:
+        model = runner.store.install_package(package)
+        answer_file = f"{runner.job.folder}/limits.json"
+        flags = [f"--model={model}", "--device=opencl", "--kernel-limits", f"--json={answer_file}"]
+        runner.run(flags, DEFAULT_TIMEOUT_S)
+        text = runner.job.require("read the kernels' limits", "cat limits.json")
+    with reading_runner_json(text) as answer:
+        return dict(answer["kernel_limits"])
+
+
+def build_programs(package: Package, on: str, *, ssh_config: StrPath | None = None) -> bytes:
+    """Run the OpenCL plan once, and return the program cache that it leaves."""
+    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+        cache = Path(folder) / PROGRAMS
+        result = run_package(
+            package, on=on, ssh_config=ssh_config, device="opencl", pre_compiled=cache
+        )
+        if cache.exists():
+            return cache.read_bytes()
+    report = result.report
+    if report.program_cache == "hit":
+        with package.members[PROGRAMS].open() as embedded:
+            return embedded.read()
+    reason = report.fallback_reason or " ".join(report.notes) or "The plan has no OpenCL kernels."
+    raise DeviceError(f"cannot precompile on {result.on}; leave out --precompile. {reason}")
+
+
+@contextlib.contextmanager
+def _runner_on(on: str, target: PackageTarget, ssh_config: StrPath | None) -> Iterator[Runner]:
+    with connect(on, ssh_config=ssh_config) as link:
+        info = retry_if_lost(link, lambda: probe(link))
+        with deploy_runner(link, info, target) as runner:
+            yield runner
