@@ -87,20 +87,22 @@ class Net:
         session = onnxruntime.InferenceSession(self.model(*outputs).SerializeToString(), options)
         return session.run(None, self.feeds)
 
-    def run(self, *outputs, target=None, threads=2):
+    def run(self, *outputs, threads=2, **options):
         """The compiled results. Afterwards `manifest` holds the package's mod.json."""
         with tempfile.TemporaryDirectory() as folder:
-            package = tvmdeploy.compile(
-                self.save(folder, *outputs), f"{folder}/n.tar", target=target
-            )
+            package = tvmdeploy.compile(self.save(folder, *outputs), f"{folder}/n.tar", **options)
             with tarfile.open(package.path) as archive:
                 self.manifest = json.load(archive.extractfile("mod.json"))
-            results = tvmdeploy.run(package, self.feeds, threads=threads).outputs
+            results = self.execute(package, threads)
         return [results[name] for name in outputs]
 
-    def check(self, *outputs, target=None, tolerance=2e-5):
+    def execute(self, package, threads):
+        device = self.manifest["metadata"]["plans"][0]["device"]
+        return tvmdeploy.run(package, self.feeds, device=device, threads=threads).outputs
+
+    def check(self, *outputs, tolerance=2e-5, **options):
         """Compare with ONNX Runtime, and return the templates that ran, in order."""
-        results = self.run(*outputs, target=target)
+        results = self.run(*outputs, **options)
         for got, wanted in zip(results, self.expected(*outputs), strict=True):
             assert_close(got, wanted, tolerance)
         return [kernel["template"] for kernel in self.kernels]

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tests.reference import Net
+from tvmdeploy.compiler.build import plan_calls
 from tvmdeploy.compiler.codegen import compile_module, lower_kernel
-from tvmdeploy.compiler.driver import plan_calls
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
 from tvmdeploy.frontend import load_model
 from tvmdeploy.kernels.machine import Machine
@@ -38,9 +38,9 @@ def assembly(model, options, template):
     target = parse_target(f"llvm {options}")
     resolved = tvm_target(target)
     machine = Machine.of(target.arch, required_features(target, resolved))
-    _, calls = plan_calls(load_model(model, {}), machine)
-    (kernel,) = (call.kernel for call in calls if call.label == template)
-    module, _ = lower_kernel(kernel, "kernel", resolved, machine)
+    _, calls = plan_calls(load_model(model, {}), {}, machine)
+    (call,) = (call for call in calls if call.label == template)
+    module, _ = lower_kernel(call, "kernel", resolved)
     return compile_module(module, resolved).inspect_source("asm")
 
 

@@ -1,7 +1,10 @@
 """Compile an ONNX model to a package."""
 
 import argparse
+import json
 import time
+from collections import Counter
+from typing import Any
 
 from tvmdeploy.cli.arguments import input_shapes
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
@@ -14,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--on",
-        default="local",
         metavar="WHERE",
         help="the device to compile for: local (the default), adb, adb:SERIAL or ssh://HOST",
     )
@@ -29,23 +31,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-f", "--output-format", choices=["so"], default="so", help="accepted for tvmc's scripts"
     )
     add_target_arguments(parser)
+    opencl = parser.add_argument_group('OpenCL (with --target "opencl, llvm")')
+    opencl.add_argument(
+        "--pin-cpu",
+        action="append",
+        default=[],
+        metavar="NODE",
+        help="keep an operator type or a node on the CPU; names may hold * (repeatable)",
+    )
+    opencl.add_argument(
+        "--cpu-fallback", action="store_true", help="add a CPU plan, for devices without OpenCL"
+    )
+    opencl.add_argument(
+        "--precompile", action="store_true", help="embed the binaries built by the --on device"
+    )
+    opencl.add_argument(
+        "--dump-offloads",
+        metavar="FILE",
+        help="write each node's device and why, as JSON; - prints it",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> None:
     start = time.perf_counter()
     from tvmdeploy.compiler.driver import compile_model
 
+    prints_report = arguments.dump_offloads == "-"
     package = compile_model(
         arguments.model,
         arguments.output,
         input_shapes=arguments.input_shapes,
         on=arguments.on,
         ssh_config=arguments.ssh_config,
+        pin_cpu=arguments.pin_cpu,
+        cpu_fallback=arguments.cpu_fallback,
+        precompile=arguments.precompile,
+        dump_offloads=None if prints_report else arguments.dump_offloads,
         **target_keywords(arguments),
     )
+    placement = package.graph["metadata"]["placement"]
+    if prints_report:
+        print(json.dumps(placement, indent=2))
+        return
     seconds = time.perf_counter() - start
     print(f"Compiled {package.path} ({package.size / 1e6:.2f} MB) in {seconds:.1f} s")
     print(f"  target  {package.target}")
     for label, tensors in (("input", package.inputs), ("output", package.outputs)):
         for tensor in tensors:
             print(f"  {label:<6}  {tensor}")
+    if "opencl" in package.graph["metadata"]:
+        _print_placement(placement)
+
+
+def _print_placement(placement: dict[str, Any]) -> None:
+    counts = {device: summary["nodes"] for device, summary in placement["devices"].items()}
+    print("  nodes   {opencl} on OpenCL, {cpu} on the CPU, {none} folded away".format(**counts))
+    on_cpu = [node for node in placement["nodes"] if node["device"] == "cpu"]
+    for reason in dict.fromkeys(node["reason"] for node in on_cpu):
+        operators = Counter(node["operator"] for node in on_cpu if node["reason"] == reason)
+        listed = ", ".join(f"{count} {operator}" for operator, count in operators.most_common())
+        print(f"  cpu     {listed}: {reason}")

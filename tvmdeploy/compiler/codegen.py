@@ -2,7 +2,6 @@
 
 import math
 import os
-import zlib
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,39 +16,39 @@ from tvmdeploy.compiler.steps import Call
 from tvmdeploy.kernels.builder import CACHE_LINE_BYTES, KernelBuilder
 from tvmdeploy.kernels.cpu.generic import schedule_generic
 from tvmdeploy.kernels.expressions import round_up
-from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import Kernel
 
 
 @dataclass(frozen=True)
 class Objects:
     paths: list[Path]
-    symbols: list[str]  # the kernel of each call
     workspace_bytes: int
 
 
-def generate_code(calls: Sequence[Call], target: Any, machine: Machine, folder: Path) -> Objects:
+def generate_code(calls: Sequence[Call], target: Any, folder: Path) -> Objects:
+    """Also gives each call its symbol."""
     names: dict[Hashable, str] = {}
-    symbols, jobs, workspace_bytes = [], [], 0
+    jobs, workspace_bytes = [], 0
     # LLVM runs without the interpreter lock, beside the writing of the next kernels.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         try:
             for call in calls:
-                key = call.kernel if isinstance(call.kernel, Kernel) else _Structure(call.kernel)
+                key = call.code_key
                 if key not in names:
-                    names[key] = name = f"{call.label}_{len(names)}_{_signature_crc(call):08x}"
-                    module, workspace = lower_kernel(call.kernel, name, target, machine)
+                    names[key] = name = call.symbol_for(len(names))
+                    module, workspace = lower_kernel(call, name, target)
                     workspace_bytes = max(workspace_bytes, workspace)
                     jobs.append(pool.submit(_write_object, module, target, folder / f"{name}.o"))
-                symbols.append(names[key])
-            return Objects([job.result() for job in jobs], symbols, workspace_bytes)
+                call.symbol = names[key]
+            return Objects([job.result() for job in jobs], workspace_bytes)
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def lower_kernel(kernel: Any, name: str, target: Any, machine: Machine) -> tuple[Any, int]:
+def lower_kernel(call: Call, name: str, target: Any) -> tuple[Any, int]:
     """A module that is ready for LLVM, and the bytes of workspace that it needs per thread."""
-    passes = tirx.transform
+    passes, kernel, machine = tirx.transform, call.kernel, call.machine
+    assert machine is not None
     if isinstance(kernel, Kernel):
         code = KernelBuilder(machine)
         kernel.write(code)
@@ -95,23 +94,3 @@ def _allocated_bytes(function: Any) -> int:
         size = math.prod(int(n) for n in buffer.shape) * max(buffer.dtype.bits // 8, 1)
         total += round_up(size, CACHE_LINE_BYTES)
     return total
-
-
-def _signature_crc(call: Call) -> int:
-    arguments = (region.argument for region in call.reads + call.writes)
-    return zlib.crc32(",".join(f"{dtype}:{count}" for dtype, count in arguments).encode())
-
-
-@dataclass(frozen=True, eq=False)
-class _Structure:
-    """A PrimFunc as a dictionary key, equal to any other with the same code."""
-
-    function: Any
-
-    def __hash__(self) -> int:
-        return int(tvm_ffi.structural_hash(self.function))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Structure) and bool(
-            tvm_ffi.structural_equal(self.function, other.function)
-        )

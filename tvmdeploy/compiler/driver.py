@@ -1,24 +1,18 @@
 """The whole way from a model file to a package."""
 
+import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from tvmdeploy.compiler.codegen import generate_code
-from tvmdeploy.compiler.fuse import fuse
-from tvmdeploy.compiler.llvm_target import find_tag, required_features, tvm_target
-from tvmdeploy.compiler.lower import lower
-from tvmdeploy.compiler.plan import Plan
-from tvmdeploy.compiler.rewrite import simplify
-from tvmdeploy.compiler.steps import Call, Program, Step
+from tvmdeploy.compiler.build import Build, Offload
+from tvmdeploy.compiler.llvm_target import find_tag
+from tvmdeploy.compiler.opencl_target import describe_gpu, find_device
 from tvmdeploy.errors import UsageError
-from tvmdeploy.files import StrPath, check_writable
+from tvmdeploy.files import StrPath, atomic_write, check_writable
 from tvmdeploy.frontend import load_model
-from tvmdeploy.graph.ir import Graph, Value
-from tvmdeploy.kernels.machine import Machine
-from tvmdeploy.package import Package, write_package
-from tvmdeploy.toolchain.link import CrossCompiler, find_cross_compiler, link_library
+from tvmdeploy.package import Package
+from tvmdeploy.toolchain.link import find_cross_compiler
 from tvmdeploy.toolchain.target import Target, host_target, parse_target, target_for_device
 from tvmdeploy.toolchain.target_syntax import TargetLike
 
@@ -30,75 +24,68 @@ def compile_model(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
-    on: str = "local",
+    on: str | None = None,
     ssh_config: StrPath | None = None,
     cross_compiler: StrPath | None = None,
     cross_compiler_options: str | Sequence[str] | None = None,
+    pin_cpu: Sequence[str] = (),
+    cpu_fallback: bool = False,
+    precompile: bool = False,
+    dump_offloads: StrPath | None = None,
 ) -> Package:
     """Compile an ONNX file to a package.
 
     `input_shapes` fixes the inputs whose dimensions the model leaves open. `target` is written as
-    for `--target`. If it names no triple, the device `on` is asked what it is.
+    for `--target`. If it names no triple, the device `on` is asked what it is; that is this
+    machine by default. The last four options are those of docs/opencl.md.
     """
     parsed = parse_target(
         target, target_host, default=lambda: _target_of(on, ssh_config), find_tag=find_tag
     )
     linker = find_cross_compiler(cross_compiler, cross_compiler_options)
-    check_writable(output)
-    if Path(output).resolve() == Path(model).resolve():
-        raise UsageError(f"the package would replace the model {model}. Choose another output.")
-    return compile_graph(load_model(Path(model), input_shapes or {}), Path(output), parsed, linker)
+    pins = [pin_cpu] if isinstance(pin_cpu, str) else list(pin_cpu)
+    if parsed.opencl is None and (pins or cpu_fallback or precompile):
+        raise UsageError(
+            '--pin-cpu, --cpu-fallback and --precompile need OpenCL. Add --target "opencl, llvm".'
+        )
+    for path in filter(None, (output, dump_offloads)):
+        check_writable(path)
+        if Path(path).resolve() == Path(model).resolve():
+            raise UsageError(f"writing {path} would replace the model. Choose another path.")
+    graph = load_model(Path(model), input_shapes or {})
+
+    offload, device, programs = None, None, None
+    on = on or ("local" if precompile else None)
+    if parsed.opencl is not None:
+        device = find_device(parsed, on, ssh_config, optional=cpu_fallback and not precompile)
+        offload = Offload(describe_gpu(parsed, device), pins, cpu_fallback)
+    build = Build(graph, parsed, linker, offload)
+    if on is not None and device is not None and build.uses_opencl:
+        programs = _try_on_device(build, on, ssh_config, precompile=precompile)
+    package = build.write(Path(output), programs)
+    if dump_offloads is not None:
+        with atomic_write(dump_offloads) as file:
+            file.write(json.dumps(build.placement, indent=2, ensure_ascii=False).encode() + b"\n")
+    return package
 
 
-def compile_graph(
-    graph: Graph, output: Path, target: Target, linker: CrossCompiler | None = None
-) -> Package:
-    if target.opencl is not None:
-        raise UsageError("this version cannot compile for OpenCL. Use an llvm target.")
-    resolved = tvm_target(target)
-    features = required_features(target, resolved)
-    machine = Machine.of(target.arch, features)
-    program, calls = plan_calls(graph, machine)
+def _try_on_device(
+    build: Build, on: str, ssh_config: StrPath | None, *, precompile: bool
+) -> bytes | None:
+    """Fit the work-groups to what the driver makes of each kernel; gives its binaries if asked."""
+    from tvmdeploy.execution.opencl import build_programs, kernel_limits
+
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
-        objects = generate_code(calls, resolved, machine, Path(folder))
-        library = link_library(objects.paths, target, Path(folder), linker)
-    plan = Plan(program, calls, objects.symbols)
-    metadata = {
-        "target": {
-            "description": str(target),
-            "triple": target.triple,
-            "arch": target.arch,
-            "cpu_features": sorted(features),
-        },
-        "inputs": _signature(graph.inputs),
-        "outputs": _signature(graph.outputs),
-        "plans": [
-            {"device": "cpu", "workspace_bytes": objects.workspace_bytes, "kernels": plan.kernels}
-        ],
-    }
-    return write_package(output, library, plan.graph() | {"metadata": metadata}, plan.weights)
+        while True:  # each round shrinks a work-group, so this ends
+            draft = build.write(Path(folder, "draft.tar"))
+            if not build.fit_work_groups(kernel_limits(draft, on, ssh_config=ssh_config)):
+                return build_programs(draft, on, ssh_config=ssh_config) if precompile else None
 
 
-def plan_calls(graph: Graph, machine: Machine) -> tuple[Program, list[Call]]:
-    """Everything up to code generation: which kernels run, in order, and on what."""
-    simplify(graph)
-    program = lower(graph, machine)
-    fuse(program)
-    calls = [step.settle(machine) if isinstance(step, Step) else step for step in program.steps]
-    return program, calls
-
-
-def _target_of(on: str, ssh_config: StrPath | None) -> Target:
-    if on == "local":
+def _target_of(on: str | None, ssh_config: StrPath | None) -> Target:
+    if on is None or on == "local":
         return host_target()
     from tvmdeploy.devices import probe_device
 
     device = probe_device(on, ssh_config=ssh_config)
     return target_for_device(device.system, device.arch, device.libc, device.cpu_features)
-
-
-def _signature(values: Mapping[str, Value]) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "dtype": value.dtype, "shape": list(value.shape)}
-        for name, value in values.items()
-    ]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvmdeploy.compiler.steps import Call, Step
+from tvmdeploy.compiler.steps import ImportedStep, Step
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph.ir import Shape
 from tvmdeploy.kernels.cpu.border import Border
@@ -21,9 +21,10 @@ Tensor = View | np.ndarray
 
 class Emitter:
     def __init__(self, machine: Machine) -> None:
+        # These two are given to every step added from now on.
         self.machine = machine
-        self.steps: list[Step | Call] = []
-        self.sources: tuple[str, ...] = ()  # given to every step added from now on
+        self.sources: tuple[str, ...] = ()
+        self.steps: list[Step | ImportedStep] = []
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def view(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
@@ -47,7 +48,7 @@ class Emitter:
         epilogue = Epilogue((Instruction("result", output.dtype),), (), output.operand(order))
         regions = [view.region for view in inputs]
         self.steps.append(
-            Step(template, regions, weight, epilogue, [], output.region, self.sources)
+            Step(template, regions, weight, epilogue, [], output.region, self.sources, self.machine)
         )
         return output
 
@@ -119,7 +120,9 @@ class Emitter:
             return output
         border = Border(output.block.shape, tuple(widths[axis] for axis in order))
         epilogue = Epilogue((_literal(np.array(fill, view.dtype)),), (), output.operand(order))
-        self.steps.append(Step(border, [], None, epilogue, [], output.region, self.sources))
+        self.steps.append(
+            Step(border, [], None, epilogue, [], output.region, self.sources, self.machine)
+        )
         return output
 
     def _elementwise(
@@ -153,7 +156,9 @@ class Emitter:
             regions.append(data.region)
         instructions += [last] if last else []
         epilogue = Epilogue(tuple(instructions), tuple(operands), output.operand(order))
-        step = Step(Elementwise(), [], None, epilogue, regions, output.region, self.sources)
+        step = Step(
+            Elementwise(), [], None, epilogue, regions, output.region, self.sources, self.machine
+        )
         self.steps.append(step)
 
 

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tvmdeploy.compiler.steps import Call, Program, Step
+from tvmdeploy.compiler.steps import ImportedStep, Program, Step
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.graph.ir import merge_sources
 from tvmdeploy.kernels.access import Access
@@ -20,7 +20,7 @@ _MAX_INSTRUCTIONS = 64
 
 
 def fuse(program: Program) -> None:
-    steps: list[Step | Call | None] = list(program.steps)
+    steps: list[Step | ImportedStep | None] = list(program.steps)
     writers = Counter(region.block for step in program.steps for region in step.writes)
     readers: dict[Block, set[int]] = defaultdict(set)
     for position, step in enumerate(program.steps):
@@ -46,7 +46,7 @@ def fuse(program: Program) -> None:
 
 
 def _merge(producer: Step, consumer: Step) -> Step | None:
-    if not isinstance(consumer.template, Elementwise):
+    if not isinstance(consumer.template, Elementwise) or consumer.machine != producer.machine:
         return None
     block = producer.output.block
     uses = [i for i, region in enumerate(consumer.operands) if region.block is block]

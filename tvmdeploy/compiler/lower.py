@@ -1,6 +1,7 @@
 """Turns a graph into steps over strided views. This is where memory layouts are chosen."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tvmdeploy.compiler.lower_reductions import (
     lower_top_k,
 )
 from tvmdeploy.compiler.lower_windows import lower_conv, lower_pool
-from tvmdeploy.compiler.steps import Call, Program
+from tvmdeploy.compiler.steps import ImportedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.errors import InputError
 from tvmdeploy.graph.ir import Graph, Node, Shape, Value
@@ -22,8 +23,9 @@ from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.machine import Machine
 
 
-def lower(graph: Graph, machine: Machine) -> Program:
-    emitter = Emitter(machine)
+def lower(graph: Graph, machines: Mapping[Node, Machine], cpu: Machine) -> Program:
+    """Nodes that are not in `machines` run on the CPU."""
+    emitter = Emitter(cpu)
     inputs = {name: Block(value.dtype, value.shape) for name, value in graph.inputs.items()}
     views = {graph.inputs[name]: View.of(block) for name, block in inputs.items()}
 
@@ -31,7 +33,7 @@ def lower(graph: Graph, machine: Machine) -> Program:
         return views[value] if value.data is None else value.data
 
     for node in graph.nodes:
-        emitter.sources = node.sources
+        emitter.sources, emitter.machine = node.sources, machines.get(node, cpu)
         operands = [tensor(value) for value in node.inputs]
         try:
             if node.op == "imported":
@@ -48,6 +50,7 @@ def lower(graph: Graph, machine: Machine) -> Program:
     taken = set(inputs.values())
     for name, value in graph.outputs.items():
         emitter.sources = value.producer.sources if value.producer else (name,)
+        emitter.machine = machines.get(value.producer, cpu) if value.producer else cpu
         result = tensor(value)
         if not value.size:
             block = Block(value.dtype, value.shape)
@@ -135,5 +138,7 @@ def _lower_imported(emitter: Emitter, node: Node, operands: list[Tensor]) -> lis
             reads.append(emitter.row_major(operand).region)
     results = [View.new(value.dtype, value.shape) for value in node.outputs]
     writes = [result.block.whole for result in results]
-    emitter.steps.append(Call(node.attrs["function"], reads, writes, node.sources))
+    emitter.steps.append(
+        ImportedStep(node.attrs["function"], emitter.machine, reads, writes, node.sources)
+    )
     return results

@@ -95,7 +95,8 @@ def _depthwise(emitter: Emitter, x: View, weight: Tensor, window: Window, output
 def _suits_winograd(emitter: Emitter, weight: np.ndarray, window: Window, batch: int) -> bool:
     filters, channels = weight.shape[:2]
     if (
-        weight.dtype != np.float32
+        emitter.machine.device != "cpu"
+        or weight.dtype != np.float32
         or [(axis.taps, axis.stride, axis.dilation) for axis in window] != [(3, 1, 1)] * 2
         or min(filters, channels) < _MIN_WINOGRAD_CHANNELS
     ):

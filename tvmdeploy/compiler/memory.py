@@ -1,4 +1,4 @@
-"""Gives every intermediate tensor a fixed place in one arena."""
+"""Gives every intermediate tensor a fixed place in its device's arena."""
 
 import bisect
 from collections.abc import Collection, Sequence
@@ -10,8 +10,10 @@ from tvmdeploy.kernels.expressions import round_up
 _ALIGNMENT = 64
 
 
-def plan_memory(calls: Sequence[Call], external: Collection[Block]) -> dict[Block, int]:
-    """The byte offset of each block that is neither a weight nor in `external`."""
+def plan_memory(
+    calls: Sequence[Call], external: Collection[Block], device: str
+) -> dict[Block, int]:
+    """The byte offset of each block on `device` that is neither a weight nor in `external`."""
     last_use = {r.block: at for at, call in enumerate(calls) for r in call.reads + call.writes}
     offsets: dict[Block, int] = {}
     live: dict[Block, tuple[int, int]] = {}
@@ -19,7 +21,7 @@ def plan_memory(calls: Sequence[Call], external: Collection[Block]) -> dict[Bloc
     for at, call in enumerate(calls):
         for position, region in enumerate(call.writes):
             block = region.block
-            if block in offsets or block in external:
+            if block in offsets or block in external or block.device != device:
                 continue
             # Writing over an input that is already in cache saves fetching the output's lines.
             dying = [b for b in call.overwritable if b in live and last_use[b] == at]

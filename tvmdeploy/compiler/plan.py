@@ -1,72 +1,77 @@
 """Writes the calls and their memory plan in the form of mod.json (docs/formats.md)."""
 
-import zlib
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tvmdeploy.compiler.memory import plan_memory
 from tvmdeploy.compiler.steps import Call, Program
 from tvmdeploy.compiler.views import Block, Region
+from tvmdeploy.compiler.weights import Weights
 from tvmdeploy.graph.ir import Shape
 
-_CPU = 1
-_ARENA = 0
+_DLPACK_DEVICES = {"cpu": 1, "opencl": 4}
 
 _Reference = list[int]  # node, output, version
 
 
+class _Tensor(NamedTuple):
+    block: Block
+    shape: Shape
+    storage: int
+    offset: int
+
+
 class Plan:
-    def __init__(self, program: Program, calls: Sequence[Call], symbols: Sequence[str]) -> None:
-        self.weights: dict[str, np.ndarray] = {}
+    def __init__(self, program: Program, calls: Sequence[Call], weights: Weights) -> None:
         self.kernels: list[dict[str, Any]] = []
+        self._weights = weights
         self._nodes: list[dict[str, Any]] = []
         self._first_tensors = [0]
-        self._tensors: list[tuple[str, Shape, int, int]] = []
+        self._tensors: list[_Tensor] = []
         self._written: dict[Block, list[tuple[Region, _Reference]]] = defaultdict(list)
-        self._equal_weights: dict[tuple[str, Shape, int], list[Block]] = defaultdict(list)
+        self._weight_blocks: dict[tuple[str, str], Block] = {}
 
         external = [*program.inputs.values(), *(block for block, _ in program.outputs.values())]
-        self._places = {b: (_ARENA, at) for b, at in plan_memory(calls, set(external)).items()}
-        self._places |= {block: (_ARENA + 1 + i, 0) for i, block in enumerate(external)}
-        self._storages = 1 + len(external)
-        self._weight_prefix = "p"
-        while any(name.startswith(self._weight_prefix) for name in program.inputs):
-            self._weight_prefix = "_" + self._weight_prefix
+        self._storage_ids = itertools.count()
+        self._places = {block: (next(self._storage_ids), 0) for block in external}
+        for device in _DLPACK_DEVICES:
+            if offsets := plan_memory(calls, set(external), device):
+                arena = next(self._storage_ids)
+                self._places |= {block: (arena, offset) for block, offset in offsets.items()}
 
         for name, block in program.inputs.items():
             self._add_node(name, None, [], [block.whole])
-        for call, symbol in zip(calls, symbols, strict=True):
+        for position, call in enumerate(calls):
             inputs = [self._read(region) for region in call.reads]
-            node = len(self._nodes)
-            self._add_node(f"{call.label}_{len(self.kernels)}", symbol, inputs, call.writes)
-            self.kernels.append(
-                {
-                    "node": node,
-                    "template": call.label,
-                    "sources": list(call.sources),
-                    "flops": call.flops,
-                }
-            )
+            node = self._add_node(f"{call.label}_{position}", call.symbol, inputs, call.writes)[0]
+            entry = {
+                "node": node,
+                "template": call.label,
+                "sources": call.sources,
+                "flops": call.flops,
+            }
+            self.kernels.append(entry | {"launches": call.launches} if call.launches else entry)
         self._heads = [self._read(block.whole, shape) for block, shape in program.outputs.values()]
 
     def graph(self) -> dict[str, Any]:
-        dtypes, shapes, storages, offsets = (
-            list(column) for column in zip(*self._tensors, strict=True)
-        )
         return {
             "nodes": self._nodes,
             "arg_nodes": [i for i, node in enumerate(self._nodes) if node["op"] == "null"],
             "heads": self._heads,
             "node_row_ptr": self._first_tensors,
             "attrs": {
-                "dltype": ["list_str", dtypes],
-                "shape": ["list_shape", [list(shape) for shape in shapes]],
-                "storage_id": ["list_int", storages],
-                "storage_offset": ["list_int", offsets],
-                "device_index": ["list_int", [_CPU] * len(dtypes)],
+                "dltype": ["list_str", [tensor.block.dtype for tensor in self._tensors]],
+                "shape": ["list_shape", [tensor.shape for tensor in self._tensors]],
+                "storage_id": ["list_int", [tensor.storage for tensor in self._tensors]],
+                "storage_offset": ["list_int", [tensor.offset for tensor in self._tensors]],
+                "device_index": [
+                    "list_int",
+                    [_DLPACK_DEVICES[t.block.device] for t in self._tensors],
+                ],
             },
         }
 
@@ -90,7 +95,7 @@ class Plan:
             storage, offset = self._places[block]
             own = block.shape if region == block.whole else (region.count,)
             place = offset + region.start * block.item_bytes
-            self._tensors.append((block.dtype, own if shape is None else shape, storage, place))
+            self._tensors.append(_Tensor(block, own if shape is None else shape, storage, place))
             if function != "__nop":
                 self._written[block].append((region, [len(self._nodes), position, 0]))
         self._nodes.append(node)
@@ -110,17 +115,10 @@ class Plan:
         return self._add_node(f"view_{len(self._nodes)}", "__nop", sources, [region], shape)
 
     def _weight(self, block: Block, data: np.ndarray) -> Block:
-        """The stored block with this content. Weights are stored in the order of first use."""
-        content = data.reshape(-1).view(np.uint8)
-        candidates = self._equal_weights[block.dtype, block.shape, zlib.crc32(content.data)]
-        for stored in candidates:
-            assert stored.data is not None
-            if np.array_equal(stored.data.reshape(-1).view(np.uint8), content):
-                return stored
-        candidates.append(block)
-        name = f"{self._weight_prefix}{len(self.weights)}"
-        self.weights[name] = data
-        self._places[block] = (self._storages, 0)
-        self._storages += 1
-        self._add_node(name, None, [], [block.whole])
-        return block
+        """The one block with this content on the device."""
+        name = self._weights.name_of(data)
+        stored = self._weight_blocks.setdefault((name, block.device), block)
+        if stored not in self._places:
+            self._places[block] = (next(self._storage_ids), 0)
+            self._add_node(name, None, [], [block.whole])
+        return stored

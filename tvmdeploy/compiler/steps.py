@@ -1,21 +1,28 @@
 """The steps of a plan, before and after their kernels are settled."""
 
+import math
+import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.kernels.epilogue import Epilogue
 from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.opencl import on_opencl
+from tvmdeploy.kernels.opencl.generic import schedule_for_opencl
 from tvmdeploy.kernels.template import Kernel, Template
 
 
 @dataclass(eq=False)
 class Call:
-    """One call of a finished kernel, which is a `Kernel` or a PrimFunc from TVM's importer."""
+    """A call of a finished kernel: a `Kernel`, a PrimFunc from TVM's importer, or None to copy."""
 
     kernel: Any
+    machine: Machine | None
     reads: list[Region]
     writes: list[Region]
     sources: tuple[str, ...]
@@ -23,6 +30,67 @@ class Call:
     flops: int = 0
     # Blocks that the first output may overwrite: each element is read once, just before.
     overwritable: list[Block] = field(default_factory=list)
+    # Code generation fills these in.
+    symbol: str = ""
+    launches: list[dict[str, Any]] = field(default_factory=list)
+
+    @staticmethod
+    def copy(source: Block, target: Block, sources: tuple[str, ...]) -> "Call":
+        return Call(None, None, [source.whole], [target.whole], sources, "copy", symbol="__copy")
+
+    @property
+    def device(self) -> str:
+        return self.machine.device if self.machine else self.writes[0].block.device
+
+    @property
+    def code_key(self) -> Hashable:
+        """Equal for calls that can share their code."""
+        return self.machine, self.kernel if isinstance(self.kernel, Kernel) else _Structure(
+            self.kernel
+        )
+
+    def symbol_for(self, number: int) -> str:
+        """A name that ends in the checksum of the arguments, which the runner verifies."""
+        arguments = (region.argument for region in self.reads + self.writes)
+        signature = ",".join(f"{dtype}:{count}" for dtype, count in arguments)
+        return f"{self.label}_{number}_{zlib.crc32(signature.encode()):08x}"
+
+
+@dataclass(frozen=True, eq=False)
+class _Structure:
+    """A PrimFunc as a dictionary key, equal to any other with the same code."""
+
+    function: Any
+
+    def __hash__(self) -> int:
+        return int(tvm_ffi.structural_hash(self.function))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Structure) and bool(
+            tvm_ffi.structural_equal(self.function, other.function)
+        )
+
+
+@dataclass(eq=False)
+class ImportedStep:
+    """A use of a function from TVM's importer."""
+
+    function: Any
+    machine: Machine
+    reads: list[Region]
+    writes: list[Region]
+    sources: tuple[str, ...]
+
+    def settle(self) -> Call:
+        function, scratch = self.function, []
+        if self.machine.device == "opencl":
+            function = schedule_for_opencl(function)
+            scratch = scratch_for(list(function.params)[len(self.reads) + len(self.writes) :])
+        return Call(function, self.machine, self.reads, self.writes + scratch, self.sources)
+
+
+def scratch_for(buffers: list[Any]) -> list[Region]:
+    return [Block(str(b.dtype), (math.prod(map(int, b.shape)),)).whole for b in buffers]
 
 
 @dataclass(eq=False)
@@ -36,6 +104,7 @@ class Step:
     operands: list[Region]
     output: Region
     sources: tuple[str, ...]
+    machine: Machine
 
     @property
     def reads(self) -> list[Region]:
@@ -45,21 +114,24 @@ class Step:
     def writes(self) -> list[Region]:
         return [self.output]
 
-    def settle(self, machine: Machine) -> Call:
-        config = self.template.default_config(machine)
+    def settle(self) -> Call:
+        on_cpu = self.machine.device == "cpu"
+        template = self.template if on_cpu else on_opencl(self.template)
+        config = template.default_config(self.machine)
         inputs = list(self.inputs)
         if self.weight is not None:
-            inputs.append(Block.holding(self.template.pack(config, self.weight)).whole)
-        kernel = Kernel(self.template, config, tuple(r.argument for r in inputs), self.epilogue)
-        scratch = [Block(dtype, (count,)).whole for dtype, count in self.template.scratch(config)]
+            inputs.append(Block.holding(template.pack(config, self.weight)).whole)
+        kernel = Kernel(template, config, tuple(r.argument for r in inputs), self.epilogue)
+        scratch = [Block(dtype, (count,)).whole for dtype, count in template.scratch(config)]
         return Call(
             kernel,
+            self.machine,
             inputs + self.operands,
             [self.output, *scratch],
             self.sources,
-            self.template.name,
-            self.template.flops,
-            self._overwritable(),
+            template.name,
+            template.flops,
+            self._overwritable() if on_cpu else [],
         )
 
     def _overwritable(self) -> list[Block]:
@@ -84,4 +156,4 @@ class Program:
 
     inputs: dict[str, Block]
     outputs: dict[str, tuple[Block, tuple[int, ...]]]
-    steps: list[Step | Call]
+    steps: list[Step | ImportedStep]

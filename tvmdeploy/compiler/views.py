@@ -22,6 +22,7 @@ class Block:
     dtype: str
     shape: Shape
     data: np.ndarray | None = field(default=None, repr=False)
+    device: str = "cpu"
 
     @staticmethod
     def holding(data: np.ndarray) -> "Block":

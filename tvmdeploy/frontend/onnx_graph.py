@@ -59,13 +59,14 @@ def load_model(path: Path, input_shapes: Mapping[str, Sequence[int]]) -> Graph:
                 importer.blockers[f"output: {error}"].append(info.name)
     if importer.blockers:
         raise InputError(_describe_blockers(path, importer.blockers))
-    return Graph(inputs, outputs, importer.builder.nodes)
+    return Graph(inputs, outputs, importer.builder.nodes, importer.operators)
 
 
 class _Importer:
     def __init__(self, model: onnx.ModelProto, path: Path) -> None:
         self.builder = GraphBuilder()
         self.blockers: dict[str, list[str]] = defaultdict(list)
+        self.operators: dict[str, str] = {}
         self._path = path
         self._folder = Folder()
         versions = [o.version for o in model.opset_import if o.domain in _STANDARD_DOMAINS]
@@ -82,6 +83,7 @@ class _Importer:
             scope[tensor.name] = Value.constant(read_tensor(tensor, self._path))
         for proto in needed_nodes(graph, scope, self._path):
             name = proto.name or next(filter(None, proto.output))
+            self.operators[name] = proto.op_type
             results: Sequence[Value | None] = [None] * len(proto.output)
             try:
                 if all(scope[each] is not None for each in proto.input if each):

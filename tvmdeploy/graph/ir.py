@@ -72,6 +72,7 @@ class Graph:
     inputs: dict[str, Value]
     outputs: dict[str, Value]
     nodes: list[Node]  # producers come first
+    operators: dict[str, str]  # the type of each of the model's own nodes, by name
 
     def readers(self) -> dict[Value, list[Node | None]]:
         """Each use of each value. None stands for a use as a model output."""

@@ -1,0 +1,130 @@
+"""A graph compiled for a target: its plans and their code, ready to be written as a package."""
+
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tvmdeploy.compiler.codegen import generate_code
+from tvmdeploy.compiler.fuse import fuse
+from tvmdeploy.compiler.llvm_target import required_features, tvm_target
+from tvmdeploy.compiler.lower import lower
+from tvmdeploy.compiler.opencl_program import write_program
+from tvmdeploy.compiler.placement import all_on_cpu, place
+from tvmdeploy.compiler.plan import Plan
+from tvmdeploy.compiler.rewrite import simplify
+from tvmdeploy.compiler.steps import Call, Program
+from tvmdeploy.compiler.transfers import add_transfers
+from tvmdeploy.compiler.weights import Weights
+from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.opencl.device import Gpu
+from tvmdeploy.package import Package, PackageTarget, write_package
+from tvmdeploy.toolchain.link import CrossCompiler, link_library
+from tvmdeploy.toolchain.target import Target
+
+
+@dataclass(frozen=True)
+class Offload:
+    gpu: Gpu
+    pins: Sequence[str] = ()  # names of nodes and operators that stay on the CPU
+    cpu_fallback: bool = False
+
+
+def package_target(target: Target) -> PackageTarget:
+    features = required_features(target, tvm_target(target))
+    return PackageTarget(str(target), target.triple, target.arch, tuple(sorted(features)))
+
+
+def plan_calls(
+    graph: Graph, machines: Mapping[Node, Machine], cpu: Machine
+) -> tuple[Program, list[Call]]:
+    """Which kernels run, in order, and on what. Nodes that are not in `machines` use the CPU."""
+    program = lower(graph, machines, cpu)
+    fuse(program)
+    calls = [step.settle() for step in program.steps]
+    return program, add_transfers(calls, program.inputs.values())
+
+
+class Build:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        linker: CrossCompiler | None = None,
+        offload: Offload | None = None,
+    ) -> None:
+        self._graph = graph
+        self._target = package_target(target)
+        cpu = Machine.of(target.arch, frozenset(self._target.cpu_features))
+        simplify(graph)
+        placement = place(graph, offload.gpu, offload.pins) if offload else all_on_cpu(graph)
+        self.placement = placement.report(graph)
+
+        self.plans: dict[str, tuple[Program, list[Call]]] = {}
+        if offload:
+            offloaded = {node: offload.gpu for node in graph.nodes if node not in placement.reasons}
+            self.plans["opencl"] = plan_calls(graph, offloaded, cpu)
+        if not offload or offload.cpu_fallback:
+            self.plans["cpu"] = plan_calls(graph, {}, cpu)
+
+        with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+            objects = generate_code(self._calls_on("cpu"), tvm_target(target), Path(folder))
+            self._library = link_library(objects.paths, target, Path(folder), linker)
+        self._workspace_bytes = objects.workspace_bytes
+        self.program = write_program(self._calls_on("opencl"))
+
+    @property
+    def uses_opencl(self) -> bool:
+        return bool(self._calls_on("opencl"))
+
+    def _calls_on(self, device: str) -> list[Call]:
+        calls = (call for _, calls in self.plans.values() for call in calls)
+        return [call for call in calls if call.kernel is not None and call.device == device]
+
+    def fit_work_groups(self, limits: Mapping[str, int]) -> bool:
+        """Shrink the work-groups that exceed their function's limit; False if none does."""
+        changed = False
+        for call in self._calls_on("opencl"):
+            for launch in call.launches:
+                limit = limits[launch["function"]]
+                if math.prod(launch["local"]) > limit > 0 and isinstance(call.machine, Gpu):
+                    call.machine, changed = call.machine.limited_to(limit), True
+        if changed:
+            self.program = write_program(self._calls_on("opencl"))
+        return changed
+
+    def write(self, path: Path, programs: bytes | None = None) -> Package:
+        """`programs` is a device's program cache, to be embedded."""
+        weights = Weights(self._graph.inputs)
+        plans = {device: Plan(*plan, weights) for device, plan in self.plans.items()}
+        first, *others = (
+            {
+                "device": device,
+                "workspace_bytes": self._workspace_bytes,
+                "kernels": plan.kernels,
+                "graph": plan.graph(),
+            }
+            for device, plan in plans.items()
+        )
+        top_level: Any = first.pop("graph")
+        metadata: dict[str, Any] = {
+            "target": asdict(self._target),
+            "inputs": _signature(self._graph.inputs),
+            "outputs": _signature(self._graph.outputs),
+            "plans": [first, *others],
+            "placement": self.placement,
+        }
+        if "opencl" in plans:
+            metadata["opencl"] = self.program
+        document = top_level | {"metadata": metadata}
+        return write_package(path, self._library, document, weights.arrays, programs)
+
+
+def _signature(values: Mapping[str, Value]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "dtype": value.dtype, "shape": list(value.shape)}
+        for name, value in values.items()
+    ]

@@ -1,0 +1,35 @@
+"""Puts each block on a device, and adds the copies between the devices."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tvmdeploy.compiler.steps import Call
+from tvmdeploy.compiler.views import Block
+
+
+def add_transfers(calls: Sequence[Call], inputs: Iterable[Block]) -> list[Call]:
+    """A block lives where it is written. A weight or an input lives where it is read."""
+    reading: dict[Block, set[str]] = defaultdict(set)
+    for call in calls:
+        for region in call.reads:
+            reading[region.block].add(call.device)
+        for region in call.writes:
+            region.block.device = call.device
+    for block in inputs:
+        block.device = "opencl" if reading[block] == {"opencl"} else "cpu"
+
+    twins: dict[Block, Block] = {}
+    result = []
+    for call in calls:
+        for position, region in enumerate(call.reads):
+            block = region.block
+            if block.device == call.device:
+                continue
+            if block not in twins:
+                twins[block] = replace(block, device=call.device)
+                if block.data is None:
+                    result.append(Call.copy(block, twins[block], call.sources))
+            call.reads[position] = replace(region, block=twins[block])
+        result.append(call)
+    return result

@@ -1,0 +1,29 @@
+"""The OpenCL templates. Each computes the workload of the CPU template that it extends."""
+
+import dataclasses
+
+from tvmdeploy.kernels.opencl.elementwise import OpenClBorder, OpenClElementwise
+from tvmdeploy.kernels.opencl.gemm import OpenClGemm
+from tvmdeploy.kernels.opencl.reductions import OpenClLayerNorm, OpenClReduce, OpenClSoftmax
+from tvmdeploy.kernels.opencl.sliding import OpenClDepthwise, OpenClPool
+from tvmdeploy.kernels.template import Template
+
+_TEMPLATES = (
+    OpenClBorder,
+    OpenClDepthwise,
+    OpenClElementwise,
+    OpenClGemm,
+    OpenClLayerNorm,
+    OpenClPool,
+    OpenClReduce,
+    OpenClSoftmax,
+)
+
+
+def on_opencl(template: Template) -> Template:
+    """The OpenCL template for a workload. Without one, each parallel unit becomes a work-item."""
+    for candidate in _TEMPLATES:
+        if issubclass(candidate, type(template)):
+            fields = dataclasses.fields(candidate)
+            return candidate(**{field.name: getattr(template, field.name) for field in fields})
+    return template

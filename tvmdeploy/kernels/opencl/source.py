@@ -1,0 +1,117 @@
+"""Prints the statements of flat TIR as an OpenCL C 1.2 kernel.
+
+TVM's own printer rounds float constants to seven digits, and has no odd vector widths and no
+buffer offsets.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tvmdeploy.kernels.builder import Buffer
+from tvmdeploy.kernels.expressions import element_type, lanes_of
+from tvmdeploy.kernels.opencl.source_expressions import (
+    ExpressionPrinter,
+    NotForOpenCl,
+    c_type,
+    contiguous_pieces,
+    lane_selector,
+)
+
+
+def kernel_source(name: str, parameters: Sequence[Buffer], body: Any) -> str:
+    return _KernelPrinter().kernel(name, parameters, body)
+
+
+class _KernelPrinter(ExpressionPrinter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: list[str] = []
+        self._shared: list[str] = []  # OpenCL wants these at the top of the kernel
+        self._depth = 1
+
+    def kernel(self, name: str, parameters: Sequence[Buffer], body: Any) -> str:
+        declarations = []
+        for buffer in parameters:
+            own = self.declare(buffer, "t")
+            declarations.append(f"__global {_element(buffer)}* restrict {own}, int {own}_at")
+            self._line(f"{own} += {own}_at;")
+        self._statement(body)
+        head = f"__kernel void {name}({', '.join(declarations)}) {{"
+        return "\n".join([head, *self._shared, *self._lines, "}\n"])
+
+    def _line(self, text: str) -> None:
+        self._lines.append(" " * self._depth + text)
+
+    def _block(self, head: str, body: Any) -> None:
+        self._line(head + " {")
+        self._depth += 1
+        self._statement(body)
+        self._depth -= 1
+        self._line("}")
+
+    def _statement(self, node: Any) -> None:
+        match type(node).__name__:
+            case "SeqStmt":
+                for each in node.seq:
+                    self._statement(each)
+            case "Bind":
+                self._bind(node.value, node.var)
+            case "For":
+                start, stop = self.text(node.min), self.text(node.min + node.extent)
+                kind, counter = (
+                    c_type(element_type(node.loop_var)),
+                    self.declare(node.loop_var, "i"),
+                )
+                self._block(
+                    f"for ({kind} {counter} = {start}; {counter} < {stop}; ++{counter})", node.body
+                )
+            case "IfThenElse":
+                self._block(f"if ({self.text(node.condition)})", node.then_case)
+                if node.else_case is not None:
+                    self._block("else", node.else_case)
+            case "AllocBuffer":
+                self._allocate(node.buffer)
+            case "BufferStore":
+                self._store(node.buffer, node.indices[0], node.value)
+            case "Evaluate":
+                if not isinstance(node.value, tirx.IntImm):
+                    self._line(f"{self.text(node.value)};")
+            case other:
+                raise NotForOpenCl(f"its code has a {other} statement")
+
+    def _bind(self, value: Any, variable: Any) -> str:
+        text, name = self.text(value), self.declare(variable, "v")
+        self._line(f"{c_type(element_type(value), lanes_of(value))} {name} = {text};")
+        return name
+
+    def _allocate(self, buffer: Buffer) -> None:
+        declaration = f"{_element(buffer)} {self.declare(buffer, 'a')}[{int(buffer.shape[0])}];"
+        if buffer.ty.storage_scope == "shared":
+            self._shared.append(f" __local {declaration}")
+        else:
+            self._line(declaration)
+
+    def _store(self, buffer: Buffer, index: Any, value: Any) -> None:
+        name = self.names[buffer]
+        if not isinstance(index, tirx.Ramp):
+            self._line(f"{name}[{self.text(index)}] = {self.text(value)};")
+            return
+        held = self._bind(value, object())
+        base, stride, lanes = self.text(index.base), int(index.stride), lanes_of(value)
+        for first, count in contiguous_pieces(lanes, stride):
+            piece, place = (
+                held + lane_selector(range(first, first + count)),
+                f"{base} + {first * stride}",
+            )
+            self._line(
+                f"vstore{count}({piece}, 0, {name} + ({place}));"
+                if count > 1
+                else f"{name}[{place}] = {piece};"
+            )
+
+
+def _element(buffer: Buffer) -> str:
+    dtype = str(buffer.ty.dtype.dtype).partition("x")[0]
+    return c_type("uint8" if dtype == "bool" else dtype, int(buffer.ty.dtype.dtype.lanes))

@@ -1,0 +1,195 @@
+"""Prints TIR expressions as OpenCL C.
+
+A vector is padded to a power of two. A boolean is an int: 0 or 1 alone, and 0 or -1 in a vector.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+from tvm.target.codegen import llvm_get_intrinsic_name
+
+from tvmdeploy.kernels.expressions import element_type, lanes_of
+
+_SIGNED = {1: "char", 2: "short", 4: "int", 8: "long"}
+_TYPES = {"bool": "int", "float32": "float"}
+_TYPES |= {f"int{8 * size}": name for size, name in _SIGNED.items()}
+_TYPES |= {f"uint{8 * size}": f"u{name}" for size, name in _SIGNED.items()}
+_ARITHMETIC = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Mod": "%"}
+_ARITHMETIC |= {
+    "LShift": "<<",
+    "RShift": ">>",
+    "BitwiseAnd": "&",
+    "BitwiseOr": "|",
+    "BitwiseXor": "^",
+}
+_COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
+_FUNCTIONS = frozenset(
+    {"exp", "exp2", "log", "log2", "log1p", "erf", "sqrt", "pow", "fmod", "fabs", "copysign"}
+    | {"floor", "ceil", "trunc", "round", "rint", "sin", "cos", "tan", "asin", "acos", "atan"}
+    | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "barrier", "get_global_id"}
+)
+
+
+class NotForOpenCl(Exception):
+    """Code that has no form in portable OpenCL C. The message says why."""
+
+
+def _padded(lanes: int) -> int:
+    return 1 << (lanes - 1).bit_length()
+
+
+def c_type(dtype: str, lanes: int = 1) -> str:
+    if dtype not in _TYPES:
+        raise NotForOpenCl(f"OpenCL devices need not support {dtype}")
+    return _TYPES[dtype] + (str(_padded(lanes)) if lanes > 1 else "")
+
+
+def lane_selector(lanes: Iterable[int]) -> str:
+    return ".s" + "".join(f"{lane:x}" for lane in lanes)
+
+
+def contiguous_pieces(lanes: int, stride: int) -> Iterator[tuple[int, int]]:
+    """(first lane, count) for the fewest memory accesses that touch exactly `lanes` elements."""
+    first = 0
+    while first < lanes:
+        count = 1 << (lanes - first).bit_length() - 1 if stride == 1 else 1
+        yield first, count
+        first += count
+
+
+def _literal(value: Any, dtype: str) -> str:
+    if dtype == "float32":
+        number = float(np.float32(value))
+        if math.isfinite(number):
+            return f"({number!r}f)" if math.copysign(1, number) < 0 else f"{number!r}f"
+        return "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "(-INFINITY)"
+    number = int(value)
+    if dtype in ("bool", "int32") and abs(number) < 2**31:
+        return f"({number})" if number < 0 else str(number)
+    return f"(({c_type(dtype)}){number % 2**64:#x}ul)"
+
+
+class ExpressionPrinter:
+    def __init__(self) -> None:
+        self.names: dict[Any, str] = {}
+
+    def declare(self, variable: Any, prefix: str) -> str:
+        self.names[variable] = f"{prefix}{len(self.names)}"
+        return self.names[variable]
+
+    def text(self, node: Any) -> str:
+        kind = type(node).__name__
+        if kind == "Var":
+            return self.names[node]
+        if kind == "Call":
+            return self._call(node)
+        dtype, lanes = element_type(node), lanes_of(node)
+        own = c_type(dtype, lanes)
+        if kind in _ARITHMETIC:
+            result = f"({self.text(node.a)} {_ARITHMETIC[kind]} {self.text(node.b)})"
+            # C widens small scalars to int, where they would not wrap.
+            return f"(({own}){result})" if own.endswith(("char", "short")) else result
+        if kind in _COMPARISONS:
+            result = f"({self.text(node.a)} {_COMPARISONS[kind]} {self.text(node.b)})"
+            return f"convert_{own}{result}" if lanes > 1 else result
+        match kind:
+            case "IntImm" | "FloatImm":
+                return _literal(node.value, dtype)
+            case "And" | "Or":
+                sign = ("&" if kind == "And" else "|") * (1 if lanes > 1 else 2)
+                return f"({self.text(node.a)} {sign} {self.text(node.b)})"
+            case "Not":
+                return f"({'~' if lanes > 1 else '!'}{self.text(node.a)})"
+            case "BitwiseNot":
+                return f"({'!' if dtype == 'bool' and lanes == 1 else '~'}{self.text(node.a)})"
+            case "Max" | "Min":
+                a, b = self.text(node.a), self.text(node.b)
+                if dtype != "float32":
+                    return f"{kind.lower()}(({own}){a}, ({own}){b})"
+                # Not fmax, which drops NaN.
+                return f"({a} {'>' if kind == 'Max' else '<'} {b} ? {a} : {b})"
+            case "Select":
+                return self._select(node.condition, node.true_value, node.false_value)
+            case "Cast":
+                return self._cast(node.value, dtype)
+            case "Broadcast":
+                return f"(({own})({'-' if dtype == 'bool' else ''}{self.text(node.value)}))"
+            case "Shuffle":
+                return self._shuffle(node, own)
+            case "TensorLoad":
+                return self._load(node, own)
+            case "Let":
+                self.names[node.var] = self.text(node.value)
+                return self.text(node.body)
+        raise NotForOpenCl(f"its code has a {kind} expression")
+
+    def _select(self, condition: Any, then: Any, otherwise: Any) -> str:
+        test, lanes = self.text(condition), lanes_of(condition)
+        dtype = element_type(then)
+        if lanes > 1 and dtype != "bool":  # the mask has to be as wide as the values
+            test = f"convert_{_SIGNED[np.dtype(dtype).itemsize]}{_padded(lanes)}({test})"
+        return f"({test} ? {self.text(then)} : {self.text(otherwise)})"
+
+    def _cast(self, value: Any, dtype: str) -> str:
+        text, lanes, source = self.text(value), lanes_of(value), element_type(value)
+        own = c_type(dtype, lanes)
+        if dtype == "bool":
+            text = f"({text} != ({c_type(source, lanes)})(0))"
+        elif source == "bool" and lanes > 1:
+            text = f"(-{text})"
+        return f"convert_{own}({text})" if lanes > 1 else f"(({own}){text})"
+
+    def _shuffle(self, node: Any, own: str) -> str:
+        picks = [int(index) for index in node.indices]
+        picks += picks[-1:] * (_padded(len(picks)) - len(picks))
+        vectors = [(self.text(vector), lanes_of(vector)) for vector in node.vectors]
+        if max(picks) < vectors[0][1] and vectors[0][1] > 1:
+            return f"({vectors[0][0]}){lane_selector(picks)}"
+        elements = [
+            f"({text}){lane_selector([lane])}" if lanes > 1 else text
+            for text, lanes in vectors
+            for lane in range(lanes)
+        ]
+        return f"(({own})({', '.join(elements[pick] for pick in picks)}))"
+
+    def _load(self, node: Any, own: str) -> str:
+        name, (index,) = self.names[node.source], node.indices
+        if not isinstance(index, tirx.Ramp):
+            return f"{name}[{self.text(index)}]"
+        base, stride, lanes = self.text(index.base), int(index.stride), lanes_of(node)
+        pieces = []
+        for first, count in contiguous_pieces(lanes, stride):
+            place = f"{base} + {first * stride}" if first else base
+            pieces.append(
+                f"vload{count}(0, {name} + ({place}))" if count > 1 else f"{name}[{place}]"
+            )
+        pieces += [f"({c_type(element_type(node))})0"] * (_padded(lanes) - lanes)
+        return pieces[0] if len(pieces) == 1 else f"(({own})({', '.join(pieces)}))"
+
+    def _call(self, node: Any) -> str:
+        operation, arguments = node.op.name.rpartition(".")[2], list(node.args)
+        if operation == "if_then_else":
+            return self._select(*arguments)
+        if operation == "likely":
+            return self.text(arguments[0])
+        if operation == "reinterpret":
+            return f"as_{c_type(element_type(node), lanes_of(node))}({self.text(arguments[0])})"
+        if operation == "call_llvm_pure_intrin":
+            operation = llvm_get_intrinsic_name(int(arguments.pop(0))).removeprefix("llvm.")
+        elif operation in ("call_pure_extern", "call_extern"):
+            operation = arguments.pop(0).value
+            operation = operation if operation in _FUNCTIONS else operation.removesuffix("f")
+        texts = [self.text(argument) for argument in arguments]
+        if operation in ("fmuladd", "fma"):
+            # The compiler fuses this where that is fast; fma() would be emulated where it is not.
+            return f"({texts[0]} * {texts[1]} + {texts[2]})"
+        if operation == "arithmetic.fence":  # OpenCL C fuses only within one statement
+            return texts[0]
+        operation = "rint" if operation == "nearbyint" else operation
+        if operation not in _FUNCTIONS:
+            raise NotForOpenCl(f"its code calls {operation}")
+        call = f"{operation}({', '.join(texts)})"
+        return f"((int){call})" if operation == "get_global_id" else call
