@@ -3,12 +3,14 @@ import os
 import platform
 import re
 import resource
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tvmdeploy
+from tests.rig import wait_until
 from tests.runner.packages import add_bias, call_counter, identity
 
 
@@ -25,6 +27,7 @@ from tests.runner.packages import add_bias, call_counter, identity
         (["--profile=1"], "takes no value"),
         (["--threads=0"], "from 1 to 64"),
         (["--threads=65"], "from 1 to 64"),
+        *(([f"--cpus={bad}"], "such as 0,2-3") for bad in ("big", "0,", "3-1", "1-", "0-9999")),
         (["--run-count=5x"], "not '5x'"),
         (["--dry-run", "-1"], "not '-1'"),
         (["--number=99999999999999999999"], "--number takes"),
@@ -73,6 +76,25 @@ def test_default_threads_follow_the_affinity_mask(rtvm):
 
     assert rtvm.report(add_bias(), preexec_fn=use_one_cpu)["threads"] == 1
     assert rtvm.report(add_bias(), "--threads=5", preexec_fn=use_one_cpu)["threads"] == 5
+
+
+def test_cpus_restricts_the_cores_and_sets_the_threads(rtvm, tmp_path):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    listed = f"--cpus={cpus[0]}-{cpus[0]},{cpus[-1]},{cpus[0]}"
+    assert rtvm.report(add_bias(), listed)["threads"] == len(cpus)
+    assert rtvm.report(add_bias(), f"--cpus={cpus[-1]}")["threads"] == 1
+    assert "Core 1023 is absent" in rtvm.refuse(add_bias(), None, "--cpus=1023", code=3)
+
+    model = add_bias().write(tmp_path / "model")
+    flags = [f"--cpus={cpus[-1]}", "--threads=3", "--profile", "--number=10000000"]
+    with subprocess.Popen([rtvm.program, f"--model={model}", "--device=cpu", *flags]) as process:
+        try:
+            tasks = Path(f"/proc/{process.pid}/task")
+            wait_until(lambda: len(list(tasks.iterdir())) >= 3)
+            masks = [os.sched_getaffinity(int(task.name)) for task in tasks.iterdir()]
+        finally:
+            process.kill()
+    assert all(mask == {cpus[-1]} for mask in masks)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +173,7 @@ def test_report_of_a_profile(rtvm):
     assert report["median_ms"] == pytest.approx(np.median(report["samples_ms"]), abs=2e-6)
     (kernel,) = report["kernels"]
     assert kernel.pop("median_ms") > 0
+    assert kernel.pop("device") == "cpu"
     assert kernel == {"name": "step2", "template": "add", "sources": sources, "flops": 2**40}
 
 

@@ -3,6 +3,7 @@ import platform
 import pytest
 
 from tvmdeploy import MissingDependencyError
+from tvmdeploy.package import PackageTarget
 from tvmdeploy.toolchain import runner
 
 
@@ -30,3 +31,14 @@ def test_a_runner_that_cannot_probe_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "host_runner", lambda: tmp_path / "rtvm")
     with pytest.raises(MissingDependencyError, match=f"{tmp_path}/rtvm is not a working"):
         runner.host_cpu_features.__wrapped__()
+
+
+def test_a_runner_that_needs_a_cxx_library_stays_on_this_machine(tmp_path, monkeypatch):
+    arch, _ = runner.host_cpu_features()
+    (tmp_path / "rtvm").write_bytes(b"\0libstdc++.so.6\0")
+    monkeypatch.setattr(runner, "host_runner", lambda: tmp_path / "rtvm")
+    monkeypatch.setattr(runner, "build_runner", lambda build, _: build.name)
+    target = PackageTarget("", f"{arch}-linux-gnu", arch, ())
+    device = {"device_libc": "glibc", "device_libc_version": (9, 0), "device_arch": arch}
+    assert runner.runner_for(target, **device) == f"{arch}-glibc"
+    assert runner.runner_for(target, **device, is_host=True) == tmp_path / "rtvm"

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from tvmdeploy.devices import DeviceInfo, Job, Link, Store, retry_if_lost
-from tvmdeploy.execution.rtvm import Runner
+from tvmdeploy.execution.rtvm import NoLibcError, Runner
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import Package, PackageTarget
 from tvmdeploy.progress import Progress, Step
@@ -73,7 +73,12 @@ def _hold(
                 runner.check_executable()
             return prepare(runner), stack.pop_all()
 
-    prepared, held = retry_if_lost(link, attempt)
+    try:
+        prepared, held = retry_if_lost(link, attempt)
+    except NoLibcError:
+        # The device's glibc is for its own architecture only. The static runner needs none.
+        program = _build_runner(target, replace(info, libc="unknown"), progress)
+        prepared, held = retry_if_lost(link, attempt)
     with held:
         yield prepared
 
@@ -84,5 +89,6 @@ def _build_runner(target: PackageTarget, info: DeviceInfo, progress: Progress) -
         device_libc=info.libc,
         device_libc_version=info.libc_version,
         device_arch=info.arch,
+        is_host=info.name == "local",
         progress=lambda text: progress(Step(text)),
     )

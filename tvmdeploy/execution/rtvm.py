@@ -35,6 +35,10 @@ _ERRORS_BY_STATUS = {
 _log = logging.getLogger(__name__)
 
 
+class NoLibcError(InputError):
+    """The device can execute the runner's architecture, but has no C library for it."""
+
+
 @dataclass(frozen=True)
 class RunnerOptions:
     """How to run and what to measure. Raises UsageError if a value is out of range."""
@@ -154,7 +158,8 @@ class Runner:
                 f"{name} may not execute programs in {self.job.folder}. Mount it without noexec, "
                 f"or set {'TMPDIR' if self.job.is_local else 'XDG_CACHE_HOME there'} to another."
             )
-        raise InputError(
+        refusal = NoLibcError if reason == "No such file or directory" else InputError
+        raise refusal(
             f"the package is compiled for {self.target.arch} ({self.target.triple}), and {name} "
             f"is {self.device.platform}, which cannot execute the runner for that ({reason}). "
             f"Compile the model for it: tvmdeploy compile MODEL --on {shlex.quote(name)}"

@@ -47,6 +47,7 @@ def runner_for(
     device_libc: str,
     device_libc_version: tuple[int, ...] | None,
     device_arch: str,
+    is_host: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """The runner to deploy with a package, built on first use.
@@ -55,6 +56,9 @@ def runner_for(
     one. Whether the CPU suits the package is for that runner to say.
     """
     build = choose_build(target, device_libc, device_libc_version, device_arch)
+    # Some distributions have no static C++ library, and another machine may lack the shared one.
+    if build is None and not is_host and b"++.so" in host_runner().read_bytes():
+        build = ZigBuild(target.arch, static=False)
     return host_runner() if build is None else build_runner(build, progress)
 
 
