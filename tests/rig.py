@@ -103,11 +103,11 @@ class RigDevice:
     @contextlib.contextmanager
     def mounted(self, options):
         """Put an empty tmpfs with these mount options in the place of `storage`."""
-        self.enter("mount", "-t", "tmpfs", "-o", options, "tmpfs", self.storage)
+        self.enter("mount", "-n", "-t", "tmpfs", "-o", options, "tmpfs", self.storage)
         try:
             yield
         finally:
-            self.enter("umount", "--lazy", self.storage)
+            self.enter("umount", "-n", "--lazy", self.storage)
 
     def enter(self, *command):
         """Run a host program among the device's mounts."""

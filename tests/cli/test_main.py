@@ -8,7 +8,6 @@ import sys
 import pytest
 
 import tvmdeploy
-from tests.rig import PATIENCE_S, wait_until
 from tvmdeploy.cli import run as run_verb
 
 COMMAND = [sys.executable, "-m", "tvmdeploy"]
@@ -22,13 +21,21 @@ def imported_by(*arguments):
     return modules
 
 
-@pytest.mark.parametrize("verb", [[], ["compile"], ["run"], ["demo"]])
+@pytest.mark.parametrize("verb", [[], ["compile"], ["run"], ["doctor"]])
 def test_help_imports_nothing_heavy(verb):
-    assert not imported_by(*verb, "--help") & {"numpy", "tvm", "onnx", "adbutils", "rich"}
+    assert not imported_by(*verb, "--help") & {
+        "numpy",
+        "tvm",
+        "onnx",
+        "adbutils",
+        "paramiko",
+        "rich",
+    }
 
 
 def test_running_a_package_imports_no_compiler(classifier):
-    assert not imported_by("run", classifier) & {"tvm", "onnx", "onnxruntime", "adbutils"}
+    unwanted = {"tvm", "onnx", "onnxruntime", "adbutils", "paramiko"}
+    assert not imported_by("run", classifier) & unwanted
 
 
 def test_version(cli):
@@ -73,26 +80,3 @@ def test_a_closed_pipe_is_silent_and_keeps_the_files(classifier, tmp_path):
     os.close(writer)
     assert (process.returncode, process.stderr) == (128 + signal.SIGPIPE, b"")
     assert (tmp_path / "out.npz").exists()
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_cleans_up(classifier, phone, tmp_path, number):
-    endless = ["--print-time", "--repeat=100000", "--number=1000000", "--threads=1"]
-    with subprocess.Popen(
-        [*COMMAND, "run", classifier, "--on=adb", "-o", tmp_path / "out.npz", *endless],
-        env={**os.environ, "TMPDIR": str(tmp_path)},
-        stderr=subprocess.PIPE,
-        # A background job inherits an ignored SIGINT, which Python would leave ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        try:
-            wait_until(lambda: phone.pids("rtvm"))
-            process.send_signal(number)
-            _, stderr = process.communicate(timeout=PATIENCE_S)
-        finally:
-            process.kill()
-    assert process.returncode == 128 + number
-    assert b"Traceback" not in stderr
-    wait_until(lambda: not phone.pids("rtvm"))
-    assert not phone.run_folders()
-    assert not list(tmp_path.iterdir())

@@ -46,6 +46,16 @@ def test_npz_in_and_npz_out(cli, package, on):
         assert_classifier_outputs(outputs, classifier_inputs())
 
 
+def test_a_model_runs_with_a_target_and_shapes(cli, classifier_model):
+    outcome = cli("run", classifier_model, "--target=llvm", f"--input-shapes={IMAGE}:[2,8]")
+    assert f"{SCORES}: float32 [2, 5]" in outcome.stdout
+    assert outcome.stderr.startswith("Compiling ")
+
+
+def test_a_core_that_the_device_lacks(refused, package):
+    refused([package, "--cpus=0,999"], 2, "999", "Choose among")
+
+
 def test_a_bare_run_says_what_it_computed(cli, package):
     assert f"{SCORES}: float32 [2, 5]" in cli("run", package).stdout
 
@@ -105,7 +115,8 @@ def test_bad_packages(refused, package, classifier_model):
     write_tar("escape.tar", {"mod.so": b"code"}, tarfile.TarInfo("../outside"))
     refused(["absent.tar"], 4, "absent.tar", "does not exist")
     refused(["cut.tar"], 4, "cut.tar", "truncated")
-    refused([classifier_model], 4, classifier_model, "tvmdeploy compile")
+    Path("model.bin").write_bytes(classifier_model.read_bytes())
+    refused(["model.bin"], 4, "model.bin", "tvmdeploy compile")
     refused(["old.tar"], 4, "old.tar", "old tvmc", "tvmdeploy compile")
     refused(["escape.tar"], 4, "escape.tar", "../outside")
     assert not Path("../outside").exists()
@@ -141,8 +152,8 @@ def test_a_cpu_feature_that_the_device_lacks(refused, package, on):
 
 
 def test_a_package_for_another_architecture(refused, package):
-    unpack(package, Path("net"), lambda metadata: metadata["target"].update(arch="armv7"))
-    refused(["net"], 4, "armv7")
+    unpack(package, Path("net"), lambda metadata: metadata["target"].update(arch="riscv64"))
+    refused(["net"], 4, "riscv64")
 
 
 def test_a_plan_that_the_package_lacks(refused, package):

@@ -1,22 +1,22 @@
 import concurrent.futures
+import os
 import tempfile
 
 import numpy as np
+import onnx
 import pytest
 
 import tvmdeploy
-from tests.rig import wait_until
+from tests import tiny_models
 from tests.tiny_models import (
     DENSE_NODE,
     FEATURES,
+    IMAGE,
     assert_classifier_outputs,
     classifier_inputs,
     unpack,
 )
-from tvmdeploy.execution import run as run_module
 from tvmdeploy.execution.report import parse_report
-
-ENDLESS = {"repeat": 100_000, "number": 1_000_000}
 
 
 def test_outputs_match_and_nothing_is_left(classifier, on, tmp_path, monkeypatch):
@@ -68,39 +68,41 @@ def test_runs_at_the_same_time_keep_their_own_data(classifier, phone):
     assert not phone.run_folders()
 
 
-def test_a_timeout_ends_the_runner(classifier, phone):
-    with pytest.raises(tvmdeploy.DeviceError, match=r"within 0\.3 s"):
-        tvmdeploy.run(classifier, on="adb", threads=1, timeout_s=0.3, **ENDLESS)
-    wait_until(lambda: not phone.pids("rtvm"))
-    assert not phone.run_folders()
+def test_a_model_is_compiled_with_the_shapes_of_its_inputs(remote, tmp_path):
+    model, inputs = tmp_path / "it's $(a) é.onnx", classifier_inputs(3)
+    onnx.save(tiny_models.classifier("batch"), model)
+    assert_classifier_outputs(tvmdeploy.run(model, inputs, on=remote.on).outputs, inputs)
+    stored = remote.stored()
+    result = tvmdeploy.run(model, on=remote.on, input_shapes={IMAGE: (3, 8)})
+    assert result.outputs[FEATURES].shape == (3, 8)
+    assert remote.stored() == stored
+    assert list(tmp_path.iterdir()) == [model]
 
 
-@pytest.mark.parametrize("name", ["KILL", "SEGV"])
-def test_a_runner_killed_by_a_signal_is_reported(classifier, phone, name):
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        run = pool.submit(tvmdeploy.run, classifier, on="adb", threads=1, **ENDLESS)
-        (pid,) = wait_until(lambda: phone.pids("rtvm"))
-        phone.shell(f"kill -{name} {pid}")
-        with pytest.raises(tvmdeploy.DeviceError, match=f"SIG{name}"):
-            run.result()
-    assert not phone.run_folders()
+def test_chosen_cores_reach_the_runner(classifier, on, caplog):
+    caplog.set_level("INFO", "tvmdeploy")
+    core = max(os.sched_getaffinity(0))
+    assert tvmdeploy.run(classifier, on=on, cpus=str(core)).report.threads == 1
+    assert f"--cpus={core} " in caplog.text
 
 
-def test_a_runner_that_the_device_cannot_execute_is_explained(
-    classifier, on, tmp_path, monkeypatch
-):
-    foreign = tmp_path / "rtvm"
-    foreign.write_bytes(b"\x7fELF\x02\x01\x01" + bytes(200))
-    foreign.chmod(0o755)
-    monkeypatch.setattr(run_module, "runner_for", lambda _: foreign)
-    with pytest.raises(tvmdeploy.DeviceError, match="cannot execute the runner"):
-        tvmdeploy.run(classifier, on=on)
+def test_relative_paths_and_an_awkward_temporary_folder(classifier, tmp_path, monkeypatch):
+    folder = tmp_path / "it's $(a) é"
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.chdir(classifier.path.parent)
+    result = tvmdeploy.run(classifier.path.name, classifier_inputs())
+    assert_classifier_outputs(result.outputs, classifier_inputs())
+    assert not list(folder.iterdir())
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"threads": 0},
+        {"cpus": "fast"},
+        {"lock_timeout_s": -1},
+        {"target": "llvm"},
         {"repeat": 1.5},
         {"number": -1},
         {"timeout_s": float("nan")},

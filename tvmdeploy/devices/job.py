@@ -6,14 +6,13 @@ import logging
 import secrets
 import shlex
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 from tvmdeploy.devices import link as links
 from tvmdeploy.devices.keeper import Keeper
-from tvmdeploy.devices.link import Completed, Link, Stream
+from tvmdeploy.devices.link import Completed, Link, Silence, Stream
 from tvmdeploy.devices.local import LocalLink
 from tvmdeploy.errors import DeviceError, UsageError
 from tvmdeploy.files import FileSpan
@@ -74,7 +73,7 @@ class Job:
         script = f"exec 3>&2 2>/dev/null; (exec {shlex.join(command)} </dev/null 2>&3 3>&-)"
         with self._start(script) as stream:
             try:
-                return stream.wait(timeout_s, self._keeper.check)
+                return self._wait(stream, timeout_s)
             except TimeoutError:
                 self._keeper.stop_processes()
                 raise
@@ -106,7 +105,6 @@ class Job:
                 self._progress(Step(f"Sending {label} to {self.name}", sent, content.size))
                 stream.poll(0)
             stream.end_input()
-            self._keeper.note_activity()
             theirs = self._finish(stream, f"write {label}", content.size).stdout
         if sent != content.size or not theirs.startswith(digest.hexdigest()):
             raise DeviceError(f"{label} arrived damaged on {self.name}. {self.link.remedy}")
@@ -114,30 +112,34 @@ class Job:
 
     def download(self, source: str, destination: Path) -> None:
         with self._start(f"cat <{shlex.quote(source)}") as stream, destination.open("wb") as file:
-            heard_at = time.monotonic()
+            silence = Silence(self.link)
             while stream.status is None:
                 stream.poll(links.POLL_S)
                 if stream.stdout:
                     file.write(stream.stdout)
                     stream.stdout.clear()
-                    heard_at = time.monotonic()
-                elif time.monotonic() - heard_at > links.SILENCE_S:
-                    raise self.link.silent()
+                    silence.end()
+                silence.check()
             self._finish(stream, f"read {source}")
 
     def _start(self, script: str) -> Stream:
         # The mark lets the keeper end this process group. adbd sends SIGHUP to the shell alone,
         # which has to outlast it for the mark to stay valid.
         enter = f"trap : HUP; umask 077; cd {shlex.quote(self.folder)} && : >.pid.$$ || exit"
-        stream = self.link.start(f"{enter}\n{script}\nexit $?")
-        self._keeper.note_activity()
-        return stream
+        return self.link.start(f"{enter}\n{script}\nexit $?")
+
+    def _wait(self, stream: Stream, timeout_s: float) -> Completed:
+        completed = stream.wait(timeout_s, self._keeper.check)
+        if completed.status != 0:
+            # The cause may be that the keeper has ended the job.
+            self._keeper.confirm()
+        return completed
 
     def _finish(self, stream: Stream, purpose: str, size: int = 0) -> Completed:
         # Longer than a silence, which the keeper reports as such.
         timeout_s = 3 * links.SILENCE_S + size / _SLOWEST_STORAGE_BYTES_PER_S
         with contextlib.suppress(TimeoutError):
-            completed = stream.wait(timeout_s, self._keeper.check)
+            completed = self._wait(stream, timeout_s)
             if completed.status == 0:
                 return completed
             problem = " ".join(completed.stderr.split()) or f"status {completed.status}"

@@ -14,7 +14,7 @@ import threading
 import time
 
 from tvmdeploy.devices import link as links
-from tvmdeploy.devices.link import POLL_S, Link
+from tvmdeploy.devices.link import POLL_S, Link, Silence
 from tvmdeploy.errors import DeviceError
 
 HEARTBEAT_S = 2.0
@@ -41,6 +41,7 @@ trap 'exit 1' INT TERM
 while read -r -t "$lease" request; do
   case $request in
     beat) echo beat ;;
+    confirm) echo confirmed ;;
     stop) stop; echo stopped ;;
     lock)
       flock -n 0 <&9
@@ -65,7 +66,7 @@ class Keeper:
         self._link = link
         settings = f"folder={folder} lease={LEASE_S} holder={shlex.quote(_describe_holder())}"
         self._stream = link.start(f"root=\n{link.locate}\n{settings}\n{_SCRIPT}")
-        self._heard_at = time.monotonic()
+        self._silence = Silence(link)
         self._sending = threading.Lock()
         self._closing = threading.Event()
         threading.Thread(target=self._beat, name="tvmdeploy heartbeat", daemon=True).start()
@@ -92,9 +93,9 @@ class Keeper:
     def stop_processes(self) -> None:
         self._ask("stop")
 
-    def note_activity(self) -> None:
-        """Heartbeats queue behind a transfer, whose progress shows as much as they do."""
-        self._heard_at = time.monotonic()
+    def confirm(self) -> None:
+        """Raise DeviceError unless the job still has the device."""
+        self._ask("confirm")
 
     def check(self) -> None:
         """Raise DeviceError if the device has gone, or has been silent for too long."""
@@ -111,7 +112,6 @@ class Keeper:
             self._stream.close()
 
     def _ask(self, request: str) -> str:
-        self.note_activity()
         # If the shell has ended, its last words explain more than the failed write does.
         with contextlib.suppress(links.LinkLost):
             self._send(request)
@@ -123,7 +123,7 @@ class Keeper:
         stream = self._stream
         stream.poll(timeout_s)
         while b"\n" in stream.stdout:
-            self.note_activity()
+            self._silence.end()
             line, _, stream.stdout[:] = stream.stdout.partition(b"\n")
             if line != b"beat":
                 return line.decode(errors="replace")
@@ -133,9 +133,10 @@ class Keeper:
                     f"cannot start a job on {self._link.name}: {problem}. Check that its storage "
                     "is writable and not full, and that it has flock."
                 )
-            raise self._link.lost("the device ended the job")
-        if time.monotonic() - self._heard_at > links.SILENCE_S:
-            raise self._link.silent()
+            raise self._link.lost(
+                f"the device ended the job, as it does after {LEASE_S} s without a heartbeat"
+            )
+        self._silence.check()
         return None
 
     def _send(self, request: str) -> None:

@@ -121,3 +121,25 @@ class Link(abc.ABC):
         return DeviceError(
             f"{self.name} stopped answering: nothing came for {SILENCE_S:g} s. {self.remedy}"
         )
+
+
+class Silence:
+    """How long a device has said nothing while we listened.
+
+    A long gap between two checks is not its fault: we were busy, or suspended by Ctrl-Z.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.end()
+
+    def end(self) -> None:
+        self._seconds = 0.0
+        self._checked_at = time.monotonic()
+
+    def check(self) -> None:
+        now = time.monotonic()
+        self._seconds += min(now - self._checked_at, 5 * POLL_S)
+        self._checked_at = now
+        if self._seconds > SILENCE_S:
+            raise self._link.silent()

@@ -38,7 +38,7 @@ class _Process(Stream):
         with theirs:
             self._process = subprocess.Popen(
                 [*shell, "-c", script],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,

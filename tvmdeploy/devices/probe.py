@@ -193,5 +193,5 @@ def _temperature(zones: str, thermalservice: str) -> float | None:
     degrees = [value / (1000 if value >= 1500 else 10 if value >= 150 else 1) for value in readings]
     # The cached temperatures that are listed before these may be hours old. Type 0 is the CPU.
     _, _, current = thermalservice.partition("Current temperatures from HAL:")
-    degrees += map(float, re.findall(r"\{mValue=([0-9]+\.?[0-9]*), mType=0,", current))
+    degrees += map(float, re.findall(r"Temperature\{mValue=([0-9]+\.?[0-9]*), mType=0,", current))
     return max((value for value in degrees if 0 < value < 150), default=None)

@@ -79,7 +79,10 @@ class SshLink(Link):
                     command = ["sh", "-c", f"exec {host.proxy_command}"]
                     # In its own session it outlives Ctrl-C, and can carry the cleaning up.
                     self._proxy = subprocess.Popen(
-                        command, stdin=theirs, stdout=theirs, start_new_session=True
+                        command,
+                        stdin=theirs.fileno(),
+                        stdout=theirs.fileno(),
+                        start_new_session=True,
                     )
                 return ours
             connection = socket.create_connection(address, link.SILENCE_S)
