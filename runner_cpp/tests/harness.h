@@ -19,7 +19,8 @@ void Check(bool holds, const char* condition, const char* file, int line);
   const bool name##_is_registered = RegisterTest(#name, name); \
   void name()
 
-#define CHECK(...) Check(static_cast<bool>(__VA_ARGS__), #__VA_ARGS__, __FILE__, __LINE__)
+#define CHECK(...) \
+  ::tvmdeploy::Check(static_cast<bool>(__VA_ARGS__), #__VA_ARGS__, __FILE__, __LINE__)
 
 // A path in the folder that write_fixtures.py filled.
 std::string FixturePath(const std::string& name);

@@ -41,12 +41,15 @@ class PlanRunner final : public Accelerator {
   }
 
   void UploadWeights(const Params& params) override {
+    // A driver for the CPU can read the mapped file in place. A GPU's may not take such memory.
+    const bool is_cpu = context_.device().type == "cpu";
     for (const Plan::Weight& weight : plan_.weights) {
       if (!plan_.IsOnOpenCl(weight.tensor)) continue;
       const ByteSpan data = params.at(weight.name).data;
+      const uint64_t source = is_cpu && IsAligned(data.data) ? kMemUseHostPtr : kMemCopyHostPtr;
       SetBuffer(BlockOf(weight.tensor),
-                context_.CreateBuffer(kMemReadOnly | kMemCopyHostPtr, data.size, data.data));
-      package_.ReleasePages(data);  // At once, so that the peak holds only one weight twice.
+                context_.CreateBuffer(kMemReadOnly | source, data.size, data.data));
+      package_.ReleasePages(data);  // At once, so that at most one weight is resident twice.
     }
     package_.ReleasePages(package_.params);  // The pages that weights share.
   }

@@ -44,7 +44,7 @@ static cl_int GetDeviceInfo(cl_device_id device, cl_device_info name, size_t siz
   const char* text = name == CL_DRIVER_VERSION ? getenv("SHIM_DRIVER") : NULL;
   if (name == CL_DEVICE_NAME) text = device == GPU ? "Pretend GPU 740" : getenv("SHIM_NAME");
   if (text != NULL) return Answer(text, strlen(text) + 1, value, size_out);
-  if (name == CL_DEVICE_TYPE && device == GPU) {
+  if (name == CL_DEVICE_TYPE && (device == GPU || getenv("SHIM_IS_GPU"))) {
     return Answer(&(cl_device_type){CL_DEVICE_TYPE_GPU}, sizeof(cl_device_type), value, size_out);
   }
   if ((name == CL_DEVICE_MAX_MEM_ALLOC_SIZE && getenv("SHIM_LITTLE_MEMORY")) ||

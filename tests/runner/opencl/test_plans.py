@@ -1,5 +1,8 @@
 """Plans with steps on OpenCL: their results, their waits, and their checks at load."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -29,7 +32,7 @@ def split_graph():
 
 @pytest.mark.parametrize("flags", [(), REPEAT, (*REPEAT, "--zero-copy"), (*REPEAT, "--no-copies")])
 def test_inputs_weights_and_heads_on_the_device(rtvm, flags):
-    report = rtvm.add(add_on_device(), *flags)
+    report = rtvm.add(add_on_device(), *flags, shim={"IS_GPU": 1})
     assert (report["device"], report["program_cache"], report["stderr"]) == ("opencl", "off", "")
     assert report["opencl_device"]
     assert "fallback" not in report
@@ -40,6 +43,17 @@ def test_a_plan_split_between_the_devices(rtvm, flags):
     outputs = rtvm.run(split_graph().build(), {"x": X}, *flags)
     np.testing.assert_array_equal(outputs["y"], 2 * (X + X + BIAS))
     np.testing.assert_array_equal(outputs["z"], outputs["y"] + X)
+
+
+def test_oclgrind_finds_no_misuse_of_the_api(rtvm):
+    model = split_graph().build().write(rtvm.folder / "model")
+    flags = [f"--model={model}", "--device=cl", "--zero-copy", "--kernel-times", "--quiet", *REPEAT]
+    # The oclgrind command would preload this, which AddressSanitizer does not allow.
+    library = f"--opencl-library={next(Path('/usr/lib').glob('oclgrind/liboclgrind-rt.so'))}"
+    checks = os.environ | {"OCLGRIND_CHECK_API": "1", "OCLGRIND_DATA_RACES": "1"}
+    result = rtvm.call(*flags, library, "--json=report.json", env=checks)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "Oclgrind" in (rtvm.folder / "report.json").read_text()
 
 
 def test_offsets_views_copies_and_empty_tensors_on_the_device(rtvm):
@@ -108,15 +122,17 @@ def test_the_kernel_pass_times_each_step_on_its_device(rtvm):
     assert all(kernel["median_ms"] > 0 for kernel in kernels)
 
 
-def test_uploaded_weights_are_resident_once(rtvm):
-    def peak(count):
+def test_weights_are_resident_once_on_a_gpu_and_stay_in_the_file_on_a_cpu(rtvm):
+    def peak(count, **shim):
         graph = OpenClGraph()
         for index in range(count):
-            graph.on_device(graph.weight(f"w{index}", np.ones(4 << 20, np.uint8)))
+            graph.on_device(graph.weight(f"w{index}", np.ones(16 << 20, np.uint8)))
         graph.output("y", graph.copy(graph.input("x", *LIKE_X)))
-        return rtvm.report(graph.build())["peak_rss_bytes"]
+        return rtvm.report(graph.build(), shim=shim)["peak_rss_bytes"]
 
-    assert 0.8 < (peak(16) - peak(0)) / (64 << 20) < 1.6
+    baseline = peak(0)
+    assert 0.8 < (peak(4, IS_GPU=1) - baseline) / (64 << 20) < 1.6
+    assert (peak(4) - baseline) / (64 << 20) < 0.5
 
 
 def test_a_cpu_step_that_fails_ends_the_run_cleanly(rtvm):
