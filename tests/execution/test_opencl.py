@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import tvmdeploy
@@ -160,3 +161,15 @@ def test_a_package_must_hold_the_programs_that_it_lists(tmp_path):
     (tmp_path / "net/mod.programs").unlink()
     with pytest.raises(tvmdeploy.InputError, match=r"lacks mod\.programs"):
         tvmdeploy.Package(tmp_path / "net")
+
+
+def test_a_model_is_compiled_for_the_plans_that_are_asked_for(tmp_path):
+    model = tmp_path / "relu.onnx"
+    signature = "(float[10, 100] x) => (float[10, 100] y)"
+    text = f'<ir_version: 8, opset_import: ["": 17]> relu {signature} {{ y = Relu(x) }}'
+    onnx.save(onnx.parser.parse_model(text), model)
+    assert tvmdeploy.run(model, device="cl", pre_compiled=False).report.device == "opencl"
+    plans = tvmdeploy.run(model, {"x": X}, device="all", pre_compiled=False).plans
+    assert [plan.report.device for plan in plans.values()] == ["opencl", "cpu"]
+    for plan in plans.values():
+        np.testing.assert_array_equal(plan.outputs["y"], np.maximum(X, 0))

@@ -110,6 +110,7 @@ def run_package(
                 target=target,
                 on=on,
                 ssh_config=ssh_config,
+                cpu_fallback=device == EVERY_PLAN and "opencl" in str(target),
             )
         elif input_shapes or target:
             raise UsageError(
