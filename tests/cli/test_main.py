@@ -33,9 +33,9 @@ def test_help_imports_nothing_heavy(verb):
     }
 
 
-def test_running_a_package_imports_no_compiler(classifier):
+def test_running_a_package_imports_no_compiler(classifier, phone):
     unwanted = {"tvm", "onnx", "onnxruntime", "adbutils", "paramiko"}
-    assert not imported_by("run", classifier) & unwanted
+    assert not imported_by("run", classifier, "--on=adb") & unwanted
 
 
 def test_version(cli):

@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -34,7 +35,7 @@ def test_the_argument_wins_over_android_serial(phone, monkeypatch):
         ({"a": "device", "b": "offline"}, r"a \(device\), b \(offline\).*adb:SERIAL"),
         ({"a": "unauthorized"}, "accept"),
         ({"a": "offline"}, "Reconnect"),
-        ({"a": "no"}, "udev"),
+        ({"a": "no permissions (missing udev rules?)"}, "udev"),
         ({"a": "recovery"}, "is recovery"),
     ],
 )
@@ -47,6 +48,21 @@ def test_without_the_phone_fixture_there_is_no_server():
     port = os.environ["ANDROID_ADB_SERVER_PORT"]
     with pytest.raises(DeviceError, match=rf"cannot reach the adb server at 127\.0\.0\.1:{port}"):
         connect("adb")
+
+
+def test_a_server_that_is_not_running_is_started(phone, tmp_path, monkeypatch):
+    # In the place of adb, a script that records its arguments and starts nothing.
+    adb = tmp_path / "adb"
+    adb.write_text('#!/bin/sh\necho "$@" >>"$0.calls"\n')
+    adb.chmod(0o755)
+    monkeypatch.setenv("ADBUTILS_ADB_PATH", str(adb))
+    connect("adb")
+    assert not adb.with_suffix(".calls").exists()
+    with socket.socket() as closed, pytest.raises(DeviceError, match="cannot reach"):
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(closed.getsockname()[1]))
+        connect("adb")
+    assert adb.with_suffix(".calls").read_text() == "start-server\n"
 
 
 def test_a_malformed_port_is_refused(monkeypatch):

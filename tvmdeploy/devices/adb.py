@@ -1,18 +1,16 @@
-"""A device behind the user's adb server, which is started if need be and never stopped."""
+"""A device behind adb."""
 
 import contextlib
 import os
 import select
 import socket
 import struct
-import subprocess
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from tvmdeploy.devices import link
+from tvmdeploy.devices import adb_server, link
 from tvmdeploy.devices.link import READ_BYTES, Link, Stream
 from tvmdeploy.devices.local import LINUX_LOCK
-from tvmdeploy.errors import DeviceError, UsageError
+from tvmdeploy.errors import DeviceError
 
 _STATE_REMEDIES = {
     "unauthorized": "Unlock it and accept the USB debugging prompt.",
@@ -38,19 +36,15 @@ else root=${{HOME:-/var/tmp}}/.cache/tvmdeploy/device {LINUX_LOCK}; fi"""
         self._serial = choose_serial(device_states(), serial or os.environ.get("ANDROID_SERIAL"))
         self.name = f"adb:{self._serial}"
         with self._explained():
-            features = _client().device(self._serial).get_features().split(",")
+            features = adb_server.query(f"host-serial:{self._serial}:features").split(",")
         # The older protocol mixes stdout with stderr and has no exit status.
         if "shell_v2" not in features:
             raise DeviceError(f"the adbd of {self.name} is too old. Use Android 7 or later.")
 
     def _start(self, script: str) -> Stream:
-        with self._explained(), contextlib.ExitStack() as on_failure:
-            connection = on_failure.enter_context(_client().make_connection())
-            for request in (f"host:transport:{self._serial}", f"shell,v2,raw:{script}"):
-                connection.send_command(request)
-                connection.check_okay()
-            on_failure.pop_all()
-        return _Shell(self, connection.conn)
+        with self._explained():
+            requests = (f"host:transport:{self._serial}", f"shell,v2,raw:{script}")
+            return _Shell(self, adb_server.open_service(*requests))
 
     def reconnect(self) -> None:
         """The server reconnects by itself, so this only checks that it has."""
@@ -61,25 +55,19 @@ else root=${{HOME:-/var/tmp}}/.cache/tvmdeploy/device {LINUX_LOCK}; fi"""
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        import adbutils
-
         try:
             yield
-        except (adbutils.AdbTimeout, TimeoutError) as error:
+        except TimeoutError as error:
             raise self.silent() from error
-        except (adbutils.AdbError, EOFError, OSError, subprocess.SubprocessError) as error:
-            # adbutils reports a closed connection as "Unknown data: b''".
-            raise self.lost("" if str(error).endswith("b''") else error) from error
+        except OSError as error:
+            raise self.lost(error.strerror or error) from error
 
 
 class _Shell(Stream):
-    """adbutils' own shell can neither take input nor show output before the script ends."""
-
     def __init__(self, adb: AdbLink, connection: socket.socket) -> None:
         super().__init__()
         self._adb = adb
         self._socket = connection
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._received = bytearray()
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
@@ -100,7 +88,7 @@ class _Shell(Stream):
             return
         with self._adb._explained():
             if not (data := self._socket.recv(READ_BYTES)):
-                raise EOFError("adbd closed it")
+                raise ConnectionError("adbd closed it")
         self._received += data
         while len(self._received) >= _HEADER.size:
             kind, size = _HEADER.unpack_from(self._received)
@@ -120,38 +108,23 @@ class _Shell(Stream):
         self._socket.close()
 
 
-def _client() -> Any:
-    # adbutils parses this variable while it is imported, and fails there if it is malformed.
-    port = os.environ.get("ANDROID_ADB_SERVER_PORT")
-    if port is not None and not (port.isdecimal() and 0 < int(port) < 65536):
-        raise UsageError(
-            f"ANDROID_ADB_SERVER_PORT is {port!r}, which is not a port. Correct or unset it."
-        )
-    import adbutils
-
-    return adbutils.AdbClient(socket_timeout=link.SILENCE_S)
-
-
 def device_states() -> dict[str, str]:
     """The state of each serial that the server knows. `device` means usable."""
-    client = _client()
-    import adbutils
-
     try:
-        # Unlike device_list(), list() includes offline and unauthorized devices.
-        devices = client.list()
-    except (adbutils.AdbError, OSError, subprocess.SubprocessError, ValueError) as error:
+        listing = adb_server.query("host:devices")
+    except OSError as error:
+        host, port = adb_server.address()
         raise DeviceError(
-            f"cannot reach the adb server at {client.host}:{client.port} ({error}). "
+            f"cannot reach the adb server at {host}:{port} ({error.strerror or error}). "
             "Start it with `adb start-server`, or correct ANDROID_ADB_SERVER_PORT."
         ) from error
-    return {device.serial: device.state for device in devices}
+    rows = (line.partition("\t") for line in listing.splitlines())
+    return {serial: state for serial, _, state in rows}
 
 
 def explain_state(state: str) -> tuple[str, str]:
     """The name of an unusable state, and the way out of it."""
-    # The state "no permissions" reaches us cut at its space.
-    state = "inaccessible" if state == "no" else state
+    state = "inaccessible" if state.startswith("no permissions") else state
     return state, _STATE_REMEDIES.get(state, "Wait until it has started normally.")
 
 

@@ -1,7 +1,6 @@
 """Exclusive use of a device: a folder, files in and out of it, and programs run in it."""
 
 import contextlib
-import hashlib
 import logging
 import secrets
 import shlex
@@ -87,28 +86,29 @@ class Job:
         """Make a file available for this job only, and return its path on the device."""
         if self.is_local:
             return str(source.absolute())
-        destination = f"{self.folder}/{source.name}"
-        self.push(source.name, FileSpan.whole(source), destination)
+        content, destination = FileSpan.whole(source), f"{self.folder}/{source.name}"
+        self.push(source.name, content, content.sha256(), destination)
         return destination
 
-    def push(self, label: str, content: FileSpan, destination: str) -> None:
-        """Copy bytes to the device. `destination` appears only once they have proved right."""
+    def push(self, label: str, content: FileSpan, sha256: str, destination: str) -> None:
+        """Copy bytes to the device. `destination` appears only if they have this digest there."""
         _log.info("sending %s (%d bytes) to %s", label, content.size, self.name)
         # After a failure the rest is still read, so that the cause is not lost in a broken pipe.
-        script = "cat >.part || { echo refused; rm -f .part; cat >/dev/null; exit 1; }; "
-        digest, sent = hashlib.sha256(), 0
-        with self._start(script + "sha256sum <.part") as stream, content.open() as reader:
+        script = f"""cat >.part || {{ echo refused; rm -f .part; cat >/dev/null; exit 1; }}
+digest=$(sha256sum <.part) || exit
+if [ "${{digest%% *}}" = {shlex.quote(sha256)} ]; then
+  chmod 700 .part && mv -f .part {shlex.quote(destination)}
+else echo damaged; fi"""
+        sent = 0
+        with self._start(script) as stream, content.open() as reader:
             while not stream.stdout and (chunk := reader.read(_CHUNK_BYTES)):
                 stream.send(chunk)
-                digest.update(chunk)
                 sent += len(chunk)
                 self._progress(Step(f"Sending {label} to {self.name}", sent, content.size))
                 stream.poll(0)
             stream.end_input()
-            theirs = self._finish(stream, f"write {label}", content.size).stdout
-        if sent != content.size or not theirs.startswith(digest.hexdigest()):
-            raise DeviceError(f"{label} arrived damaged on {self.name}. {self.link.remedy}")
-        self.require(f"store {label}", f"chmod 700 .part && mv -f .part {shlex.quote(destination)}")
+            if "damaged" in self._finish(stream, f"write {label}", content.size).stdout:
+                raise DeviceError(f"{label} arrived damaged on {self.name}. {self.link.remedy}")
 
     def download(self, source: str, destination: Path) -> None:
         with self._start(f"cat <{shlex.quote(source)}") as stream, destination.open("wb") as file:

@@ -131,7 +131,7 @@ class Store:
         if missing:
             self._make_room(sum(file.content.size for file in missing))
         for file in missing:
-            self._job.push(file.name, file.content, f"{self._folder}/{file.sha256}")
+            self._job.push(file.name, file.content, file.sha256, f"{self._folder}/{file.sha256}")
             self._files[file.sha256] = _Stored(file.content.size, 0)
             self._free_bytes -= file.content.size
         paths = [f"{self._folder}/{file.sha256}" for file in files]

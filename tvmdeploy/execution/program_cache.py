@@ -32,7 +32,8 @@ def place_cache(runner: Runner, package: Package, options: RunnerOptions) -> str
     if job.is_local:
         return str(path)
     if os.access(path, os.R_OK) and path.is_file():
-        job.push(path.name, FileSpan.whole(path), f"{job.folder}/{_COPY}")
+        content = FileSpan.whole(path)
+        job.push(path.name, content, content.sha256(), f"{job.folder}/{_COPY}")
     return f"{job.folder}/{_COPY}"
 
 
