@@ -85,7 +85,7 @@ def test_the_same_arguments_give_the_same_bytes(tmp_path):
 
 
 def test_weights_are_not_copied(tmp_path):
-    weight = np.ones(1 << 21, np.float32)
+    weight = np.ones(1 << 23, np.float32)
     tracemalloc.start()
     try:
         write_package(tmp_path / "net.tar", LIBRARY, GRAPH, {"w": weight})
