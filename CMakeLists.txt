@@ -21,7 +21,11 @@ if(NOT CMAKE_CXX_COMPILER AND NOT CMAKE_TOOLCHAIN_FILE)
   if(NOT SYSTEM_CXX)
     find_python_package(ziglang zig_folder)
     # zig would otherwise use every instruction of the machine that builds.
-    set(CMAKE_CXX_COMPILER "${zig_folder}/zig" c++ -mcpu=baseline)
+    set(CMAKE_CXX_COMPILER "${zig_folder}/zig" c++ -mcpu=baseline -fno-sanitize=undefined)
+    # zig takes minutes to build all of libc++. cxx_runtime/ has the parts that the runner uses.
+    set(CMAKE_EXE_LINKER_FLAGS_INIT "-nostdlib++ -lunwind -O2 -s")
+    set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)  # Identifying the compiler would link without those.
+    set(ZIG_LIBRARIES "${zig_folder}/lib" CACHE INTERNAL "")
     set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
   elseif(NOT SYSTEM_CXX STREQUAL requested)
     get_filename_component(found_name "${SYSTEM_CXX}" NAME)
@@ -38,6 +42,17 @@ if(NOT TVM_FFI_INCLUDE_DIR)
   set(TVM_FFI_INCLUDE_DIR "${ffi_folder}/include")
 endif()
 add_subdirectory(runner_cpp)
+
+if(ZIG_LIBRARIES)
+  file(GLOB cxx_runtime_sources runner_cpp/cxx_runtime/*.cc)
+  add_library(cxx_runtime OBJECT ${cxx_runtime_sources})
+  target_compile_options(cxx_runtime PRIVATE -std=c++23 -w -fPIC -ffunction-sections)
+  target_compile_definitions(cxx_runtime PRIVATE _LIBCPP_BUILDING_LIBRARY LIBCXX_BUILDING_LIBCXXABI)
+  target_include_directories(cxx_runtime PRIVATE "${ZIG_LIBRARIES}/libcxx/src"
+                                                 "${ZIG_LIBRARIES}/libcxxabi/src")
+  target_sources(runner INTERFACE $<TARGET_OBJECTS:cxx_runtime>)
+  add_dependencies(runner cxx_runtime)
+endif()
 
 if(SKBUILD)
   install(TARGETS rtvm DESTINATION "${SKBUILD_SCRIPTS_DIR}")
