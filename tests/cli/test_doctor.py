@@ -97,6 +97,6 @@ def test_what_spoils_timing_is_a_warning():
 
 def test_people_machines_and_credentials_are_redacted():
     text = f"ssh://ann@lab at 192.0.2.7 in /home/ann/x\nkey AAAA{'C' * 60}\nAuthorization: Bearer x"
-    assert redact(text, {"ssh://ann@lab"}) == (
+    assert redact(text, {"ann@lab"}) == (
         "ssh://<device> at <address> in /home/<user>/x\nkey <key>\nAuthorization: ..."
     )

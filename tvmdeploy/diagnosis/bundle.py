@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tvmdeploy.devices import connect
+from tvmdeploy.devices.adb import device_states
+from tvmdeploy.devices.ssh_config import resolve_route
 from tvmdeploy.diagnosis.checks import Examination, installed_versions
 from tvmdeploy.errors import Error
 from tvmdeploy.files import StrPath, atomic_write
@@ -62,23 +64,34 @@ def write_bundle(path: StrPath, examination: Examination, log: str) -> None:
         ),
         "log.txt": log,
     }
-    places = {examination.on}
     if info := examination.info:
-        places.add(info.name)
         files["device.json"] = json.dumps(dataclasses.asdict(info), indent=2, default=sorted)
         if logcat := _logcat(examination):
             files["logcat.txt"] = logcat
+    names = _device_names(examination)
     with atomic_write(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("host.json", json.dumps(host | installed_versions(), indent=2))
         for name, text in files.items():
-            archive.writestr(name, redact(text, places))
+            archive.writestr(name, redact(text, names))
 
 
-def redact(text: str, places: set[str]) -> str:
+def _device_names(examination: Examination) -> set[str]:
+    """Serials, aliases and host names, those of jump hosts too."""
+    places = [examination.on, examination.info.name if examination.info else ""]
+    names = {place.partition(":")[2].lstrip("/") for place in places}
+    with contextlib.suppress(Error):
+        if examination.on.startswith("ssh://"):
+            for host in resolve_route(examination.on, examination.ssh_config):
+                names |= {host.alias, host.hostname}
+        elif examination.on.startswith("adb"):
+            names |= device_states().keys()
+    return names - {""}
+
+
+def redact(text: str, device_names: set[str]) -> str:
     """Take out what names a person or a machine, and what looks like a credential."""
-    for place in sorted(places, key=len, reverse=True):
-        if address := place.partition(":")[2].lstrip("/"):
-            text = _replace_word(text, address, "<device>")
+    for name in sorted(device_names, key=len, reverse=True):
+        text = _replace_word(text, name, "<device>")
     text = _replace_word(text, socket.gethostname(), "<host>")
     if (home := str(Path.home())) != "/":
         text = _replace_word(text, home, "~")
