@@ -97,8 +97,7 @@ class Net:
         return [results[name] for name in outputs]
 
     def execute(self, package, threads):
-        device = self.manifest["metadata"]["plans"][0]["device"]
-        return tvmdeploy.run(package, self.feeds, device=device, threads=threads).outputs
+        return tvmdeploy.run(package, self.feeds, threads=threads, pre_compiled=False).outputs
 
     def check(self, *outputs, tolerance=2e-5, **options):
         """Compare with ONNX Runtime, and return the templates that ran, in order."""

@@ -26,7 +26,8 @@ def write_program(calls: Iterable[Call]) -> dict[str, str]:
 
 
 def program_entry(source: str) -> dict[str, str]:
-    return {"source": source, "options": "", "crc32": f"{zlib.crc32(source.encode()):08x}"}
+    # Some drivers print their warnings about generated code, which no user can act on.
+    return {"source": source, "options": "-w", "crc32": f"{zlib.crc32(source.encode()):08x}"}
 
 
 def _write_kernels(call: Call) -> list[str]:

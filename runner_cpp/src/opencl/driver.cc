@@ -16,6 +16,11 @@ std::vector<std::string> UsualLibraries() {
   // next, and then come Mali's and PowerVR's own names.
   std::vector<std::string> libraries = {"libOpenCL.so.1",  "libOpenCL.so", "libOpenCL-pixel.so",
                                         "libGLES_mali.so", "libmali.so",   "libPVROCL.so"};
+  // A preloaded implementation, such as Oclgrind's, comes first: beside another it would crash.
+  Dl_info loaded = {};
+  if (void* entry = dlsym(RTLD_DEFAULT, "clGetPlatformIDs"); entry && dladdr(entry, &loaded)) {
+    libraries.insert(libraries.begin(), loaded.dli_fname);
+  }
   // Android's linker does not search the vendor's folders for a program in /data.
   const char* lib = sizeof(void*) == 8 ? "/lib64/" : "/lib/";
   for (const char* root : {"/vendor", "/system/vendor", "/system"}) {

@@ -108,7 +108,7 @@ class ExpressionPrinter:
             case "Max" | "Min":
                 a, b = self.text(node.a), self.text(node.b)
                 if dtype != "float32":
-                    return f"{kind.lower()}(({own}){a}, ({own}){b})"
+                    return f"{kind.lower()}(({own})({a}), ({own})({b}))"
                 # Not fmax, which drops NaN.
                 return f"({a} {'>' if kind == 'Max' else '<'} {b} ? {a} : {b})"
             case "Select":
@@ -147,9 +147,9 @@ class ExpressionPrinter:
         picks += picks[-1:] * (_padded(len(picks)) - len(picks))
         vectors = [(self.text(vector), lanes_of(vector)) for vector in node.vectors]
         if max(picks) < vectors[0][1] and vectors[0][1] > 1:
-            return f"({vectors[0][0]}){lane_selector(picks)}"
+            return f"({vectors[0][0]}{lane_selector(picks)})"
         elements = [
-            f"({text}){lane_selector([lane])}" if lanes > 1 else text
+            f"{text}{lane_selector([lane])}" if lanes > 1 else text
             for text, lanes in vectors
             for lane in range(lanes)
         ]
