@@ -79,3 +79,10 @@ def _dimensions(name: str, text: str) -> tuple[int, ...]:
                 f"dimension {item.strip()!r} of {name!r} is not a number. {_SHAPES_EXAMPLE}"
             )
     return tuple(map(int, items))
+
+
+def add_driver_arguments(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--opencl-library", metavar="PATH", help="its path on the device")
+    group.add_argument(
+        "--opencl-device", metavar="N|NAME", help="a position or a part of a name (default: a GPU)"
+    )

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from tvmdeploy.cli.arguments import input_shapes
+from tvmdeploy.cli.arguments import add_driver_arguments, input_shapes
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
 
 
@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write each node's device and why, as JSON; - prints it",
     )
+    add_driver_arguments(opencl)
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -66,6 +67,8 @@ def execute(arguments: argparse.Namespace) -> None:
         pin_cpu=arguments.pin_cpu,
         cpu_fallback=arguments.cpu_fallback,
         precompile=arguments.precompile,
+        opencl_library=arguments.opencl_library,
+        opencl_device=arguments.opencl_device,
         dump_offloads=None if prints_report else arguments.dump_offloads,
         **target_keywords(arguments),
     )

@@ -6,6 +6,7 @@ import logging
 from tvmdeploy import options
 from tvmdeploy.cli.arguments import (
     add_device_arguments,
+    add_driver_arguments,
     add_lock_argument,
     input_shapes,
     positive_int,
@@ -92,10 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cache.add_argument(
         "--no-pre-compiled", dest="pre_compiled", action="store_false", help="keep no program cache"
     )
-    opencl.add_argument("--opencl-library", metavar="PATH", help="its path on the device")
-    opencl.add_argument(
-        "--opencl-device", metavar="N|NAME", help="a position or a part of a name (default: a GPU)"
-    )
+    add_driver_arguments(opencl)
 
 
 def execute(arguments: argparse.Namespace) -> None:

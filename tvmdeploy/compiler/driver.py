@@ -8,7 +8,10 @@ from pathlib import Path
 from tvmdeploy.compiler.build import Build, Offload
 from tvmdeploy.compiler.llvm_target import find_tag
 from tvmdeploy.compiler.opencl_target import describe_gpu, find_device
+from tvmdeploy.devices import probe_device
 from tvmdeploy.errors import UsageError
+from tvmdeploy.execution.opencl import build_programs, kernel_limits
+from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath, atomic_write, check_writable
 from tvmdeploy.frontend import load_model
 from tvmdeploy.package import Package
@@ -32,12 +35,14 @@ def compile_model(
     cpu_fallback: bool = False,
     precompile: bool = False,
     dump_offloads: StrPath | None = None,
+    opencl_library: str | None = None,
+    opencl_device: str | int | None = None,
 ) -> Package:
     """Compile an ONNX file to a package.
 
     `input_shapes` fixes the inputs whose dimensions the model leaves open. `target` is written as
     for `--target`. If it names no triple, the device `on` is asked what it is; that is this
-    machine by default. The last four options are those of docs/opencl.md.
+    machine by default. The options from `pin_cpu` on are those of docs/opencl.md.
     """
     parsed = parse_target(
         target, target_host, default=lambda: _target_of(on, ssh_config), find_tag=find_tag
@@ -55,13 +60,16 @@ def compile_model(
     graph = load_model(Path(model), input_shapes or {})
 
     offload, device, programs = None, None, None
-    on = on or ("local" if precompile else None)
+    driver = DriverChoice(opencl_library, opencl_device)
+    on = on or ("local" if precompile or driver.flags() else None)
     if parsed.opencl is not None:
-        device = find_device(parsed, on, ssh_config, optional=cpu_fallback and not precompile)
+        device = find_device(
+            parsed, on, ssh_config, driver, optional=cpu_fallback and not precompile
+        )
         offload = Offload(describe_gpu(parsed, device), pins, cpu_fallback)
     build = Build(graph, parsed, linker, offload)
     if on is not None and device is not None and build.uses_opencl:
-        programs = _try_on_device(build, on, ssh_config, precompile=precompile)
+        programs = _try_on_device(build, on, ssh_config, driver, precompile=precompile)
     package = build.write(Path(output), programs)
     if dump_offloads is not None:
         with atomic_write(dump_offloads) as file:
@@ -70,22 +78,22 @@ def compile_model(
 
 
 def _try_on_device(
-    build: Build, on: str, ssh_config: StrPath | None, *, precompile: bool
+    build: Build, on: str, ssh_config: StrPath | None, driver: DriverChoice, *, precompile: bool
 ) -> bytes | None:
     """Fit the work-groups to what the driver makes of each kernel; gives its binaries if asked."""
-    from tvmdeploy.execution.opencl import build_programs, kernel_limits
-
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         while True:  # each round shrinks a work-group, so this ends
             draft = build.write(Path(folder, "draft.tar"))
-            if not build.fit_work_groups(kernel_limits(draft, on, ssh_config=ssh_config)):
-                return build_programs(draft, on, ssh_config=ssh_config) if precompile else None
+            limits = kernel_limits(draft, on, ssh_config=ssh_config, driver=driver)
+            if not build.fit_work_groups(limits):
+                break
+        return (
+            build_programs(draft, on, ssh_config=ssh_config, driver=driver) if precompile else None
+        )
 
 
 def _target_of(on: str | None, ssh_config: StrPath | None) -> Target:
     if on is None or on == "local":
         return host_target()
-    from tvmdeploy.devices import probe_device
-
     device = probe_device(on, ssh_config=ssh_config)
     return target_for_device(device.system, device.arch, device.libc, device.cpu_features)

@@ -2,17 +2,15 @@
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tvmdeploy.compiler.build import package_target
 from tvmdeploy.errors import DeviceError
+from tvmdeploy.execution.opencl import OpenClDevice, probe_opencl
+from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.opencl.device import FAMILIES, Gpu
 from tvmdeploy.toolchain.target import Target, host_target
-
-if TYPE_CHECKING:
-    from tvmdeploy.execution.opencl import OpenClDevice
 
 _log = logging.getLogger(__name__)
 
@@ -21,16 +19,21 @@ _LOCAL_VECTORS_PER_ITEM = 2
 
 
 def find_device(
-    target: Target, on: str | None, ssh_config: StrPath | None, *, optional: bool
-) -> "OpenClDevice | None":
+    target: Target,
+    on: str | None,
+    ssh_config: StrPath | None,
+    driver: DriverChoice,
+    *,
+    optional: bool,
+) -> OpenClDevice | None:
     """Ask the named device. With none named, ask this machine if the target leaves that open."""
     assert target.opencl is not None
     if on is None and (target.opencl.device or target.triple != host_target().triple):
         return None
-    from tvmdeploy.execution.opencl import probe_opencl
-
     try:
-        return probe_opencl(on or "local", package_target(target), ssh_config=ssh_config)
+        return probe_opencl(
+            on or "local", package_target(target), ssh_config=ssh_config, driver=driver
+        )
     except DeviceError as error:
         if on is not None and not optional:
             raise
@@ -39,7 +42,7 @@ def find_device(
         return None
 
 
-def describe_gpu(target: Target, device: "OpenClDevice | None") -> Gpu:
+def describe_gpu(target: Target, device: OpenClDevice | None) -> Gpu:
     options = target.opencl
     assert options is not None
     name = options.device or (device and ("cpu" if device.type == "cpu" else device.name)) or ""

@@ -12,7 +12,7 @@ from tvmdeploy.devices.probe import probe
 from tvmdeploy.errors import DeviceError
 from tvmdeploy.execution.deploy import deploy_runner
 from tvmdeploy.execution.report import reading_runner_json
-from tvmdeploy.execution.rtvm import Runner
+from tvmdeploy.execution.rtvm import DriverChoice, Runner
 from tvmdeploy.execution.run import run_package
 from tvmdeploy.files import StrPath
 from tvmdeploy.options import DEFAULT_TIMEOUT_S
@@ -20,6 +20,7 @@ from tvmdeploy.package import Package, PackageTarget
 from tvmdeploy.package.manifest import PROGRAMS
 
 _PROBE_TIMEOUT_S = 60
+_ANY = DriverChoice()
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,15 @@ class OpenClDevice:
 
 
 def probe_opencl(
-    on: str, package_target: PackageTarget, *, ssh_config: StrPath | None = None
+    on: str,
+    package_target: PackageTarget,
+    *,
+    ssh_config: StrPath | None = None,
+    driver: DriverChoice = _ANY,
 ) -> OpenClDevice:
     """The OpenCL device that packages of this target would run on. DeviceError if there is none."""
     with _runner_on(on, package_target, ssh_config) as runner:
-        text = runner.run(["--probe-opencl"], _PROBE_TIMEOUT_S)
+        text = runner.run(["--probe-opencl", *driver.flags()], _PROBE_TIMEOUT_S)
     with reading_runner_json(text) as answer:
         entry = answer["devices"][answer["selected"]]
         values = {field.name: entry[field.name] for field in dataclasses.fields(OpenClDevice)}
@@ -57,25 +62,33 @@ def probe_opencl(
 
 
 def kernel_limits(
-    package: Package, on: str, *, ssh_config: StrPath | None = None
+    package: Package, on: str, *, ssh_config: StrPath | None = None, driver: DriverChoice = _ANY
 ) -> dict[str, int]:
     """The largest work-group that the driver takes for each function. Nothing is run."""
     with _runner_on(on, package.target, ssh_config) as runner:
         model = runner.store.install_package(package)
         answer_file = f"{runner.job.folder}/limits.json"
         flags = [f"--model={model}", "--device=opencl", "--kernel-limits", f"--json={answer_file}"]
-        runner.run(flags, DEFAULT_TIMEOUT_S)
+        runner.run(flags + driver.flags(), DEFAULT_TIMEOUT_S)
         text = runner.job.require("read the kernels' limits", "cat limits.json")
     with reading_runner_json(text) as answer:
         return dict(answer["kernel_limits"])
 
 
-def build_programs(package: Package, on: str, *, ssh_config: StrPath | None = None) -> bytes:
+def build_programs(
+    package: Package, on: str, *, ssh_config: StrPath | None = None, driver: DriverChoice = _ANY
+) -> bytes:
     """Run the OpenCL plan once, and return the program cache that it leaves."""
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         cache = Path(folder) / PROGRAMS
         result = run_package(
-            package, on=on, ssh_config=ssh_config, device="opencl", pre_compiled=cache
+            package,
+            on=on,
+            ssh_config=ssh_config,
+            device="opencl",
+            pre_compiled=cache,
+            opencl_library=driver.library,
+            opencl_device=driver.device,
         )
         if cache.exists():
             return cache.read_bytes()

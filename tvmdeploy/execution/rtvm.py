@@ -7,6 +7,7 @@ import signal
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import NamedTuple
 
 from tvmdeploy import errors
 from tvmdeploy.devices import Completed, DeviceInfo, Job, Store
@@ -37,6 +38,16 @@ _log = logging.getLogger(__name__)
 
 class NoLibcError(InputError):
     """The device can execute the runner's architecture, but has no C library for it."""
+
+
+class DriverChoice(NamedTuple):
+    """Which OpenCL library and device the runner uses, where it should not choose itself."""
+
+    library: str | None = None
+    device: str | int | None = None
+
+    def flags(self) -> list[str]:
+        return [f"--opencl-{name}={v}" for name, v in self._asdict().items() if v is not None]
 
 
 @dataclass(frozen=True)
@@ -84,10 +95,7 @@ class RunnerOptions:
         flags = ["--quiet"]
         if self.zero_copy:
             flags.append("--zero-copy")
-        if self.opencl_library is not None:
-            flags.append(f"--opencl-library={self.opencl_library}")
-        if self.opencl_device is not None:
-            flags.append(f"--opencl-device={self.opencl_device}")
+        flags += DriverChoice(self.opencl_library, self.opencl_device).flags()
         cpus = device.choose_cpus(self.cpus) if self.cpus else ()
         if cpus:
             flags.append(f"--cpus={format_cpus(cpus)}")

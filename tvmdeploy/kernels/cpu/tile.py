@@ -144,7 +144,11 @@ class TileOperands:
 
 
 def multiply_tile(
-    code: KernelBuilder, operands: TileOperands, vectors: int, lanes: int
+    code: KernelBuilder,
+    operands: TileOperands,
+    vectors: int,
+    lanes: int,
+    unroll: int = _DEPTH_UNROLL,
 ) -> list[list[Expr]]:
     """The products of some rows with one packed panel, as [row][vector]."""
     zero = constant(0, operands.dtype, lanes)
@@ -158,8 +162,7 @@ def multiply_tile(
         for outer_length, outer_stride in outer:
             counter = loops.enter_context(code.loop(outer_length))
             offset, done = offset + counter * outer_stride, done * outer_length + counter
-        unroll = length if length < 2 * _DEPTH_UNROLL else _DEPTH_UNROLL
-        for start, steps in code.chunks(length, unroll):
+        for start, steps in code.chunks(length, length if length < 2 * unroll else unroll):
             depth = code.let(done * length + start)
             if ahead := operands.prefetch:
                 for extra in range(0, ahead.step * steps, line):

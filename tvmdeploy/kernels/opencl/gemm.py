@@ -140,7 +140,9 @@ class OpenClGemm(Gemm):
                 code.let(start),
                 pitch=pitch,
             )
-            sums = multiply_tile(code, operands, tile.vectors, tile.lanes)
+            # A GPU loads a vector of each row at once. Otherwise unrolling only slows the driver.
+            unroll = tile.lanes if code.gpu.multiplies_by_lane else 1
+            sums = multiply_tile(code, operands, tile.vectors, tile.lanes, min(unroll, 4))
             self._store_sums(code, store, sums, tile, (batch, first_row, across))
 
     def _store_sums(
@@ -153,12 +155,6 @@ class OpenClGemm(Gemm):
     ) -> None:
         batch, first_row, across = corner
         total_rows, panels = self.left.rows.size, Panels(self.columns, tile)
-        is_looped = code.gpu.is_cpu and store.cycles > 6
-        held = (
-            code.stack_array(self.dtype, tile.rows * tile.vectors, tile.lanes)
-            if is_looped
-            else None
-        )
 
         def store_row(row: Expr, vectors: list[Expr]) -> None:
             for columns in code.cases(across, panels.runs):
@@ -167,12 +163,13 @@ class OpenClGemm(Gemm):
                     store(narrow(vectors[v], width), (batch, first_row + row, column))
 
         # A GPU would keep an array that a loop indexes in memory, so there the rows are unrolled.
-        if held is None:
+        if not code.gpu.is_cpu:
             for row, vectors in enumerate(sums):
                 is_sure = row < (total_rows % tile.rows or tile.rows)
                 with code.when(True if is_sure else as_index(first_row + row) < total_rows):
                     store_row(row, vectors)
             return
+        held = code.stack_array(self.dtype, tile.rows * tile.vectors, tile.lanes)
         for position, vector in enumerate(itertools.chain(*sums)):
             code.store(held, position, vector)
         with code.loop(tirx.min(as_index(total_rows - first_row), tile.rows)) as row:

@@ -68,7 +68,12 @@ class _KernelPrinter(ExpressionPrinter):
                     f"for ({kind} {counter} = {start}; {counter} < {stop}; ++{counter})", node.body
                 )
             case "IfThenElse":
-                self._block(f"if ({self.text(node.condition)})", node.then_case)
+                test = self.text(node.condition)
+                # Doubled parentheses around an equality draw a warning.
+                self._block(
+                    f"if {test}" if isinstance(node.condition, tirx.EQ) else f"if ({test})",
+                    node.then_case,
+                )
                 if node.else_case is not None:
                     self._block("else", node.else_case)
             case "AllocBuffer":
