@@ -3,7 +3,9 @@
 import os
 import shutil
 import socket
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 import pytest
@@ -146,3 +148,12 @@ def cli(capfd, tmp_path, monkeypatch):
         return Outcome(status, *capfd.readouterr())
 
     return invoke
+
+
+@pytest.fixture(scope="session")
+def shim_library(tmp_path_factory):
+    """An OpenCL library over PoCL that imitates other drivers, as its variables say."""
+    library = tmp_path_factory.mktemp("shim") / "libshim.so"
+    source = Path(__file__).parent / "runner" / "opencl" / "shim.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    return library

@@ -9,8 +9,8 @@ from tests.reference import Net, runnable_targets
 
 
 class RandomGraph:
-    def __init__(self, seed):
-        self.net = Net(seed=seed)
+    def __init__(self, seed, net_class=Net):
+        self.net = net_class(seed=seed)
         self.pick = random.Random(seed)
         shape = (
             self.pick.choice([1, 2]),
@@ -19,6 +19,13 @@ class RandomGraph:
             self.pick.choice([6, 9]),
         )
         self.shapes = {self.net.input(*shape): shape}
+
+    def grown(self, nodes):
+        """Add nodes, and give the outputs: the last tensor and two others."""
+        for _ in range(nodes):
+            self.grow()
+        names = list(self.shapes)
+        return list(dict.fromkeys([names[-1], *self.pick.sample(names[1:], 2)]))
 
     def grow(self):
         names = list(self.shapes)
@@ -126,9 +133,6 @@ class RandomGraph:
 @pytest.mark.parametrize("seed", range(60))
 def test_matches_onnx_runtime(seed):
     graph = RandomGraph(seed)
-    for _ in range(14):
-        graph.grow()
-    names = list(graph.shapes)
-    outputs = dict.fromkeys([names[-1], *graph.pick.sample(names[1:], 2)])
+    outputs = graph.grown(14)
     target = graph.pick.choice(runnable_targets())
     graph.net.check(*outputs, target=target, tolerance=2e-4)

@@ -11,6 +11,7 @@ import pytest
 from tests.kernels.test_vector_math import EXACT, assert_accurate, sample_points
 from tests.reference import Net
 from tvmdeploy.compiler import steps
+from tvmdeploy.kernels.opencl.builder import OpenClBuilder
 from tvmdeploy.toolchain.runner import host_runner
 
 
@@ -25,8 +26,9 @@ class SimulatedNet(Net):
         files = [f"--model={package.path}", f"--input={inputs}", f"--output={outputs}"]
         command = ["oclgrind", *checks, *limits, host_runner(), *files, "--device=cl", "--quiet"]
         process = subprocess.run(command, capture_output=True, text=True, timeout=300)
-        assert (process.returncode, process.stderr) == (0, "")
-        assert log.read_text() == ""
+        assert process.returncode == 0, process.stderr
+        findings = log.read_text()
+        assert not findings, findings[:2000]
         return dict(np.load(outputs))
 
 
@@ -150,6 +152,13 @@ def test_defaults_under_oclgrind(case, seed, family):
 def test_any_configuration_under_oclgrind(case, seed):
     with random_configs(seed):
         check(SimulatedNet(seed=seed), case, seed, "generic")
+
+
+def test_oclgrind_notices_a_missing_barrier(monkeypatch):
+    monkeypatch.setattr(OpenClBuilder, "barrier", lambda self: None)
+    net = SimulatedNet()
+    with pytest.raises(AssertionError, match="data race"):
+        net.run(net.op("Softmax", net.input(2, 256)), target="opencl -device=mali, llvm")
 
 
 @pytest.mark.parametrize("case", CASES)

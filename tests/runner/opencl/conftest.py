@@ -1,7 +1,5 @@
 import json
 import os
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,14 +32,6 @@ class OpenClRtvm(Rtvm):
         np.testing.assert_array_equal(self.outputs()["y"], X + BIAS + np.float32(extra))
         report = json.loads((self.folder / "report.json").read_text(encoding="utf-8"))
         return report | {"stderr": result.stderr}
-
-
-@pytest.fixture(scope="session")
-def shim_library(tmp_path_factory):
-    library = tmp_path_factory.mktemp("shim") / "libshim.so"
-    source = Path(__file__).with_name("shim.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
-    return library
 
 
 @pytest.fixture
