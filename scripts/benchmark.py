@@ -12,7 +12,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,8 +83,22 @@ class Duel:
         return [
             f"{statistics.median(self.ours):.2f}",
             f"{statistics.median(self.theirs):.2f}",
-            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+            with_range(ratios),
         ]
+
+
+def with_range(values: Iterable[float], digits: int = 2) -> str:
+    low, middle, high = (f"{v:.{digits}f}" for v in np.percentile(list(values), [0, 50, 100]))
+    return f"{middle} ({low} to {high})"
+
+
+def relative_error(
+    outputs: Mapping[str, np.ndarray], session: Any, feeds: Mapping[str, np.ndarray]
+) -> float:
+    """The largest difference from ONNX Runtime's outputs, over their largest value."""
+    pairs = zip(session.get_outputs(), session.run(None, feeds), strict=True)
+    errors = [np.abs(outputs[o.name] - wanted).max() / np.abs(wanted).max() for o, wanted in pairs]
+    return float(np.max(errors))
 
 
 def timed(command: Sequence[str]) -> float:
@@ -126,12 +140,7 @@ def latency(case: Case, threads: int, rounds: int) -> tuple[Duel, float]:
         lambda: case.rtvm(threads, *flags)[1]["median_ms"],
         lambda: statistics.median([reference_ms() for _ in range(WARM_UP_RUNS + runs)][-runs:]),
     )
-    got = np.load(case.outputs)
-    errors = [
-        np.abs(got[output.name] - wanted).max() / np.abs(wanted).max()
-        for output, wanted in zip(session.get_outputs(), session.run(None, feeds), strict=True)
-    ]
-    return duel, float(np.max(errors))
+    return duel, relative_error(np.load(case.outputs), session, feeds)
 
 
 def start_up(case: Case, threads: int, rounds: int) -> Duel:
