@@ -59,10 +59,11 @@ def test_the_package_and_the_c_library_choose_the_build(triple, device, expected
     assert build_name(triple, *device) == expected
 
 
-def test_the_ndk_serves_only_android_packages_on_android(monkeypatch):
+def test_the_ndk_serves_android_except_for_hard_float_packages(monkeypatch):
     monkeypatch.setenv(NDK_VARIABLE, "/ndk")
     assert build_name("aarch64-linux-android", "bionic", (34,), "aarch64") == "aarch64-android"
-    assert build_name("aarch64-linux-gnu", "bionic", (34,), "aarch64") == "aarch64-static"
+    assert build_name("aarch64-linux-gnu", "bionic", (34,), "aarch64") == "aarch64-android"
+    assert build_name("armv7-linux-gnueabihf", "bionic", (34,), "aarch64") == "armv7-static"
     assert build_name("aarch64-linux-android", "glibc", (2, 36), "aarch64") == "aarch64-static"
 
 

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Mapping
 
 from tvmdeploy.devices import adb_server, link
-from tvmdeploy.devices.link import READ_BYTES, Link, Stream
+from tvmdeploy.devices.link import READ_BYTES, Link, Stream, in_capable_shell
 from tvmdeploy.devices.local import LINUX_LOCK
 from tvmdeploy.errors import DeviceError
 
@@ -43,7 +43,10 @@ else root=${{HOME:-/var/tmp}}/.cache/tvmdeploy/device {LINUX_LOCK}; fi"""
 
     def _start(self, script: str) -> Stream:
         with self._explained():
-            requests = (f"host:transport:{self._serial}", f"shell,v2,raw:{script}")
+            requests = (
+                f"host:transport:{self._serial}",
+                f"shell,v2,raw:{in_capable_shell(script)}",
+            )
             return _Shell(self, adb_server.open_service(*requests))
 
     def reconnect(self) -> None:

@@ -2,6 +2,7 @@
 
 import abc
 import logging
+import shlex
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -143,3 +144,9 @@ class Silence:
         self._checked_at = now
         if self._seconds > SILENCE_S:
             raise self._link.silent()
+
+
+def in_capable_shell(script: str) -> str:
+    """Debian's sh has no `read -t`. Where there is no bash, sh is mksh or BusyBox's, which have."""
+    choose = 'command -v bash >/dev/null && exec bash --norc -c "$1"; exec sh -c "$1"'
+    return f"exec {shlex.join(['sh', '-c', choose, 'sh', script])}"

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import select
-import shlex
 import socket
 import subprocess
 import threading
@@ -12,20 +11,17 @@ from collections.abc import Iterator
 import paramiko
 
 from tvmdeploy.devices import link
-from tvmdeploy.devices.link import READ_BYTES, Link, Stream
+from tvmdeploy.devices.link import READ_BYTES, Link, Stream, in_capable_shell
 from tvmdeploy.devices.local import LINUX_LOCK
 from tvmdeploy.devices.ssh_config import SshHost, resolve_route
 from tvmdeploy.devices.ssh_keys import KnownKeys, log_in
 from tvmdeploy.errors import DeviceError
 from tvmdeploy.files import StrPath
 
-# Debian's sh has no `read -t`. Where there is no bash, sh is BusyBox's, which has.
-_SHELL = 'command -v bash >/dev/null && exec bash --norc -c "$1"; exec sh -c "$1"'
-# Whatever the login shell's start-up files print comes before this line.
-_START = "tvmdeploy-output-starts-here"
-
 # Otherwise Python prints the tracebacks that paramiko logs, beside our own message.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
+# Whatever the login shell's start-up files print comes before this line.
+_START = "tvmdeploy-output-starts-here"
 
 
 class SshLink(Link):
@@ -97,7 +93,7 @@ class SshLink(Link):
         marked = f"echo {_START}; echo {_START} >&2; {script}"
         with self._watched():
             channel = self._transports[-1].open_session()
-            channel.exec_command(f"exec {shlex.join(['sh', '-c', _SHELL, 'sh', marked])}")
+            channel.exec_command(in_capable_shell(marked))
         return _Session(self, channel)
 
     def close(self) -> None:

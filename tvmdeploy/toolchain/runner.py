@@ -73,7 +73,8 @@ def choose_build(
         )
     environment = target.triple.rpartition("-")[2]
     ndk = os.environ.get(NDK_VARIABLE)
-    if environment.startswith("android") and libc == "bionic" and ndk:
+    # That runner loads any mod.so, but cannot pass floats in the registers of hard-float ARMv7.
+    if libc == "bionic" and ndk and not environment.endswith("hf"):
         return NdkBuild(target.arch, Path(ndk).expanduser().absolute())
     version = (libc_version or ()) if libc == "glibc" else ()
     if environment in ("gnu", "gnueabihf") and version >= OLDEST_GLIBC:

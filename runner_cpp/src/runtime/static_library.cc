@@ -1,5 +1,6 @@
 // A static program has no dlopen, so it loads mod.so itself and lends it its own C library.
-#ifdef TVMDEPLOY_STATIC
+// So does the NDK build, because SELinux lets no Android program reopen a memory file by its path.
+#if defined(TVMDEPLOY_STATIC) || defined(__ANDROID__)
 
 #include <math.h>
 #include <string.h>
@@ -19,7 +20,7 @@ struct Math<Result(Arguments...)> {
   using Function = Result (*)(Arguments...);
 
 #if defined(__arm__)
-  // This runner passes floats in VFP registers, and Android's code in integer registers.
+  // The static runner passes floats in VFP registers, and Android's code in integer registers.
   template <Function kFunction>
   __attribute__((pcs("aapcs"))) static Result FromSoftFloat(Arguments... arguments) {
     return kFunction(arguments...);
@@ -58,4 +59,4 @@ std::unique_ptr<Library> LoadLibrary(ByteSpan image) {
 
 }  // namespace tvmdeploy
 
-#endif  // TVMDEPLOY_STATIC
+#endif

@@ -1,5 +1,5 @@
 // Loads a library with the system's dlopen, from a file that exists only in memory.
-#ifndef TVMDEPLOY_STATIC
+#if !defined(TVMDEPLOY_STATIC) && !defined(__ANDROID__)
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -25,7 +25,7 @@ namespace {
 class SystemLibrary final : public Library {
  public:
   explicit SystemLibrary(ByteSpan image) {
-    // glibc before 2.27 and Android before API 30 have neither the wrapper nor the flag's name.
+    // glibc before 2.27 has neither the wrapper nor the flag's name.
     constexpr unsigned kCloseOnExec = 1;
     file_.Reset(static_cast<int>(syscall(SYS_memfd_create, "mod.so", kCloseOnExec)));
     if (!file_.is_open() || !file_.WriteAll(image)) FailToStage();
@@ -65,4 +65,4 @@ std::unique_ptr<Library> LoadLibrary(ByteSpan image) {
 
 }  // namespace tvmdeploy
 
-#endif  // TVMDEPLOY_STATIC
+#endif
