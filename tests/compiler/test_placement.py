@@ -71,6 +71,7 @@ def test_a_model_that_is_wholly_on_the_cpu_still_runs():
     net = Net()
     assert net.check(net.op("Exp", net.input(5, dtype="float64")), target=GPU) == ["elementwise"]
     assert devices(net) == ["cpu"]
+    assert [plan["device"] for plan in net.manifest["metadata"]["plans"]] == ["opencl", "cpu"]
 
 
 @pytest.mark.parametrize("seed", range(100, 116))
@@ -106,6 +107,7 @@ def test_bad_options(cli, small):
         4, "'Sofmax'", "Softmax"
     )
     cli("compile", model, "--cpu-fallback").assert_refused(2, "opencl, llvm")
+    cli("compile", model, "-o", "same", "--dump-offloads", "same").assert_refused(2, "the package")
 
 
 def test_the_fallback_plan_is_the_cpu_build(small, tmp_path):
@@ -145,3 +147,38 @@ def test_work_groups_fit_the_device_and_each_kernel(
     assert [math.prod(kernel["launches"][0]["local"]) for kernel in kernels] == [8, 8]
     outputs = tvmdeploy.run(fitted, net.feeds, pre_compiled=False, **driver).outputs
     assert_close(outputs[result], net.expected(result)[0])
+
+
+def test_equal_weights_on_both_devices():
+    net = SimulatedNet()
+    scale = net.random(8)
+    x = net.op("Mul", net.op("Gather", net.random(5, 8), net.feed(np.int64([3, 0]))), scale)
+    x = net.op("Softmax", net.op("MatMul", x, net.random(8, 8)))
+    net.check(net.op("Mul", x, scale), target=GPU)
+    assert devices(net) == ["cpu", "cpu", "opencl", "opencl", "opencl"]
+
+
+def test_running_a_model_asks_the_named_driver_for_its_limits_once(
+    small, tmp_path, monkeypatch, shim_library
+):
+    net, result, model = small
+    monkeypatch.setenv("TVMDEPLOY_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("SHIM_KERNEL_LIMIT", "2")
+    tvmdeploy.run(model, net.feeds, device="cl", opencl_library=str(shim_library))
+    monkeypatch.setenv("SHIM_NO_COMPILER", "1")
+    outcome = tvmdeploy.run(model, net.feeds, device="cl", opencl_library=str(shim_library))
+    assert outcome.report.program_cache == "hit"
+    assert_close(outcome.outputs[result], net.expected(result)[0])
+
+
+def test_the_flags_of_the_old_adreno_recipe(cli, small):
+    flags = [
+        "--target=opencl, llvm",
+        "--target-opencl-device",
+        "adreno",
+        "--desired-layout",
+        "NCHW",
+    ]
+    outcome = cli("compile", *flags, "--target-llvm-mtriple", "aarch64-linux-gnu", small[2])
+    assert outcome.status == 0, outcome.stderr
+    assert "opencl -device=adreno, llvm -mtriple=aarch64-linux-gnu" in outcome.stdout

@@ -30,6 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-f", "--output-format", choices=["so"], default="so", help="accepted for tvmc's scripts"
     )
+    for flag in ("--desired-layout", "--desired-layout-ops"):
+        parser.add_argument(
+            flag, nargs="+", metavar="X", help="ignored: the compiler picks the layout"
+        )
     add_target_arguments(parser)
     opencl = parser.add_argument_group('OpenCL (with --target "opencl, llvm")')
     opencl.add_argument(
@@ -55,23 +59,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     start = time.perf_counter()
+    from tvmdeploy.cli.progress import shown_progress
     from tvmdeploy.compiler.driver import compile_model
 
     prints_report = arguments.dump_offloads == "-"
-    package = compile_model(
-        arguments.model,
-        arguments.output,
-        input_shapes=arguments.input_shapes,
-        on=arguments.on,
-        ssh_config=arguments.ssh_config,
-        pin_cpu=arguments.pin_cpu,
-        cpu_fallback=arguments.cpu_fallback,
-        precompile=arguments.precompile,
-        opencl_library=arguments.opencl_library,
-        opencl_device=arguments.opencl_device,
-        dump_offloads=None if prints_report else arguments.dump_offloads,
-        **target_keywords(arguments),
-    )
+    with shown_progress() as progress:
+        package = compile_model(
+            arguments.model,
+            arguments.output,
+            input_shapes=arguments.input_shapes,
+            on=arguments.on,
+            ssh_config=arguments.ssh_config,
+            pin_cpu=arguments.pin_cpu,
+            cpu_fallback=arguments.cpu_fallback,
+            precompile=arguments.precompile,
+            opencl_library=arguments.opencl_library,
+            opencl_device=arguments.opencl_device,
+            dump_offloads=None if prints_report else arguments.dump_offloads,
+            progress=progress,
+            **target_keywords(arguments),
+        )
     placement = package.graph["metadata"]["placement"]
     if prints_report:
         print(json.dumps(placement, indent=2))

@@ -67,7 +67,8 @@ class Build:
         if offload:
             offloaded = {node: offload.gpu for node in graph.nodes if node not in placement.reasons}
             self.plans["opencl"] = plan_calls(graph, offloaded, cpu)
-        if not offload or offload.cpu_fallback:
+        # A model that stays wholly on the CPU should not need a driver to run.
+        if not offload or offload.cpu_fallback or not self.uses_opencl:
             self.plans["cpu"] = plan_calls(graph, {}, cpu)
 
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:

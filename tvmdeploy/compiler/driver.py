@@ -1,23 +1,28 @@
 """The whole way from a model file to a package."""
 
 import json
+import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tvmdeploy.compiler.build import Build, Offload
 from tvmdeploy.compiler.llvm_target import find_tag
-from tvmdeploy.compiler.opencl_target import describe_gpu, find_device
+from tvmdeploy.compiler.opencl_target import describe_gpu, find_device, fit_to_driver
 from tvmdeploy.devices import probe_device
 from tvmdeploy.errors import UsageError
-from tvmdeploy.execution.opencl import build_programs, kernel_limits
+from tvmdeploy.execution.opencl import OpenClPeer, build_programs
 from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath, atomic_write, check_writable
 from tvmdeploy.frontend import load_model
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import Package
+from tvmdeploy.progress import Progress
 from tvmdeploy.toolchain.link import find_cross_compiler
 from tvmdeploy.toolchain.target import Target, host_target, parse_target, target_for_device
 from tvmdeploy.toolchain.target_syntax import TargetLike
+
+_log = logging.getLogger(__name__)
 
 
 def compile_model(
@@ -37,6 +42,8 @@ def compile_model(
     dump_offloads: StrPath | None = None,
     opencl_library: str | None = None,
     opencl_device: str | int | None = None,
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
+    progress: Progress | None = None,
 ) -> Package:
     """Compile an ONNX file to a package.
 
@@ -53,23 +60,24 @@ def compile_model(
         raise UsageError(
             '--pin-cpu, --cpu-fallback and --precompile need OpenCL. Add --target "opencl, llvm".'
         )
-    for path in filter(None, (output, dump_offloads)):
-        check_writable(path)
-        if Path(path).resolve() == Path(model).resolve():
-            raise UsageError(f"writing {path} would replace the model. Choose another path.")
+    _check_outputs(model, [path for path in (output, dump_offloads) if path is not None])
     graph = load_model(Path(model), input_shapes or {})
 
-    offload, device, programs = None, None, None
+    offload, device, peer, programs = None, None, None, None
     driver = DriverChoice(opencl_library, opencl_device)
-    on = on or ("local" if precompile or driver.flags() else None)
+    if on or precompile or driver.flags():
+        peer = OpenClPeer(on or "local", ssh_config, driver, lock_timeout_s, progress)
     if parsed.opencl is not None:
-        device = find_device(
-            parsed, on, ssh_config, driver, optional=cpu_fallback and not precompile
-        )
+        device = find_device(parsed, peer, optional=cpu_fallback and not precompile)
         offload = Offload(describe_gpu(parsed, device), pins, cpu_fallback)
     build = Build(graph, parsed, linker, offload)
-    if on is not None and device is not None and build.uses_opencl:
-        programs = _try_on_device(build, on, ssh_config, driver, precompile=precompile)
+    if offload and not build.uses_opencl:
+        _log.warning("no part of %s runs on OpenCL; --dump-offloads tells why", model)
+    elif peer is not None and device is not None:
+        with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+            draft = Path(folder, "draft.tar")
+            fit_to_driver(build, peer, device, draft)
+            programs = build_programs(build.write(draft), peer) if precompile else None
     package = build.write(Path(output), programs)
     if dump_offloads is not None:
         with atomic_write(dump_offloads) as file:
@@ -77,19 +85,13 @@ def compile_model(
     return package
 
 
-def _try_on_device(
-    build: Build, on: str, ssh_config: StrPath | None, driver: DriverChoice, *, precompile: bool
-) -> bytes | None:
-    """Fit the work-groups to what the driver makes of each kernel; gives its binaries if asked."""
-    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
-        while True:  # each round shrinks a work-group, so this ends
-            draft = build.write(Path(folder, "draft.tar"))
-            limits = kernel_limits(draft, on, ssh_config=ssh_config, driver=driver)
-            if not build.fit_work_groups(limits):
-                break
-        return (
-            build_programs(draft, on, ssh_config=ssh_config, driver=driver) if precompile else None
-        )
+def _check_outputs(model: StrPath, outputs: Sequence[StrPath]) -> None:
+    taken = {Path(model).resolve(): "the model"}
+    for path in outputs:
+        check_writable(path)
+        if replaced := taken.get(Path(path).resolve()):
+            raise UsageError(f"writing {path} would replace {replaced}. Choose another path.")
+        taken[Path(path).resolve()] = "the package"
 
 
 def _target_of(on: str | None, ssh_config: StrPath | None) -> Target:

@@ -1,15 +1,19 @@
 """Finds out which kind of OpenCL device to compile for, and what its limits are."""
 
+import contextlib
+import hashlib
+import json
 import logging
 from dataclasses import replace
+from pathlib import Path
 
-from tvmdeploy.compiler.build import package_target
-from tvmdeploy.errors import DeviceError
-from tvmdeploy.execution.opencl import OpenClDevice, probe_opencl
-from tvmdeploy.execution.rtvm import DriverChoice
-from tvmdeploy.files import StrPath
+from tvmdeploy.compiler.build import Build, package_target
+from tvmdeploy.errors import DeviceError, InputError
+from tvmdeploy.execution.opencl import OpenClDevice, OpenClPeer, kernel_limits, probe_opencl
+from tvmdeploy.files import atomic_write
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.opencl.device import FAMILIES, Gpu
+from tvmdeploy.toolchain.cache import cache_folder
 from tvmdeploy.toolchain.target import Target, host_target
 
 _log = logging.getLogger(__name__)
@@ -18,26 +22,17 @@ _log = logging.getLogger(__name__)
 _LOCAL_VECTORS_PER_ITEM = 2
 
 
-def find_device(
-    target: Target,
-    on: str | None,
-    ssh_config: StrPath | None,
-    driver: DriverChoice,
-    *,
-    optional: bool,
-) -> OpenClDevice | None:
-    """Ask the named device. With none named, ask this machine if the target leaves that open."""
+def find_device(target: Target, peer: OpenClPeer | None, *, optional: bool) -> OpenClDevice | None:
+    """Ask the peer. Without one, ask this machine if the target leaves that open."""
     assert target.opencl is not None
-    if on is None and (target.opencl.device or target.triple != host_target().triple):
+    if peer is None and (target.opencl.device or target.triple != host_target().triple):
         return None
     try:
-        return probe_opencl(
-            on or "local", package_target(target), ssh_config=ssh_config, driver=driver
-        )
+        return probe_opencl(peer or OpenClPeer("local"), package_target(target))
     except DeviceError as error:
-        if on is not None and not optional:
+        if peer is not None and not optional:
             raise
-        level = logging.INFO if on is None else logging.WARNING
+        level = logging.INFO if peer is None else logging.WARNING
         _log.log(level, "compiling for a generic GPU, without asking its driver: %s", error)
         return None
 
@@ -59,3 +54,21 @@ def describe_gpu(target: Target, device: OpenClDevice | None) -> Gpu:
         gpu = replace(gpu, has_int64=device.has_int64)
     limits.append(local_bytes // (_LOCAL_VECTORS_PER_ITEM * gpu.vector_bytes))
     return gpu.limited_to(max(min(limits), 1))
+
+
+def fit_to_driver(build: Build, peer: OpenClPeer, device: OpenClDevice, draft: Path) -> None:
+    """Shrink work-groups until the driver takes every kernel. `draft` is for the trial package."""
+    while True:  # each round shrinks one, so this ends
+        # The driver has to build the program to answer, which takes a phone tens of seconds.
+        question = repr((device, peer.driver, build.program)).encode()
+        answer = cache_folder() / "limits" / f"{hashlib.sha256(question).hexdigest()}.json"
+        try:
+            limits = json.loads(answer.read_bytes())
+        except (OSError, ValueError):
+            limits = kernel_limits(build.write(draft), peer)
+            with contextlib.suppress(OSError, InputError):
+                answer.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(answer) as file:
+                    file.write(json.dumps(limits).encode())
+        if not build.fit_work_groups(limits):
+            return

@@ -33,7 +33,7 @@ class Plan:
         self._first_tensors = [0]
         self._tensors: list[_Tensor] = []
         self._written: dict[Block, list[tuple[Region, _Reference]]] = defaultdict(list)
-        self._weight_blocks: dict[tuple[str, str], Block] = {}
+        self._weight_blocks: dict[str, Block] = {}
 
         external = [*program.inputs.values(), *(block for block, _ in program.outputs.values())]
         self._storage_ids = itertools.count()
@@ -116,8 +116,8 @@ class Plan:
 
     def _weight(self, block: Block, data: np.ndarray) -> Block:
         """The one block with this content on the device."""
-        name = self._weights.name_of(data)
-        stored = self._weight_blocks.setdefault((name, block.device), block)
+        name = self._weights.name_of(data, block.device)
+        stored = self._weight_blocks.setdefault(name, block)
         if stored not in self._places:
             self._places[block] = (next(self._storage_ids), 0)
             self._add_node(name, None, [], [block.whole])

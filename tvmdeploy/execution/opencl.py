@@ -15,9 +15,10 @@ from tvmdeploy.execution.report import reading_runner_json
 from tvmdeploy.execution.rtvm import DriverChoice, Runner
 from tvmdeploy.execution.run import run_package
 from tvmdeploy.files import StrPath
-from tvmdeploy.options import DEFAULT_TIMEOUT_S
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from tvmdeploy.package import Package, PackageTarget
 from tvmdeploy.package.manifest import PROGRAMS
+from tvmdeploy.progress import Progress
 
 _PROBE_TIMEOUT_S = 60
 _ANY = DriverChoice()
@@ -43,16 +44,21 @@ class OpenClDevice:
     has_int64: bool
 
 
-def probe_opencl(
-    on: str,
-    package_target: PackageTarget,
-    *,
-    ssh_config: StrPath | None = None,
-    driver: DriverChoice = _ANY,
-) -> OpenClDevice:
+@dataclass(frozen=True)
+class OpenClPeer:
+    """Where a driver is, and how to reach it."""
+
+    on: str
+    ssh_config: StrPath | None = None
+    driver: DriverChoice = _ANY
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S
+    progress: Progress | None = None
+
+
+def probe_opencl(peer: OpenClPeer, package_target: PackageTarget) -> OpenClDevice:
     """The OpenCL device that packages of this target would run on. DeviceError if there is none."""
-    with _runner_on(on, package_target, ssh_config) as runner:
-        text = runner.run(["--probe-opencl", *driver.flags()], _PROBE_TIMEOUT_S)
+    with _runner_on(peer, package_target) as runner:
+        text = runner.run(["--probe-opencl", *peer.driver.flags()], _PROBE_TIMEOUT_S)
     with reading_runner_json(text) as answer:
         entry = answer["devices"][answer["selected"]]
         values = {field.name: entry[field.name] for field in dataclasses.fields(OpenClDevice)}
@@ -61,34 +67,32 @@ def probe_opencl(
         return OpenClDevice(**values)
 
 
-def kernel_limits(
-    package: Package, on: str, *, ssh_config: StrPath | None = None, driver: DriverChoice = _ANY
-) -> dict[str, int]:
+def kernel_limits(package: Package, peer: OpenClPeer) -> dict[str, int]:
     """The largest work-group that the driver takes for each function. Nothing is run."""
-    with _runner_on(on, package.target, ssh_config) as runner:
+    with _runner_on(peer, package.target) as runner:
         model = runner.store.install_package(package)
         answer_file = f"{runner.job.folder}/limits.json"
         flags = [f"--model={model}", "--device=opencl", "--kernel-limits", f"--json={answer_file}"]
-        runner.run(flags + driver.flags(), DEFAULT_TIMEOUT_S)
+        runner.run(flags + peer.driver.flags(), DEFAULT_TIMEOUT_S)
         text = runner.job.require("read the kernels' limits", "cat limits.json")
     with reading_runner_json(text) as answer:
         return dict(answer["kernel_limits"])
 
 
-def build_programs(
-    package: Package, on: str, *, ssh_config: StrPath | None = None, driver: DriverChoice = _ANY
-) -> bytes:
+def build_programs(package: Package, peer: OpenClPeer) -> bytes:
     """Run the OpenCL plan once, and return the program cache that it leaves."""
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         cache = Path(folder) / PROGRAMS
         result = run_package(
             package,
-            on=on,
-            ssh_config=ssh_config,
+            on=peer.on,
+            ssh_config=peer.ssh_config,
             device="opencl",
             pre_compiled=cache,
-            opencl_library=driver.library,
-            opencl_device=driver.device,
+            opencl_library=peer.driver.library,
+            opencl_device=peer.driver.device,
+            lock_timeout_s=peer.lock_timeout_s,
+            progress=peer.progress,
         )
         if cache.exists():
             return cache.read_bytes()
@@ -101,8 +105,8 @@ def build_programs(
 
 
 @contextlib.contextmanager
-def _runner_on(on: str, target: PackageTarget, ssh_config: StrPath | None) -> Iterator[Runner]:
-    with connect(on, ssh_config=ssh_config) as link:
+def _runner_on(peer: OpenClPeer, target: PackageTarget) -> Iterator[Runner]:
+    with connect(peer.on, ssh_config=peer.ssh_config) as link:
         info = retry_if_lost(link, lambda: probe(link))
-        with deploy_runner(link, info, target) as runner:
+        with deploy_runner(link, info, target, peer.lock_timeout_s, peer.progress) as runner:
             yield runner

@@ -111,6 +111,10 @@ def run_package(
                 on=on,
                 ssh_config=ssh_config,
                 cpu_fallback=device == EVERY_PLAN and "opencl" in str(target),
+                opencl_library=opencl_library,
+                opencl_device=opencl_device,
+                lock_timeout_s=lock_timeout_s,
+                progress=progress,
             )
         elif input_shapes or target:
             raise UsageError(

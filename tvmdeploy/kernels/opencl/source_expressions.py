@@ -69,7 +69,8 @@ def _literal(value: Any, dtype: str) -> str:
     number = int(value)
     if dtype in ("bool", "int32") and abs(number) < 2**31:
         return f"({number})" if number < 0 else str(number)
-    return f"(({c_type(dtype)}){number % 2**64:#x}ul)"
+    bits, suffix = (64, "ul") if dtype.endswith("64") else (32, "u")
+    return f"(({c_type(dtype)}){number % 2**bits:#x}{suffix})"
 
 
 class ExpressionPrinter:
