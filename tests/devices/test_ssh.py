@@ -66,7 +66,9 @@ def agent(setup):
         path = f"{folder}/agent"
         with subprocess.Popen(["ssh-agent", "-D", "-a", path], stdout=subprocess.PIPE) as process:
             try:
-                wait_until(lambda: os.path.exists(path))  # noqa: PTH110
+                # The socket's file appears before the agent listens. Status 2 means no answer.
+                listing = ["env", f"SSH_AUTH_SOCK={path}", "ssh-add", "-l"]
+                wait_until(lambda: subprocess.run(listing, capture_output=True).returncode != 2)
                 environment = {**os.environ, "SSH_AUTH_SOCK": path}
                 subprocess.run(["ssh-add", "-q", setup.user_key], env=environment, check=True)
                 yield path
