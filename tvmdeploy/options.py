@@ -9,3 +9,5 @@ OUTPUT_KEYS = ("name", "position")
 DEFAULT_REPEAT = 10
 DEFAULT_TIMEOUT_S = 600.0
 DEFAULT_LOCK_TIMEOUT_S = 1800.0
+# Where `python -m tvm.exec.rpc_tracker` listens. tvmc assumed 9090, which is that of a server.
+DEFAULT_TRACKER_PORT = 9190

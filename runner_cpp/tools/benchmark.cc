@@ -19,8 +19,30 @@ std::vector<Buffer> BuffersFor(const std::vector<TensorInfo>& infos) {
 
 }  // namespace
 
-Benchmark::Benchmark(Session& session, const Options& options, std::vector<Buffer> inputs)
-    : session_(session), options_(options) {
+void EvictFromCaches([[maybe_unused]] ByteSpan bytes) {
+  constexpr size_t kLineBytes = 64;
+#if defined(__x86_64__)
+  for (size_t at = 0; at < bytes.size; at += kLineBytes) {
+    // The prefix makes it CLFLUSHOPT, which is many times faster. Older CPUs ignore the prefix.
+    asm volatile(".byte 0x66; clflush %0" : : "m"(bytes.data[at]));
+  }
+  asm volatile("mfence" ::: "memory");
+#elif defined(__aarch64__)
+  for (size_t at = 0; at < bytes.size; at += kLineBytes) {
+    asm volatile("dc civac, %0" : : "r"(bytes.data + at));
+  }
+  asm volatile("dsb ish" ::: "memory");
+#else
+  // ARMv7 lets only the kernel flush lines, so displace them. Its caches are small.
+  static const Buffer other(size_t{4} << 20);
+  volatile uint8_t* lines = other.data();
+  for (size_t at = 0; at < other.size(); at += kLineBytes) lines[at] = 1;
+#endif
+}
+
+Benchmark::Benchmark(Session& session, ByteSpan weights, const Options& options,
+                     std::vector<Buffer> inputs)
+    : session_(session), weights_(weights), options_(options) {
   sets_.push_back({std::move(inputs), BuffersFor(session.outputs())});
   if (options.zero_copy && options.profile && !options.no_copies) {
     sets_.push_back({BuffersFor(session.inputs()), BuffersFor(session.outputs())});
@@ -59,6 +81,21 @@ double Benchmark::TimeInferencesMs(int count) {
   return stopwatch.ElapsedMs() / count;
 }
 
+double Benchmark::TimeSampleMs() {
+  // OpenCL keeps its own copy of the weights, out of our reach.
+  const bool evicts = options_.evict_weights && session_.status().device == Device::kCpu;
+  const int batch = evicts ? 1 : options_.number;
+  const Stopwatch elapsed;
+  double total_ms = 0;
+  int64_t count = 0;
+  for (; count < options_.number || elapsed.ElapsedMs() * 1000 < options_.min_repeat_us;
+       count += batch) {
+    if (evicts) EvictFromCaches(weights_);
+    total_ms += TimeInferencesMs(batch) * batch;
+  }
+  return total_ms / static_cast<double>(count);
+}
+
 void Benchmark::Measure(Report& report) {
   report.first_run_ms = TimeInferencesMs(1);
   const Stopwatch saving;
@@ -68,7 +105,7 @@ void Benchmark::Measure(Report& report) {
     // The first run was one of the warm-ups.
     for (int i = 1; i < options_.dry_run; ++i) Infer();
     report.samples_ms.resize(options_.run_count);
-    for (double& sample : report.samples_ms) sample = TimeInferencesMs(options_.number);
+    for (double& sample : report.samples_ms) sample = TimeSampleMs();
   } else {
     report.samples_ms = {report.first_run_ms};
   }

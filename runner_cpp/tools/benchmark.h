@@ -11,11 +11,14 @@
 
 namespace tvmdeploy {
 
+// The next read of these bytes comes from memory.
+void EvictFromCaches(ByteSpan bytes);
+
 // Runs and times a session as the options ask, playing the application that owns the inputs and
-// outputs. Both arguments must outlive it, and the session must not run after it.
+// outputs. What it refers to must outlive it, and the session must not run after it.
 class Benchmark {
  public:
-  Benchmark(Session& session, const Options& options, std::vector<Buffer> inputs);
+  Benchmark(Session& session, ByteSpan weights, const Options& options, std::vector<Buffer> inputs);
 
   // Fills in the report's first run, samples and kernels.
   void Measure(Report& report);
@@ -32,9 +35,11 @@ class Benchmark {
   void Feed();
   void Infer();
   double TimeInferencesMs(int count);
+  double TimeSampleMs();
   std::vector<KernelTime> TimeKernels();
 
   Session& session_;
+  const ByteSpan weights_;
   const Options& options_;
   std::vector<BufferSet> sets_;  // Two when they alternate, otherwise one.
   size_t current_set_ = 0;

@@ -32,10 +32,17 @@ Timing:
   --dry-run=N          Warm-up inferences (default 10)
   --run-count=N        Samples (default 50)
   --number=N           Inferences averaged into each sample (default 1)
+  --min-repeat-us=N    Add inferences to a sample until it has taken this many microseconds
+  --evict-weights      Push the weights out of the CPU's caches before each timed inference
   --zero-copy          Bind two sets of buffers in turn instead of copying inputs and outputs
   --no-copies          Time the execution alone
   --kernel-times       Time each kernel in a separate pass, and print a table
   --no-kernel-times    Skip that pass, which --profile with --json otherwise makes
+
+RPC server (`tvmdeploy serve` and `tvmdeploy tune` start it for you):
+  --serve=ADDRESS      Listen on a loopback PORT (0 picks one), an abstract socket @NAME, or
+                       IPV4:PORT. Prints each client's key, and ends when its input does
+  --session-timeout=N  Seconds for a client that names no timeout of its own (default 3600)
 
 Without a model:
   --probe              Print this device's CPUs and their features as JSON
@@ -57,6 +64,7 @@ constexpr struct {
     {"--dump-meta", &Options::dump_meta},
     {"--profile", &Options::profile},
     {"--zero-copy", &Options::zero_copy},
+    {"--evict-weights", &Options::evict_weights},
     {"--no-copies", &Options::no_copies},
     {"--kernel-times", &Options::kernel_times},
     {"--no-kernel-times", &Options::no_kernel_times},
@@ -79,6 +87,7 @@ constexpr struct {
     {"--output", &Options::output},
     {"--json", &Options::json},
     {"--pre-compiled", &Options::pre_compiled},
+    {"--serve", &Options::serve},
     {"--opencl-library", &Options::opencl_library},
     {"--opencl-device", &Options::opencl_device},
 };
@@ -92,6 +101,8 @@ constexpr struct {
     {"--threads", &Options::threads, 1, ThreadPool::kMaxThreads},
     {"--dry-run", &Options::dry_run, 0, kMaxCount},
     {"--run-count", &Options::run_count, 1, kMaxCount},
+    {"--min-repeat-us", &Options::min_repeat_us, 0, 1'000'000'000},
+    {"--session-timeout", &Options::session_timeout_s, 1, kMaxCount},
     {"--number", &Options::number, 1, kMaxCount},
 };
 
@@ -134,6 +145,10 @@ std::vector<int> ParseCpus(std::string_view list) {
 
 void CheckCombination(const Options& options, bool has_device) {
   if (options.help || options.version || options.probe || options.probe_opencl) return;
+  if (!options.serve.empty()) {
+    if (!options.model.empty()) Misuse("--serve and --model exclude each other");
+    return;
+  }
   if (options.model.empty()) Misuse("--model is required");
   if (!has_device) Misuse("--device is required, as in --device=cpu");
   if (options.kernel_times && options.no_kernel_times) {

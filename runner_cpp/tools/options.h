@@ -19,11 +19,15 @@ struct Options {
   std::string pre_compiled;
   std::string opencl_library;
   std::string opencl_device;
+  std::string serve;
+  int session_timeout_s = 3600;
   int threads = 0;        // 0 leaves the choice to the runner.
   std::vector<int> cpus;  // Ascending. Empty leaves the choice to the runner.
   int dry_run = 10;
   int run_count = 50;
   int number = 1;
+  int min_repeat_us = 0;
+  bool evict_weights = false;
   bool dump_meta = false;
   bool profile = false;
   bool zero_copy = false;

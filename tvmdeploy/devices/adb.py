@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Mapping
 
 from tvmdeploy.devices import adb_server, link
-from tvmdeploy.devices.link import READ_BYTES, Link, Stream
+from tvmdeploy.devices.link import READ_BYTES, Link, Socket, Stream
 from tvmdeploy.devices.local import LINUX_LOCK
 from tvmdeploy.errors import DeviceError
 
@@ -45,6 +45,14 @@ else root=${{HOME:-/var/tmp}}/.cache/tvmdeploy/device {LINUX_LOCK}; fi"""
         with self._explained():
             requests = (f"host:transport:{self._serial}", f"shell,v2,raw:{script}")
             return _Shell(self, adb_server.open_service(*requests))
+
+    def open_socket(self, address: str) -> Socket:
+        # What `adb forward` asks for, without an entry in the adb server that could outlive us.
+        requests = (f"host:transport:{self._serial}", f"localabstract:{address.removeprefix('@')}")
+        with self._explained():
+            connection = adb_server.open_service(*requests)
+        connection.settimeout(None)
+        return connection
 
     def reconnect(self) -> None:
         """The server reconnects by itself, so this only checks that it has."""

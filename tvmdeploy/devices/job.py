@@ -77,6 +77,14 @@ class Job:
                 self._keeper.stop_processes()
                 raise
 
+    def start(self, command: Sequence[str]) -> Stream:
+        """Start a program that runs until the job ends. Call `check` while it does."""
+        return self._start(f"exec {shlex.join(command)}")
+
+    def check(self) -> None:
+        """Raise DeviceError if the device has gone, or has been silent for too long."""
+        self._keeper.check()
+
     def require(self, purpose: str, script: str) -> str:
         """Run a short script in the folder, and return its output. It has to succeed."""
         with self._start(script) as stream:

@@ -1,11 +1,11 @@
-"""The one thing that a transport has to do: start a shell script and carry its streams."""
+"""What a transport has to do: start a shell script and carry its streams, and reach a socket."""
 
 import abc
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 from tvmdeploy.errors import DeviceError
 
@@ -76,6 +76,15 @@ class Stream(abc.ABC):
                 raise TimeoutError
 
 
+class Socket(Protocol):
+    """What sockets and ssh channels have in common."""
+
+    def recv(self, size: int, /) -> bytes: ...
+    def sendall(self, data: bytes, /) -> None: ...
+    def shutdown(self, how: int, /) -> None: ...
+    def close(self) -> None: ...
+
+
 class Link(abc.ABC):
     """A connection to one device. Scripts get a POSIX shell that also has `read -t`."""
 
@@ -87,6 +96,10 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def _start(self, script: str) -> Stream: ...
+
+    @abc.abstractmethod
+    def open_socket(self, address: str) -> Socket:
+        """Connect to `@NAME` over adb, or else to `127.0.0.1:PORT` as the device sees it."""
 
     @abc.abstractmethod
     def reconnect(self) -> None: ...

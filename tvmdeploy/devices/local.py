@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 
-from tvmdeploy.devices.link import READ_BYTES, Link, Stream
+from tvmdeploy.devices.link import READ_BYTES, Link, Socket, Stream
 
 LINUX_LOCK = "lock=${TVMDEPLOY_LOCK:-/tmp/tvmdeploy.lock}"
 
@@ -19,6 +19,15 @@ class LocalLink(Link):
 
     def _start(self, script: str) -> Stream:
         return _Process(self, script)
+
+    def open_socket(self, address: str) -> Socket:
+        host, _, port = address.partition(":")
+        try:
+            connection = socket.create_connection((host, int(port)))
+        except OSError as error:
+            raise self.lost(error.strerror) from error
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
 
     def reconnect(self) -> None:
         """There is no connection."""

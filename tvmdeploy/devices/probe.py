@@ -3,18 +3,32 @@
 import re
 import shlex
 from collections import defaultdict
+from typing import Protocol
 
 from tvmdeploy.devices.cpu_features import cpu_features
 from tvmdeploy.devices.info import Cluster, DeviceInfo, parse_cpus
-from tvmdeploy.devices.link import Link
+from tvmdeploy.devices.link import Completed
 from tvmdeploy.errors import DeviceError
 
 # Every part may fail, and then its section is empty. Small files are read by the shell itself,
 # because starting a program takes milliseconds on a phone.
-_SCRIPT = r"""exec 2>/dev/null </dev/null
+_HELPERS = r"""exec 2>/dev/null </dev/null
 section() { echo; echo "@@$1"; }
 value() { v=; read -r v <"$1"; }
-section machine; uname -m
+"""
+_THERMAL = r"""section zones; hot=
+for zone in "$top"/sys/class/thermal/thermal_zone*; do
+  value "$zone/type"
+  case $v in
+    *step*|*trip*|*lowf*|soc) ;;
+    *cpu*|*CPU*|*soc*|*core*|x86_pkg_temp|tsens*|BIG|MID|LITTLE)
+      value "$zone/temp"; echo "$v"; hot=$hot$v ;;
+  esac
+done
+section thermalservice
+[ "$hot" ] || [ ! -e "$top/system/bin" ] || dumpsys -t 2 thermalservice
+"""
+_IDENTITY = r"""section machine; uname -m
 section kernel; uname -r
 section elf; od -An -v -tx1 -N20 "$top/proc/self/exe"
 section auxv; od -An -v -tx1 "$top/proc/self/auxv"
@@ -28,21 +42,11 @@ for cpu in "$top"/sys/devices/system/cpu/cpu[0-9]*; do
   value "$cpu/cpu_capacity"; capacity=$v; value "$cpu/cpufreq/cpuinfo_max_freq"
   echo "${cpu##*/cpu},$capacity,$v"
 done
-section zones; hot=
-for zone in "$top"/sys/class/thermal/thermal_zone*; do
-  value "$zone/type"
-  case $v in
-    *step*|*trip*|*lowf*|soc) ;;
-    *cpu*|*CPU*|*soc*|*core*|x86_pkg_temp|tsens*|BIG|MID|LITTLE)
-      value "$zone/temp"; echo "$v"; hot=$hot$v ;;
-  esac
-done
 if [ -e "$top/system/bin/linker64" ] || [ -e "$top/system/bin/linker" ]; then
   section android; echo yes
   for name in build.version.sdk build.version.release product.model soc.model; do
     section "$name"; getprop "ro.$name"
   done
-  section thermalservice; [ "$hot" ] || dumpsys -t 2 thermalservice
 else
   section libc
   for libc in $(grep -oE '/[^ ]*/(libc\.so\.6|libc-2\.[0-9]+\.so|ld-musl[^ ]*)$' \
@@ -62,11 +66,24 @@ _KERNEL_ARCHES = {"x86_64": "x86_64", "aarch64": "aarch64", "armv7l": "armv7", "
 _SAME_CLUSTER_SHARE = 0.95
 
 
-def probe(link: Link, top: str = "") -> DeviceInfo:
+class Shell(Protocol):
+    """A Link, or anything else that can run a script on a device."""
+
+    name: str
+
+    def run(self, script: str) -> Completed: ...
+
+
+def read_temperature(link: Shell) -> float | None:
+    """The same as `probe` finds, at less cost."""
+    sections = _sections(link.run(f"top=\n{_HELPERS}{_THERMAL}"))
+    return _temperature(sections["zones"], sections["thermalservice"])
+
+
+def probe(link: Shell, top: str = "") -> DeviceInfo:
     """`top` is a folder on the device to read instead of its root."""
-    completed = link.run(f"top={shlex.quote(top)}\n{_SCRIPT}")
-    parts = re.split(r"^@@(\S+)\n", completed.stdout.replace("\0", ""), flags=re.MULTILINE)
-    sections = defaultdict(str, zip(parts[1::2], map(str.strip, parts[2::2]), strict=True))
+    completed = link.run(f"top={shlex.quote(top)}\n{_HELPERS}{_THERMAL}{_IDENTITY}")
+    sections = _sections(completed)
     if "end" not in sections:
         raise DeviceError(
             f"the shell of {link.name} ended with status {completed.status} while it was asked "
@@ -95,6 +112,11 @@ def probe(link: Link, top: str = "") -> DeviceInfo:
         available_memory_bytes=_kibibytes(status["MemAvailable"]),
         temperature_c=_temperature(sections["zones"], sections["thermalservice"]),
     )
+
+
+def _sections(completed: Completed) -> dict[str, str]:
+    parts = re.split(r"^@@(\S+)\n", completed.stdout.replace("\0", ""), flags=re.MULTILINE)
+    return defaultdict(str, zip(parts[1::2], map(str.strip, parts[2::2]), strict=True))
 
 
 def _bytes(dump: str) -> bytes:

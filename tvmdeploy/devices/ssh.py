@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import paramiko
 
 from tvmdeploy.devices import link
-from tvmdeploy.devices.link import READ_BYTES, Link, Stream
+from tvmdeploy.devices.link import READ_BYTES, Link, Socket, Stream
 from tvmdeploy.devices.local import LINUX_LOCK
 from tvmdeploy.devices.ssh_config import SshHost, resolve_route
 from tvmdeploy.devices.ssh_keys import KnownKeys, log_in
@@ -99,6 +99,19 @@ class SshLink(Link):
             channel = self._transports[-1].open_session()
             channel.exec_command(f"exec {shlex.join(['sh', '-c', _SHELL, 'sh', marked])}")
         return _Session(self, channel)
+
+    def open_socket(self, address: str) -> Socket:
+        host, _, port = address.partition(":")
+        with self._watched():
+            try:
+                return self._transports[-1].open_channel(
+                    "direct-tcpip", (host, int(port)), ("127.0.0.1", 0)
+                )
+            except paramiko.ChannelException as error:
+                raise DeviceError(
+                    f"{self.name} refuses a tunnel to its port {port} ({error.text}). "
+                    "Set `AllowTcpForwarding local` in its sshd_config."
+                ) from error
 
     def close(self) -> None:
         # The first hop goes first: closing a later one writes to it, which could block.

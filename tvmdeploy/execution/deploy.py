@@ -45,10 +45,15 @@ def deploy(
 
 
 def deploy_runner(
-    link: Link, info: DeviceInfo, target: PackageTarget
+    link: Link,
+    info: DeviceInfo,
+    target: PackageTarget,
+    *,
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
+    progress: Progress = lambda step: None,
 ) -> contextlib.AbstractContextManager[Runner]:
     """Like `deploy`, with no package."""
-    return _hold(link, info, target, lambda runner: runner, DEFAULT_LOCK_TIMEOUT_S, lambda _: None)
+    return _hold(link, info, target, lambda runner: runner, lock_timeout_s, progress)
 
 
 @contextlib.contextmanager

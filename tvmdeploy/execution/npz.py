@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -34,11 +35,7 @@ def read_npz(path: StrPath) -> dict[str, np.ndarray]:
         with Path(path).open("rb") as file:
             if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
                 raise InputError(f"{path} is a single unnamed array, not an npz file. {_REMEDY}")
-            with zipfile.ZipFile(file) as archive:
-                return {
-                    name.removesuffix(".npy"): _read_array(archive, name)
-                    for name in archive.namelist()
-                }
+            return load_arrays(file)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}. {_REMEDY}") from error
     except _FORMAT_ERRORS as error:
@@ -48,7 +45,20 @@ def read_npz(path: StrPath) -> dict[str, np.ndarray]:
 
 
 def write_npz(path: StrPath, arrays: Mapping[str, np.ndarray]) -> None:
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path) as file:
+        dump_arrays(file, arrays)
+
+
+def load_arrays(file: IO[bytes]) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(file) as archive:
+        return {
+            name.removesuffix(".npy"): _read_array(archive, name) for name in archive.namelist()
+        }
+
+
+def dump_arrays(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
+    """Equal arrays give equal bytes."""
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             # A member's size is not known in advance, so allow for one over 4 GiB.
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -37,6 +37,37 @@ def encode_params(weights: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryv
         position += len(prefix) + weight.nbytes
 
 
+def locate_params(file: bytes) -> dict[str, memoryview]:
+    """The data of each tensor in a file whose checksum has been verified."""
+    position = 16
+
+    def take(layout: str) -> int:
+        nonlocal position
+        (value,) = struct.unpack_from(layout, file, position)
+        position += struct.calcsize(layout)
+        return value
+
+    def take_bytes() -> memoryview:
+        nonlocal position
+        size = take("<Q")
+        position += size
+        return memoryview(file)[position - size : position]
+
+    names = [str(take_bytes(), "utf-8") for _ in range(take("<Q"))]
+    position += 8
+    tensors = {}
+    for name in names:
+        rank = take("<24xi4x")
+        position += 8 * rank
+        tensors[name] = take_bytes()
+    return tensors
+
+
+def dlpack_dtype(name: str) -> bytes:
+    kind = name.rstrip("0123456789")
+    return struct.pack("<BBH", _DLPACK_TYPE_CODES[kind], int(name[len(kind) :] or 8), 1)
+
+
 def _filler(position: int) -> bytes:
     """A whole tensor whose length takes `position` to the next boundary."""
     header_size = len(_tensor_header(np.zeros(1, np.uint8)))
@@ -45,11 +76,10 @@ def _filler(position: int) -> bytes:
 
 
 def _tensor_header(array: np.ndarray) -> bytes:
-    code = _DLPACK_TYPE_CODES[array.dtype.name.rstrip("0123456789")]
     return b"".join(
         [
             struct.pack("<QQiii", _TENSOR_MAGIC, 0, _DLPACK_CPU, 0, array.ndim),
-            struct.pack("<BBH", code, array.itemsize * 8, 1),
+            dlpack_dtype(array.dtype.name),
             struct.pack(f"<{array.ndim}qq", *array.shape, array.nbytes),
         ]
     )

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "runtime/elf_loader.h"
+#include "runtime/kernel_errors.h"
 #include "runtime/library.h"
 
 namespace tvmdeploy {
@@ -38,6 +39,8 @@ struct Math<Result(Arguments...)> {
 void* FindImport(std::string_view wanted, bool soft_float) {
 #define FUNCTION(name) \
   if (wanted == #name) return reinterpret_cast<void*>(&::name);
+  FUNCTION(TVMFFIErrorSetRaisedFromCStr)
+  FUNCTION(TVMFFIErrorSetRaisedFromCStrParts)
 #define TYPED_MATH(name, type, signature)                \
   if (wanted == #name) {                                 \
     using T = type;                                      \

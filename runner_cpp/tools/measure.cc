@@ -1,0 +1,80 @@
+#include "measure.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "base/stopwatch.h"
+#include "base/text.h"
+#include "benchmark.h"
+#include "npz/npz.h"
+#include "print.h"
+#include "random_inputs.h"
+#include "runtime/cpu_topology.h"
+
+namespace tvmdeploy {
+namespace {
+
+std::vector<int> UsableCpus(const std::vector<int>& requested) {
+  const std::vector<int> allowed = AllowedCpus();
+  for (int cpu : requested) {
+    if (std::binary_search(allowed.begin(), allowed.end(), cpu)) continue;
+    Fail(ErrorKind::kDevice, "Core ", cpu,
+         " is absent, offline or not allowed for this process. Give --cpus some of: ",
+         Join(allowed, [](int each) { return Concat(each); }), ".");
+  }
+  return requested.empty() ? allowed : requested;
+}
+
+void RunSession(Session& session, ByteSpan weights, const Options& options, Report& report) {
+  if (const std::string& reason = session.status().fallback_reason; !reason.empty()) {
+    std::fprintf(stderr, "Warning: Running on the CPU instead of OpenCL. %s\n", reason.c_str());
+  }
+  if (options.dump_meta && !options.quiet) PrintMeta(options.model, session);
+  Benchmark benchmark(session, weights, options,
+                      options.input.empty() ? RandomInputs(session.inputs())
+                                            : ReadNpzInputs(options.input, session.inputs()));
+  benchmark.Measure(report);
+  if (!options.output.empty()) WriteNpz(options.output, benchmark.Outputs());
+  report.peak_rss_bytes = PeakRssBytes();
+  report.status = session.status();
+}
+
+}  // namespace
+
+std::unique_ptr<ThreadPool> StartThreads(const Options& options) {
+  const CpuTopology topology(UsableCpus(options.cpus));
+  const int listed = std::min(static_cast<int>(options.cpus.size()), ThreadPool::kMaxThreads);
+  const int default_threads = listed != 0 ? listed : topology.DefaultThreads();
+  const int threads = options.threads != 0 ? options.threads : default_threads;
+  const std::vector<int> cpus = topology.PreferredCpus(threads);
+  RestrictThreadTo(cpus);  // This thread does its share of the work, so it needs a big core too.
+  return std::make_unique<ThreadPool>(threads, cpus);
+}
+
+OpenClOptions OpenClOptionsOf(const Options& options) {
+  return {options.opencl_library, options.opencl_device, options.pre_compiled};
+}
+
+Report MeasureModel(const Options& options, const std::function<Package()>& open_package) {
+  Report report;
+  Stopwatch stopwatch;
+  std::unique_ptr<ThreadPool> pool = StartThreads(options);
+  Package package = open_package();
+  const ByteSpan weights = package.params;
+  auto session = std::make_unique<Session>(
+      std::move(package), *pool,
+      SessionOptions{options.device, options.verify_weights, OpenClOptionsOf(options)});
+  report.total_load_ms = stopwatch.LapMs();
+  report.load = session->load_times();
+  report.threads = pool->threads();
+
+  RunSession(*session, weights, options, report);
+
+  stopwatch.LapMs();
+  session.reset();
+  pool.reset();
+  report.unload_ms = stopwatch.LapMs();
+  return report;
+}
+
+}  // namespace tvmdeploy

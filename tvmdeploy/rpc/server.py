@@ -1,0 +1,198 @@
+"""One device in a farm: its lock, `rtvm --serve`, the tunnel to it, and its registration."""
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+from dataclasses import dataclass
+from typing import Self
+
+from tvmdeploy.devices import Link, connect, retry_if_lost
+from tvmdeploy.devices import link as links
+from tvmdeploy.devices.adb import AdbLink
+from tvmdeploy.devices.info import format_cpus
+from tvmdeploy.devices.probe import probe
+from tvmdeploy.errors import DeviceError, Error
+from tvmdeploy.execution.deploy import deploy_runner
+from tvmdeploy.files import StrPath
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
+from tvmdeploy.package import PackageTarget
+from tvmdeploy.progress import Progress
+from tvmdeploy.rpc.registration import Registration
+from tvmdeploy.rpc.tracker_client import Address
+from tvmdeploy.rpc.tunnel import Tunnel
+
+LOOPBACK = "127.0.0.1"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """`target` chooses the runner's build. `listen` is this machine's end of the tunnel."""
+
+    target: PackageTarget
+    ssh_config: StrPath | None = None
+    threads: int | None = None
+    cpus: str | None = None
+    listen: str = LOOPBACK
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S
+
+
+class DeviceServer:
+    """Serves from entering to leaving, on a thread of its own.
+
+    A device that drops its connection is served again if it comes back. Otherwise it leaves the
+    tracker, and `failure` says why.
+    """
+
+    def __init__(
+        self,
+        on: str,
+        tracker: Address,
+        key: str,
+        options: ServerOptions,
+        progress: Progress | None = None,
+    ) -> None:
+        self.name = on
+        self.failure: Error | None = None
+        self.registered = threading.Event()
+        self._tracker, self._key, self._options = tracker, key, options
+        self._progress = progress or (lambda step: None)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name=f"tvmdeploy {on}", daemon=True)
+        self._running: _Running | None = None
+
+    def __enter__(self) -> Self:
+        self._link = connect(self.name, ssh_config=self._options.ssh_config)
+        self.name = self._link.name
+        try:
+            self._running = self._start(self._progress)
+            self._thread.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing.set()
+        try:
+            if self._thread.ident is not None:
+                self._thread.join(links.SILENCE_S)
+            else:
+                self._stop()
+        finally:
+            self._link.close()
+
+    def wait(self) -> None:
+        """Until the device is lost for good, which is raised."""
+        self._thread.join()
+        if self.failure:
+            raise self.failure
+
+    def _start(self, progress: Progress) -> "_Running":
+        return _Running(self._link, self._tracker, self._key, self._options, progress)
+
+    def _stop(self) -> None:
+        if self._running:
+            self._running.close()
+        self._running = None
+
+    def _serve(self) -> None:
+        try:
+            while not self._closing.is_set():
+                retry_if_lost(self._link, self._attend_or_restart)
+        except Error as error:
+            self.failure = error
+            _log.info("%s has left the farm: %s", self.name, error)
+        finally:
+            self._stop()
+
+    def _attend_or_restart(self) -> None:
+        """Returns after a restart, so that the next loss gets a second chance of its own."""
+        if self._running is None:
+            if not self._closing.is_set():
+                self._running = self._start(lambda step: None)
+            return
+        try:
+            while not self._closing.is_set():
+                self._running.attend()
+                if self._running.registration.is_registered:
+                    self.registered.set()
+        finally:
+            self._stop()
+
+
+class _Running:
+    """One life of the server process."""
+
+    def __init__(
+        self, link: Link, tracker: Address, key: str, options: ServerOptions, progress: Progress
+    ) -> None:
+        self._address: str | None = None
+        self._secret: str | None = None
+        self._said = ""
+        info = retry_if_lost(link, lambda: probe(link))
+        # Any app on a phone can reach a loopback port, but not the shell's abstract sockets.
+        is_adb = isinstance(link, AdbLink)
+        flags = [f"--serve=@tvmdeploy-{secrets.token_hex(8)}" if is_adb else "--serve=0"]
+        if options.cpus:
+            flags.append(f"--cpus={format_cpus(info.choose_cpus(options.cpus))}")
+        if options.threads:
+            flags.append(f"--threads={options.threads}")
+        with contextlib.ExitStack() as stack:
+            deployed = deploy_runner(
+                link, info, options.target, lock_timeout_s=options.lock_timeout_s, progress=progress
+            )
+            self._runner = stack.enter_context(deployed)
+            self._job = self._runner.job
+            self._stream = stack.enter_context(self._job.start([self._runner.path, *flags]))
+            address = self._await_address()
+            # Finds a board that forbids tunnels now, when that can still be explained.
+            link.open_socket(address).close()
+            if self._job.is_local and options.listen == LOOPBACK:
+                port = int(address.partition(":")[2])
+            else:
+                tunnel = Tunnel(options.listen, lambda: link.open_socket(address))
+                port = stack.enter_context(tunnel).port
+            self.registration = Registration(tracker, key, (options.listen, port), link.name)
+            stack.callback(self.registration.close)
+            self.close = stack.pop_all().close
+
+    def attend(self) -> None:
+        """Waits briefly for news. Raises DeviceError if the server or its device has gone."""
+        self._read()
+        if self.registration.update(self._secret):
+            self._secret = None
+            self._stream.send(b"\n")
+
+    def _await_address(self) -> str:
+        deadline = time.monotonic() + links.SILENCE_S
+        while self._address is None:
+            if time.monotonic() > deadline:
+                raise self._job.link.silent()
+            self._read()
+        return self._address
+
+    def _read(self) -> None:
+        stream = self._stream
+        stream.poll(links.POLL_S)
+        *lines, stream.stdout[:] = stream.stdout.split(b"\n")
+        for line in lines:
+            word, _, value = line.decode(errors="replace").partition(" ")
+            if word == "listening":
+                self._address = value
+            elif word in ("ready", "busy"):
+                self._secret = value or None
+        if stream.stderr:
+            self._said = " ".join(stream.stderr.decode(errors="replace").split())
+            _log.debug("%s: %s", self._job.name, self._said)
+            stream.stderr.clear()
+        self._job.check()
+        if stream.status is None:
+            return
+        if self._address is not None:
+            raise self._job.link.lost(f"its RPC server ended with status {stream.status}")
+        self._runner.check_executable()
+        raise DeviceError(f"the RPC server did not start on {self._job.name}. {self._said}")

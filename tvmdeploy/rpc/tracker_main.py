@@ -1,0 +1,31 @@
+"""A script: TVM's tracker on an inherited listening socket, until standard input ends.
+
+`tvm.rpc.tracker.Tracker` would outlive a host that is killed.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+import socket
+import sys
+import threading
+
+
+def _exit_with_input() -> None:
+    sys.stdin.buffer.read()
+    os._exit(0)
+
+
+def _main() -> None:
+    threading.Thread(target=_exit_with_input, daemon=True).start()
+    from tvm.rpc import tracker
+
+    tracker.logger.setLevel(logging.ERROR)
+    asyncio.set_event_loop(asyncio.new_event_loop())
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    tracker.TrackerServerHandler(listener, stop_key=secrets.token_hex()).run()
+
+
+if __name__ == "__main__":
+    _main()
