@@ -46,7 +46,13 @@ target_link_libraries(runner PUBLIC -pthread ${CMAKE_DL_LIBS} -Wl,--no-as-needed
 file(GLOB rtvm_sources CONFIGURE_DEPENDS tools/*.cc)
 add_executable(rtvm ${rtvm_sources})
 target_link_libraries(rtvm PRIVATE runner)
-target_link_options(rtvm PRIVATE "-Wl,--dynamic-list=${CMAKE_CURRENT_SOURCE_DIR}/tools/exports.list")
+# A sanitizer's runtime has exports of its own.
+if(TVMDEPLOY_SANITIZE)
+  target_link_options(rtvm PRIVATE -rdynamic)
+else()
+  target_link_options(rtvm PRIVATE -rdynamic
+                      "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/tools/exports.map")
+endif()
 
 if(TVMDEPLOY_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cc)

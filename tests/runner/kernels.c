@@ -75,6 +75,13 @@ static int FailingTask(int task, TaskGroup* group, void* closure) {
 
 KERNEL(fail) { return __TVMBackendParallelLaunch(FailingTask, NULL, 0); }
 
+KERNEL(crash) { __builtin_trap(); }
+
+KERNEL(hang) {
+  for (volatile int forever = 1; forever;) continue;
+  return 0;
+}
+
 #ifdef WITH_MISSING_IMPORT
 int function_that_no_library_has(void);
 KERNEL(unloadable) { return function_that_no_library_has(); }

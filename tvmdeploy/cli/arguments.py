@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TRACKER_PORT
 
 # A name runs up to the last colon before its bracket, so it may hold colons, slashes and spaces.
 _SHAPE_ENTRY = re.compile(r"(?P<name>.+?)\s*:\s*\[(?P<dimensions>[^\[\]]*)\][\s,;]*", re.DOTALL)
@@ -31,6 +31,18 @@ def add_lock_argument(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_LOCK_TIMEOUT_S,
         metavar="SECONDS",
         help="how long to wait for a device that another job is using (default: %(default)g)",
+    )
+
+
+def add_tracker_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    parser.add_argument(
+        "--rpc-tracker",
+        required=required,
+        metavar="HOST[:PORT]",
+        help=f"a running TVM RPC tracker (default port: {DEFAULT_TRACKER_PORT})",
+    )
+    parser.add_argument(
+        "--rpc-key", required=required, metavar="KEY", help="the devices' name at that tracker"
     )
 
 

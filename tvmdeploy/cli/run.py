@@ -7,6 +7,7 @@ from tvmdeploy import options
 from tvmdeploy.cli.arguments import (
     add_device_arguments,
     add_lock_argument,
+    add_tracker_arguments,
     input_shapes,
     positive_int,
 )
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="end the runner after this long (default: %(default)g)",
     )
     add_lock_argument(parser)
+    add_tracker_arguments(parser)
 
     model = parser.add_argument_group("compiling a model")
     model.add_argument("--target", metavar="T", help="as for compile (default: the device)")
@@ -121,6 +123,8 @@ def execute(arguments: argparse.Namespace) -> None:
             arguments.inputs,
             on=arguments.on,
             ssh_config=arguments.ssh_config,
+            rpc_tracker=arguments.rpc_tracker,
+            rpc_key=arguments.rpc_key,
             input_shapes=arguments.input_shapes,
             target=arguments.target,
             device=arguments.device,

@@ -21,7 +21,7 @@ _MOST_THREADS = 64
 _PROBE_TIMEOUT_S = 30
 _LONGEST_TIMEOUT_S = 1_000_000
 _ERROR_PREFIX = "Error: "
-_ERRORS_BY_STATUS = {
+ERRORS_BY_STATUS = {
     kind.exit_code: kind
     for kind in (
         errors.CheckError,
@@ -72,6 +72,11 @@ class RunnerOptions:
                 f"timeout is {self.timeout_s!r}. Give seconds above 0, up to {_LONGEST_TIMEOUT_S}."
             )
 
+    @property
+    def is_timed(self) -> bool:
+        is_comparison = self.device == EVERY_PLAN
+        return bool(self.repeat or self.number or self.end_to_end or self.profile or is_comparison)
+
     def choose_plans(self, available: Sequence[str]) -> list[str]:
         """The devices whose plans are to run. The runner refuses any that the package lacks."""
         if self.device in PROCESSORS:
@@ -93,8 +98,7 @@ class RunnerOptions:
             flags.append(f"--cpus={format_cpus(cpus)}")
         if threads := self.threads or min(len(cpus), _MOST_THREADS):
             flags.append(f"--threads={threads}")
-        is_comparison = self.device == EVERY_PLAN
-        if self.repeat or self.number or self.end_to_end or self.profile or is_comparison:
+        if self.is_timed:
             flags += [
                 "--profile",
                 f"--dry-run={_WARM_UP_RUNS}",
@@ -168,8 +172,8 @@ class Runner:
     def _failure(self, completed: Completed) -> errors.Error:
         name = self.job.name
         _, explained, message = completed.stderr.strip().partition(_ERROR_PREFIX)
-        if explained and completed.status in _ERRORS_BY_STATUS:
-            return _ERRORS_BY_STATUS[completed.status](f"on {name}: {message}")
+        if explained and completed.status in ERRORS_BY_STATUS:
+            return ERRORS_BY_STATUS[completed.status](f"on {name}: {message}")
         self.check_executable()
         if completed.status == 128 + signal.SIGKILL:
             return DeviceError(

@@ -43,6 +43,8 @@ def run_package(
     *,
     on: str = "local",
     ssh_config: StrPath | None = None,
+    rpc_tracker: str | None = None,
+    rpc_key: str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     target: str | None = None,
     device: str | None = None,
@@ -63,6 +65,9 @@ def run_package(
     progress: Progress | None = None,
 ) -> Result:
     """Run a package on `local`, `adb`, `adb:SERIAL` or `ssh://[user@]host[:port]`.
+
+    With `rpc_tracker` (HOST[:PORT]) and `rpc_key`, it runs on a device leased from that tracker
+    instead, for which it waits up to `lock_timeout_s`.
 
     A model file in place of the package is first compiled for that device, or for `target`, with
     the shapes of `input_shapes` and of the inputs that are given.
@@ -95,6 +100,21 @@ def run_package(
     check_choice("output_keys", output_keys, OUTPUT_KEYS)
     progress = progress or (lambda step: None)
     given = _named_arrays(inputs)
+    if rpc_tracker is not None or rpc_key is not None:
+        if rpc_tracker is None or on != "local":
+            raise UsageError("give --rpc-tracker and --rpc-key together, and without --on.")
+        if _is_model(package) or input_shapes or target:
+            raise UsageError(
+                "a tracker's devices run only packages. Compile the model with --target first, "
+                "and leave out --input-shapes and --target here."
+            )
+        # Imported here because it builds on this package.
+        from tvmdeploy.rpc.run import run_on_farm
+
+        package = Package(package)
+        arrays = prepare_inputs(package.inputs, given, fill_mode)
+        leased = run_on_farm(package, arrays, rpc_tracker, rpc_key, options, lock_timeout_s)
+        return _combined(leased, package, device, output_keys)
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as temporary:
         staging = Path(temporary)
         if _is_model(package):
@@ -133,7 +153,17 @@ def run_package(
                 results = {}
                 for plan in options.choose_plans(package.plans):
                     outputs, report = _run_plan(deployment, package, plan, options, flags, staging)
-                    results[plan] = Result(_keyed(outputs, package, output_keys), report, link.name)
+                    results[plan] = Result(outputs, report, link.name)
+    return _combined(results, package, device, output_keys)
+
+
+def _combined(
+    by_plan: Mapping[str, Result], package: Package, device: str | None, output_keys: str
+) -> Result:
+    results = {
+        plan: dataclasses.replace(result, outputs=_keyed(result.outputs, package, output_keys))
+        for plan, result in by_plan.items()
+    }
     first = next(iter(results.values()))
     return dataclasses.replace(first, plans=results) if device == EVERY_PLAN else first
 

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import Self
 
-from tvmdeploy.devices import Link, connect, retry_if_lost
+from tvmdeploy.devices import DeviceInfo, Link, connect, retry_if_lost
 from tvmdeploy.devices import link as links
 from tvmdeploy.devices.adb import AdbLink
 from tvmdeploy.devices.info import format_cpus
@@ -22,6 +22,7 @@ from tvmdeploy.progress import Progress
 from tvmdeploy.rpc.registration import Registration
 from tvmdeploy.rpc.tracker_client import Address
 from tvmdeploy.rpc.tunnel import Tunnel
+from tvmdeploy.toolchain.target import target_for_device
 
 LOOPBACK = "127.0.0.1"
 
@@ -30,9 +31,11 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServerOptions:
-    """`target` chooses the runner's build. `listen` is this machine's end of the tunnel."""
+    """`target` chooses the runner's build; None suits the device itself. `listen` is the address of
+    this machine's end of the tunnel.
+    """
 
-    target: PackageTarget
+    target: PackageTarget | None
     ssh_config: StrPath | None = None
     threads: int | None = None
     cpus: str | None = None
@@ -124,6 +127,11 @@ class DeviceServer:
             self._stop()
 
 
+def _own_target(info: DeviceInfo) -> PackageTarget:
+    target = target_for_device(info.system, info.arch, info.libc, info.cpu_features)
+    return PackageTarget(str(target), target.triple, target.arch, ())
+
+
 class _Running:
     """One life of the server process."""
 
@@ -141,9 +149,10 @@ class _Running:
             flags.append(f"--cpus={format_cpus(info.choose_cpus(options.cpus))}")
         if options.threads:
             flags.append(f"--threads={options.threads}")
+        target = options.target or _own_target(info)
         with contextlib.ExitStack() as stack:
             deployed = deploy_runner(
-                link, info, options.target, lock_timeout_s=options.lock_timeout_s, progress=progress
+                link, info, target, lock_timeout_s=options.lock_timeout_s, progress=progress
             )
             self._runner = stack.enter_context(deployed)
             self._job = self._runner.job

@@ -21,6 +21,7 @@ from tvmdeploy.rpc import wire
 from tvmdeploy.rpc.connection import Connection, TrialError
 from tvmdeploy.rpc.wire import Code, RemoteModule, RemoteTensor
 
+_COPY, _VIEW = "__copy", "__nop"
 _ALIGNMENT = 64
 _PART_BYTES = 8 << 20
 _CPU_TYPE, _BIG_CORES = 1, 1
@@ -51,6 +52,11 @@ class _Plan:
         entry = package.graph["metadata"]["plans"][package.plans.index("cpu")]
         self.graph = entry.get("graph", package.graph)
         self.kernels = {kernel["node"]: kernel for kernel in entry["kernels"]}
+        self.steps = {
+            node: step["attrs"]["func_name"]
+            for node, step in enumerate(self.graph["nodes"])
+            if step["op"] != "null" and step["attrs"]["func_name"] != _VIEW
+        }
         attributes = {name: items for name, (_, items) in self.graph["attrs"].items()}
         self._types = list(zip(attributes["dltype"], attributes["shape"], strict=True))
         places = list(zip(attributes["storage_id"], attributes["storage_offset"], strict=True))
@@ -118,7 +124,11 @@ class StockServer:
         load_ms = (time.monotonic() - started) * 1000
         deadline = time.monotonic() + timing.timeout_s
         try:
-            times = self._walk(plan, module, timing, deadline)
+            times = self._time_kernels(plan, module, timing, deadline)
+            # Timing repeats each kernel, and some overwrite an operand, so the results need a pass
+            # of their own.
+            for node in plan.steps:
+                self._run_step(plan, module, node, deadline)
         except DeviceError as error:
             # This server neither ends a kernel that hangs nor reports one that crashes.
             raise TrialError(str(error), timed_out=time.monotonic() > deadline) from error
@@ -157,32 +167,42 @@ class StockServer:
                 destination = RemoteTensor(tensor.address + start, "uint8", (len(part),))
                 self._connection.exchange([wire.write_packet(destination, part)])
 
-    def _walk(
+    def _time_kernels(
         self, plan: _Plan, module: RemoteModule, timing: Timing, deadline: float
     ) -> dict[int, list[float]]:
-        """Run each step, and return each kernel's samples in ms by its node."""
+        """Each kernel's samples in ms, by its node."""
         times = {}
         share_ms = math.ceil(timing.min_repeat_ms / max(len(plan.kernels), 1))
         settings = [timing.number, timing.repeat, share_ms, _ZERO_TIME_LIMIT, 0, 1]
         settings.append(_FLUSH_BYTES if timing.evict_weights else 0)
-        for node, step in enumerate(plan.graph["nodes"]):
-            if step["op"] == "null" or (function := step["attrs"]["func_name"]) == "__nop":
-                continue
-            if (left_s := deadline - time.monotonic()) <= 0:
-                raise TrialError(
-                    f"on {self._connection.name}: the run took too long.", timed_out=True
-                )
-            tensors = plan.arguments(self._arena, node)
-            if function == "__copy":
-                copy = wire.request_packet(Code.COPY_AMONG_REMOTE, *tensors, wire.NullPointer())
-                self._connection.exchange([copy])
+        for node, function in plan.steps.items():
+            if function == _COPY:
+                self._run_step(plan, module, node, deadline)
                 continue
             timer = self._connection.call(
                 "runtime.RPCTimeEvaluator", module, function, _CPU_TYPE, 0, *settings, ""
             )
-            (seconds,) = self._connection.exchange([wire.call_packet(timer, *tensors)], left_s)
+            call = wire.call_packet(timer, *plan.arguments(self._arena, node))
+            seconds = self._work(call, deadline)
             times[node] = [sample * 1000 for (sample,) in struct.iter_unpack("<d", seconds)]
         return times
+
+    def _run_step(self, plan: _Plan, module: RemoteModule, node: int, deadline: float) -> None:
+        function, tensors = plan.steps[node], plan.arguments(self._arena, node)
+        if function == _COPY:
+            request = wire.request_packet(Code.COPY_AMONG_REMOTE, *tensors, wire.NullPointer())
+        elif kernel := self._connection.call(
+            "tvm.rpc.server.ModuleGetFunction", module, function, False
+        ):
+            request = wire.call_packet(kernel, *tensors)
+        else:
+            raise TrialError(f"mod.so lacks the kernel {function!r}. Compile it again.", status=4)
+        self._work(request, deadline)
+
+    def _work(self, request: bytes, deadline: float) -> Any:
+        if (left_s := deadline - time.monotonic()) <= 0:
+            raise TrialError(f"on {self._connection.name}: the run took too long.", timed_out=True)
+        return self._connection.exchange([request], left_s)[0]
 
     def _outputs(self, package: Package, plan: _Plan) -> dict[str, np.ndarray]:
         tensors = [

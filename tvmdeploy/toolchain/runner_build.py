@@ -78,7 +78,8 @@ class ZigBuild:
         (folder / "empty.c").write_text("int main(void) { return 0; }\n")
         libc: Command = [*linker, folder / "empty.c", "-o", folder / "empty"]
         objects = runtime | own
-        return [libc, *objects.values()], [*linker, *objects, "-o", folder / "rtvm"]
+        exports = [] if self.static else _export_flags()
+        return [libc, *objects.values()], [*linker, *exports, *objects, "-o", folder / "rtvm"]
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class NdkBuild:
         compiler: Command = [self._compiler(), target, *_OPTIMISE, "-fPIE"]
         objects = _compile_runner(compiler, folder)
         flags = ["-pie", "-static-libstdc++", *_link_flags(page_size(self.arch, android=True))]
+        flags += _export_flags()
         link: Command = [*compiler, *flags, *objects, "-lm", "-ldl", "-o", folder / "rtvm"]
         return list(objects.values()), link
 
@@ -150,7 +152,7 @@ def _content_key(build: RunnerBuild) -> str:
         path
         for part in ("cxx_runtime", "include", "src", "tools")
         for path in sorted((root / part).rglob("*"))
-        if path.suffix in (".cc", ".h", ".inc")
+        if path.suffix in (".cc", ".h", ".inc", ".map")
     ]
     # This file stands for the compiler's flags.
     others = [Path(__file__), headers / "tvm/ffi/c_api.h", headers / "dlpack/dlpack.h"]
@@ -181,6 +183,10 @@ def _compile(compiler: Command, sources: list[Path], folder: Path) -> dict[Path,
         output = folder / ("-".join(source.relative_to(runner_sources()).parts) + ".o")
         objects[output] = [*compiler, "-c", source, "-o", output]
     return objects
+
+
+def _export_flags() -> list[str]:
+    return ["-rdynamic", f"-Wl,--version-script={runner_sources() / 'tools' / 'exports.map'}"]
 
 
 def _link_flags(page: int) -> list[str]:

@@ -1,0 +1,35 @@
+import contextlib
+
+import pytest
+
+from tests.rig import PATIENCE_S
+from tests.rpc import samples
+from tvmdeploy.rpc import existing_farm
+from tvmdeploy.rpc.server import DeviceServer, ServerOptions
+from tvmdeploy.rpc.tracker import LocalTracker
+
+
+@pytest.fixture(scope="session")
+def adder(tmp_path_factory):
+    return samples.adder(tmp_path_factory.mktemp("adder") / "adder.tar")
+
+
+@pytest.fixture(scope="session")
+def tracker():
+    """TVM's own, shared because it takes a second to start. `name` is for --rpc-tracker."""
+    with LocalTracker() as started:
+        started.name = "{}:{}".format(*started.address)
+        yield started
+
+
+@pytest.fixture
+def serve(tracker):
+    """Adds a device to the tracker for the test, and returns the farm under its key."""
+    with contextlib.ExitStack() as stack:
+
+        def add(on="local", key="lab", target=None, **options):
+            server = DeviceServer(on, tracker.address, key, ServerOptions(target, **options))
+            assert stack.enter_context(server).registered.wait(PATIENCE_S)
+            return existing_farm(tracker.name, key)
+
+        yield add
