@@ -21,6 +21,10 @@ class Template(ABC):
     """
 
     name: str
+    # Raise it when a configuration comes to mean other code, so that old tuning records are unused.
+    version = 1
+    # What tuning records call a configuration that is a plain number.
+    knob = "value"
 
     @abstractmethod
     def domain(self, epilogue: Epilogue) -> tuple[int, ...] | None:
@@ -42,8 +46,13 @@ class Template(ABC):
         """Cycles on one core, by a model that only has to rank the configurations."""
         return 0.0
 
+    def estimated_configs(self, machine: Machine) -> Sequence[Hashable]:
+        """Those that `estimate` can tell apart. Only measuring finds the best of the others."""
+        return self.configs(machine)
+
     def default_config(self, machine: Machine) -> Any:
-        return min(self.configs(machine), key=lambda config: self.estimate(config, machine))
+        configs = self.estimated_configs(machine)
+        return min(configs, key=lambda config: self.estimate(config, machine))
 
     def pack(self, config: Any, weight: np.ndarray) -> np.ndarray:
         """Rearrange the constant weight, which is the last input, for `config`."""

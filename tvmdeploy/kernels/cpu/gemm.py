@@ -28,6 +28,8 @@ from tvmdeploy.kernels.template import Argument, Template
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
 _MAX_UNROLLED_EPILOGUE_CYCLES = 6
+# A longer product always gains from more threads.
+_MAX_SERIAL_CYCLES = 50_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Matrices:
 class GemmConfig:
     tile: TileShape
     block_tiles: int  # row tiles that use a panel before the next panel starts
+    prefetch: bool  # of the next panel
+    # Threads first split the columns into this many parts, so that each reads less of the weights.
+    # With 0, one thread does all the work.
+    column_parts: int = 1
 
 
 @dataclass(frozen=True)
@@ -67,9 +73,35 @@ class Gemm(Template):
     def flops(self) -> int:
         return 2 * self.left.batch.size * self.left.rows.size * self.columns * self.depth
 
-    def configs(self, machine: Machine) -> list[GemmConfig]:
+    def estimated_configs(self, machine: Machine) -> list[GemmConfig]:
         shapes = tile_shapes(machine, self.dtype, self.left.rows.size, self.columns)
-        return [GemmConfig(tile, self._block_tiles(tile, machine)) for tile in shapes]
+        return [
+            GemmConfig(tile, self._block_tiles(tile, machine), self._streams_weights(tile, machine))
+            for tile in shapes
+        ]
+
+    def configs(self, machine: Machine) -> list[GemmConfig]:
+        usual = self.estimated_configs(machine)
+        is_short = min(self.estimate(config, machine) for config in usual) < _MAX_SERIAL_CYCLES
+        configs = list(usual)
+        for config in usual:
+            tile = config.tile
+            count = RowTiles(self.left.rows.size, tile.rows).count
+            panels = Panels(self.columns, tile).count
+            blocks = {ceil_div(count, ceil_div(count, n)) for n in (1, 4, 16, count)}
+            for block in sorted(blocks | {config.block_tiles}):
+                # With a single block of rows, threads split the columns anyway.
+                splits = [n for n in (2, 4) if panels % n == 0 and block < count]
+                configs += [
+                    GemmConfig(tile, block, prefetch, parts)
+                    for prefetch in (False, True)[: 2 if self.right is None else 1]
+                    for parts in [1, *splits, *[0] * is_short]
+                ]
+        return list(dict.fromkeys(configs))
+
+    def _streams_weights(self, tile: TileShape, machine: Machine) -> bool:
+        weight_bytes = Panels(self.columns, tile).count * self.depth * tile.columns * 4
+        return self.right is None and weight_bytes > machine.l2_bytes // 2
 
     def _block_tiles(self, tile: TileShape, machine: Machine) -> int:
         row_bytes = self.depth * np.dtype(self.dtype).itemsize
@@ -114,20 +146,19 @@ class Gemm(Template):
             _emit_packing(code, self.right, panels, buffers[1], packed)
 
         blocks = ceil_div(tiles.count, config.block_tiles)
-        grid = (self.left.batch.size, blocks, panels.count, config.block_tiles)
+        parts = max(config.column_parts, 1)
+        grid = (self.left.batch.size, parts, blocks, panels.count // parts, config.block_tiles)
         panel_size = self.depth * shape.columns
-        with code.parallel(grid, self.estimate(config, code.machine)) as (
-            batch,
-            block,
-            panel,
-            turn,
-        ):
+        cycles = self.estimate(config, code.machine) if config.column_parts else 0
+        with code.parallel(grid, cycles) as (batch, part, block, panel, turn):
+            if parts > 1:
+                panel = code.let(part * (panels.count // parts) + panel)
             tile = code.let(block * config.block_tiles + turn)
             first_row = code.let(tiles.first_row(tile))
             matrix = self.which.offset(batch) * (self.depth * panels.padded_columns)
             panel_offset = code.let(matrix + panel * panel_size)
             prefetch = None
-            if self.right is None and panels.count * panel_size * 4 > code.machine.l2_bytes // 2:
+            if config.prefetch:
                 # Weights come from main memory. The tiles that share a panel each fetch a share
                 # of the next one, so that it arrives while this one is multiplied.
                 step = ceil_div(shape.columns, config.block_tiles)

@@ -34,6 +34,8 @@ _TileTaps = tuple[tuple[int, ...], ...]
 class Sliding(Template):
     """The input is [batch, spatial..., channel], with `strides` for all but the channel."""
 
+    knob = "outputs"
+
     dtype: str
     batch: int
     window: Window

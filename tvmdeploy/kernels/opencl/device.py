@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from tvmdeploy.kernels.machine import Machine
 
 FAMILIES = ("adreno", "mali", "cpu", "generic")
+# The lanes that tuning tries, whatever the family.
+VECTOR_WIDTHS = (4, 8, 16)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from tvmdeploy.kernels.opencl.builder import OpenClBuilder
 class SizedByWorkGroup:
     """For templates whose one knob is the size of the work-group."""
 
+    knob = "work_group"
+
     def configs(self, machine: Any) -> Sequence[int]:
         return list(machine.group_sizes)
 
@@ -25,9 +27,11 @@ class SizedByWorkGroup:
         return int(machine.group_size)
 
 
-def vector_at(code: OpenClBuilder, vector: Expr, count: int) -> Iterator[tuple[Expr, int]]:
+def vector_at(
+    code: OpenClBuilder, vector: Expr, count: int, lanes: int | None = None
+) -> Iterator[tuple[Expr, int]]:
     """Yield (start, lanes) of the numbered vector of a run, whose last vector may be short."""
-    lanes = code.gpu.lanes("float32")
+    lanes = lanes or code.gpu.lanes("float32")
     for width in code.piece_length(vector, count, lanes):
         yield code.let(vector * lanes), width
 

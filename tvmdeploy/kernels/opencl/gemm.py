@@ -25,7 +25,7 @@ from tvmdeploy.kernels.expressions import (
     shuffle,
 )
 from tvmdeploy.kernels.opencl.builder import OpenClBuilder
-from tvmdeploy.kernels.opencl.device import Gpu
+from tvmdeploy.kernels.opencl.device import VECTOR_WIDTHS, Gpu
 from tvmdeploy.kernels.template import Argument
 
 
@@ -43,8 +43,8 @@ class OpenClGemmConfig:
 
 @dataclass(frozen=True)
 class OpenClGemm(Gemm):
-    def _tiles(self, gpu: Gpu) -> list[TileShape]:
-        lanes = min(gpu.lanes(self.dtype), 1 << (self.columns - 1).bit_length())
+    def _tiles(self, gpu: Gpu, lanes: int | None = None) -> list[TileShape]:
+        lanes = min(lanes or gpu.lanes(self.dtype), 1 << (self.columns - 1).bit_length())
         return [
             TileShape(rows, vectors, lanes)
             for vectors in range(1, min(4, ceil_div(self.columns, lanes)) + 1)
@@ -53,11 +53,14 @@ class OpenClGemm(Gemm):
 
     def configs(self, machine: Any) -> list[Any]:
         sizes = machine.group_sizes
+        tiles = dict.fromkeys(tile for n in VECTOR_WIDTHS for tile in self._tiles(machine, n))
         return [
             OpenClGemmConfig(tile, columns, rows)
-            for tile in self._tiles(machine)
+            for tile in tiles
+            if tile.rows * tile.vectors <= max(2 * machine.registers, 24)
+            for across, down, _ in [self._grid(tile)]
             for columns, rows in itertools.product(sizes, sizes)
-            if columns * rows in sizes and tile.rows * tile.vectors <= 2 * machine.registers
+            if columns * rows in sizes and columns < 2 * across and rows < 2 * down
         ]
 
     def _grid(self, tile: TileShape) -> tuple[int, int, int]:

@@ -8,6 +8,7 @@ from tvmdeploy.kernels.builder import Buffer
 from tvmdeploy.kernels.cpu.sliding import Depthwise, Pool, Sliding
 from tvmdeploy.kernels.epilogue import Store
 from tvmdeploy.kernels.expressions import ceil_div
+from tvmdeploy.kernels.opencl.device import VECTOR_WIDTHS
 from tvmdeploy.kernels.opencl.elementwise import vector_at
 
 
@@ -18,6 +19,7 @@ class SlidingConfig:
     # Otherwise a work-item loops over all the channels.
     splits_channels: bool
     work_group: int
+    lanes: int
 
 
 @dataclass(frozen=True)
@@ -25,22 +27,26 @@ class _OpenClSliding(Sliding):
     def configs(self, machine: Any) -> list[Any]:
         widths = [n for n in (1, 2, 4, 7, 8) if n <= self.window[-1].outputs]
         return [
-            SlidingConfig(n, s, g)
+            SlidingConfig(n, s, g, lanes)
             for n in widths
             for s in (False, True)
             for g in machine.group_sizes
+            for lanes in VECTOR_WIDTHS
         ]
 
+    def estimate(self, config: Any, machine: Any) -> float:
+        return super().estimate(config.outputs, machine) * machine.lanes(self.dtype) / config.lanes
+
     def default_config(self, machine: Any) -> SlidingConfig:
-        outputs = self.window[-1].outputs
+        outputs, lanes = self.window[-1].outputs, machine.lanes(self.dtype)
         if machine.is_cpu:
-            return SlidingConfig(ceil_div(outputs, ceil_div(outputs, 8)), False, 1)
-        vectors = math.prod(self.domain()) // machine.lanes(self.dtype)
+            return SlidingConfig(ceil_div(outputs, ceil_div(outputs, 8)), False, 1, lanes)
+        vectors = math.prod(self.domain()) // lanes
         width = min(max(vectors // machine.busy_items, 1), 4, outputs)
-        return SlidingConfig(width, True, machine.group_size)
+        return SlidingConfig(width, True, machine.group_size, lanes)
 
     def emit(self, code: Any, config: Any, buffers: list[Buffer], store: Store) -> None:
-        lanes = code.gpu.lanes(self.dtype)
+        lanes = config.lanes
         vectors = ceil_div(self.channels, lanes) if config.splits_channels else 1
         with code.items((*self.tile_grid(config.outputs), vectors), config.work_group) as (
             *tile,
@@ -49,7 +55,7 @@ class _OpenClSliding(Sliding):
 
             def channels() -> Any:
                 if config.splits_channels:
-                    return vector_at(code, vector, self.channels)
+                    return vector_at(code, vector, self.channels, lanes)
                 return code.chunks(self.channels, lanes)
 
             self.emit_tile(code, config.outputs, tile, channels, buffers, store)
