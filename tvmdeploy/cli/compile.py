@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='fixes dynamic dimensions, as in "x:[1,3,224,224] y:[1,10]"',
     )
     parser.add_argument(
+        "--tuning-records", metavar="FILE", help="use the kernels that `tvmdeploy tune` chose"
+    )
+    parser.add_argument(
         "-f", "--output-format", choices=["so"], default="so", help="accepted for tvmc's scripts"
     )
     add_target_arguments(parser)
@@ -63,6 +66,7 @@ def execute(arguments: argparse.Namespace) -> None:
         input_shapes=arguments.input_shapes,
         on=arguments.on,
         ssh_config=arguments.ssh_config,
+        tuning_records=arguments.tuning_records,
         pin_cpu=arguments.pin_cpu,
         cpu_fallback=arguments.cpu_fallback,
         precompile=arguments.precompile,
@@ -79,6 +83,9 @@ def execute(arguments: argparse.Namespace) -> None:
     for label, tensors in (("input", package.inputs), ("output", package.outputs)):
         for tensor in tensors:
             print(f"  {label:<6}  {tensor}")
+    if tuning := package.graph["metadata"].get("tuning"):
+        devices = "".join(f", for {device}" for device in tuning["devices"])
+        print(f"  tuning  found {tuning['found']} of {tuning['kernels']} kernels{devices}")
     if "opencl" in package.graph["metadata"]:
         _print_placement(placement)
 

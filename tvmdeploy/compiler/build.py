@@ -1,13 +1,15 @@
 """A graph compiled for a target: its plans and their code, ready to be written as a package."""
 
+import copy
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tvmdeploy.compiler.codegen import generate_code
+from tvmdeploy.compiler.choices import Choices
+from tvmdeploy.compiler.codegen import Compiled, generate_code
 from tvmdeploy.compiler.fuse import fuse
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
 from tvmdeploy.compiler.lower import lower
@@ -39,12 +41,13 @@ def package_target(target: Target) -> PackageTarget:
 
 
 def plan_calls(
-    graph: Graph, machines: Mapping[Node, Machine], cpu: Machine
+    graph: Graph, machines: Mapping[Node, Machine], cpu: Machine, choices: Choices | None = None
 ) -> tuple[Program, list[Call]]:
     """Which kernels run, in order, and on what. Nodes that are not in `machines` use the CPU."""
-    program = lower(graph, machines, cpu)
+    choices = choices or Choices()
+    program = lower(graph, machines, cpu, choices)
     fuse(program)
-    calls = [step.settle() for step in program.steps]
+    calls = [step.settle(choices) for step in program.steps]
     return program, add_transfers(calls, program.inputs.values())
 
 
@@ -55,23 +58,44 @@ class Build:
         target: Target,
         linker: CrossCompiler | None = None,
         offload: Offload | None = None,
+        choices: Choices | None = None,
     ) -> None:
         self._graph = graph
         self._target = package_target(target)
-        cpu = Machine.of(target.arch, frozenset(self._target.cpu_features))
+        self._options = target, linker, offload
+        self._compiled: dict[Hashable, Compiled] = {}
         simplify(graph)
+        self._generate(choices or Choices())
+
+    def with_choices(self, choices: Choices) -> "Build":
+        """Another build of the same graph."""
+        other = copy.copy(self)
+        other._generate(choices)
+        return other
+
+    def with_offload(self, offload: Offload) -> "Build":
+        """Another untuned build of the same graph."""
+        other = copy.copy(self)
+        other._options = (*self._options[:2], offload)
+        return other.with_choices(Choices())
+
+    def _generate(self, choices: Choices) -> None:
+        graph, (target, linker, offload) = self._graph, self._options
+        cpu = Machine.of(target.arch, frozenset(self._target.cpu_features))
         placement = place(graph, offload.gpu, offload.pins) if offload else all_on_cpu(graph)
         self.placement = placement.report(graph)
 
         self.plans: dict[str, tuple[Program, list[Call]]] = {}
         if offload:
             offloaded = {node: offload.gpu for node in graph.nodes if node not in placement.reasons}
-            self.plans["opencl"] = plan_calls(graph, offloaded, cpu)
+            self.plans["opencl"] = plan_calls(graph, offloaded, cpu, choices)
         if not offload or offload.cpu_fallback:
-            self.plans["cpu"] = plan_calls(graph, {}, cpu)
+            self.plans["cpu"] = plan_calls(graph, {}, cpu, choices)
+        self.tuning = choices.report()
 
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
-            objects = generate_code(self._calls_on("cpu"), tvm_target(target), Path(folder))
+            calls = self._calls_on("cpu")
+            objects = generate_code(calls, tvm_target(target), Path(folder), self._compiled)
             self._library = link_library(objects.paths, target, Path(folder), linker)
         self._workspace_bytes = objects.workspace_bytes
         self.program = write_program(self._calls_on("opencl"))
@@ -117,6 +141,8 @@ class Build:
             "plans": [first, *others],
             "placement": self.placement,
         }
+        if self.tuning is not None:
+            metadata["tuning"] = self.tuning
         if "opencl" in plans:
             metadata["opencl"] = self.program
         document = top_level | {"metadata": metadata}

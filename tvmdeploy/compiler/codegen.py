@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,22 +25,35 @@ class Objects:
     workspace_bytes: int
 
 
-def generate_code(calls: Sequence[Call], target: Any, folder: Path) -> Objects:
-    """Also gives each call its symbol."""
-    names: dict[Hashable, str] = {}
-    jobs, workspace_bytes = [], 0
+@dataclass(frozen=True)
+class Compiled:
+    symbol: str
+    workspace_bytes: int
+    code: Future[bytes]
+
+
+def generate_code(
+    calls: Sequence[Call], target: Any, folder: Path, known: dict[Hashable, Compiled] | None = None
+) -> Objects:
+    """Also gives each call its symbol. Builds that share `known` compile a kernel only once."""
+    known = {} if known is None else known
+    used: dict[Path, Compiled] = {}
     # LLVM runs without the interpreter lock, beside the writing of the next kernels.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         try:
             for call in calls:
                 key = call.code_key
-                if key not in names:
-                    names[key] = name = call.symbol_for(len(names))
+                if key not in known:
+                    name = call.symbol_for(len(known))
                     module, workspace = lower_kernel(call, name, target)
-                    workspace_bytes = max(workspace_bytes, workspace)
-                    jobs.append(pool.submit(_write_object, module, target, folder / f"{name}.o"))
-                call.symbol = names[key]
-            return Objects([job.result() for job in jobs], workspace_bytes)
+                    code = pool.submit(_object_code, module, target, folder / f"{name}.o")
+                    known[key] = Compiled(name, workspace, code)
+                compiled = known[key]
+                call.symbol = compiled.symbol
+                used[folder / f"{compiled.symbol}.o"] = compiled
+            for path, compiled in used.items():
+                path.write_bytes(compiled.code.result())
+            return Objects(list(used), max((c.workspace_bytes for c in used.values()), default=0))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -72,9 +85,9 @@ def compile_module(module: Any, target: Any) -> Any:
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
-def _write_object(module: Any, target: Any, path: Path) -> Path:
+def _object_code(module: Any, target: Any, path: Path) -> bytes:
     compile_module(module, target).write_to_file(str(path), "o")
-    return path
+    return path.read_bytes()
 
 
 def _without_pragmas(function: Any) -> Any:

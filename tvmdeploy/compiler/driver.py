@@ -8,6 +8,8 @@ from pathlib import Path
 from tvmdeploy.compiler.build import Build, Offload
 from tvmdeploy.compiler.llvm_target import find_tag
 from tvmdeploy.compiler.opencl_target import describe_gpu, find_device
+from tvmdeploy.compiler.recorded_choices import RecordedChoices
+from tvmdeploy.compiler.records import read_records
 from tvmdeploy.errors import UsageError
 from tvmdeploy.files import StrPath, atomic_write, check_writable
 from tvmdeploy.frontend import load_model
@@ -28,6 +30,7 @@ def compile_model(
     ssh_config: StrPath | None = None,
     cross_compiler: StrPath | None = None,
     cross_compiler_options: str | Sequence[str] | None = None,
+    tuning_records: StrPath | None = None,
     pin_cpu: Sequence[str] = (),
     cpu_fallback: bool = False,
     precompile: bool = False,
@@ -37,10 +40,11 @@ def compile_model(
 
     `input_shapes` fixes the inputs whose dimensions the model leaves open. `target` is written as
     for `--target`. If it names no triple, the device `on` is asked what it is; that is this
-    machine by default. The last four options are those of docs/opencl.md.
+    machine by default. `tuning_records` is a file from `tvmdeploy.tune`. The last four options are
+    those of docs/opencl.md.
     """
     parsed = parse_target(
-        target, target_host, default=lambda: _target_of(on, ssh_config), find_tag=find_tag
+        target, target_host, default=lambda: target_of(on, ssh_config), find_tag=find_tag
     )
     linker = find_cross_compiler(cross_compiler, cross_compiler_options)
     pins = [pin_cpu] if isinstance(pin_cpu, str) else list(pin_cpu)
@@ -52,16 +56,23 @@ def compile_model(
         check_writable(path)
         if Path(path).resolve() == Path(model).resolve():
             raise UsageError(f"writing {path} would replace the model. Choose another path.")
+        if tuning_records is not None and Path(path).resolve() == Path(tuning_records).resolve():
+            raise UsageError(f"writing {path} would replace the records. Choose another path.")
+    records = None if tuning_records is None else read_records(tuning_records)
     graph = load_model(Path(model), input_shapes or {})
 
-    offload, device, programs = None, None, None
+    offload, device, programs, choices = None, None, None, None
     on = on or ("local" if precompile else None)
     if parsed.opencl is not None:
         device = find_device(parsed, on, ssh_config, optional=cpu_fallback and not precompile)
         offload = Offload(describe_gpu(parsed, device), pins, cpu_fallback)
-    build = Build(graph, parsed, linker, offload)
+    if records is not None:
+        names = {} if on is None else {"cpu": _model_of(on, ssh_config)}
+        names |= {"opencl": device.name} if device else {}
+        choices = RecordedChoices(records, str(tuning_records), parsed, names)
+    build = Build(graph, parsed, linker, offload, choices)
     if on is not None and device is not None and build.uses_opencl:
-        programs = _try_on_device(build, on, ssh_config, precompile=precompile)
+        programs = try_on_device(build, on, ssh_config, precompile=precompile)
     package = build.write(Path(output), programs)
     if dump_offloads is not None:
         with atomic_write(dump_offloads) as file:
@@ -69,7 +80,7 @@ def compile_model(
     return package
 
 
-def _try_on_device(
+def try_on_device(
     build: Build, on: str, ssh_config: StrPath | None, *, precompile: bool
 ) -> bytes | None:
     """Fit the work-groups to what the driver makes of each kernel; gives its binaries if asked."""
@@ -82,7 +93,13 @@ def _try_on_device(
                 return build_programs(draft, on, ssh_config=ssh_config) if precompile else None
 
 
-def _target_of(on: str | None, ssh_config: StrPath | None) -> Target:
+def _model_of(on: str, ssh_config: StrPath | None) -> str:
+    from tvmdeploy.devices import probe_device
+
+    return probe_device(on, ssh_config=ssh_config).model
+
+
+def target_of(on: str | None, ssh_config: StrPath | None) -> Target:
     if on is None or on == "local":
         return host_target()
     from tvmdeploy.devices import probe_device

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tvmdeploy.compiler.choices import Choices, Convolution
 from tvmdeploy.compiler.steps import ImportedStep, Step
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph.ir import Shape
@@ -20,7 +21,9 @@ Tensor = View | np.ndarray
 
 
 class Emitter:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, choices: Choices) -> None:
+        self.choices = choices
+        self.convolutions: list[tuple[Convolution, tuple[str, ...]]] = []
         # These two are given to every step added from now on.
         self.machine = machine
         self.sources: tuple[str, ...] = ()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lower_reductions import (
     lower_normalize,
@@ -23,9 +24,11 @@ from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.machine import Machine
 
 
-def lower(graph: Graph, machines: Mapping[Node, Machine], cpu: Machine) -> Program:
+def lower(
+    graph: Graph, machines: Mapping[Node, Machine], cpu: Machine, choices: Choices
+) -> Program:
     """Nodes that are not in `machines` run on the CPU."""
-    emitter = Emitter(cpu)
+    emitter = Emitter(cpu, choices)
     inputs = {name: Block(value.dtype, value.shape) for name, value in graph.inputs.items()}
     views = {graph.inputs[name]: View.of(block) for name, block in inputs.items()}
 
@@ -60,7 +63,7 @@ def lower(graph: Graph, machines: Mapping[Node, Machine], cpu: Machine) -> Progr
             block = emitter.copy(result, View.new(value.dtype, value.shape)).block
         taken.add(block)
         outputs[name] = (block, value.shape)
-    return Program(inputs, outputs, emitter.steps)
+    return Program(inputs, outputs, emitter.steps, emitter.convolutions)
 
 
 def _fills_block(view: View) -> bool:

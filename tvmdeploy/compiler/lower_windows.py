@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tvmdeploy.compiler.choices import Convolution
 from tvmdeploy.compiler.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lower_reductions import lower_reduce
 from tvmdeploy.compiler.views import View
@@ -101,16 +102,9 @@ def _suits_winograd(emitter: Emitter, weight: np.ndarray, window: Window, batch:
         or min(filters, channels) < _MIN_WINOGRAD_CHANNELS
     ):
         return False
-    y, x = window
-    rows, depth = Access.of([(batch * y.outputs * x.outputs, 1)]), Access.of([(9 * channels, 1)])
-    direct = Gemm("float32", Matrices(Access(), rows, depth), filters, Access())
-    winograd = Winograd(batch, y, x, channels, filters, (0, 0, 0))
-    machine = emitter.machine
-    direct_cycles, winograd_cycles = (
-        template.estimate(template.default_config(machine), machine)
-        for template in (direct, winograd)
-    )
-    return winograd_cycles < direct_cycles
+    convolution = Convolution(batch, window[0], window[1], channels, filters, emitter.machine)
+    emitter.convolutions.append((convolution, emitter.sources))
+    return bool(emitter.choices.pick(convolution))
 
 
 def _padded(emitter: Emitter, x: View, window: Window) -> View:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
+from tvmdeploy.compiler.choices import Choices, Convolution, Workload
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.kernels.epilogue import Epilogue
 from tvmdeploy.kernels.machine import Machine
@@ -81,7 +82,7 @@ class ImportedStep:
     writes: list[Region]
     sources: tuple[str, ...]
 
-    def settle(self) -> Call:
+    def settle(self, choices: Choices) -> Call:
         function, scratch = self.function, []
         if self.machine.device == "opencl":
             function = schedule_for_opencl(function)
@@ -114,10 +115,14 @@ class Step:
     def writes(self) -> list[Region]:
         return [self.output]
 
-    def settle(self) -> Call:
-        on_cpu = self.machine.device == "cpu"
-        template = self.template if on_cpu else on_opencl(self.template)
-        config = template.default_config(self.machine)
+    @property
+    def workload(self) -> Workload:
+        template = self.template if self.machine.device == "cpu" else on_opencl(self.template)
+        return Workload(template, self.epilogue, self.machine)
+
+    def settle(self, choices: Choices) -> Call:
+        on_cpu, workload = self.machine.device == "cpu", self.workload
+        template, config = workload.template, choices.pick(workload)
         inputs = list(self.inputs)
         if self.weight is not None:
             inputs.append(Block.holding(template.pack(config, self.weight)).whole)
@@ -157,3 +162,5 @@ class Program:
     inputs: dict[str, Block]
     outputs: dict[str, tuple[Block, tuple[int, ...]]]
     steps: list[Step | ImportedStep]
+    # Those that had a choice of algorithm, each with the names of its nodes.
+    convolutions: list[tuple[Convolution, tuple[str, ...]]] = field(default_factory=list)

@@ -1,0 +1,134 @@
+"""What the compiler has to decide about a kernel, and how tuning records spell it."""
+
+import dataclasses
+import json
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tvmdeploy.graph.window import WindowAxis
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
+from tvmdeploy.kernels.cpu.winograd import Winograd
+from tvmdeploy.kernels.epilogue import Epilogue
+from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.template import Template
+
+Knobs = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A kernel whose configuration is still open."""
+
+    template: Template
+    epilogue: Epilogue
+    machine: Machine
+
+    @cached_property
+    def default(self) -> Any:
+        return self.template.default_config(self.machine)
+
+    @cached_property
+    def space(self) -> list[Hashable]:
+        """Every configuration, the default first."""
+        return list(dict.fromkeys([self.default, *self.template.configs(self.machine)]))
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        return {
+            "template": self.template.name,
+            "template_version": self.template.version,
+            "runs_on": self.machine.device,
+            "shape": _plain(self.template),
+            "epilogue": _plain(self.epilogue),
+        }
+
+    def knobs(self, config: Any) -> Knobs:
+        return {self.template.knob: config} if isinstance(config, int) else _flattened(config)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A 3x3 convolution whose algorithm is still open. Its configuration is True for Winograd."""
+
+    batch: int
+    y: WindowAxis
+    x: WindowAxis
+    channels: int
+    filters: int
+    machine: Machine
+
+    @cached_property
+    def default(self) -> bool:
+        rows = Access.of([(self.batch * self.y.outputs * self.x.outputs, 1)])
+        left = Matrices(Access(), rows, Access.of([(9 * self.channels, 1)]))
+        direct = Gemm("float32", left, self.filters, Access())
+        winograd = Winograd(self.batch, self.y, self.x, self.channels, self.filters, (0, 0, 0))
+        direct_cycles, winograd_cycles = (
+            template.estimate(template.default_config(self.machine), self.machine)
+            for template in (direct, winograd)
+        )
+        return winograd_cycles < direct_cycles
+
+    @property
+    def space(self) -> list[Hashable]:
+        return [self.default, not self.default]
+
+    @property
+    def description(self) -> dict[str, Any]:
+        shape = {name: value for name, value in _plain(self).items() if name != "machine"}
+        return {
+            "template": "conv_algorithm",
+            "template_version": Gemm.version + Winograd.version - 1,
+            "runs_on": self.machine.device,
+            "shape": shape | {"dtype": "float32"},
+        }
+
+    def knobs(self, config: Any) -> Knobs:
+        return {"winograd": int(config)}
+
+
+Decision = Workload | Convolution
+
+
+class Choices:
+    """The configurations that replace the defaults."""
+
+    def __init__(self, configs: Mapping[Decision, Any] | None = None) -> None:
+        self._configs = configs or {}
+
+    def pick(self, decision: Decision) -> Any:
+        config = self._configs.get(decision)
+        return decision.default if config is None else config
+
+    def report(self) -> dict[str, Any] | None:
+        """What mod.json says about the picks so far."""
+        return None
+
+
+def canonical(document: Any) -> str:
+    """The same text for equal documents, to look them up by."""
+    return json.dumps(document, sort_keys=True, separators=(",", ":"))
+
+
+def _plain(value: Any) -> Any:
+    """A value as JSON. Fields at their default are left out, so adding one changes no record."""
+    if isinstance(value, Access):
+        return _plain(value.dims)
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: _plain(item) for field, item in fields if item != field.default}
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.hex()
+    return value.item() if hasattr(value, "item") else value
+
+
+def _flattened(config: Any) -> Knobs:
+    knobs: Knobs = {}
+    for name, value in vars(config).items():
+        knobs |= _flattened(value) if dataclasses.is_dataclass(value) else {name: int(value)}
+    return knobs

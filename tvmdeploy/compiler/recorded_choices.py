@@ -1,0 +1,75 @@
+"""Compiling with what tuning chose."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvmdeploy.compiler.choices import Choices, Decision, Workload, canonical
+from tvmdeploy.compiler.records import CHOICE, DeviceModel, Record, target_key
+from tvmdeploy.toolchain.target import Target
+
+_log = logging.getLogger(__name__)
+
+
+class RecordedChoices(Choices):
+    """The latest choice for each kernel, from the records of one device.
+
+    That is the one which `device_names` gives for `cpu` or `opencl`, or else the one tuned last.
+    Devices are never mixed, since only each one's own choices were checked together.
+    """
+
+    def __init__(
+        self, records: Sequence[Record], path: str, target: Target, device_names: Mapping[str, str]
+    ) -> None:
+        super().__init__()
+        self._records, self._path, self._target = records, path, target
+        self._picked: dict[Decision, Any] = {}
+        self._found: dict[Workload, DeviceModel | None] = {}
+        self._latest: dict[str, Record] = {}
+        by_processor: dict[str, list[Record]] = defaultdict(list)
+        for record in self._records:
+            runs_on = str(record.workload.get("runs_on"))
+            if record.kind == CHOICE and record.target == target_key(target, runs_on):
+                by_processor[runs_on].append(record)
+        for runs_on, choices in by_processor.items():
+            name = device_names.get(runs_on)
+            own = [record for record in choices if record.device.name == name]
+            device = (own or choices)[-1].device
+            if name and not own:
+                _log.warning("%s has no records for %s; using those for %s", path, name, device)
+            self._latest |= {canonical(r.workload): r for r in choices if r.device == device}
+
+    def pick(self, decision: Decision) -> Any:
+        if decision not in self._picked:
+            self._picked[decision] = self._look_up(decision)
+        return self._picked[decision]
+
+    def _look_up(self, decision: Decision) -> Any:
+        space = decision.space
+        if len(space) == 1:
+            return space[0]
+        config, device = space[0], None
+        if record := self._latest.get(canonical(decision.description)):
+            # Only what the template lists is compiled, whatever the file says.
+            matching = (each for each in space if decision.knobs(each) == record.config)
+            config, device = next(((each, record.device) for each in matching), (config, None))
+        if isinstance(decision, Workload):
+            self._found[decision] = device
+        return config
+
+    def report(self) -> dict[str, Any]:
+        devices = [str(device) for device in self._found.values() if device]
+        if self._found and not devices:
+            _log.warning("compiling untuned: %s %s", self._path, self._why_none_fit())
+        return {"kernels": len(self._found), "found": len(devices), "devices": sorted(set(devices))}
+
+    def _why_none_fit(self) -> str:
+        wanted = {target_key(self._target, each.machine.device) for each in self._found}
+        targets = {record.target for record in self._records}
+        if targets and not targets & wanted:
+            listed = "; ".join(sorted(targets))
+            return f"is for another target ({listed}). Tune for {self._target}."
+        if targets and not self._latest:
+            return "is from an unfinished run. Run `tvmdeploy tune` again to finish it."
+        return "has none of this model's kernels. Tune this model, with these input shapes."
