@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tvmdeploy.execution import Result
     from tvmdeploy.execution import run_package as run
     from tvmdeploy.package import Package
+    from tvmdeploy.tuning.driver import tune_model as tune
 
 __all__ = [
     "CheckError",
@@ -35,6 +36,7 @@ __all__ = [
     "__version__",
     "compile",
     "run",
+    "tune",
 ]
 
 # Imported on first use, so that `--help` loads no numpy and running a package loads no TVM.
@@ -42,6 +44,7 @@ __all__ = [
 _LAZY = {
     "compile": ("tvmdeploy.compiler.driver", "compile_model"),
     "run": ("tvmdeploy.execution", "run_package"),
+    "tune": ("tvmdeploy.tuning.driver", "tune_model"),
     "Package": ("tvmdeploy.package", "Package"),
     "Result": ("tvmdeploy.execution", "Result"),
 }

@@ -8,6 +8,7 @@ from tvmdeploy.demo import comparison
 @pytest.fixture(autouse=True)
 def one_round(monkeypatch):
     monkeypatch.setattr(comparison, "_ROUNDS", 1)
+    monkeypatch.setattr(comparison, "_TRIALS", 3)
 
 
 def test_the_demo_matches_and_prints_both_latencies(cli, phone):
@@ -16,6 +17,7 @@ def test_the_demo_matches_and_prints_both_latencies(cli, phone):
     assert ": match\n" in outcome.stdout
     assert re.search(rf"tvmdeploy +[\d.]+ ms +on adb:{phone.serial}", outcome.stdout)
     assert re.search(r"ONNX Runtime +[\d.]+ ms", outcome.stdout)
+    assert re.search(r"After 3 trials: [\d.]+ ms untuned, [\d.]+ ms tuned", outcome.stdout)
 
 
 def test_a_mismatch_exits_with_1(cli, monkeypatch):

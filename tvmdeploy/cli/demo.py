@@ -1,4 +1,4 @@
-"""Compile and run a small network, and compare it with ONNX Runtime."""
+"""Compile, run and briefly tune a small network, and compare it with ONNX Runtime."""
 
 import argparse
 
@@ -19,7 +19,7 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.cpus is not None:
         info.choose_cpus(arguments.cpus)
     print("Compiling and running a small convolutional network...", flush=True)
-    from tvmdeploy.demo.comparison import TOLERANCE, compare_demo
+    from tvmdeploy.demo.comparison import TOLERANCE, compare_demo, tune_demo
 
     with shown_progress() as progress:
         result = compare_demo(
@@ -43,3 +43,14 @@ def execute(arguments: argparse.Namespace) -> None:
         raise CheckError(
             "the outputs differ from ONNX Runtime's. Please report this with the text above."
         )
+    print("Tuning its costliest kernels for a few trials...", flush=True)
+    tuned = tune_demo(
+        arguments.on,
+        ssh_config=arguments.ssh_config,
+        threads=arguments.threads,
+        cpus=arguments.cpus,
+    )
+    print(
+        f"After {tuned.trials} trials: {tuned.untuned_ms:.3f} ms untuned, {tuned.tuned_ms:.3f} ms "
+        "tuned. `tvmdeploy tune` searches further."
+    )

@@ -15,6 +15,8 @@ from tvmdeploy.demo.networks import demo_network
 from tvmdeploy.execution import run_package
 from tvmdeploy.files import StrPath
 from tvmdeploy.progress import Progress
+from tvmdeploy.tuning.driver import tune_model
+from tvmdeploy.tuning.result import TuneResult
 
 # Of the largest difference, relative to the largest value.
 TOLERANCE = 1e-3
@@ -22,6 +24,7 @@ TOLERANCE = 1e-3
 _ROUNDS = 5
 _RUNS_PER_ROUND = 30
 _WARM_UP_RUNS = 4
+_TRIALS = 15
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,21 @@ def compare_demo(
         median_ms=statistics.median(samples_ms),
         reference_median_ms=statistics.median(reference_samples_ms),
     )
+
+
+def tune_demo(
+    on: str = "local",
+    *,
+    ssh_config: StrPath | None = None,
+    threads: int | None = None,
+    cpus: str | None = None,
+) -> TuneResult:
+    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+        model, records = Path(folder, "demo.onnx"), Path(folder, "demo.jsonl")
+        onnx.save(demo_network(), model)
+        return tune_model(
+            model, records, on=on, ssh_config=ssh_config, threads=threads, cpus=cpus, trials=_TRIALS
+        )
 
 
 def _run_reference(

@@ -1,0 +1,169 @@
+"""Whole runs on real servers. Where a verdict would depend on speed, the times are dictated."""
+
+import os
+import re
+import threading
+
+import pytest
+
+import tvmdeploy
+from tests.reference import Net
+from tests.rig import PATIENCE_S
+from tests.tuning.support import read_lines, rig_contests, serving, small_net, subjects
+from tvmdeploy.rpc import Worker
+from tvmdeploy.tuning import contests, trials
+
+
+def library(model, folder, **options):
+    return tvmdeploy.compile(model, folder / "net.tar", **options).sha256("mod.so")
+
+
+def test_one_command_tunes_a_phone_and_leaves_nothing_running(cli, model, phone, records):
+    outcome = cli("tune", model, "--on", "adb", "-o", records, "--trials", "6", "--threads", "1")
+    assert outcome.status == 0, outcome.stderr
+    assert re.search(r"Searching: \d+ trials, [\d.]+ -> about [\d.]+ ms, .* left", outcome.stderr)
+    assert re.search(r"Whole model +6 +[\d.]+ +[\d.]+ +[\d.]+x", outcome.stdout)
+    assert all("ms" in line for line in read_lines(records, "trial"))
+    assert not phone.run_folders()
+
+    compiled = cli("compile", model, "--on", "adb", "--tuning-records", records)
+    assert (compiled.status, compiled.stderr) == (0, "")
+    assert re.search(r"found [12] of 2 kernels, for .* \(1 of \d+ cores\)", compiled.stdout)
+
+
+def test_winners_are_compiled_in_and_compute_the_same(tune, model, records, monkeypatch, tmp_path):
+    rig_contests(monkeypatch, step=0.5, total=0.5)
+    result = tune(trials=10)
+    assert (result.trials, result.failed_trials) == (10, 0)
+    assert result.tuned_ms == result.untuned_ms / 2
+    assert library(model, tmp_path, tuning_records=records) != library(model, tmp_path)
+    net, output = small_net()
+    net.check(output, tuning_records=records)
+    assert net.manifest["metadata"]["tuning"]["found"] == len(result.kernels)
+
+
+@pytest.mark.parametrize(("step", "total"), [(1.2, 0.5), (0.5, 1.2)], ids=["kernel", "model"])
+def test_what_is_slower_in_the_model_is_not_chosen(
+    tune, model, records, monkeypatch, tmp_path, step, total
+):
+    rig_contests(monkeypatch, step=step, total=total)
+    result = tune(trials=5)
+    assert result.tuned_ms == result.untuned_ms
+    assert library(model, tmp_path, tuning_records=records) == library(model, tmp_path)
+
+
+def test_a_model_whose_outputs_change_keeps_its_defaults(
+    tune, model, records, monkeypatch, tmp_path
+):
+    rig_contests(monkeypatch, step=0.5, total=0.5)
+    monkeypatch.setattr(contests, "agree", lambda *arrays: False)
+    with pytest.raises(tvmdeploy.CheckError, match="outputs differ"):
+        tune(trials=5)
+    assert library(model, tmp_path, tuning_records=records) == library(model, tmp_path)
+
+
+def test_the_other_convolution_algorithm_can_win(farm, records, monkeypatch, tmp_path):
+    rig_contests(monkeypatch, step=0.1, total=0.5)
+    net = Net()
+    output = net.op("Conv", net.input(1, 8, 6, 6), net.random(8, 8, 3, 3), pads=[1] * 4)
+    result = tvmdeploy.tune(net.save(tmp_path, output), records, **farm, trials=2)
+    assert (result.changed_algorithms, result.failed_trials) == (1, 0)
+    before, after = net.check(output), net.check(output, tuning_records=records)
+    assert ("winograd" in before) != ("winograd" in after)
+
+
+def test_opencl_kernels_are_tuned(tune, records, monkeypatch):
+    rig_contests(monkeypatch, step=0.5, total=0.5)
+    target = "opencl -device=adreno, llvm"
+    result = tune(target=target, trials=3, tasks="0", timeout=PATIENCE_S)
+    assert (result.trials, result.failed_trials) == (3, 0)
+    (choice,) = read_lines(records, "choice")
+    assert choice["workload"]["runs_on"] == "opencl"
+    assert choice["config"] != read_lines(records, "trial")[0]["config"]
+    net, output = small_net()
+    net.check(output, target=target, tuning_records=records)
+    assert net.manifest["metadata"]["tuning"]["found"] == 1
+
+
+def test_running_again_measures_nothing_twice(tune, records, finished_records):
+    records.write_bytes(finished_records)
+    before = len(read_lines(records, "trial"))
+    result = tune(trials=before + 2)
+    assert (result.resumed_trials, result.trials) == (before, 2)
+    measured = subjects(read_lines(records, "trial"))
+    assert len(set(measured)) == len(measured) == before + 2
+
+
+def test_earlier_records_of_another_file_count(tune, records, finished_records, tmp_path):
+    (tmp_path / "old.jsonl").write_bytes(finished_records)
+    result = tune(trials=2, tuning_records=tmp_path / "old.jsonl")
+    assert (result.trials, len(read_lines(records, "choice"))) == (0, 2)
+
+
+def test_records_of_another_thread_count_are_not_resumed(tune, records, finished_records):
+    records.write_bytes(finished_records)
+    assert tune(trials=1, threads=2).resumed_trials == 0
+
+
+def test_a_spent_time_budget_starts_no_trial(tune):
+    assert tune(time_budget=1e-6).trials == 0
+
+
+def test_early_stopping_leaves_a_kernel_that_no_longer_gains(tune, monkeypatch):
+    measure = trials.measure
+    monkeypatch.setattr(trials, "measure", lambda *arguments: (1.0, measure(*arguments)[1]))
+    assert tune(tasks="0", early_stopping=trials.BATCH).trials == 1 + trials.BATCH
+
+
+def test_a_small_space_is_walked_to_its_end(tune, records):
+    result = tune(tasks="1")
+    assert [kernel.description.split()[0] for kernel in result.kernels] == ["depthwise"]
+    outputs = [line["config"]["outputs"] for line in read_lines(records, "trial")]
+    assert sorted(outputs) == [1, 2, 3, 4, 5, 6]
+
+
+def test_every_server_under_a_key_gets_work(tune, tracker, tmp_path, monkeypatch):
+    measure, names, both = trials.measure, set(), threading.Event()
+
+    def waiting_for_the_other(worker, task, *arguments):
+        if task.reference is not None:
+            names.add(worker.name)
+            both.set() if len(names) == 2 else both.wait(PATIENCE_S)
+        return measure(worker, task, *arguments)
+
+    monkeypatch.setattr(trials, "measure", waiting_for_the_other)
+    with serving(tracker, "two", tmp_path / "a"), serving(tracker, "two", tmp_path / "b"):
+        assert tune(rpc_key="two", trials=5, tasks="0").trials == 5
+    assert len(names) == 2
+
+
+def test_devices_of_different_models_are_refused(tune, monkeypatch):
+    describe = Worker.describe
+    monkeypatch.setattr(Worker, "describe", lambda w: describe(w) | {"model": os.urandom(8).hex()})
+    with pytest.raises(tvmdeploy.UsageError, match="the devices differ"):
+        tune(trials=1)
+
+
+def test_tasks_are_listed_as_tvmc_did(cli, model):
+    lines = cli("tune", model, "--tasks", "list").stdout.splitlines()
+    assert lines[0] == "Available Tasks for tuning:"
+    assert re.fullmatch(r"  0\. conv 1x36x32 depth 8 \+ add,max \(len=\d+\)", lines[1])
+    assert len(lines) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        (["--tasks", "2"], "has 2 tasks"),
+        (["--tasks", "0;1"], "cannot read"),
+        (["--time-budget", "soon"], "not a time"),
+        (["--timeout", "0"], "above 0"),
+        (["--tuner", "ga"], "invalid choice"),
+        (["--rpc-key", "k"], "go together"),
+        (["--rpc-tracker", "127.0.0.1:1", "--rpc-key", "k", "--on", "local"], "do not go with"),
+        (["--max-threads-per-block", "64"], "has no opencl"),
+    ],
+)
+def test_bad_options_are_refused(cli, model, records, flags, phrase):
+    cli("tune", model, "-o", records, "--enable-autoscheduler", *flags).assert_refused(2, phrase)
+    assert not records.exists()

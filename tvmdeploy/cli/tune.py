@@ -1,0 +1,161 @@
+"""Find the fastest kernels for a model by measuring them on a device."""
+
+import argparse
+import re
+import shlex
+from typing import Any
+
+from tvmdeploy.cli.arguments import add_ssh_config_argument, input_shapes, positive_int
+from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
+from tvmdeploy.errors import UsageError
+from tvmdeploy.tuning import options
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_MAX_DESCRIPTION = 100
+# tvmc's hints for its auto-scheduler, and the options of the target that they stand for.
+_TARGET_HINTS = {
+    "--max-shared-memory-per-block": "--target-opencl-max_shared_memory_per_block",
+    "--max-threads-per-block": "--target-opencl-max_threads_per_block",
+    "--warp-size": "--target-opencl-thread_warp_size",
+}
+_PASSED_ON = (
+    *("input_shapes", "on", "ssh_config", "rpc_tracker", "rpc_key", "parallel", "threads", "cpus"),
+    *("trials", "time_budget", "early_stopping", "tasks", "tuner", "tuning_records"),
+    *("repeat", "number", "min_repeat_ms", "timeout", "max_temperature"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument(
+        "-o", "--output", metavar="RECORDS.jsonl", help="appended to; running again resumes"
+    )
+    parser.add_argument(
+        "--input-shapes",
+        type=input_shapes,
+        metavar="SHAPES",
+        help='fixes dynamic dimensions, as in "x:[1,3,224,224] y:[1,10]"',
+    )
+    _add_device_arguments(parser.add_argument_group("devices"))
+    add_ssh_config_argument(parser)
+    _add_search_arguments(parser.add_argument_group("search"))
+    _add_timing_arguments(parser.add_argument_group("timing a candidate"))
+    add_target_arguments(parser)
+    for flag in ("--enable-autoscheduler", "--include-simple-tasks"):
+        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    for flag, option in _TARGET_HINTS.items():
+        parser.add_argument(flag, dest=option, help=argparse.SUPPRESS)
+
+
+def _add_device_arguments(group: Any) -> None:
+    group.add_argument(
+        "--on",
+        action="append",
+        metavar="WHERE",
+        help="local (the default), adb, adb:SERIAL or ssh://[user@]host[:port]; "
+        "repeat it for several devices of one model",
+    )
+    group.add_argument("--rpc-tracker", metavar="HOST[:PORT]", help="use an existing farm instead")
+    group.add_argument("--rpc-key", metavar="KEY", help="the key of its devices")
+    group.add_argument(
+        "--parallel", type=positive_int, metavar="N", help="devices to use at once (default: all)"
+    )
+    group.add_argument(
+        "--threads",
+        "--num-cores",
+        type=positive_int,
+        metavar="N",
+        help="as the model will run (default: one for each of --cpus, or else for each big core)",
+    )
+    group.add_argument(
+        "--cpus", metavar="big|little|LIST", help="the cores to run on; a list is like 0,4-7"
+    )
+
+
+def _add_search_arguments(group: Any) -> None:
+    group.add_argument(
+        "--trials",
+        type=positive_int,
+        metavar="N",
+        help="for the whole model, with those already recorded "
+        f"(default: {options.DEFAULT_TRIALS}, or no limit with --time-budget)",
+    )
+    group.add_argument(
+        "--time-budget", type=_duration, metavar="TIME", help="for the whole run, as in 90s or 5m"
+    )
+    group.add_argument(
+        "--early-stopping",
+        type=positive_int,
+        metavar="N",
+        help="leave a kernel after N trials with no gain",
+    )
+    group.add_argument(
+        "--tasks", default="all", help="the kernels to tune, as in 0,2-4,7-; `list` shows them"
+    )
+    group.add_argument("--tuner", choices=options.TUNERS, default="xgb", help="default: xgb")
+    group.add_argument("--tuning-records", metavar="FILE", help="earlier records to start from")
+
+
+def _add_timing_arguments(group: Any) -> None:
+    group.add_argument(
+        "--repeat", type=positive_int, metavar="N", help="samples (default: 3 to 20, by its speed)"
+    )
+    group.add_argument(
+        "--number", type=positive_int, default=1, metavar="N", help="runs in a sample (default: 1)"
+    )
+    group.add_argument(
+        "--min-repeat-ms", type=float, default=0, metavar="MS", help="the least time of a sample"
+    )
+    group.add_argument(
+        "--timeout",
+        type=float,
+        default=options.DEFAULT_TRIAL_TIMEOUT_S,
+        metavar="SECONDS",
+        help="after which it counts as hung (default: %(default)g)",
+    )
+    group.add_argument(
+        "--max-temperature",
+        type=float,
+        default=options.DEFAULT_MAX_TEMPERATURE_C,
+        metavar="CELSIUS",
+        help="pause while the device is hotter (default: %(default)g)",
+    )
+
+
+def _duration(text: str) -> float:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smh]?)", text)
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time. Write it as 90s, 5m or 1.5h.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    if arguments.tasks in ("list", "help"):
+        _print_tasks(arguments)
+        return
+    if arguments.output is None:
+        raise UsageError("tune needs a file for its records. Add -o RECORDS.jsonl.")
+    from tvmdeploy.cli.tune_display import print_result, shown_status
+    from tvmdeploy.tuning.driver import tune_model
+
+    keywords = {name: getattr(arguments, name) for name in _PASSED_ON} | target_keywords(arguments)
+    with shown_status() as progress:
+        result = tune_model(arguments.model, arguments.output, progress=progress, **keywords)
+    print_result(result)
+    command = ["tvmdeploy", "compile", arguments.model, "--target", result.target]
+    if arguments.input_shapes:
+        shapes = (f"{name}:{list(shape)}" for name, shape in arguments.input_shapes.items())
+        command += ["--input-shapes", " ".join(shapes)]
+    print(f"Next: {shlex.join([*command, '--tuning-records', arguments.output])}")
+
+
+def _print_tasks(arguments: argparse.Namespace) -> None:
+    from tvmdeploy.tuning.driver import list_tasks
+    from tvmdeploy.tuning.site import Site
+
+    site = Site.of(arguments.on, arguments.ssh_config, arguments.rpc_tracker, arguments.rpc_key)
+    target = target_keywords(arguments)["target"]
+    tasks = list_tasks(arguments.model, site, arguments.input_shapes, target)
+    print("Available Tasks for tuning:")
+    for number, task in enumerate(tasks):
+        print(f"  {number}. {str(task)[:_MAX_DESCRIPTION]} (len={task.space.size})")

@@ -1,0 +1,153 @@
+"""The whole way from a model file to tuning records."""
+
+import contextlib
+import math
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tvmdeploy.compiler.records import Record, RecordWriter, read_records
+from tvmdeploy.errors import UsageError
+from tvmdeploy.files import StrPath, check_writable
+from tvmdeploy.frontend import load_model
+from tvmdeploy.toolchain.link import find_cross_compiler
+from tvmdeploy.toolchain.target_syntax import TargetLike
+from tvmdeploy.tuning.candidates import CandidateBuilder
+from tvmdeploy.tuning.contests import Arena
+from tvmdeploy.tuning.journal import Journal
+from tvmdeploy.tuning.options import (
+    DEFAULT_MAX_TEMPERATURE_C,
+    DEFAULT_TRIAL_TIMEOUT_S,
+    DEFAULT_TRIALS,
+    TUNERS,
+    Budget,
+    Timing,
+    check_positive,
+)
+from tvmdeploy.tuning.pool import DevicePool
+from tvmdeploy.tuning.result import Observer, Status, TuneResult
+from tvmdeploy.tuning.search import SEARCHES
+from tvmdeploy.tuning.session import Session
+from tvmdeploy.tuning.site import Site, check_same_model, identify
+from tvmdeploy.tuning.tasks import Task, find_tasks, select_tasks
+from tvmdeploy.tuning.trials import TrialLoop
+
+
+def tune_model(
+    model: StrPath,
+    output: StrPath,
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    target: TargetLike | None = None,
+    target_host: TargetLike | None = None,
+    on: str | Sequence[str] | None = None,
+    ssh_config: StrPath | None = None,
+    rpc_tracker: str | None = None,
+    rpc_key: str | None = None,
+    parallel: int | None = None,
+    threads: int | None = None,
+    cpus: str | None = None,
+    trials: int | None = None,
+    time_budget: float | None = None,
+    early_stopping: int | None = None,
+    tasks: str = "all",
+    tuner: str = "xgb",
+    tuning_records: StrPath | None = None,
+    repeat: int | None = None,
+    number: int = 1,
+    min_repeat_ms: float = 0,
+    timeout: float = DEFAULT_TRIAL_TIMEOUT_S,
+    max_temperature: float = DEFAULT_MAX_TEMPERATURE_C,
+    cross_compiler: StrPath | None = None,
+    cross_compiler_options: str | Sequence[str] | None = None,
+    progress: Observer | None = None,
+) -> TuneResult:
+    """Tune an ONNX file's kernels on a device, and append the records to `output`.
+
+    The keywords are the options of `tvmdeploy tune` (docs/tuning.md); `time_budget` and `timeout`
+    are in seconds. Give the records to `compile` as `tuning_records`.
+    """
+    start = time.monotonic()
+    budget = Budget(
+        DEFAULT_TRIALS if trials is None and time_budget is None else trials,
+        time_budget,
+        early_stopping,
+    )
+    timing = Timing(threads, repeat, number, min_repeat_ms, timeout)
+    check_positive(parallel=parallel, max_temperature=max_temperature)
+    if tuner not in TUNERS:
+        raise UsageError(f"there is no tuner {tuner!r}. Choose among {', '.join(TUNERS)}.")
+    site = Site.of(on, ssh_config, rpc_tracker, rpc_key, cpus)
+    linker = find_cross_compiler(cross_compiler, cross_compiler_options)
+    earlier = _earlier_records(output, tuning_records)
+    notify = progress or (lambda status: None)
+
+    notify(Status("Compiling the untuned model"))
+    graph = load_model(Path(model), input_shapes or {})
+    parsed = site.resolve_target(target, target_host)
+    compiling = time.monotonic()
+    build = site.build(graph, parsed, linker)
+    build_s = time.monotonic() - compiling
+    program, _ = next(iter(build.plans.values()))
+    nodes = {node for task in select_tasks(find_tasks(program), tasks) for node in task.nodes}
+
+    with contextlib.ExitStack() as stack:
+        notify(Status("Connecting"))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvmdeploy-")))
+        farm = stack.enter_context(site.open_farm(parsed, threads))
+        devices = identify(farm, parsed, threads)
+        pool = DevicePool(
+            farm,
+            min(farm.size, parallel or farm.size),
+            max_temperature,
+            lambda worker: check_same_model(worker, parsed, threads, devices),
+        )
+        stack.callback(pool.close)
+
+        notify(Status("Profiling the untuned model"))
+        journal = Journal(earlier, RecordWriter(output), parsed, devices)
+        session = Session(Arena(build, pool, threads, folder), journal, nodes)
+        builder = CandidateBuilder(parsed, linker, folder)
+        loop = TrialLoop(session.tasks, SEARCHES[tuner](), builder, pool, journal, timing, budget)
+        reserve_s = min(session.concluding_s(build_s), (time_budget or math.inf) / 2)
+
+        def report(stage: str, seconds_left: float) -> None:
+            count = loop.resumed + loop.done
+            notify(Status(stage, count, session.untuned_ms, session.estimated_ms, seconds_left))
+
+        searching = time.monotonic()
+        deadline = start + (time_budget or math.inf) - reserve_s
+        loop.run(deadline, lambda seconds: report("Searching", seconds + reserve_s))
+        search_s = time.monotonic() - searching
+        report("Timing the winners in the whole model", reserve_s)
+        verdict = session.conclude()
+    return TuneResult(
+        records=Path(output),
+        target=str(parsed),
+        device=str(devices.get("opencl", devices["cpu"])),
+        trials=loop.done,
+        failed_trials=loop.failed,
+        resumed_trials=loop.resumed,
+        search_s=search_s,
+        **vars(verdict),
+    )
+
+
+def list_tasks(
+    model: StrPath,
+    site: Site,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    target: TargetLike | None = None,
+) -> list[Task]:
+    """The tasks that `tune_model` numbers from 0."""
+    graph = load_model(Path(model), input_shapes or {})
+    program, _ = next(iter(site.build(graph, site.resolve_target(target), None).plans.values()))
+    return find_tasks(program)
+
+
+def _earlier_records(output: StrPath, others: StrPath | None) -> list[Record]:
+    """Reading the output first also keeps records from being appended to some other file."""
+    check_writable(output)
+    own = read_records(output) if Path(output).is_file() else []
+    return own + ([] if others is None else read_records(others))

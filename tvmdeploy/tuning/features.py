@@ -1,0 +1,54 @@
+"""Describes configurations by numbers that mean the same across the kernels of one template."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tvmdeploy.compiler.choices import Workload
+from tvmdeploy.kernels.cpu.gemm import GemmConfig
+from tvmdeploy.kernels.expressions import ceil_div, round_up
+from tvmdeploy.kernels.opencl.gemm import OpenClGemmConfig
+
+
+def config_features(workload: Workload) -> np.ndarray:
+    """A row for each configuration. The first column is the template's own estimate."""
+    template = workload.template
+    domain = template.domain(workload.epilogue) or (1,)
+    columns, rows = domain[-1], math.prod(domain[:-1])
+    depth = template.flops / (2 * rows * columns)
+    shape = [rows, columns, depth, workload.epilogue.cycles]
+    estimates = [template.estimate(config, workload.machine) + 1 for config in workload.space]
+    return np.array(
+        [
+            [
+                estimate / estimates[0],
+                *workload.knobs(config).values(),
+                *_tile_features(config, rows, columns, depth),
+                *shape,
+            ]
+            for config, estimate in zip(workload.space, estimates, strict=True)
+        ],
+        np.float32,
+    )
+
+
+def _tile_features(config: Any, rows: int, columns: int, depth: float) -> list[float]:
+    """Products and ratios of the knobs, which trees are slow to discover."""
+    if (tile := getattr(config, "tile", None)) is None:
+        return []
+    down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
+    features = [
+        tile.rows * tile.vectors,
+        tile.rows * tile.columns,
+        tile.rows * tile.vectors / (tile.rows + tile.vectors),
+        across * tile.columns / columns,
+        tile.columns * depth,
+    ]
+    if isinstance(config, GemmConfig):
+        features += [config.block_tiles * tile.rows * depth, config.block_tiles / down]
+    elif isinstance(config, OpenClGemmConfig):
+        launched = round_up(down, config.group_rows) * round_up(across, config.group_columns)
+        size = config.group_rows * config.group_columns
+        features += [size, launched / size, launched / (down * across)]
+    return features

@@ -1,0 +1,147 @@
+"""Where tuning measures: named devices, or an existing farm. Also finds out what they are."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tvmdeploy.compiler.build import Build, Offload, package_target
+from tvmdeploy.compiler.driver import target_of, try_on_device
+from tvmdeploy.compiler.llvm_target import find_tag
+from tvmdeploy.compiler.opencl_target import describe_gpu, find_device
+from tvmdeploy.compiler.records import DeviceModel
+from tvmdeploy.errors import DeviceError, UsageError
+from tvmdeploy.execution.opencl import OpenClDevice
+from tvmdeploy.files import StrPath
+from tvmdeploy.graph.ir import Graph
+from tvmdeploy.kernels.opencl.device import Gpu
+from tvmdeploy.rpc import Farm, Worker, existing_farm, open_farm
+from tvmdeploy.toolchain.link import CrossCompiler
+from tvmdeploy.toolchain.target import Target, host_target, parse_target, target_for_device
+from tvmdeploy.toolchain.target_syntax import TargetLike
+
+# How long the start waits for a farm whose devices are all busy.
+WAIT_S = 60.0
+
+_DESCRIBING_S = 120
+
+
+@dataclass(frozen=True)
+class Site:
+    on: tuple[str, ...]
+    ssh_config: StrPath | None
+    cpus: str | None
+    farm: Farm | None  # in place of the others
+
+    @staticmethod
+    def of(
+        on: str | Sequence[str] | None,
+        ssh_config: StrPath | None,
+        tracker: str | None,
+        key: str | None,
+        cpus: str | None = None,
+    ) -> "Site":
+        if (tracker is None) != (key is None):
+            raise UsageError("--rpc-tracker and --rpc-key go together. Give both or neither.")
+        if tracker is None or key is None:
+            places = (on,) if isinstance(on, str) else tuple(on or ["local"])
+            return Site(places, ssh_config, cpus, None)
+        if on or cpus:
+            raise UsageError(
+                "--on and --cpus do not go with --rpc-tracker. Give them to `tvmdeploy serve`."
+            )
+        return Site((), None, None, existing_farm(tracker, key))
+
+    def resolve_target(self, target: TargetLike | None, host: TargetLike | None = None) -> Target:
+        return parse_target(target, host, default=self._own_target, find_tag=find_tag)
+
+    def _own_target(self) -> Target:
+        if self.farm is None:
+            return target_of(self.on[0], self.ssh_config)
+        device = self._description
+        if device["cpu_features"] is not None:
+            features = frozenset(device["cpu_features"])
+            return target_for_device(device["system"], device["arch"], device["libc"], features)
+        if self.farm.is_on_host:
+            return host_target()
+        raise UsageError(
+            "a stock TVM server does not say what its CPU can do. Give --target with -mtriple."
+        )
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        assert self.farm is not None
+        with self.farm.lease(wait_s=WAIT_S, session_s=_DESCRIBING_S) as worker:
+            return worker.describe()
+
+    def build(self, graph: Graph, target: Target, linker: CrossCompiler | None) -> Build:
+        """The untuned model."""
+        if target.opencl is None:
+            return Build(graph, target, linker)
+        if self.farm is not None:
+            entry = _opencl_entry(self._description)
+            device = OpenClDevice(
+                **{field.name: entry[field.name] for field in dataclasses.fields(OpenClDevice)}
+            )
+            return Build(graph, target, linker, Offload(describe_gpu(target, device)))
+        gpu = describe_gpu(target, find_device(target, self.on[0], self.ssh_config, optional=False))
+        build = Build(graph, target, linker, Offload(gpu))
+        if not build.uses_opencl:
+            return build
+        try_on_device(build, self.on[0], self.ssh_config, precompile=False)
+        # Every later build has to load too, so the smallest limit of any kernel holds for all.
+        machines = (call.machine for call in build.plans["opencl"][1])
+        limit = min(each.max_work_group for each in machines if isinstance(each, Gpu))
+        if limit == gpu.max_work_group:
+            return build
+        return build.with_offload(Offload(gpu.limited_to(limit)))
+
+    def open_farm(
+        self, target: Target, threads: int | None
+    ) -> contextlib.AbstractContextManager[Farm]:
+        if self.farm is not None:
+            return contextlib.nullcontext(self.farm)
+        return open_farm(
+            self.on,
+            package_target(target),
+            ssh_config=self.ssh_config,
+            threads=threads,
+            cpus=self.cpus,
+        )
+
+
+def identify(farm: Farm, target: Target, threads: int | None) -> dict[str, DeviceModel]:
+    """The farm's devices as records name them, for `cpu` and, if the target has it, `opencl`."""
+    with farm.lease(wait_s=WAIT_S, session_s=_DESCRIBING_S) as worker:
+        return _models(worker, target, threads)
+
+
+def check_same_model(
+    worker: Worker, target: Target, threads: int | None, expected: dict[str, DeviceModel]
+) -> None:
+    for runs_on, model in _models(worker, target, threads).items():
+        if model != expected[runs_on]:
+            raise UsageError(
+                f"the devices differ, so their times do not compare: {expected[runs_on]} and "
+                f"{model}. Tune each model of device in a run of its own."
+            )
+
+
+def _models(worker: Worker, target: Target, threads: int | None) -> dict[str, DeviceModel]:
+    device = worker.describe()
+    names = {"cpu": device["model"]}
+    if target.opencl is not None:
+        names["opencl"] = _opencl_entry(device)["name"]
+    counts = device["cores"] or 0, threads or device["threads"] or 0
+    return {runs_on: DeviceModel(name, *counts) for runs_on, name in names.items()}
+
+
+def _opencl_entry(device: dict[str, Any]) -> dict[str, Any]:
+    if device["opencl"] is None:
+        raise DeviceError(
+            f"the server of {device['model']} has no OpenCL device. Tune for its CPU, or serve it "
+            "with a runner that can open the driver (docs/opencl.md)."
+        )
+    return dict(device["opencl"])

@@ -1,0 +1,90 @@
+"""The kernels of a model that have more than one configuration."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tvmdeploy.compiler.choices import Workload
+from tvmdeploy.compiler.steps import Program, Step
+from tvmdeploy.errors import UsageError
+from tvmdeploy.kernels.cpu.gemm import Gemm
+from tvmdeploy.kernels.cpu.sliding import Sliding
+from tvmdeploy.kernels.cpu.winograd import Winograd
+from tvmdeploy.tuning.features import config_features
+from tvmdeploy.tuning.search import Space
+
+_RANGE = re.compile(r"([0-9]+)|([0-9]*)-([0-9]*)")
+
+
+@dataclass(eq=False)
+class Task:
+    """One distinct kernel. Configurations go by their position in `workload.space`."""
+
+    workload: Workload
+    steps: list[Step] = field(default_factory=list)
+    model_ms: float = 0.0  # of all its uses in the model, with the default
+    reference: np.ndarray | None = None  # the default's results
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(len(self.workload.space), lambda: config_features(self.workload))
+
+    @property
+    def family(self) -> type:
+        """Tasks of one family have the same knobs, so they learn from each other."""
+        return type(self.workload.template)
+
+    @property
+    def nodes(self) -> set[str]:
+        return {step.sources[0] for step in self.steps}
+
+    @property
+    def estimated_ms(self) -> float:
+        times = self.space.times
+        default = times.get(0, math.inf)
+        return self.model_ms * (min(times.values()) / default if default < math.inf else 1)
+
+    def __str__(self) -> str:
+        template, epilogue = self.workload.template, self.workload.epilogue
+        text = f"{template.name} {'x'.join(map(str, template.domain(epilogue) or ()))}"
+        if isinstance(template, Gemm):
+            text += f" depth {template.depth}"
+        elif isinstance(template, Winograd):
+            text += f" from {template.channels}"
+        elif isinstance(template, Sliding):
+            taps = "x".join(str(axis.taps) for axis in template.window)
+            text += f" window {taps} stride {template.window[-1].stride}"
+        functions = [each.function for each in epilogue.instructions if each.arguments]
+        text += f" + {','.join(dict.fromkeys(functions))}" if functions else ""
+        return text if self.workload.machine.device == "cpu" else f"opencl {text}"
+
+
+def find_tasks(program: Program) -> list[Task]:
+    """In the order in which they first run."""
+    tasks: dict[Workload, Task] = {}
+    for step in program.steps:
+        if isinstance(step, Step):
+            workload = step.workload
+            tasks.setdefault(workload, Task(workload)).steps.append(step)
+    return [task for task in tasks.values() if len(task.workload.space) > 1]
+
+
+def select_tasks(tasks: Sequence[Task], selection: str) -> list[Task]:
+    """`selection` is tvmc's: `all`, or commas between `N`, `A-B`, `A-` and `-B`."""
+    chosen: set[int] = set()
+    for part in (part.strip() for part in selection.split(",")):
+        match = _RANGE.fullmatch("-" if part == "all" else part)
+        if not match:
+            raise UsageError(f"cannot read {part!r} in --tasks. Write it as 0,2-4,7- or all.")
+        first, last = int(match[1] or match[2] or 0), int(match[1] or match[3] or len(tasks) - 1)
+        if part != "all" and not first <= last < len(tasks):
+            raise UsageError(
+                f"--tasks names {part}, but the model has {len(tasks)} tasks, numbered from 0. "
+                "See them with --tasks list."
+            )
+        chosen.update(range(first, last + 1))
+    return [tasks[number] for number in sorted(chosen)]

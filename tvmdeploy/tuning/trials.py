@@ -1,0 +1,156 @@
+"""The search's main loop: pick a task, build some candidates, have them measured."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+from tvmdeploy.errors import Error
+from tvmdeploy.package import Package
+from tvmdeploy.rpc import TrialError, Worker
+from tvmdeploy.tuning.candidates import CandidateBuilder
+from tvmdeploy.tuning.journal import Journal
+from tvmdeploy.tuning.measure import agree, measure
+from tvmdeploy.tuning.options import Budget, Timing
+from tvmdeploy.tuning.pool import DevicePool
+from tvmdeploy.tuning.search import RandomSearch
+from tvmdeploy.tuning.tasks import Task
+
+BATCH = 4
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    task: Task
+    number: int
+    package: Package
+
+
+@dataclass
+class TrialLoop:
+    tasks: Sequence[Task]
+    search: RandomSearch
+    builder: CandidateBuilder
+    pool: DevicePool
+    journal: Journal
+    timing: Timing
+    budget: Budget
+
+    def __post_init__(self) -> None:
+        self.done = self.failed = 0
+        self.resumed = sum(len(task.space.times) for task in self.tasks)
+        self._running: dict[Future[float], _Trial] = {}
+        self._abandoned: set[Task] = set()
+
+    def run(self, deadline: float, report: Callable[[float], None]) -> None:
+        """`report` gets the seconds that are left, after each trial."""
+        start = time.monotonic()
+        # On a shared machine, building would disturb the measurements. Otherwise it keeps ahead.
+        backlog = 0 if self.pool.shares_host else 2 * self.pool.size
+        while True:
+            may_start = len(self._running) <= backlog and time.monotonic() < deadline
+            if may_start and (task := self._neediest()):
+                self._start(task)
+            elif self._running:
+                wait(self._running, return_when=FIRST_COMPLETED)
+            else:
+                return
+            for future in [future for future in self._running if future.done()]:
+                self._collect(future)
+                now = time.monotonic()
+                by_trials = (
+                    (now - start) / max(self.done, 1) * (self._trials_left() + len(self._running))
+                )
+                report(max(min(deadline - now, by_trials), 0))
+
+    def _trials_left(self) -> int:
+        untried = sum(task.space.size - task.space.taken for task in self.tasks)
+        spent = sum(task.space.taken for task in self.tasks)
+        return min(untried, max(self.budget.trials - spent, 0)) if self.budget.trials else untried
+
+    def _neediest(self) -> Task | None:
+        """The task with the most time to win for each trial that it has had."""
+
+        def is_open(task: Task) -> bool:
+            space = task.space
+            return (
+                task not in self._abandoned
+                and space.taken < space.size
+                and (task.reference is not None or not space.pending)
+                and space.trials_without_gain < (self.budget.early_stopping or math.inf)
+            )
+
+        def need(task: Task) -> float:
+            space = task.space
+            return task.estimated_ms / (BATCH + space.taken + space.trials_without_gain)
+
+        tasks = filter(is_open, self.tasks if self._trials_left() else ())
+        return max(tasks, key=need, default=None)
+
+    def _start(self, task: Task) -> None:
+        numbers = [0]  # The default comes first, as the others are checked against it.
+        if task.reference is not None:
+            relatives = [t.space for t in self.tasks if t is not task and t.family is task.family]
+            numbers = self.search.propose(task.space, min(BATCH, self._trials_left()), relatives)
+        for trial in self._build(task, numbers):
+            task.space.pending.add(trial.number)
+            self._running[self.pool.submit(partial(self._measure, trial))] = trial
+
+    def _build(self, task: Task, numbers: list[int]) -> list[_Trial]:
+        try:
+            packages = self.builder.build(task.steps[0], [task.workload.space[n] for n in numbers])
+        except (Error, OSError):
+            raise
+        except Exception as error:  # one configuration that TVM refuses must not end the run
+            if len(numbers) > 1:
+                return [trial for number in numbers for trial in self._build(task, [number])]
+            self._note_failure(task, numbers[0], f"build: {error}")
+            return []
+        return [_Trial(task, *pair) for pair in zip(numbers, packages, strict=True)]
+
+    def _measure(self, trial: _Trial, worker: Worker) -> float:
+        """Runs on the device's thread, so that a measurement is saved the moment it ends."""
+        task = trial.task
+        ms, results = measure(worker, task, trial.package, self.timing)
+        if task.reference is None:
+            task.reference = results
+        elif not agree(results, task.reference):
+            return math.inf
+        if task.space.times.get(trial.number, math.inf) == math.inf:
+            self.journal.add_trial(task.workload, trial.number, ms)
+        return ms
+
+    def _collect(self, future: Future[float]) -> None:
+        trial = self._running.pop(future)
+        task, number = trial.task, trial.number
+        trial.package.path.unlink()
+        task.space.pending.discard(number)
+        try:
+            ms = future.result()
+        except TrialError as error:
+            self._note_failure(
+                task, number, f"{'timeout' if error.timed_out else 'crash'}: {error}"
+            )
+            return
+        if ms == math.inf:
+            self._note_failure(task, number, "mismatch: its results are not the default's")
+        elif task.space.times.get(number, math.inf) == math.inf:
+            task.space.times[number] = ms
+            self.done += 1
+
+    def _note_failure(self, task: Task, number: int, reason: str) -> None:
+        self.journal.add_trial(task.workload, number, None, reason[:300])
+        task.space.times[number] = math.inf
+        self.done += 1
+        self.failed += 1
+        if number == 0:
+            self._abandoned.add(task)
+            _log.warning("not tuning %s, whose default fails alone (%s)", task, reason)
+        else:
+            knobs = task.workload.knobs(task.workload.space[number])
+            _log.info("%s with %s failed (%s)", task, knobs, reason)
