@@ -47,6 +47,9 @@ if(ZIG_LIBRARIES)
   file(GLOB cxx_runtime_sources runner_cpp/cxx_runtime/*.cc)
   add_library(cxx_runtime OBJECT ${cxx_runtime_sources})
   target_compile_options(cxx_runtime PRIVATE -std=c++23 -w -fPIC -ffunction-sections)
+  # zig ignores the list of exports in a program, and would export all that is not hidden.
+  target_compile_options(cxx_runtime PRIVATE -fvisibility=hidden
+                                             -fvisibility-global-new-delete=force-hidden)
   target_compile_definitions(cxx_runtime PRIVATE _LIBCPP_BUILDING_LIBRARY LIBCXX_BUILDING_LIBCXXABI)
   target_include_directories(cxx_runtime PRIVATE "${ZIG_LIBRARIES}/libcxx/src"
                                                  "${ZIG_LIBRARIES}/libcxxabi/src")

@@ -123,7 +123,8 @@ package = Package(sys.argv[1])
 with open_farm(sys.argv[2:], package.target) as farm:
     with farm.lease(wait_s=100, session_s=1000) as worker:
         print("leased", flush=True)
-        worker.run(package, None, device="cpu", threads=1, repeat=1, min_repeat_ms=1e6, timeout_s=1000)
+        endless = {"repeat": 1, "min_repeat_ms": 1e6, "timeout_s": 1000}
+        worker.run(package, None, device="cpu", threads=1, **endless)
 """
 
 

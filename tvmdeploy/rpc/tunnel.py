@@ -74,6 +74,9 @@ def _copy(source: Socket, destination: Socket) -> None:
         while data := source.recv(READ_BYTES):
             with contextlib.suppress(_CLOSED):
                 destination.sendall(data)
+            if isinstance(source, socket.socket):
+                # Otherwise a sender that waits for acknowledgements loses 40 ms.
+                source.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
     _shut_down(destination)
 
 

@@ -69,6 +69,8 @@ class ZigBuild:
         own = _compile_runner([*compiler, *["-DTVMDEPLOY_STATIC"] * self.static], folder)
         runtime_flags = ["-std=c++23", "-w", "-D_LIBCPP_BUILDING_LIBRARY"]
         runtime_flags += ["-DLIBCXX_BUILDING_LIBCXXABI"]
+        # zig ignores the list of exports in a program, and would export all that is not hidden.
+        runtime_flags += ["-fvisibility=hidden", "-fvisibility-global-new-delete=force-hidden"]
         runtime_flags += [f"-I{libraries / p}" for p in ("libcxx/src", "libcxxabi/src")]
         runtime = _compile([*compiler, *runtime_flags], _sources("cxx_runtime"), folder)
         # As C, so that zig does not build the whole of libc++.
