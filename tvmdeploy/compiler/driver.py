@@ -9,6 +9,8 @@ from pathlib import Path
 from tvmdeploy.compiler.build import Build, Offload
 from tvmdeploy.compiler.llvm_target import find_tag
 from tvmdeploy.compiler.opencl_target import describe_gpu, find_device, fit_to_driver
+from tvmdeploy.compiler.recorded_choices import RecordedChoices
+from tvmdeploy.compiler.records import read_records
 from tvmdeploy.devices import probe_device
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.opencl import OpenClPeer, build_programs
@@ -36,6 +38,7 @@ def compile_model(
     ssh_config: StrPath | None = None,
     cross_compiler: StrPath | None = None,
     cross_compiler_options: str | Sequence[str] | None = None,
+    tuning_records: StrPath | None = None,
     pin_cpu: Sequence[str] = (),
     cpu_fallback: bool = False,
     precompile: bool = False,
@@ -49,10 +52,11 @@ def compile_model(
 
     `input_shapes` fixes the inputs whose dimensions the model leaves open. `target` is written as
     for `--target`. If it names no triple, the device `on` is asked what it is; that is this
-    machine by default. The options from `pin_cpu` on are those of docs/opencl.md.
+    machine by default. `tuning_records` is a file from `tvmdeploy.tune`. The options from `pin_cpu`
+    on are those of docs/opencl.md.
     """
     parsed = parse_target(
-        target, target_host, default=lambda: _target_of(on, ssh_config), find_tag=find_tag
+        target, target_host, default=lambda: target_of(on, ssh_config), find_tag=find_tag
     )
     linker = find_cross_compiler(cross_compiler, cross_compiler_options)
     pins = [pin_cpu] if isinstance(pin_cpu, str) else list(pin_cpu)
@@ -60,17 +64,24 @@ def compile_model(
         raise UsageError(
             '--pin-cpu, --cpu-fallback and --precompile need OpenCL. Add --target "opencl, llvm".'
         )
-    _check_outputs(model, [path for path in (output, dump_offloads) if path is not None])
+    _check_outputs(model, tuning_records, [p for p in (output, dump_offloads) if p is not None])
+    records = None if tuning_records is None else read_records(tuning_records)
     graph = load_model(Path(model), input_shapes or {})
 
-    offload, device, peer, programs = None, None, None, None
+    offload, device, peer, programs, choices = None, None, None, None, None
     driver = DriverChoice(opencl_library, opencl_device)
     if on or precompile or driver.flags():
-        peer = OpenClPeer(on or "local", ssh_config, driver, lock_timeout_s, progress)
+        peer = OpenClPeer(
+            on or "local", ssh_config, driver, lock_timeout_s, progress or (lambda _: None)
+        )
     if parsed.opencl is not None:
         device = find_device(parsed, peer, optional=cpu_fallback and not precompile)
         offload = Offload(describe_gpu(parsed, device), pins, cpu_fallback)
-    build = Build(graph, parsed, linker, offload)
+    if records is not None:
+        names = {} if on is None else {"cpu": probe_device(on, ssh_config=ssh_config).model}
+        names |= {"opencl": device.name} if device else {}
+        choices = RecordedChoices(records, str(tuning_records), parsed, names)
+    build = Build(graph, parsed, linker, offload, choices)
     if offload and not build.uses_opencl:
         _log.warning("no part of %s runs on OpenCL; --dump-offloads tells why", model)
     elif peer is not None and device is not None:
@@ -85,8 +96,10 @@ def compile_model(
     return package
 
 
-def _check_outputs(model: StrPath, outputs: Sequence[StrPath]) -> None:
+def _check_outputs(model: StrPath, records: StrPath | None, outputs: Sequence[StrPath]) -> None:
     taken = {Path(model).resolve(): "the model"}
+    if records is not None:
+        taken[Path(records).resolve()] = "the records"
     for path in outputs:
         check_writable(path)
         if replaced := taken.get(Path(path).resolve()):
@@ -94,7 +107,7 @@ def _check_outputs(model: StrPath, outputs: Sequence[StrPath]) -> None:
         taken[Path(path).resolve()] = "the package"
 
 
-def _target_of(on: str | None, ssh_config: StrPath | None) -> Target:
+def target_of(on: str | None, ssh_config: StrPath | None) -> Target:
     if on is None or on == "local":
         return host_target()
     device = probe_device(on, ssh_config=ssh_config)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import paramiko
 
 from tvmdeploy.devices import link
-from tvmdeploy.devices.link import READ_BYTES, Link, Stream, in_capable_shell
+from tvmdeploy.devices.link import READ_BYTES, Link, Socket, Stream, in_capable_shell
 from tvmdeploy.devices.local import LINUX_LOCK
 from tvmdeploy.devices.ssh_config import SshHost, resolve_route
 from tvmdeploy.devices.ssh_keys import KnownKeys, log_in
@@ -95,6 +95,19 @@ class SshLink(Link):
             channel = self._transports[-1].open_session()
             channel.exec_command(in_capable_shell(marked))
         return _Session(self, channel)
+
+    def open_socket(self, address: str) -> Socket:
+        host, _, port = address.partition(":")
+        with self._watched():
+            try:
+                return self._transports[-1].open_channel(
+                    "direct-tcpip", (host, int(port)), ("127.0.0.1", 0)
+                )
+            except paramiko.ChannelException as error:
+                raise DeviceError(
+                    f"{self.name} refuses a tunnel to its port {port} ({error.text}). "
+                    "Set `AllowTcpForwarding local` in its sshd_config."
+                ) from error
 
     def close(self) -> None:
         # The first hop goes first: closing a later one writes to it, which could block.

@@ -48,13 +48,12 @@ def deploy_runner(
     link: Link,
     info: DeviceInfo,
     target: PackageTarget,
+    *,
     lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
-    progress: Progress | None = None,
+    progress: Progress = lambda step: None,
 ) -> contextlib.AbstractContextManager[Runner]:
     """Like `deploy`, with no package."""
-    return _hold(
-        link, info, target, lambda runner: runner, lock_timeout_s, progress or (lambda _: None)
-    )
+    return _hold(link, info, target, lambda runner: runner, lock_timeout_s, progress)
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ class OpenClPeer:
     ssh_config: StrPath | None = None
     driver: DriverChoice = _ANY
     lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S
-    progress: Progress | None = None
+    progress: Progress = lambda step: None
 
 
 def probe_opencl(peer: OpenClPeer, package_target: PackageTarget) -> OpenClDevice:
@@ -108,5 +108,7 @@ def build_programs(package: Package, peer: OpenClPeer) -> bytes:
 def _runner_on(peer: OpenClPeer, target: PackageTarget) -> Iterator[Runner]:
     with connect(peer.on, ssh_config=peer.ssh_config) as link:
         info = retry_if_lost(link, lambda: probe(link))
-        with deploy_runner(link, info, target, peer.lock_timeout_s, peer.progress) as runner:
+        with deploy_runner(
+            link, info, target, lock_timeout_s=peer.lock_timeout_s, progress=peer.progress
+        ) as runner:
             yield runner

@@ -69,6 +69,8 @@ class ZigBuild:
         own = _compile_runner([*compiler, *["-DTVMDEPLOY_STATIC"] * self.static], folder)
         runtime_flags = ["-std=c++23", "-w", "-D_LIBCPP_BUILDING_LIBRARY"]
         runtime_flags += ["-DLIBCXX_BUILDING_LIBCXXABI"]
+        # zig ignores the list of exports in a program, and would export all that is not hidden.
+        runtime_flags += ["-fvisibility=hidden", "-fvisibility-global-new-delete=force-hidden"]
         runtime_flags += [f"-I{libraries / p}" for p in ("libcxx/src", "libcxxabi/src")]
         runtime = _compile([*compiler, *runtime_flags], _sources("cxx_runtime"), folder)
         # As C, so that zig does not build the whole of libc++.
@@ -78,7 +80,8 @@ class ZigBuild:
         (folder / "empty.c").write_text("int main(void) { return 0; }\n")
         libc: Command = [*linker, folder / "empty.c", "-o", folder / "empty"]
         objects = runtime | own
-        return [libc, *objects.values()], [*linker, *objects, "-o", folder / "rtvm"]
+        exports = [] if self.static else _export_flags()
+        return [libc, *objects.values()], [*linker, *exports, *objects, "-o", folder / "rtvm"]
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class NdkBuild:
         compiler: Command = [self._compiler(), target, *_OPTIMISE, "-fPIE"]
         objects = _compile_runner(compiler, folder)
         flags = ["-pie", "-static-libstdc++", *_link_flags(page_size(self.arch, android=True))]
+        flags += _export_flags()
         link: Command = [*compiler, *flags, *objects, "-lm", "-ldl", "-o", folder / "rtvm"]
         return list(objects.values()), link
 
@@ -150,7 +154,7 @@ def _content_key(build: RunnerBuild) -> str:
         path
         for part in ("cxx_runtime", "include", "src", "tools")
         for path in sorted((root / part).rglob("*"))
-        if path.suffix in (".cc", ".h", ".inc")
+        if path.suffix in (".cc", ".h", ".inc", ".map")
     ]
     # This file stands for the compiler's flags.
     others = [Path(__file__), headers / "tvm/ffi/c_api.h", headers / "dlpack/dlpack.h"]
@@ -181,6 +185,10 @@ def _compile(compiler: Command, sources: list[Path], folder: Path) -> dict[Path,
         output = folder / ("-".join(source.relative_to(runner_sources()).parts) + ".o")
         objects[output] = [*compiler, "-c", source, "-o", output]
     return objects
+
+
+def _export_flags() -> list[str]:
+    return ["-rdynamic", f"-Wl,--version-script={runner_sources() / 'tools' / 'exports.map'}"]
 
 
 def _link_flags(page: int) -> list[str]:
