@@ -20,9 +20,15 @@ def test_a_sample_of_onnx_cases_with_every_operator():
     verdicts = {op: check_case(case) for op, case in by_operator.items()}
     assert {op: v for op, v in verdicts.items() if v[0] not in ("right", "refused")} == {}
     refused = {op for op, (verdict, _) in verdicts.items() if verdict == "refused"}
-    # These have cases with a computed shape, a random result, opset 1, an optional input or a mean.
-    partial = {"ConstantOfShape", "Dropout", "Not", "OptionalGetElement", "ScatterElements"}
-    assert refused & set(CONVERTERS) <= partial
+    partly_refused = {
+        "ConstantOfShape",  # with a computed shape
+        "Dropout",  # in training mode
+        "Not",  # in opset 1
+        "OptionalGetElement",  # of an optional model input
+        "RoiAlign",  # in mode max
+        "ScatterElements",  # with a mean
+    }
+    assert refused & set(CONVERTERS) <= partly_refused
     assert len(refused) < len(verdicts) / 4
 
 

@@ -142,7 +142,7 @@ def random_configs(seed):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("seed", "family"), enumerate(["adreno", "mali", "cpu"]))
+@pytest.mark.parametrize(("seed", "family"), [(0, "adreno"), (1, "mali"), (2, "cpu")])
 def test_defaults_under_oclgrind(case, seed, family):
     check(SimulatedNet(seed=seed), case, seed, family)
 
