@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -94,3 +95,15 @@ def test_a_product_rounds_before_it_is_added():
     tenths = net.feed(np.arange(1000, dtype=np.float32) / np.float32(10))
     floor = net.op("Floor", net.op("Sub", net.op("Mul", tenths, 10.0), 100.0))
     net.check(net.op("Sqrt", difference), floor, tolerance=0)
+
+
+@pytest.mark.parametrize("target", [None, "opencl -device=mali, llvm"])
+def test_a_shift_past_the_width_leaves_only_the_sign(target):
+    net = Net(opset=onnx.defs.onnx_opset_version())
+    x, counts = (
+        net.feed(np.int32([5, 5, -5, -5, 5, -5])),
+        net.feed(np.int32([1, 32, 1, 32, -1, -1])),
+    )
+    shifts = [net.op("BitShift", x, counts, direction=side) for side in ("LEFT", "RIGHT")]
+    left, right = net.run(*shifts, target=target)
+    assert (left.tolist(), right.tolist()) == ([10, 0, -10, 0, 0, 0], [2, 0, -3, -1, 0, -1])

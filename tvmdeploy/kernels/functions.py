@@ -80,6 +80,10 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             return tirx.Select(x < constant_like(x, 0), negated, x)
         case "divide" | "fmod" if not is_float:
             return _integer_division(code, function, *arguments)
+        case "shift_left":
+            return tirx.LShift(*arguments)
+        case "shift_right":
+            return tirx.RShift(*arguments)
         case "divide":
             return tirx.Div(*arguments)
         case "sigmoid":

@@ -3,6 +3,8 @@
 import math
 from functools import partial, reduce
 
+import numpy as np
+
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder, Operand
 from tvmdeploy.graph.ir import Value
@@ -66,6 +68,19 @@ def _mod(graph: GraphBuilder, node: OnnxNode) -> Value:
         graph.apply("less", rest, 0),
     )
     return graph.apply("select", crossed, graph.apply("add", rest, divisor), rest)
+
+
+def _bit_shift(graph: GraphBuilder, node: OnnxNode) -> Value:
+    """Processors differ on a count outside the type's width. ONNX shifts every bit out."""
+    x, count, last = node[0], node[1], np.iinfo(node[0].dtype).bits - 1
+    is_left = node.attribute("direction") == "LEFT"
+    fits = graph.apply(
+        "and", graph.apply("less_equal", 0, count), graph.apply("less_equal", count, last)
+    )
+    count = graph.apply("select", fits, count, last)
+    shifted = graph.apply("shift_left" if is_left else "shift_right", x, count)
+    keeps_sign = not is_left and x.dtype.startswith("int")
+    return shifted if keeps_sign else graph.apply("select", fits, shifted, 0)
 
 
 def _pow(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -176,6 +191,7 @@ CONVERTERS: dict[str, Converter] = {
     "Neg": lambda g, n: _negate(g, n[0]),
     "Reciprocal": lambda g, n: g.apply("divide", 1, n[0]),
     "Mod": _mod,
+    "BitShift": _bit_shift,
     "Pow": _pow,
     "Sign": _sign,
     "Clip": _clip,
