@@ -111,6 +111,7 @@ def test_a_killed_tracker_is_restarted(model, records, monkeypatch):
 
     def kill(worker):
         started[0].kill()
+        started[0].wait()
         raise tvmdeploy.DeviceError("the next lease needs the tracker")
 
     monkeypatch.setattr(LocalTracker, "_start", noted)

@@ -86,8 +86,9 @@ class TrialLoop:
             )
 
         def need(task: Task) -> float:
-            space = task.space
-            return task.estimated_ms / (BATCH + space.taken + space.trials_without_gain)
+            # The default's own trial is of no use until the first batch follows it.
+            spent = max(task.space.taken - 1, 0) + task.space.trials_without_gain
+            return task.estimated_ms / (BATCH + spent)
 
         tasks = filter(is_open, self.tasks if self._trials_left() else ())
         return max(tasks, key=need, default=None)
