@@ -1,7 +1,6 @@
 """`tvmdeploy serve` and `tvmdeploy run --rpc-tracker`."""
 
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -38,7 +37,7 @@ def test_serve_then_run(cli, tracker, phone, adder):
                 "--json=r.json",
             )
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
         server.wait(PATIENCE_S)
         wait_until(lambda: "pixel" not in client.summary().servers)
     assert not phone.run_folders()

@@ -116,9 +116,11 @@ def test_only_loopback_is_exposed_and_the_device_is_locked(serve, tracker, phone
 
 
 HOST = """
-import sys
+import signal, sys
 from tvmdeploy.package import Package
 from tvmdeploy.rpc import open_farm
+# A shell that runs the tests in the background makes them ignore SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 package = Package(sys.argv[1])
 with open_farm(sys.argv[2:], package.target) as farm:
     with farm.lease(wait_s=100, session_s=1000) as worker:

@@ -86,7 +86,7 @@ def test_meta_schedules_runner(serve, tracker, phone, library):
     config = ms.runner.RPCConfig(*tracker.address, "lab", session_timeout_sec=PATIENCE_S)
     runner = ms.runner.RPCRunner(config, ms.runner.EvaluatorConfig(2, 3, 1, True), max_workers=1)
     arguments = [ms.arg_info.TensorInfo("float32", samples.STOCK_SHAPE)] * 2
-    (future,) = runner.run([ms.runner.RunnerInput(str(library), "llvm", arguments)])
+    (future,) = runner.run([ms.runner.RunnerInput(str(library), "cpu", arguments)])
     result = future.result()
     assert result.error_msg is None
     assert [float(seconds) > 0 for seconds in result.run_secs] == [True] * 3
