@@ -5,12 +5,14 @@ import re
 import threading
 
 import pytest
+from tvm import rpc
 
 import tvmdeploy
 from tests.reference import Net
-from tests.rig import PATIENCE_S
+from tests.rig import PATIENCE_S, wait_until
 from tests.tuning.support import read_lines, rig_contests, serving, small_net, subjects
 from tvmdeploy.rpc import Worker
+from tvmdeploy.rpc.tracker_client import TrackerClient
 from tvmdeploy.tuning import contests, trials
 
 
@@ -167,3 +169,15 @@ def test_tasks_are_listed_as_tvmc_did(cli, model):
 def test_bad_options_are_refused(cli, model, records, flags, phrase):
     cli("tune", model, "-o", records, "--enable-autoscheduler", *flags).assert_refused(2, phrase)
     assert not records.exists()
+
+
+def test_a_stock_python_server_can_tune(tune, tracker):
+    place = {"key": "stock", "tracker_addr": tracker.address, "silent": True}
+    server = rpc.Server("127.0.0.1", 20000, 30000, **place)
+    try:
+        with TrackerClient(tracker.address) as client:
+            wait_until(lambda: "stock" in client.summary().servers)
+        result = tune(rpc_key="stock", trials=5, threads=1, timeout=PATIENCE_S)
+    finally:
+        server.terminate()
+    assert (result.trials, result.failed_trials) == (5, 0)
