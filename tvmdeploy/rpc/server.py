@@ -64,6 +64,8 @@ class DeviceServer:
         self._tracker, self._key, self._options = tracker, key, options
         self._progress = progress or (lambda step: None)
         self._closing = threading.Event()
+        # Not Thread.join, which takes a thread for ended once Ctrl-C has interrupted the wait.
+        self._ended = threading.Event()
         self._thread = threading.Thread(target=self._serve, name=f"tvmdeploy {on}", daemon=True)
         self._running: _Running | None = None
 
@@ -82,7 +84,7 @@ class DeviceServer:
         self._closing.set()
         try:
             if self._thread.ident is not None:
-                self._thread.join(links.SILENCE_S)
+                self._ended.wait(links.SILENCE_S)
             else:
                 self._stop()
         finally:
@@ -90,7 +92,7 @@ class DeviceServer:
 
     def wait(self) -> None:
         """Until the device is lost for good, which is raised."""
-        self._thread.join()
+        self._ended.wait()
         if self.failure:
             raise self.failure
 
@@ -110,7 +112,10 @@ class DeviceServer:
             self.failure = error
             _log.info("%s has left the farm: %s", self.name, error)
         finally:
-            self._stop()
+            try:
+                self._stop()
+            finally:
+                self._ended.set()
 
     def _attend_or_restart(self) -> None:
         """Returns after a restart, so that the next loss gets a second chance of its own."""
