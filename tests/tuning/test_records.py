@@ -153,3 +153,12 @@ def test_other_files_are_refused_and_left_alone(cli, model, records, verb, conte
 
 def test_a_missing_file_is_an_error(cli, model, records):
     cli("compile", model, "--tuning-records", records).assert_refused(4, records, "do not exist")
+
+
+def test_later_records_of_another_model_and_device_hide_nothing(finished_records, model, records):
+    own = [json.loads(line) for line in finished_records.splitlines()]
+    other = own[-1] | {"device": RELEASED["device"], "time": own[-1]["time"] + 1}
+    other["workload"] = other["workload"] | {"shape": {"columns": 12345}}
+    records.write_bytes(finished_records + json.dumps(other).encode() + b"\n")
+    package = tvmdeploy.compile(model, records.with_suffix(".tar"), tuning_records=records)
+    assert package.graph["metadata"]["tuning"]["found"] == 2

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 
+import numpy as np
 import pytest
 from tvm import rpc
 
@@ -181,3 +182,24 @@ def test_a_stock_python_server_can_tune(tune, tracker):
     finally:
         server.terminate()
     assert (result.trials, result.failed_trials) == (5, 0)
+
+
+def test_a_model_with_an_index_input_tunes_on_valid_or_given_inputs(farm, records, tmp_path):
+    net = Net()
+    rows = net.op("Gather", net.random(1, 8), net.feed(np.zeros(40, np.int64)))
+    model = net.save(tmp_path, net.op("MatMul", rows, net.random(8, 20)))
+    assert tvmdeploy.tune(model, records, **farm, trials=2, early_stopping=0).trials == 2
+    with pytest.raises(tvmdeploy.InputError, match="out of range"):
+        tvmdeploy.tune(model, records, **farm, inputs={"input0": np.ones(40, np.int64)})
+
+
+def test_long_samples_are_not_taken_for_a_hang(tune):
+    result = tune(tasks="0", trials=1, min_repeat_ms=700, timeout=2)
+    assert (result.trials, result.failed_trials) == (1, 0)
+
+
+def test_a_task_that_is_left_out_gets_no_new_choice(tune, monkeypatch):
+    rig_contests(monkeypatch, step=1.2, total=1.2)
+    defaults = tune(tasks="0", trials=9).kernels[0].config
+    rig_contests(monkeypatch, step=0.5, total=0.5)
+    assert defaults in [kernel.config for kernel in tune(tasks="1", trials=2).kernels]

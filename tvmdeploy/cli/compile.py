@@ -33,10 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-f", "--output-format", choices=["so"], default="so", help="accepted for tvmc's scripts"
     )
-    for flag in ("--desired-layout", "--desired-layout-ops"):
-        parser.add_argument(
-            flag, nargs="+", metavar="X", help="ignored: the compiler picks the layout"
-        )
     add_target_arguments(parser)
     opencl = parser.add_argument_group('OpenCL (with --target "opencl, llvm")')
     opencl.add_argument(

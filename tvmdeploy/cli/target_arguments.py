@@ -27,6 +27,10 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--cross-compiler-options", metavar="OPTIONS", help="split as a shell would split them"
     )
+    for flag in ("--desired-layout", "--desired-layout-ops"):
+        group.add_argument(
+            flag, nargs="+", metavar="X", help="ignored: the compiler picks the layout"
+        )
     for kind, options in OPTION_TYPES.items():
         for name, wanted in options.items():
             flag = f"--target-{kind}-{name}"

@@ -19,7 +19,17 @@ _TARGET_HINTS = {
     "--warp-size": "--target-opencl-thread_warp_size",
 }
 _PASSED_ON = (
-    *("input_shapes", "on", "ssh_config", "rpc_tracker", "rpc_key", "parallel", "threads", "cpus"),
+    *(
+        "inputs",
+        "input_shapes",
+        "on",
+        "ssh_config",
+        "rpc_tracker",
+        "rpc_key",
+        "parallel",
+        "threads",
+        "cpus",
+    ),
     *("trials", "time_budget", "early_stopping", "tasks", "tuner", "tuning_records"),
     *("repeat", "number", "min_repeat_ms", "timeout", "max_temperature"),
 )
@@ -35,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=input_shapes,
         metavar="SHAPES",
         help='fixes dynamic dimensions, as in "x:[1,3,224,224] y:[1,10]"',
+    )
+    parser.add_argument(
+        "-i",
+        "--inputs",
+        metavar="IN.npz",
+        help="for the runs of the whole model (default: as for run)",
     )
     _add_device_arguments(parser.add_argument_group("devices"))
     add_ssh_config_argument(parser)
@@ -85,9 +101,9 @@ def _add_search_arguments(group: Any) -> None:
     )
     group.add_argument(
         "--early-stopping",
-        type=positive_int,
+        type=lambda text: 0 if text == "0" else positive_int(text),
         metavar="N",
-        help="leave a kernel after N trials with no gain",
+        help="leave a kernel after N trials with no gain (default: 0, never)",
     )
     group.add_argument(
         "--tasks", default="all", help="the kernels to tune, as in 0,2-4,7-; `list` shows them"
@@ -130,12 +146,13 @@ def _duration(text: str) -> float:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    if arguments.tasks in ("list", "help"):
+    if {"list", "help"} & set(arguments.tasks.split(",")):
         _print_tasks(arguments)
         return
     if arguments.output is None:
         raise UsageError("tune needs a file for its records. Add -o RECORDS.jsonl.")
     from tvmdeploy.cli.tune_display import print_result, shown_status
+    from tvmdeploy.execution.inputs import input_shapes_of, named_arrays
     from tvmdeploy.tuning.driver import tune_model
 
     keywords = {name: getattr(arguments, name) for name in _PASSED_ON} | target_keywords(arguments)
@@ -143,8 +160,13 @@ def execute(arguments: argparse.Namespace) -> None:
         result = tune_model(arguments.model, arguments.output, progress=progress, **keywords)
     print_result(result)
     command = ["tvmdeploy", "compile", arguments.model, "--target", result.target]
-    if arguments.input_shapes:
-        shapes = (f"{name}:{list(shape)}" for name, shape in arguments.input_shapes.items())
+    for flag, value in (
+        ("--on", arguments.on and arguments.on[0]),
+        ("--ssh-config", arguments.ssh_config),
+    ):
+        command += [flag, str(value)] if value else []
+    if fixed := input_shapes_of(named_arrays(arguments.inputs)) | (arguments.input_shapes or {}):
+        shapes = (f"{name}:{list(shape)}" for name, shape in fixed.items())
         command += ["--input-shapes", " ".join(shapes)]
     print(f"Next: {shlex.join([*command, '--tuning-records', arguments.output])}")
 

@@ -64,6 +64,7 @@ class Build:
         self._target = package_target(target)
         self._options = target, linker, offload
         self._compiled: dict[Hashable, Compiled] = {}
+        self.plans: dict[str, tuple[Program, list[Call]]] = {}
         simplify(graph)
         self._generate(choices or Choices())
 
@@ -85,13 +86,21 @@ class Build:
         placement = place(graph, offload.gpu, offload.pins) if offload else all_on_cpu(graph)
         self.placement = placement.report(graph)
 
-        self.plans: dict[str, tuple[Program, list[Call]]] = {}
-        if offload:
-            offloaded = {node: offload.gpu for node in graph.nodes if node not in placement.reasons}
-            self.plans["opencl"] = plan_calls(graph, offloaded, cpu, choices)
-        # A model that stays wholly on the CPU should not need a driver to run.
-        if not offload or offload.cpu_fallback or not self.uses_opencl:
-            self.plans["cpu"] = plan_calls(graph, {}, cpu, choices)
+        offloaded = {
+            node: offload.gpu for node in graph.nodes if offload and node not in placement.reasons
+        }
+
+        def plan() -> None:
+            self.plans = {}
+            if offload:
+                self.plans["opencl"] = plan_calls(graph, offloaded, cpu, choices)
+            # A model that stays wholly on the CPU should not need a driver to run.
+            if not offload or offload.cpu_fallback or not self.uses_opencl:
+                self.plans["cpu"] = plan_calls(graph, {}, cpu, choices)
+
+        plan()
+        if choices.reconsider():
+            plan()
         self.tuning = choices.report()
 
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:

@@ -103,6 +103,10 @@ class Choices:
         config = self._configs.get(decision)
         return decision.default if config is None else config
 
+    def reconsider(self) -> bool:
+        """Called once the whole model has been seen. True if it has to be planned again."""
+        return False
+
     def report(self) -> dict[str, Any] | None:
         """What mod.json says about the picks so far."""
         return None

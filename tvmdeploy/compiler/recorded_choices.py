@@ -1,7 +1,7 @@
 """Compiling with what tuning chose."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,8 +15,9 @@ _log = logging.getLogger(__name__)
 class RecordedChoices(Choices):
     """The latest choice for each kernel, from the records of one device.
 
-    That is the one which `device_names` gives for `cpu` or `opencl`, or else the one tuned last.
-    Devices are never mixed, since only each one's own choices were checked together.
+    That is the one which `device_names` gives for `cpu` or `opencl`, or else the one on which this
+    model was tuned last. Devices are never mixed, since only each one's own choices were checked
+    together.
     """
 
     def __init__(
@@ -24,21 +25,42 @@ class RecordedChoices(Choices):
     ) -> None:
         super().__init__()
         self._records, self._path, self._target = records, path, target
+        self._device_names = device_names
         self._picked: dict[Decision, Any] = {}
         self._found: dict[Workload, DeviceModel | None] = {}
-        self._latest: dict[str, Record] = {}
-        by_processor: dict[str, list[Record]] = defaultdict(list)
+        self._choices: dict[str, list[Record]] = defaultdict(list)
         for record in self._records:
             runs_on = str(record.workload.get("runs_on"))
             if record.kind == CHOICE and record.target == target_key(target, runs_on):
-                by_processor[runs_on].append(record)
-        for runs_on, choices in by_processor.items():
-            name = device_names.get(runs_on)
-            own = [record for record in choices if record.device.name == name]
-            device = (own or choices)[-1].device
-            if name and not own:
-                _log.warning("%s has no records for %s; using those for %s", path, name, device)
-            self._latest |= {canonical(r.workload): r for r in choices if r.device == device}
+                self._choices[runs_on].append(record)
+        self._latest = self._from_one_device(None)
+
+    def _from_one_device(self, wanted: set[str] | None) -> dict[str, Record]:
+        """`wanted` holds the model's workloads, once they are known."""
+        latest: dict[str, Record] = {}
+        for runs_on, choices in self._choices.items():
+            useful = [r for r in choices if wanted is None or canonical(r.workload) in wanted]
+            name = self._device_names.get(runs_on)
+            candidates = [record for record in useful if record.device.name == name] or useful
+            if not candidates:
+                continue
+            # A device that has only a few of the kernels was tuned for another model.
+            kernels = Counter(d for d, _ in {(r.device, canonical(r.workload)) for r in candidates})
+            enough = max(kernels.values()) / 2 if wanted else 0
+            device = [r.device for r in candidates if kernels[r.device] >= enough][-1]
+            if wanted and name not in (None, device.name):
+                _log.warning(
+                    "%s has no records for %s; using those for %s", self._path, name, device
+                )
+            latest |= {canonical(r.workload): r for r in choices if r.device == device}
+        return latest
+
+    def reconsider(self) -> bool:
+        latest = self._from_one_device({canonical(each.description) for each in self._picked})
+        if not latest or latest == self._latest:
+            return False
+        self._latest, self._picked, self._found = latest, {}, {}
+        return True
 
     def pick(self, decision: Decision) -> Any:
         if decision not in self._picked:

@@ -31,9 +31,11 @@ class DeviceModel:
     name: str
     cores: int
     threads: int
+    cpus: str = ""  # the choice of cores, if one was made
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.threads} of {self.cores} cores)"
+        chosen = f", --cpus {self.cpus}" if self.cpus else ""
+        return f"{self.name} ({self.threads} of {self.cores} cores{chosen})"
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,12 @@ def _parse(document: dict[str, Any]) -> Record:
     return Record(
         kind=str(document["kind"]),
         target=str(document["target"]),
-        device=DeviceModel(str(device["name"]), int(device["cores"]), int(device["threads"])),
+        device=DeviceModel(
+            str(device["name"]),
+            int(device["cores"]),
+            int(device["threads"]),
+            str(device.get("cpus", "")),
+        ),
         workload=dict(document["workload"]),
         config=dict(document["config"]),
         ms=ms,
@@ -140,6 +147,6 @@ class RecordWriter:
 
 
 def _encode(record: Record) -> bytes:
-    fields = vars(record) | {"device": vars(record.device)}
+    fields = vars(record) | {"device": {k: v for k, v in vars(record.device).items() if v != ""}}
     document = {_VERSION_KEY: FORMAT_VERSION} | {k: v for k, v in fields.items() if v is not None}
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"

@@ -1,13 +1,16 @@
 """Checking and completing inputs on the host, before anything is sent to a device."""
 
 import logging
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tvmdeploy.errors import InputError
+from tvmdeploy.errors import InputError, UsageError
+from tvmdeploy.execution.npz import read_npz
+from tvmdeploy.files import StrPath
 from tvmdeploy.package import TensorSpec
 
 _log = logging.getLogger(__name__)
@@ -100,3 +103,16 @@ def _fill(spec: TensorSpec, fill_mode: str) -> np.ndarray:
         return np.asarray(random.integers(2 if dtype.kind == "b" else 128, size=spec.shape), dtype)
     # Wide integers are usually indices, and 0 is the only index that is always in range.
     return np.zeros(spec.shape, dtype)
+
+
+def named_arrays(inputs: Mapping[str, ArrayLike] | StrPath | None) -> Mapping[str, ArrayLike]:
+    if inputs is None:
+        return {}
+    if isinstance(inputs, Mapping):
+        return inputs
+    if isinstance(inputs, str | os.PathLike):
+        return read_npz(inputs)
+    raise UsageError(
+        f"inputs is of type {type(inputs).__name__}. "
+        "Pass a dict of arrays by input name, or the path of an npz file."
+    )

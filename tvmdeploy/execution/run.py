@@ -15,7 +15,7 @@ from tvmdeploy.devices import DeviceInfo, connect, probe_device, retry_if_lost
 from tvmdeploy.devices.probe import probe
 from tvmdeploy.errors import DeviceError, InputError, UsageError
 from tvmdeploy.execution.deploy import Deployment, deploy
-from tvmdeploy.execution.inputs import input_shapes_of, prepare_inputs
+from tvmdeploy.execution.inputs import input_shapes_of, named_arrays, prepare_inputs
 from tvmdeploy.execution.npz import read_npz, write_npz
 from tvmdeploy.execution.program_cache import fetch_cache, place_cache
 from tvmdeploy.execution.report import Report, Result, parse_report
@@ -99,7 +99,7 @@ def run_package(
     check_choice("fill_mode", fill_mode, FILL_MODES)
     check_choice("output_keys", output_keys, OUTPUT_KEYS)
     progress = progress or (lambda step: None)
-    given = _named_arrays(inputs)
+    given = named_arrays(inputs)
     if rpc_tracker is not None or rpc_key is not None:
         if rpc_tracker is None or on != "local":
             raise UsageError("give --rpc-tracker and --rpc-key together, and without --on.")
@@ -186,19 +186,6 @@ def _this_machine() -> DeviceInfo:
 
 def _is_model(path: Package | StrPath) -> bool:
     return not isinstance(path, Package) and Path(path).suffix.lower() in _MODEL_SUFFIXES
-
-
-def _named_arrays(inputs: Mapping[str, ArrayLike] | StrPath | None) -> Mapping[str, ArrayLike]:
-    if inputs is None:
-        return {}
-    if isinstance(inputs, Mapping):
-        return inputs
-    if isinstance(inputs, str | os.PathLike):
-        return read_npz(inputs)
-    raise UsageError(
-        f"inputs is of type {type(inputs).__name__}. "
-        "Pass a dict of arrays by input name, or the path of an npz file."
-    )
 
 
 def _run_plan(

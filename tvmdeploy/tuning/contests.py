@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tvmdeploy.compiler.build import Build
 from tvmdeploy.compiler.choices import Choices, Decision, Workload
 from tvmdeploy.compiler.steps import Program, Step
+from tvmdeploy.execution.inputs import prepare_inputs
 from tvmdeploy.options import DEFAULT_TIMEOUT_S
 from tvmdeploy.package import Package
 from tvmdeploy.rpc import Worker
@@ -71,13 +73,21 @@ def time_ratio(
 
 
 class Arena:
-    def __init__(self, build: Build, pool: DevicePool, threads: int | None, folder: Path) -> None:
+    def __init__(
+        self,
+        build: Build,
+        inputs: Mapping[str, ArrayLike],
+        pool: DevicePool,
+        threads: int | None,
+        folder: Path,
+    ) -> None:
         self._build, self._pool, self._threads, self._folder = build, pool, threads, folder
         self._numbers = itertools.count()
         self._samples = _MIN_SAMPLES
         # What the latest of each took, to leave time for the last contests.
         self.build_s = self.first_run_s = self.run_s = 0.0
         self.untuned = self._entrant(build)
+        self._inputs = prepare_inputs(self.untuned.package.inputs, inputs, "random")
 
     def enter(self, configs: Configs) -> Entrant:
         if all(config == decision.default for decision, config in configs.items()):
@@ -114,7 +124,7 @@ class Arena:
     def _run(self, entrant: Entrant, by_step: bool, worker: Worker) -> None:
         result = worker.run(
             entrant.package,
-            None,
+            self._inputs,
             device=entrant.package.plans[0],
             threads=self._threads,
             repeat=self._samples,

@@ -5,10 +5,14 @@ import math
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+
+from numpy.typing import ArrayLike
 
 from tvmdeploy.compiler.records import Record, RecordWriter, read_records
 from tvmdeploy.errors import UsageError
+from tvmdeploy.execution.inputs import input_shapes_of, named_arrays
 from tvmdeploy.files import StrPath, check_writable
 from tvmdeploy.frontend import load_model
 from tvmdeploy.toolchain.link import find_cross_compiler
@@ -38,6 +42,7 @@ def tune_model(
     model: StrPath,
     output: StrPath,
     *,
+    inputs: Mapping[str, ArrayLike] | StrPath | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
@@ -72,7 +77,7 @@ def tune_model(
     budget = Budget(
         DEFAULT_TRIALS if trials is None and time_budget is None else trials,
         time_budget,
-        early_stopping,
+        early_stopping or None,  # tvmc's 0 means no limit
     )
     timing = Timing(threads, repeat, number, min_repeat_ms, timeout)
     check_positive(parallel=parallel, max_temperature=max_temperature)
@@ -84,7 +89,8 @@ def tune_model(
     notify = progress or (lambda status: None)
 
     notify(Status("Compiling the untuned model"))
-    graph = load_model(Path(model), input_shapes or {})
+    given = named_arrays(inputs)
+    graph = load_model(Path(model), {**input_shapes_of(given), **(input_shapes or {})})
     parsed = site.resolve_target(target, target_host)
     compiling = time.monotonic()
     build = site.build(graph, parsed, linker)
@@ -106,8 +112,9 @@ def tune_model(
         stack.callback(pool.close)
 
         notify(Status("Profiling the untuned model"))
-        journal = Journal(earlier, RecordWriter(output), parsed, devices)
-        session = Session(Arena(build, pool, threads, folder), journal, nodes)
+        recorded = {name: replace(each, cpus=cpus or "") for name, each in devices.items()}
+        journal = Journal(earlier, RecordWriter(output), parsed, recorded)
+        session = Session(Arena(build, given, pool, threads, folder), journal, nodes)
         builder = CandidateBuilder(parsed, linker, folder)
         loop = TrialLoop(session.tasks, SEARCHES[tuner](), builder, pool, journal, timing, budget)
         reserve_s = min(session.concluding_s(build_s), (time_budget or math.inf) / 2)
@@ -125,7 +132,7 @@ def tune_model(
     return TuneResult(
         records=Path(output),
         target=str(parsed),
-        device=str(devices.get("opencl", devices["cpu"])),
+        device=str(recorded.get("opencl", recorded["cpu"])),
         trials=loop.done,
         failed_trials=loop.failed,
         resumed_trials=loop.resumed,

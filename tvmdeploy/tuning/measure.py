@@ -25,20 +25,23 @@ def measure(
 ) -> tuple[float, np.ndarray]:
     """The candidate's time in milliseconds, and the elements that it wrote."""
     device = task.workload.machine.device
-    samples = _SAMPLING_MS * len(task.steps) / max(task.estimated_ms, _SHORTEST_MS)
+    kernel_ms = max(task.estimated_ms / len(task.steps), _SHORTEST_MS)
+    sample_ms = max(kernel_ms * timing.number, timing.min_repeat_ms)
+    samples = timing.repeat or int(np.clip(_SAMPLING_MS / sample_ms, _MIN_SAMPLES, _MAX_SAMPLES))
     result = worker.run(
         package,
         None,
         device=device,
         threads=timing.threads,
-        repeat=timing.repeat or int(np.clip(samples, _MIN_SAMPLES, _MAX_SAMPLES)),
+        repeat=samples,
         number=timing.number,
         min_repeat_ms=timing.min_repeat_ms,
         # In a model, the other layers push a kernel's weights out of the cache.
         evict_weights=device == "cpu",
         # The device's own events leave out the download of the output.
         kernel_times=device == "opencl",
-        timeout_s=timing.timeout_s,
+        # The sampling that was asked for is no sign of a hang, even at half the default's speed.
+        timeout_s=timing.timeout_s + 2 * samples * sample_ms / 1e3,
     )
     if result.kernels:
         ms = sum(kernel.median_ms for kernel in result.kernels)

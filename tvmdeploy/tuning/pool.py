@@ -17,8 +17,9 @@ from tvmdeploy.tuning.cooling import Thermostat
 PATIENCE_S = 60.0
 
 _LEASE_WAIT_S = 3.0
-# A lease is renewed this often, so that others who share the farm get their turn.
-_RENEW_S = 120.0
+# A lease is renewed this often, so that others who share the farm get their turn well before
+# their patience ends.
+_RENEW_S = PATIENCE_S / 3
 _SESSION_S = 6 * 3600
 _POLL_S = 0.1
 _MAX_LOSSES_PER_JOB = 3

@@ -46,7 +46,8 @@ class Session:
             arena.compare([arena.untuned], _PROFILE_ROUNDS, by_step=True)
         except TrialError as error:
             raise InputError(
-                f"the untuned model does not run on the device: {error}. Try `tvmdeploy run` first."
+                f"the untuned model does not run on the device: {str(error).rstrip('.')}. "
+                "If it needs particular inputs, give them with -i."
             ) from error
         self.untuned_ms = statistics.median(arena.untuned.total_ms)
         self._algorithms = self._choose_algorithms(nodes)
@@ -101,11 +102,14 @@ class Session:
                 times[each] = {0: default_ms, 1: max(default_ms * ratio, 1e-6)}
                 for number, ms in times[each].items():
                     self._journal.add_trial(each, number, ms)
-        return {
-            each: each.space[(ms[1] or math.inf) < _ALGORITHM_GAIN * (ms[0] or 0)]
+        numbers = {
+            each: (ms[1] or math.inf) < _ALGORITHM_GAIN * (ms[0] or 0)
+            if users[each] & nodes
+            else self._journal.earlier_choice(each) or 0
             for each, ms in times.items()
             if len(ms) == 2
         }
+        return {each: each.space[number] for each, number in numbers.items()}
 
     def conclude(self) -> Verdict:
         """Time the winners again, check the whole model, and record what is to be compiled."""
@@ -144,7 +148,8 @@ class Session:
         return Verdict(untuned_ms, untuned_ms * ratio, changed, kernels)
 
     def _finalists(self, task: Task) -> list[int]:
-        times = task.space.times
+        # A task that is not selected only defends its earlier choice.
+        times = task.space.times if task in self.tasks else {}
         limit = times.get(0, math.inf) * _FINALIST_SLACK
         fastest = sorted((n for n in times if times[n] < limit), key=times.__getitem__)
         numbers = dict.fromkeys([self._journal.earlier_choice(task.workload), *fastest])
