@@ -13,7 +13,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvmdeploy.compiler.build import package_target, plan_calls
-from tvmdeploy.frontend import load_model
+from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.source import open_model
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.package import Package
 from tvmdeploy.rpc import open_farm
@@ -150,6 +151,6 @@ def _layer_task(layer: Sequence[int], target: Target) -> Task:
     machine = Machine.of(target.arch, frozenset(package_target(target).cpu_features))
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         onnx.save(model, Path(folder, "layer.onnx"))
-        program, _ = plan_calls(load_model(Path(folder, "layer.onnx"), {}), {}, machine)
+        program, _ = plan_calls(import_model(open_model(Path(folder, "layer.onnx"))), {}, machine)
     (task,) = find_tasks(program)
     return task

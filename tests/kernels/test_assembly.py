@@ -8,7 +8,8 @@ from tests.reference import Net
 from tvmdeploy.compiler.build import plan_calls
 from tvmdeploy.compiler.codegen import compile_module, lower_kernel
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
-from tvmdeploy.frontend import load_model
+from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.source import open_model
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.toolchain.target import parse_target
 
@@ -38,7 +39,7 @@ def assembly(model, options, template):
     target = parse_target(f"llvm {options}")
     resolved = tvm_target(target)
     machine = Machine.of(target.arch, required_features(target, resolved))
-    _, calls = plan_calls(load_model(model, {}), {}, machine)
+    _, calls = plan_calls(import_model(open_model(model)), {}, machine)
     (call,) = (call for call in calls if call.label == template)
     module, _ = lower_kernel(call, "kernel", resolved)
     return compile_module(module, resolved).inspect_source("asm")

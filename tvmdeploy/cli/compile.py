@@ -6,7 +6,8 @@ import time
 from collections import Counter
 from typing import Any
 
-from tvmdeploy.cli.arguments import add_driver_arguments, input_shapes
+from tvmdeploy.cli.arguments import add_driver_arguments
+from tvmdeploy.cli.model_arguments import add_model_arguments, model_keywords
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
 
 
@@ -21,12 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the device to compile for: local (the default), adb, adb:SERIAL or ssh://HOST",
     )
     parser.add_argument("--ssh-config", metavar="FILE", help="default: ~/.ssh/config")
-    parser.add_argument(
-        "--input-shapes",
-        type=input_shapes,
-        metavar="SHAPES",
-        help='fixes dynamic dimensions, as in "x:[1,3,224,224] y:[1,10]"',
-    )
+    add_model_arguments(parser)
     parser.add_argument(
         "--tuning-records", metavar="FILE", help="use the kernels that `tvmdeploy tune` chose"
     )
@@ -66,7 +62,6 @@ def execute(arguments: argparse.Namespace) -> None:
         package = compile_model(
             arguments.model,
             arguments.output,
-            input_shapes=arguments.input_shapes,
             on=arguments.on,
             ssh_config=arguments.ssh_config,
             tuning_records=arguments.tuning_records,
@@ -77,6 +72,7 @@ def execute(arguments: argparse.Namespace) -> None:
             opencl_device=arguments.opencl_device,
             dump_offloads=None if prints_report else arguments.dump_offloads,
             progress=progress,
+            **model_keywords(arguments),
             **target_keywords(arguments),
         )
     placement = package.graph["metadata"]["placement"]

@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from tvmdeploy.cli import clean, demo, devices, doctor, run, serve, tune
+from tvmdeploy.cli import clean, demo, devices, doctor, inspect, run, serve, tune, verify
 from tvmdeploy.cli import compile as compile_verb
 from tvmdeploy.errors import Error
 from tvmdeploy.version import __version__
@@ -18,6 +18,8 @@ from tvmdeploy.version import __version__
 _VERBS = {
     "compile": compile_verb,
     "run": run,
+    "verify": verify,
+    "inspect": inspect,
     "tune": tune,
     "serve": serve,
     "demo": demo,

@@ -5,7 +5,8 @@ import re
 import shlex
 from typing import Any
 
-from tvmdeploy.cli.arguments import add_ssh_config_argument, input_shapes, positive_int
+from tvmdeploy.cli.arguments import add_ssh_config_argument, positive_int
+from tvmdeploy.cli.model_arguments import add_model_arguments, model_flags, model_keywords
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
 from tvmdeploy.errors import UsageError
 from tvmdeploy.tuning import options
@@ -19,17 +20,7 @@ _TARGET_HINTS = {
     "--warp-size": "--target-opencl-thread_warp_size",
 }
 _PASSED_ON = (
-    *(
-        "inputs",
-        "input_shapes",
-        "on",
-        "ssh_config",
-        "rpc_tracker",
-        "rpc_key",
-        "parallel",
-        "threads",
-        "cpus",
-    ),
+    *("inputs", "on", "ssh_config", "rpc_tracker", "rpc_key", "parallel", "threads", "cpus"),
     *("trials", "time_budget", "early_stopping", "tasks", "tuner", "tuning_records"),
     *("repeat", "number", "min_repeat_ms", "timeout", "max_temperature"),
 )
@@ -40,12 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="RECORDS.jsonl", help="appended to; running again resumes"
     )
-    parser.add_argument(
-        "--input-shapes",
-        type=input_shapes,
-        metavar="SHAPES",
-        help='fixes dynamic dimensions, as in "x:[1,3,224,224] y:[1,10]"',
-    )
+    add_model_arguments(parser)
     parser.add_argument(
         "-i",
         "--inputs",
@@ -155,7 +141,8 @@ def execute(arguments: argparse.Namespace) -> None:
     from tvmdeploy.execution.inputs import input_shapes_of, named_arrays
     from tvmdeploy.tuning.driver import tune_model
 
-    keywords = {name: getattr(arguments, name) for name in _PASSED_ON} | target_keywords(arguments)
+    keywords = {name: getattr(arguments, name) for name in _PASSED_ON}
+    keywords |= model_keywords(arguments) | target_keywords(arguments)
     with shown_status() as progress:
         result = tune_model(arguments.model, arguments.output, progress=progress, **keywords)
     print_result(result)
@@ -168,16 +155,18 @@ def execute(arguments: argparse.Namespace) -> None:
     if fixed := input_shapes_of(named_arrays(arguments.inputs)) | (arguments.input_shapes or {}):
         shapes = (f"{name}:{list(shape)}" for name, shape in fixed.items())
         command += ["--input-shapes", " ".join(shapes)]
+    command += model_flags(arguments)
     print(f"Next: {shlex.join([*command, '--tuning-records', arguments.output])}")
 
 
 def _print_tasks(arguments: argparse.Namespace) -> None:
+    from tvmdeploy.frontend.source import open_model
     from tvmdeploy.tuning.driver import list_tasks
     from tvmdeploy.tuning.site import Site
 
     site = Site.of(arguments.on, arguments.ssh_config, arguments.rpc_tracker, arguments.rpc_key)
     target = target_keywords(arguments)["target"]
-    tasks = list_tasks(arguments.model, site, arguments.input_shapes, target)
+    tasks = list_tasks(open_model(arguments.model, **model_keywords(arguments)), site, target)
     print("Available Tasks for tuning:")
     for number, task in enumerate(tasks):
         print(f"  {number}. {str(task)[:_MAX_DESCRIPTION]} (len={task.space.size})")

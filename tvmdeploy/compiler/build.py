@@ -1,12 +1,15 @@
 """A graph compiled for a target: its plans and their code, ready to be written as a package."""
 
 import copy
+import hashlib
 import math
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.codegen import Compiled, generate_code
@@ -26,6 +29,8 @@ from tvmdeploy.kernels.opencl.device import Gpu
 from tvmdeploy.package import Package, PackageTarget, write_package
 from tvmdeploy.toolchain.link import CrossCompiler, link_library
 from tvmdeploy.toolchain.target import Target
+
+_MAX_RECORDED_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -151,12 +156,23 @@ class Build:
             "plans": [first, *others],
             "placement": self.placement,
         }
+        if self._graph.frozen:
+            metadata["frozen_inputs"] = [_frozen(*each) for each in self._graph.frozen.items()]
         if self.tuning is not None:
             metadata["tuning"] = self.tuning
         if "opencl" in plans:
             metadata["opencl"] = self.program
         document = top_level | {"metadata": metadata}
         return write_package(path, self._library, document, weights.arrays, programs)
+
+
+def _frozen(name: str, array: np.ndarray) -> dict[str, Any]:
+    """Enough for `verify` to freeze the reference's input likewise, or to check a given value."""
+    content = array.tobytes()
+    entry = {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
+    if len(content) <= _MAX_RECORDED_BYTES:
+        entry["hex"] = content.hex()
+    return entry | {"sha256": hashlib.sha256(content).hexdigest()}
 
 
 def _signature(values: Mapping[str, Value]) -> list[dict[str, Any]]:

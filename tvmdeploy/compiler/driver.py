@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from numpy.typing import ArrayLike
+
 from tvmdeploy.compiler.build import Build, Offload
 from tvmdeploy.compiler.llvm_target import find_tag
 from tvmdeploy.compiler.opencl_target import describe_gpu, find_device, fit_to_driver
@@ -16,7 +18,8 @@ from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.opencl import OpenClPeer, build_programs
 from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath, atomic_write, check_writable
-from tvmdeploy.frontend import load_model
+from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.source import open_model
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import Package
 from tvmdeploy.progress import Progress
@@ -32,6 +35,9 @@ def compile_model(
     output: StrPath = "module.tar",
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_values: Mapping[str, ArrayLike] | StrPath | None = None,
+    outputs: Sequence[str] | None = None,
+    model_format: str | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
     on: str | None = None,
@@ -50,7 +56,8 @@ def compile_model(
 ) -> Package:
     """Compile an ONNX file to a package.
 
-    `input_shapes` fixes the inputs whose dimensions the model leaves open. `target` is written as
+    `input_shapes` fixes the inputs whose dimensions the model leaves open. `input_values`
+    freezes inputs, and `outputs` ends the model at the named tensors. `target` is written as
     for `--target`. If it names no triple, the device `on` is asked what it is; that is this
     machine by default. `tuning_records` is a file from `tvmdeploy.tune`. The options from `pin_cpu`
     on are those of docs/opencl.md.
@@ -66,7 +73,14 @@ def compile_model(
         )
     _check_outputs(model, tuning_records, [p for p in (output, dump_offloads) if p is not None])
     records = None if tuning_records is None else read_records(tuning_records)
-    graph = load_model(Path(model), input_shapes or {})
+    source = open_model(
+        model,
+        input_shapes=input_shapes,
+        input_values=input_values,
+        outputs=outputs,
+        model_format=model_format,
+    )
+    graph = import_model(source)
 
     offload, device, peer, programs, choices = None, None, None, None, None
     driver = DriverChoice(opencl_library, opencl_device)

@@ -1,5 +1,6 @@
 """Walks an ONNX graph in order, folding what is constant and converting the rest."""
 
+import shlex
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,12 +17,13 @@ from tvmdeploy.frontend.converters import (
     TAKES_SEQUENCES,
 )
 from tvmdeploy.frontend.folding import Folder, isolate
-from tvmdeploy.frontend.onnx_file import read_model, read_tensor
+from tvmdeploy.frontend.onnx_file import read_tensor
 from tvmdeploy.frontend.onnx_functions import definition, has_definition
 from tvmdeploy.frontend.onnx_inputs import model_inputs
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.frontend.onnx_order import needed_nodes
 from tvmdeploy.frontend.onnx_schema import check_against_schema
+from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.frontend.tvm_import import import_with_tvm, tvm_operators
 from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Graph, Value
@@ -42,10 +44,18 @@ _RANDOM = (
 _Scope = ChainMap[str, Value | None]
 
 
-def load_model(path: Path, input_shapes: Mapping[str, Sequence[int]]) -> Graph:
-    model = read_model(path)
-    inputs = model_inputs(model.graph, input_shapes)
-    importer = _Importer(model, path)
+class BlockedError(InputError):
+    """`blockers` holds each reason with the names of the nodes that it stops."""
+
+    def __init__(self, path: Path, blockers: Mapping[str, list[str]]) -> None:
+        super().__init__(_describe_blockers(path, blockers))
+        self.blockers = blockers
+
+
+def import_model(source: ModelSource) -> Graph:
+    model = source.proto
+    inputs = model_inputs(model.graph, source.input_shapes)
+    importer = _Importer(model, source.file)
     # An empty input is fully known, like every other empty tensor.
     known = {name: v if v.size else Value.empty(v.shape, v.dtype) for name, v in inputs.items()}
     results = importer.import_graph(model.graph, ChainMap(dict(known)))
@@ -58,8 +68,8 @@ def load_model(path: Path, input_shapes: Mapping[str, Sequence[int]]) -> Graph:
             except ValueError as error:
                 importer.blockers[f"output: {error}"].append(info.name)
     if importer.blockers:
-        raise InputError(_describe_blockers(path, importer.blockers))
-    return Graph(inputs, outputs, importer.builder.nodes, importer.operators)
+        raise BlockedError(source.origin, importer.blockers)
+    return Graph(inputs, outputs, importer.builder.nodes, importer.operators, dict(source.frozen))
 
 
 class _Importer:
@@ -106,6 +116,7 @@ class _Importer:
         is_standard = proto.domain in _STANDARD_DOMAINS
         if node.op in _RANDOM:
             raise ValueError("its result is random, so it cannot be reproduced")
+        _refuse_unknown_lengths(node)
         if is_standard:
             check_against_schema(node)
         if is_standard and node.op == "If":
@@ -171,6 +182,15 @@ class _Importer:
         if isinstance(value, onnx.TensorProto):
             return read_tensor(value, self._path)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _refuse_unknown_lengths(node: OnnxNode) -> None:
+    for name, value in zip(node.proto.input, node.inputs, strict=True):
+        if value is not None and value.length is not None and node.op != "Identity":
+            raise ValueError(
+                f"the size of its input {name!r} depends on the data. End the model there, with "
+                f"--outputs {shlex.quote(name)}, and do the rest in your program"
+            )
 
 
 def _half_outputs(node: OnnxNode) -> set[int]:

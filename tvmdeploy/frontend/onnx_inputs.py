@@ -16,7 +16,7 @@ _Declared = list[int | str] | None  # a name stands for an open dimension; None 
 def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> dict[str, Value]:
     weights = {tensor.name for tensor in graph.initializer}
     infos = {info.name: info for info in graph.input if info.name not in weights}
-    declared = {name: _declared_shape(info) for name, info in infos.items()}
+    declared = {name: declared_shape(info) for name, info in infos.items()}
     for name in shapes:
         if name not in infos:
             known = ", ".join(f"{each!r} {_show(dims)}" for each, dims in declared.items())
@@ -54,7 +54,7 @@ def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) ->
     return inputs
 
 
-def _declared_shape(info: onnx.ValueInfoProto) -> _Declared:
+def declared_shape(info: onnx.ValueInfoProto) -> _Declared:
     if not info.type.HasField("tensor_type"):
         raise InputError(
             f"the input {info.name!r} is not a tensor. Export the model with tensor inputs only."

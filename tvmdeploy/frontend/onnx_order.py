@@ -26,19 +26,19 @@ def needed_nodes(graph: onnx.GraphProto, known: Container[str], path: Path) -> l
             at = producers[name]
             if at not in finished:
                 finished[at] = False
-                stack.append((at, _names_read(nodes[at])))
+                stack.append((at, names_read(nodes[at])))
             elif not finished[at]:
                 raise InputError(f"{path} has a cycle through {name!r}. Export the model again.")
         elif name not in known:
             raise InputError(f"nothing in {path} produces {name!r}. Export the model again.")
     # The file's own order is kept where it is valid, since profiles then read like the model.
     in_file_order = all(
-        producers.get(name, -1) < at for at in ordered for name in _names_read(nodes[at])
+        producers.get(name, -1) < at for at in ordered for name in names_read(nodes[at])
     )
     return [nodes[at] for at in (sorted(ordered) if in_file_order else ordered)]
 
 
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """The node's inputs, and what its subgraphs take from the graph around them."""
     yield from filter(None, node.input)
     for attribute in node.attribute:
@@ -46,5 +46,5 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
             body = attribute.g
             own = {each.name for each in (*body.input, *body.initializer)}
             own.update(name for inner in body.node for name in inner.output)
-            read = [name for inner in body.node for name in _names_read(inner)]
+            read = [name for inner in body.node for name in names_read(inner)]
             yield from (n for n in (*read, *(o.name for o in body.output)) if n not in own)

@@ -27,6 +27,8 @@ class Value:
     name: str = ""
     data: np.ndarray | None = field(default=None, repr=False)
     producer: "Node | None" = field(default=None, repr=False)
+    # If the data decide the size of an axis: that axis, and its true extent. `shape` is the bound.
+    length: "tuple[int, Value] | None" = field(default=None, repr=False)
 
     @staticmethod
     def constant(data: Any, dtype: str | None = None) -> "Value":
@@ -73,6 +75,7 @@ class Graph:
     outputs: dict[str, Value]
     nodes: list[Node]  # producers come first
     operators: dict[str, str]  # the type of each of the model's own nodes, by name
+    frozen: dict[str, np.ndarray] = field(default_factory=dict)  # inputs that became constants
 
     def readers(self) -> dict[Value, list[Node | None]]:
         """Each use of each value. None stands for a use as a model output."""

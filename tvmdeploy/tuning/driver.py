@@ -14,7 +14,8 @@ from tvmdeploy.compiler.records import Record, RecordWriter, read_records
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.inputs import input_shapes_of, named_arrays
 from tvmdeploy.files import StrPath, check_writable
-from tvmdeploy.frontend import load_model
+from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.source import ModelSource, open_model
 from tvmdeploy.toolchain.link import find_cross_compiler
 from tvmdeploy.toolchain.target_syntax import TargetLike
 from tvmdeploy.tuning.candidates import CandidateBuilder
@@ -44,6 +45,9 @@ def tune_model(
     *,
     inputs: Mapping[str, ArrayLike] | StrPath | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_values: Mapping[str, ArrayLike] | StrPath | None = None,
+    outputs: Sequence[str] | None = None,
+    model_format: str | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
     on: str | Sequence[str] | None = None,
@@ -90,7 +94,15 @@ def tune_model(
 
     notify(Status("Compiling the untuned model"))
     given = named_arrays(inputs)
-    graph = load_model(Path(model), {**input_shapes_of(given), **(input_shapes or {})})
+    source = open_model(
+        model,
+        input_shapes={**input_shapes_of(given), **(input_shapes or {})},
+        input_values=input_values,
+        outputs=outputs,
+        model_format=model_format,
+    )
+    graph = import_model(source)
+    given = {name: array for name, array in given.items() if name in graph.inputs}
     parsed = site.resolve_target(target, target_host)
     compiling = time.monotonic()
     build = site.build(graph, parsed, linker)
@@ -141,14 +153,9 @@ def tune_model(
     )
 
 
-def list_tasks(
-    model: StrPath,
-    site: Site,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
-    target: TargetLike | None = None,
-) -> list[Task]:
+def list_tasks(source: ModelSource, site: Site, target: TargetLike | None = None) -> list[Task]:
     """The tasks that `tune_model` numbers from 0."""
-    graph = load_model(Path(model), input_shapes or {})
+    graph = import_model(source)
     program, _ = next(iter(site.build(graph, site.resolve_target(target), None).plans.values()))
     return find_tasks(program)
 

@@ -1,0 +1,129 @@
+"""A model file as ONNX, with the user's frozen inputs and chosen outputs applied.
+
+The compiler and the reference runtimes all start from this, so that they see the same model.
+"""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from onnx import numpy_helper
+
+from tvmdeploy.errors import InputError, UsageError
+from tvmdeploy.execution.inputs import named_arrays, prepare_inputs
+from tvmdeploy.files import StrPath
+from tvmdeploy.frontend.formats import onnx_file_of
+from tvmdeploy.frontend.onnx_file import dtype_name, read_model
+from tvmdeploy.frontend.onnx_inputs import declared_shape
+from tvmdeploy.frontend.onnx_order import names_read, needed_nodes
+from tvmdeploy.package import TensorSpec
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    proto: onnx.ModelProto  # its external data stays on disk, beside `file`
+    file: Path
+    origin: Path  # what the user named; `file` too, unless that is a conversion
+    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    frozen: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+
+def open_model(
+    model: StrPath,
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_values: Mapping[str, ArrayLike] | StrPath | None = None,
+    outputs: Sequence[str] | None = None,
+    model_format: str | None = None,
+) -> ModelSource:
+    origin, shapes = Path(model), dict(input_shapes or {})
+    file = onnx_file_of(origin, model_format, shapes)
+    proto = read_model(file)
+    frozen = _freeze(proto.graph, named_arrays(input_values), shapes)
+    dropped = set() if outputs is None else _cut(proto.graph, outputs, origin)
+    shapes = {name: shape for name, shape in shapes.items() if name not in {*frozen, *dropped}}
+    return ModelSource(proto, file, origin, shapes, frozen)
+
+
+def _freeze(
+    graph: onnx.GraphProto, values: Mapping[str, ArrayLike], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, np.ndarray]:
+    """Turn inputs into weights. One that has a default value gets the new value instead."""
+    frozen = {}
+    for name, value in values.items():
+        info = next((each for each in graph.input if each.name == name), None)
+        if info is None:
+            hint = _nearest(name, (each.name for each in graph.input))
+            raise InputError(f"the model has no input named {name!r} to freeze. {hint}")
+        frozen[name] = _typed(info, value, shapes.get(name))
+        graph.input.remove(info)
+        for tensor in [each for each in graph.initializer if each.name == name]:
+            graph.initializer.remove(tensor)
+        graph.initializer.append(numpy_helper.from_array(frozen[name], name))
+    return frozen
+
+
+def _typed(info: onnx.ValueInfoProto, value: ArrayLike, fixed: Sequence[int] | None) -> np.ndarray:
+    """`value` in the input's type. A lone number fills the input's shape."""
+    dims = declared_shape(info) if fixed is None else list(fixed)
+    try:
+        array, dtype = np.asarray(value), dtype_name(info.type.tensor_type.elem_type)
+    except ValueError as error:
+        raise InputError(
+            f"cannot freeze the input {info.name!r}: {error}. Give a number or a regular array."
+        ) from error
+    if dims is not None and not array.ndim and all(isinstance(d, int) and d >= 0 for d in dims):
+        array = np.broadcast_to(array, tuple(map(int, dims)))
+    if dims is not None and (
+        len(dims) != array.ndim
+        or any(isinstance(d, int) and d != n for d, n in zip(dims, array.shape, strict=True))
+    ):
+        raise InputError(
+            f"the value for the input {info.name!r} has shape {list(array.shape)}, and the model "
+            f"takes [{', '.join(map(str, dims))}]. Give a value of that shape."
+        )
+    spec = TensorSpec(info.name, dtype, array.shape)
+    return prepare_inputs([spec], {info.name: array}, "zeros")[info.name]
+
+
+def _cut(graph: onnx.GraphProto, outputs: Sequence[str], origin: Path) -> set[str]:
+    """Keep only what `outputs` need. Returns the inputs that nothing needs any more."""
+    names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
+    if not names:
+        raise UsageError("the list of outputs is empty. Name a tensor, or leave the option out.")
+    own = {info.name: info for info in graph.output}
+    if names == list(own):
+        return set()
+    given = {each.name for each in (*graph.input, *graph.initializer)}
+    given.update(each.values.name for each in graph.sparse_initializer)
+    tensors = given | {name for node in graph.node for name in node.output if name}
+    for name in names:
+        if name not in tensors:
+            node = next((each for each in graph.node if each.name == name and each.output), None)
+            hint = node and f"That is a node; its output is {node.output[0]!r}."
+            raise InputError(
+                f"{origin} has no tensor named {name!r}. {hint or _nearest(name, tensors)}"
+            )
+    infos = [own.get(name) or onnx.ValueInfoProto(name=name) for name in names]
+    del graph.output[:]
+    graph.output.extend(infos)
+    nodes = needed_nodes(graph, given, origin)
+    del graph.node[:]
+    graph.node.extend(nodes)
+    unused = given - {*names, *(name for node in nodes for name in names_read(node))}
+    for entries in (graph.input, graph.initializer):
+        for position in reversed(range(len(entries))):
+            if entries[position].name in unused:
+                del entries[position]
+    return unused
+
+
+def _nearest(name: str, names: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, sorted(names), n=3)
+    if close:
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    return "`tvmdeploy inspect` lists the model's names."
