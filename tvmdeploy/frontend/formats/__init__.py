@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tvmdeploy.errors import UsageError
+from tvmdeploy.frontend.formats.choice import is_model_file
+
+__all__ = ["is_model_file", "onnx_file_of"]
 
 
 def onnx_file_of(
