@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tvmdeploy.compiler.choices import Choices
+from tvmdeploy.compiler.choices import Choices, WithoutWinograd
 from tvmdeploy.compiler.codegen import Compiled, generate_code
 from tvmdeploy.compiler.fuse import fuse
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
 from tvmdeploy.compiler.lower import lower
 from tvmdeploy.compiler.opencl_program import write_program
+from tvmdeploy.compiler.passes import Passes
 from tvmdeploy.compiler.placement import all_on_cpu, place
 from tvmdeploy.compiler.plan import Plan
 from tvmdeploy.compiler.rewrite import simplify
@@ -46,13 +47,23 @@ def package_target(target: Target) -> PackageTarget:
 
 
 def plan_calls(
-    graph: Graph, machines: Mapping[Node, Machine], cpu: Machine, choices: Choices | None = None
+    graph: Graph,
+    machines: Mapping[Node, Machine],
+    cpu: Machine,
+    choices: Choices | None = None,
+    passes: Passes | None = None,
 ) -> tuple[Program, list[Call]]:
     """Which kernels run, in order, and on what. Nodes that are not in `machines` use the CPU."""
-    choices = choices or Choices()
-    program = lower(graph, machines, cpu, choices)
-    fuse(program)
-    calls = [step.settle(choices) for step in program.steps]
+    choices, passes = choices or Choices(), passes or Passes()
+    if "winograd" in passes.disabled:
+        choices = WithoutWinograd(choices)
+    passes.trace.offer("before", "lower", graph)
+    with passes.trace.timing("lower"):
+        program = lower(graph, machines, cpu, choices)
+    passes.trace.offer("after", "lower", program)
+    passes.apply("fuse", fuse, program)
+    with passes.trace.timing("configure"):
+        calls = [step.settle(choices) for step in program.steps]
     return program, add_transfers(calls, program.inputs.values())
 
 
@@ -64,13 +75,15 @@ class Build:
         linker: CrossCompiler | None = None,
         offload: Offload | None = None,
         choices: Choices | None = None,
+        passes: Passes | None = None,
     ) -> None:
-        self._graph = graph
+        self._graph, self._passes = graph, passes or Passes()
         self._target = package_target(target)
         self._options = target, linker, offload
         self._compiled: dict[Hashable, Compiled] = {}
         self.plans: dict[str, tuple[Program, list[Call]]] = {}
-        simplify(graph)
+        graph.remove_dead_nodes()
+        self._passes.apply("rewrite", simplify, graph)
         self._generate(choices or Choices())
 
     def with_choices(self, choices: Choices) -> "Build":
@@ -98,22 +111,26 @@ class Build:
         def plan() -> None:
             self.plans = {}
             if offload:
-                self.plans["opencl"] = plan_calls(graph, offloaded, cpu, choices)
+                self.plans["opencl"] = plan_calls(graph, offloaded, cpu, choices, self._passes)
             # A model that stays wholly on the CPU should not need a driver to run.
             if not offload or offload.cpu_fallback or not self.uses_opencl:
-                self.plans["cpu"] = plan_calls(graph, {}, cpu, choices)
+                self.plans["cpu"] = plan_calls(graph, {}, cpu, choices, self._passes)
 
         plan()
         if choices.reconsider():
             plan()
         self.tuning = choices.report()
 
+        timing = self._passes.trace.timing
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
             calls = self._calls_on("cpu")
-            objects = generate_code(calls, tvm_target(target), Path(folder), self._compiled)
-            self._library = link_library(objects.paths, target, Path(folder), linker)
+            with timing("generate"):
+                objects = generate_code(calls, tvm_target(target), Path(folder), self._compiled)
+            with timing("link"):
+                self._library = link_library(objects.paths, target, Path(folder), linker)
         self._workspace_bytes = objects.workspace_bytes
-        self.program = write_program(self._calls_on("opencl"))
+        with timing("generate"):
+            self.program = write_program(self._calls_on("opencl"))
 
     @property
     def uses_opencl(self) -> bool:

@@ -112,6 +112,15 @@ class Choices:
         return None
 
 
+class WithoutWinograd(Choices):
+    def __init__(self, others: Choices) -> None:
+        super().__init__()
+        self._others = others
+
+    def pick(self, decision: Decision) -> Any:
+        return False if isinstance(decision, Convolution) else self._others.pick(decision)
+
+
 def canonical(document: Any) -> str:
     """The same text for equal documents, to look them up by."""
     return json.dumps(document, sort_keys=True, separators=(",", ":"))

@@ -9,8 +9,11 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from tvmdeploy.compiler.build import Build, Offload
-from tvmdeploy.compiler.llvm_target import find_tag
+from tvmdeploy.compiler.dump import dump_paths, write_dumps
+from tvmdeploy.compiler.llvm_target import find_tag, tvm_target
 from tvmdeploy.compiler.opencl_target import describe_gpu, find_device, fit_to_driver
+from tvmdeploy.compiler.pass_config import pass_context
+from tvmdeploy.compiler.passes import MAX_OPT_LEVEL, Passes, Trace
 from tvmdeploy.compiler.recorded_choices import RecordedChoices
 from tvmdeploy.compiler.records import read_records
 from tvmdeploy.devices import probe_device
@@ -45,6 +48,10 @@ def compile_model(
     cross_compiler: StrPath | None = None,
     cross_compiler_options: str | Sequence[str] | None = None,
     tuning_records: StrPath | None = None,
+    opt_level: int = MAX_OPT_LEVEL,
+    disabled_pass: Sequence[str] = (),
+    pass_config: Mapping[str, object] | None = None,
+    dump_code: Sequence[str] = (),
     pin_cpu: Sequence[str] = (),
     cpu_fallback: bool = False,
     precompile: bool = False,
@@ -53,15 +60,18 @@ def compile_model(
     opencl_device: str | int | None = None,
     lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
     progress: Progress | None = None,
+    _trace: Trace | None = None,
 ) -> Package:
     """Compile an ONNX file to a package.
 
     `input_shapes` fixes the inputs whose dimensions the model leaves open. `input_values`
     freezes inputs, and `outputs` ends the model at the named tensors. `target` is written as
     for `--target`. If it names no triple, the device `on` is asked what it is; that is this
-    machine by default. `tuning_records` is a file from `tvmdeploy.tune`. The options from `pin_cpu`
-    on are those of docs/opencl.md.
+    machine by default. `tuning_records` is a file from `tvmdeploy.tune`. The options from
+    `opt_level` on are those of docs/compiling.md, and from `pin_cpu` on those of docs/opencl.md.
     """
+    passes = Passes.at_level(opt_level, disabled_pass, _trace)
+    context, timing = pass_context(pass_config or {}), passes.trace.timing
     parsed = parse_target(
         target, target_host, default=lambda: target_of(on, ssh_config), find_tag=find_tag
     )
@@ -71,16 +81,19 @@ def compile_model(
         raise UsageError(
             '--pin-cpu, --cpu-fallback and --precompile need OpenCL. Add --target "opencl, llvm".'
         )
-    _check_outputs(model, tuning_records, [p for p in (output, dump_offloads) if p is not None])
+    dumps = dump_paths(output, dump_code, parsed.opencl is not None)
+    written = [path for path in (output, dump_offloads, *dumps.values()) if path is not None]
+    _check_outputs(model, tuning_records, written)
     records = None if tuning_records is None else read_records(tuning_records)
-    source = open_model(
-        model,
-        input_shapes=input_shapes,
-        input_values=input_values,
-        outputs=outputs,
-        model_format=model_format,
-    )
-    graph = import_model(source)
+    with timing("import"):
+        source = open_model(
+            model,
+            input_shapes=input_shapes,
+            input_values=input_values,
+            outputs=outputs,
+            model_format=model_format,
+        )
+        graph = import_model(source)
 
     offload, device, peer, programs, choices = None, None, None, None, None
     driver = DriverChoice(opencl_library, opencl_device)
@@ -95,15 +108,19 @@ def compile_model(
         names = {} if on is None else {"cpu": probe_device(on, ssh_config=ssh_config).model}
         names |= {"opencl": device.name} if device else {}
         choices = RecordedChoices(records, str(tuning_records), parsed, names)
-    build = Build(graph, parsed, linker, offload, choices)
+    with context:
+        build = Build(graph, parsed, linker, offload, choices, passes)
     if offload and not build.uses_opencl:
         _log.warning("no part of %s runs on OpenCL; --dump-offloads tells why", model)
     elif peer is not None and device is not None:
-        with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+        with context, timing("driver"), tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
             draft = Path(folder, "draft.tar")
             fit_to_driver(build, peer, device, draft)
             programs = build_programs(build.write(draft), peer) if precompile else None
-    package = build.write(Path(output), programs)
+    with timing("write"):
+        package = build.write(Path(output), programs)
+    with context:
+        write_dumps(build, graph, tvm_target(parsed), dumps)
     if dump_offloads is not None:
         with atomic_write(dump_offloads) as file:
             file.write(json.dumps(build.placement, indent=2, ensure_ascii=False).encode() + b"\n")

@@ -1,0 +1,66 @@
+"""Writes a build's code as text beside its package, for `--dump-code`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tvmdeploy.compiler.build import Build
+from tvmdeploy.compiler.codegen import compile_module, lower_kernel
+from tvmdeploy.compiler.listing import listing
+from tvmdeploy.compiler.passes import comma_list
+from tvmdeploy.errors import UsageError
+from tvmdeploy.files import StrPath, atomic_write
+from tvmdeploy.graph.ir import Graph
+
+# The formats that show kernels, and how each begins a comment.
+_KERNEL_FORMATS = {"asm": "//", "ll": ";", "tir": "#"}
+_GRAPH_FORMATS = ("relax", "relay")
+_OPENCL = "opencl"
+
+
+def dump_paths(output: StrPath, formats: str | Sequence[str], has_opencl: bool) -> dict[str, Path]:
+    """The file for each format. As in tvmc, asm and ll bring the device's source with them."""
+    names, valid = comma_list(formats), (*_KERNEL_FORMATS, *_GRAPH_FORMATS, _OPENCL)
+    for name in names:
+        if name not in valid:
+            raise UsageError(f"cannot dump code as {name!r}. Choose among {', '.join(valid)}.")
+    if _OPENCL in names and not has_opencl:
+        raise UsageError('there is no OpenCL code to dump. Add --target "opencl, llvm".')
+    if has_opencl and {"asm", "ll"} & set(names):
+        names.append(_OPENCL)
+    return {name: Path(f"{output}.{name}") for name in names}
+
+
+def write_dumps(build: Build, graph: Graph, target: Any, paths: dict[str, Path]) -> None:
+    texts = _kernel_texts(build, target, [name for name in paths if name in _KERNEL_FORMATS])
+    texts[_OPENCL] = build.program["source"]
+    if paths.keys() & _GRAPH_FORMATS:
+        parts = [f"# The graph, in tvmdeploy's own notation\n{listing(graph)}"]
+        parts += [f"# The {name} plan\n{listing(plan[0])}" for name, plan in build.plans.items()]
+        texts |= dict.fromkeys(_GRAPH_FORMATS, "\n\n".join(parts))
+    for name, path in paths.items():
+        with atomic_write(path) as file:
+            file.write(texts[name].encode() + b"\n")
+
+
+def _kernel_texts(build: Build, target: Any, formats: Sequence[str]) -> dict[str, str]:
+    """Each kernel is compiled alone, as it was for the package, so the text is of the same code."""
+    if not formats:
+        return {}
+    first_calls: dict[str, Any] = {}
+    for _, calls in build.plans.values():
+        for call in calls:
+            if call.kernel is not None and call.device == "cpu":
+                first_calls.setdefault(call.symbol, call)
+    parts: dict[str, list[str]] = {name: [] for name in formats}
+    for symbol, call in first_calls.items():
+        module, _ = lower_kernel(call, symbol, target)
+        compiled = compile_module(module, target) if parts.keys() - {"tir"} else None
+        heading = f"kernel {symbol}, for {', '.join(map(repr, call.sources))}"
+        for name in formats:
+            code = compiled.inspect_source(name) if compiled and name != "tir" else module.script()
+            parts[name].append(f"{_KERNEL_FORMATS[name]} {heading}\n{code}")
+    return {
+        name: "\n".join(texts) or f"{_KERNEL_FORMATS[name]} No kernel runs on the CPU."
+        for name, texts in parts.items()
+    }

@@ -1,0 +1,105 @@
+"""The compiler's passes by name: which ones run, and who watches them.
+
+The command line imports this, so it imports nothing heavy.
+"""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvmdeploy.errors import UsageError
+
+MAX_OPT_LEVEL = 3
+# The passes that can be left out, each with the lowest level that has it.
+OPTIONAL_PASSES = {"fuse": 1, "rewrite": 2, "winograd": 3}
+PRINTABLE_PASSES = ("rewrite", "lower", "fuse")
+
+_RELAY_PASSES = {
+    "FuseOps": "fuse",
+    "FoldScaleAxis": "rewrite",
+    "ForwardFoldScaleAxis": "rewrite",
+    "BackwardFoldScaleAxis": "rewrite",
+    "FoldExplicitPadding": "rewrite",
+    "SimplifyExpr": "rewrite",
+    "AlterOpLayout": "winograd",
+}
+_RELAY_PASSES_WITHOUT_MATCH = {
+    "FoldConstant": "constants are folded on import, since shapes depend on them",
+    "InferType": "types and shapes are worked out on import",
+    "SimplifyInference": "batch norm and dropout are simplified on import",
+    "ConvertLayout": "layouts are chosen while lowering",
+    "FastMath": "there is one set of element-wise functions",
+}
+
+
+def pass_names(names: str | Iterable[str], valid: Collection[str], purpose: str) -> frozenset[str]:
+    """Our names for a list of ours and Relay's. `purpose` completes "cannot ..." in an error."""
+    found = set()
+    for name in comma_list(names):
+        ours = _RELAY_PASSES.get(name, name)
+        if ours not in valid:
+            reason = _RELAY_PASSES_WITHOUT_MATCH.get(name)
+            raise UsageError(
+                f"cannot {purpose} the pass {name!r}{f': {reason}' if reason else ''}. "
+                f"Choose among {', '.join(valid)}."
+            )
+        found.add(ours)
+    return frozenset(found)
+
+
+def comma_list(items: str | Iterable[str]) -> list[str]:
+    text = items if isinstance(items, str) else ",".join(items)
+    return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
+
+
+class Trace:
+    """Adds up each pass's time, and gives `show` a listing before or after the named ones."""
+
+    def __init__(
+        self,
+        before: str | Sequence[str] = (),
+        after: str | Sequence[str] = (),
+        show: Callable[[str], None] = print,
+    ) -> None:
+        self._wanted = {
+            "before": pass_names(before, PRINTABLE_PASSES, "print the IR before"),
+            "after": pass_names(after, PRINTABLE_PASSES, "print the IR after"),
+        }
+        self._show = show
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def offer(self, when: str, name: str, ir: object) -> None:
+        if name in self._wanted[when]:
+            from tvmdeploy.compiler.listing import listing
+
+            self._show(f"# IR {when} {name}\n{listing(ir)}")
+
+    @contextlib.contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[name] += time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Passes:
+    disabled: frozenset[str] = frozenset()
+    trace: Trace = field(default_factory=Trace)
+
+    @staticmethod
+    def at_level(opt_level: int, disabled: str | Sequence[str], trace: Trace | None) -> "Passes":
+        if opt_level not in range(MAX_OPT_LEVEL + 1):
+            raise UsageError(f"opt_level is {opt_level!r}. Give 0, 1, 2 or 3.")
+        above = {name for name, level in OPTIONAL_PASSES.items() if level > opt_level}
+        return Passes(pass_names(disabled, OPTIONAL_PASSES, "disable") | above, trace or Trace())
+
+    def apply(self, name: str, change: Callable[[Any], object], ir: object) -> None:
+        """Run a pass that changes `ir` in place, unless it is disabled."""
+        self.trace.offer("before", name, ir)
+        if name not in self.disabled:
+            with self.trace.timing(name):
+                change(ir)
+        self.trace.offer("after", name, ir)
