@@ -98,3 +98,13 @@ def add_driver_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--opencl-device", metavar="N|NAME", help="a position or a part of a name (default: a GPU)"
     )
+
+
+def add_pin_argument(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--pin-cpu",
+        action="append",
+        default=[],
+        metavar="NODE",
+        help="keep an operator type or a node on the CPU; names may hold * (repeatable)",
+    )

@@ -2,13 +2,18 @@
 
 import argparse
 import json
+import sys
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
-from tvmdeploy.cli.arguments import add_driver_arguments
+from tvmdeploy.cli.arguments import add_driver_arguments, add_lock_argument, add_pin_argument
 from tvmdeploy.cli.model_arguments import add_model_arguments, model_keywords
+from tvmdeploy.cli.pass_arguments import add_pass_arguments, pass_keywords, print_pass_times
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
+from tvmdeploy.cli.tvmc_flags import add_old_compile_arguments, check_old_compile_arguments
+from tvmdeploy.compiler.passes import Trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the device to compile for: local (the default), adb, adb:SERIAL or ssh://HOST",
     )
     parser.add_argument("--ssh-config", metavar="FILE", help="default: ~/.ssh/config")
+    add_lock_argument(parser)
     add_model_arguments(parser)
     parser.add_argument(
         "--tuning-records", metavar="FILE", help="use the kernels that `tvmdeploy tune` chose"
@@ -31,13 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_target_arguments(parser)
     opencl = parser.add_argument_group('OpenCL (with --target "opencl, llvm")')
-    opencl.add_argument(
-        "--pin-cpu",
-        action="append",
-        default=[],
-        metavar="NODE",
-        help="keep an operator type or a node on the CPU; names may hold * (repeatable)",
-    )
+    add_pin_argument(opencl)
     opencl.add_argument(
         "--cpu-fallback", action="store_true", help="add a CPU plan, for devices without OpenCL"
     )
@@ -50,14 +50,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write each node's device and why, as JSON; - prints it",
     )
     add_driver_arguments(opencl)
+    add_pass_arguments(parser)
+    add_old_compile_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> None:
     start = time.perf_counter()
+    check_old_compile_arguments(arguments)
+    prints_report = arguments.dump_offloads == "-"
+    # The report has standard output to itself, so that it stays JSON.
+    debug_file = sys.stderr if prints_report else sys.stdout
+    trace = Trace(
+        arguments.print_ir_before, arguments.print_ir_after, partial(print, file=debug_file)
+    )
     from tvmdeploy.cli.progress import shown_progress
     from tvmdeploy.compiler.driver import compile_model
 
-    prints_report = arguments.dump_offloads == "-"
     with shown_progress() as progress:
         package = compile_model(
             arguments.model,
@@ -71,10 +79,15 @@ def execute(arguments: argparse.Namespace) -> None:
             opencl_library=arguments.opencl_library,
             opencl_device=arguments.opencl_device,
             dump_offloads=None if prints_report else arguments.dump_offloads,
+            lock_timeout_s=arguments.lock_timeout,
             progress=progress,
+            _trace=trace,
+            **pass_keywords(arguments),
             **model_keywords(arguments),
             **target_keywords(arguments),
         )
+    if arguments.print_pass_times:
+        print_pass_times(trace.seconds, debug_file)
     placement = package.graph["metadata"]["placement"]
     if prints_report:
         print(json.dumps(placement, indent=2))

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 
 from tvmdeploy.cli import clean, demo, devices, doctor, inspect, run, serve, tune, verify
 from tvmdeploy.cli import compile as compile_verb
+from tvmdeploy.cli.config import add_config_argument, configured_options
+from tvmdeploy.cli.tvmc_flags import TvmcParser
 from tvmdeploy.errors import Error
 from tvmdeploy.version import __version__
 
@@ -27,6 +29,7 @@ _VERBS = {
     "doctor": doctor,
     "clean": clean,
 }
+_CONFIGURABLE = ("compile", "tune")
 
 # Not 1, which tells scripts that a check failed.
 _INTERNAL_ERROR = 70
@@ -39,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
-            return _execute(_build_parser().parse_args(argv))
+            return _execute(argv)
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -60,8 +63,9 @@ def _discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _build_parser() -> tuple[TvmcParser, dict[str, TvmcParser]]:
+    """The whole parser, and those of the verbs that take a config."""
+    parser = TvmcParser(
         prog="tvmdeploy",
         description="Compile a trained model with TVM, then run and measure it on a device.",
         epilog="Exit codes: 0 done, 1 a check failed, 2 usage, 3 device trouble, 4 bad input, "
@@ -69,14 +73,37 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tvmdeploy {__version__}")
     _add_verbose(parser, "verbose")
+    add_config_argument(parser, "config")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, verb in _VERBS.items():
         verb_parser = verbs.add_parser(name, help=verb.__doc__, description=verb.__doc__)
         verb.add_arguments(verb_parser)
         # A second name, because a verb's defaults overwrite what the top level has parsed.
         _add_verbose(verb_parser, "verb_verbose")
-        verb_parser.set_defaults(execute=verb.execute)
-    return parser
+        verb_parser.set_defaults(execute=verb.execute, verb=name)
+        if name in _CONFIGURABLE:
+            verb_parser.takes_old_flags = True
+            add_config_argument(verb_parser, "verb_config")
+    return parser, {name: verbs.choices[name] for name in _CONFIGURABLE}
+
+
+def _parse(argv: Sequence[str] | None, logger: logging.Logger) -> argparse.Namespace:
+    parser, configurable = _build_parser()
+    arguments = parser.parse_args(argv)
+    verbosity = min(arguments.verbose + arguments.verb_verbose, len(_LOG_LEVELS) - 1)
+    logger.setLevel(_LOG_LEVELS[verbosity])
+    if arguments.verb not in configurable:
+        if arguments.config is not None:
+            logger.warning("ignoring --config: it is for compile and tune")
+        return arguments
+    name = arguments.config if arguments.verb_config is None else arguments.verb_config
+    options = configured_options(name, arguments.verb, configurable)
+    # With no defaults, whatever has a value was on the command line.
+    configurable[arguments.verb].set_defaults(**dict.fromkeys(options))
+    arguments = parser.parse_args(argv)
+    options = {key: value for key, value in options.items() if getattr(arguments, key) is None}
+    vars(arguments).update(options, from_config=set(options))
+    return arguments
 
 
 def _add_verbose(parser: argparse.ArgumentParser, name: str) -> None:
@@ -85,15 +112,15 @@ def _add_verbose(parser: argparse.ArgumentParser, name: str) -> None:
     )
 
 
-def _execute(arguments: argparse.Namespace) -> int:
-    verbosity = min(arguments.verbose + arguments.verb_verbose, len(_LOG_LEVELS) - 1)
+def _execute(argv: Sequence[str] | None) -> int:
     logger, handler = logging.getLogger("tvmdeploy"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
-    logger.setLevel(_LOG_LEVELS[verbosity])
+    logger.setLevel(_LOG_LEVELS[0])
     logger.addHandler(handler)
     # Unwinding, unlike the default action, ends the runner and removes temporary files.
     on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
+        arguments = _parse(argv, logger)
         arguments.execute(arguments)
     except Error as error:
         logger.debug("raised from:", exc_info=True)

@@ -43,10 +43,15 @@ def target_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     from tvmdeploy.compiler.llvm_target import find_tag
 
     kinds = read_kinds(arguments.target, arguments.target_host, find_tag)
+    # A config's single options give way to a --target on the command line.
+    configured = getattr(arguments, "from_config", ())
+    yielding = configured if arguments.target and "target" not in configured else ()
     for kind, options in OPTION_TYPES.items():
         for name in options:
             flag = f"--target-{kind}-{name}"
             if (value := getattr(arguments, flag)) is None:
+                continue
+            if flag in yielding and (kind not in kinds or name in kinds[kind]):
                 continue
             if kind not in kinds:
                 raise UsageError(f"{flag} is given, but --target has no {kind}. Add it there.")

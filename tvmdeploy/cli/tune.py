@@ -1,29 +1,34 @@
 """Find the fastest kernels for a model by measuring them on a device."""
 
 import argparse
+import logging
 import re
 import shlex
 from typing import Any
 
-from tvmdeploy.cli.arguments import add_ssh_config_argument, positive_int
+from tvmdeploy.cli.arguments import add_pin_argument, add_ssh_config_argument, positive_int
 from tvmdeploy.cli.model_arguments import add_model_arguments, model_flags, model_keywords
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
+from tvmdeploy.cli.tvmc_flags import add_old_tune_arguments, check_old_tune_arguments
 from tvmdeploy.errors import UsageError
+from tvmdeploy.toolchain.target_options import typed_option
 from tvmdeploy.tuning import options
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _MAX_DESCRIPTION = 100
-# tvmc's hints for its auto-scheduler, and the options of the target that they stand for.
+# tvmc's hints for its auto-scheduler, and the options of an OpenCL target that they stand for.
 _TARGET_HINTS = {
-    "--max-shared-memory-per-block": "--target-opencl-max_shared_memory_per_block",
-    "--max-threads-per-block": "--target-opencl-max_threads_per_block",
-    "--warp-size": "--target-opencl-thread_warp_size",
+    "--max-shared-memory-per-block": "max_shared_memory_per_block",
+    "--max-threads-per-block": "max_threads_per_block",
+    "--warp-size": "thread_warp_size",
 }
 _PASSED_ON = (
     *("inputs", "on", "ssh_config", "rpc_tracker", "rpc_key", "parallel", "threads", "cpus"),
     *("trials", "time_budget", "early_stopping", "tasks", "tuner", "tuning_records"),
-    *("repeat", "number", "min_repeat_ms", "timeout", "max_temperature"),
+    *("repeat", "number", "min_repeat_ms", "timeout", "max_temperature", "pin_cpu"),
 )
+
+_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,10 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_search_arguments(parser.add_argument_group("search"))
     _add_timing_arguments(parser.add_argument_group("timing a candidate"))
     add_target_arguments(parser)
-    for flag in ("--enable-autoscheduler", "--include-simple-tasks"):
-        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
-    for flag, option in _TARGET_HINTS.items():
-        parser.add_argument(flag, dest=option, help=argparse.SUPPRESS)
+    add_pin_argument(parser.add_argument_group('OpenCL (with --target "opencl, llvm")'))
+    add_old_tune_arguments(parser)
+    for flag in _TARGET_HINTS:
+        parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
 
 
 def _add_device_arguments(group: Any) -> None:
@@ -94,7 +99,9 @@ def _add_search_arguments(group: Any) -> None:
     group.add_argument(
         "--tasks", default="all", help="the kernels to tune, as in 0,2-4,7-; `list` shows them"
     )
-    group.add_argument("--tuner", choices=options.TUNERS, default="xgb", help="default: xgb")
+    group.add_argument(
+        "--tuner", type=_tuner, choices=options.TUNERS, default="xgb", help="default: xgb"
+    )
     group.add_argument("--tuning-records", metavar="FILE", help="earlier records to start from")
 
 
@@ -131,7 +138,29 @@ def _duration(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def _tuner(name: str) -> str:
+    if name in ("ga", "gridsearch") or name.startswith("xgb_"):
+        raise UsageError(
+            f"--tuner {name} is not supported: it belonged to AutoTVM, which TVM no longer has. "
+            f"Choose among {', '.join(options.TUNERS)}."
+        )
+    return name
+
+
+def _hinted_target_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    keywords = target_keywords(arguments)
+    for flag, option in _TARGET_HINTS.items():
+        if (value := getattr(arguments, flag)) is None:
+            continue
+        if keywords["target"]["kind"] == "opencl":
+            keywords["target"][option] = typed_option("opencl", option, value)
+        else:
+            _log.warning("ignoring %s: it describes a GPU, and the target is a CPU", flag)
+    return keywords
+
+
 def execute(arguments: argparse.Namespace) -> None:
+    check_old_tune_arguments(arguments)
     if {"list", "help"} & set(arguments.tasks.split(",")):
         _print_tasks(arguments)
         return
@@ -142,7 +171,7 @@ def execute(arguments: argparse.Namespace) -> None:
     from tvmdeploy.tuning.driver import tune_model
 
     keywords = {name: getattr(arguments, name) for name in _PASSED_ON}
-    keywords |= model_keywords(arguments) | target_keywords(arguments)
+    keywords |= model_keywords(arguments) | _hinted_target_keywords(arguments)
     with shown_status() as progress:
         result = tune_model(arguments.model, arguments.output, progress=progress, **keywords)
     print_result(result)
@@ -155,7 +184,7 @@ def execute(arguments: argparse.Namespace) -> None:
     if fixed := input_shapes_of(named_arrays(arguments.inputs)) | (arguments.input_shapes or {}):
         shapes = (f"{name}:{list(shape)}" for name, shape in fixed.items())
         command += ["--input-shapes", " ".join(shapes)]
-    command += model_flags(arguments)
+    command += [*model_flags(arguments), *(f"--pin-cpu={pin}" for pin in arguments.pin_cpu)]
     print(f"Next: {shlex.join([*command, '--tuning-records', arguments.output])}")
 
 
@@ -165,8 +194,9 @@ def _print_tasks(arguments: argparse.Namespace) -> None:
     from tvmdeploy.tuning.site import Site
 
     site = Site.of(arguments.on, arguments.ssh_config, arguments.rpc_tracker, arguments.rpc_key)
-    target = target_keywords(arguments)["target"]
-    tasks = list_tasks(open_model(arguments.model, **model_keywords(arguments)), site, target)
+    target = _hinted_target_keywords(arguments)["target"]
+    source = open_model(arguments.model, **model_keywords(arguments))
+    tasks = list_tasks(source, site, target, arguments.pin_cpu)
     print("Available Tasks for tuning:")
     for number, task in enumerate(tasks):
         print(f"  {number}. {str(task)[:_MAX_DESCRIPTION]} (len={task.space.size})")

@@ -70,6 +70,7 @@ def tune_model(
     max_temperature: float = DEFAULT_MAX_TEMPERATURE_C,
     cross_compiler: StrPath | None = None,
     cross_compiler_options: str | Sequence[str] | None = None,
+    pin_cpu: Sequence[str] = (),
     progress: Observer | None = None,
 ) -> TuneResult:
     """Tune an ONNX file's kernels on a device, and append the records to `output`.
@@ -105,7 +106,7 @@ def tune_model(
     given = {name: array for name, array in given.items() if name in graph.inputs}
     parsed = site.resolve_target(target, target_host)
     compiling = time.monotonic()
-    build = site.build(graph, parsed, linker)
+    build = site.build(graph, parsed, linker, pin_cpu)
     build_s = time.monotonic() - compiling
     program, _ = next(iter(build.plans.values()))
     nodes = {node for task in select_tasks(find_tasks(program), tasks) for node in task.nodes}
@@ -153,10 +154,13 @@ def tune_model(
     )
 
 
-def list_tasks(source: ModelSource, site: Site, target: TargetLike | None = None) -> list[Task]:
+def list_tasks(
+    source: ModelSource, site: Site, target: TargetLike | None = None, pin_cpu: Sequence[str] = ()
+) -> list[Task]:
     """The tasks that `tune_model` numbers from 0."""
     graph = import_model(source)
-    program, _ = next(iter(site.build(graph, site.resolve_target(target), None).plans.values()))
+    build = site.build(graph, site.resolve_target(target), None, pin_cpu)
+    program, _ = next(iter(build.plans.values()))
     return find_tasks(program)
 
 

@@ -78,20 +78,29 @@ class Site:
         with self.farm.lease(wait_s=WAIT_S, session_s=_DESCRIBING_S) as worker:
             return worker.describe()
 
-    def build(self, graph: Graph, target: Target, linker: CrossCompiler | None) -> Build:
+    def build(
+        self,
+        graph: Graph,
+        target: Target,
+        linker: CrossCompiler | None,
+        pin_cpu: Sequence[str] = (),
+    ) -> Build:
         """The untuned model."""
+        pins = [pin_cpu] if isinstance(pin_cpu, str) else list(pin_cpu)
         if target.opencl is None:
+            if pins:
+                raise UsageError('--pin-cpu needs OpenCL. Add --target "opencl, llvm".')
             return Build(graph, target, linker)
         if self.farm is not None:
             entry = _opencl_entry(self._description)
             device = OpenClDevice(
                 **{field.name: entry[field.name] for field in dataclasses.fields(OpenClDevice)}
             )
-            return Build(graph, target, linker, Offload(describe_gpu(target, device)))
+            return Build(graph, target, linker, Offload(describe_gpu(target, device), pins))
         peer = OpenClPeer(self.on[0], self.ssh_config)
         device = probe_opencl(peer, package_target(target))
         gpu = describe_gpu(target, device)
-        build = Build(graph, target, linker, Offload(gpu))
+        build = Build(graph, target, linker, Offload(gpu, pins))
         if not build.uses_opencl:
             return build
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
@@ -101,7 +110,7 @@ class Site:
         limit = min(each.max_work_group for each in machines if isinstance(each, Gpu))
         if limit == gpu.max_work_group:
             return build
-        return build.with_offload(Offload(gpu.limited_to(limit)))
+        return build.with_offload(Offload(gpu.limited_to(limit), pins))
 
     def open_farm(
         self, target: Target, threads: int | None
