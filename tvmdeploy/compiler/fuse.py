@@ -75,6 +75,7 @@ def _merge(producer: Step, consumer: Step) -> Step | None:
         epilogue=epilogue,
         operands=[region for region, _ in arguments],
         output=consumer.output,
+        contents=consumer.contents,
         sources=merge_sources(producer.sources, consumer.sources),
     )
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tvmdeploy.compiler.choices import Choices
+from tvmdeploy.compiler.contents import NotingEmitter
 from tvmdeploy.compiler.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lower_reductions import (
     lower_normalize,
@@ -28,7 +29,7 @@ def lower(
     graph: Graph, machines: Mapping[Node, Machine], cpu: Machine, choices: Choices
 ) -> Program:
     """Nodes that are not in `machines` run on the CPU."""
-    emitter = Emitter(cpu, choices)
+    emitter = NotingEmitter(cpu, choices)
     inputs = {name: Block(value.dtype, value.shape) for name, value in graph.inputs.items()}
     views = {graph.inputs[name]: View.of(block) for name, block in inputs.items()}
 
@@ -48,6 +49,7 @@ def lower(
                 f"cannot compile node {node.sources[0]!r}: {error}. Use smaller input shapes."
             ) from error
         views.update(zip(node.outputs, results, strict=True))
+        emitter.note(node.outputs, results)
 
     outputs = {}
     taken = set(inputs.values())

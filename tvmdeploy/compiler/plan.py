@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvmdeploy.compiler.memory import plan_memory
-from tvmdeploy.compiler.steps import Call, Program
+from tvmdeploy.compiler.steps import Call, Content, Program
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.compiler.weights import Weights
 from tvmdeploy.graph.ir import Shape
@@ -54,6 +54,8 @@ class Plan:
                 "sources": call.sources,
                 "flops": call.flops,
             }
+            if call.contents:
+                entry["holds"] = [_held(each, call.writes[each.output]) for each in call.contents]
             self.kernels.append(entry | {"launches": call.launches} if call.launches else entry)
         self._heads = [self._read(block.whole, shape) for block, shape in program.outputs.values()]
 
@@ -122,3 +124,15 @@ class Plan:
             self._places[block] = (next(self._storage_ids), 0)
             self._add_node(name, None, [], [block.whole])
         return stored
+
+
+def _held(content: Content, written: Region) -> dict[str, Any]:
+    view = content.view
+    entry: dict[str, Any] = {"tensor": content.name, "shape": view.shape}
+    if content.output:
+        entry["output"] = content.output
+    if not view.is_row_major:
+        entry["strides"] = view.strides
+    if view.offset != written.start:
+        entry["offset"] = view.offset - written.start
+    return entry

@@ -120,8 +120,17 @@ def _fold_scale_and_shift(node: Node, readers: Readers) -> None:
     if bias_node and biased:
         combine = np.add if node.attrs["function"] == "add" else np.multiply
         bias_node.inputs = [biased[0], Value.constant(combine(biased[1], number))]
+    _forget_names(value, product)
     product.sources = merge_sources(product.sources, node.sources)
     node.op, node.inputs, node.attrs = "reshape", [value], {}
+
+
+def _forget_names(last: Value, first: Node) -> None:
+    """The results from `first` to `last` no longer equal the model's tensors of their names."""
+    last.name = ""
+    while last.producer is not None and last.producer is not first:
+        last = next(value for value in last.producer.inputs if value.data is None)
+        last.name = ""
 
 
 def _is_finite(number: np.ndarray) -> bool:

@@ -4,18 +4,26 @@ import math
 import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm_ffi
 
 from tvmdeploy.compiler.choices import Choices, Convolution, Workload
-from tvmdeploy.compiler.views import Block, Region
+from tvmdeploy.compiler.views import Block, Region, View
 from tvmdeploy.kernels.epilogue import Epilogue
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.opencl import on_opencl
 from tvmdeploy.kernels.opencl.generic import schedule_for_opencl
 from tvmdeploy.kernels.template import Kernel, Template
+
+
+class Content(NamedTuple):
+    """One of a step's outputs holds the model's tensor `name`, laid out as `view`."""
+
+    output: int
+    name: str
+    view: View
 
 
 @dataclass(eq=False)
@@ -31,6 +39,7 @@ class Call:
     flops: int = 0
     # Blocks that the first output may overwrite: each element is read once, just before.
     overwritable: list[Block] = field(default_factory=list)
+    contents: tuple[Content, ...] = ()
     # Code generation fills these in.
     symbol: str = ""
     launches: list[dict[str, Any]] = field(default_factory=list)
@@ -81,13 +90,17 @@ class ImportedStep:
     reads: list[Region]
     writes: list[Region]
     sources: tuple[str, ...]
+    contents: tuple[Content, ...] = ()
 
     def settle(self, choices: Choices) -> Call:
         function, scratch = self.function, []
         if self.machine.device == "opencl":
             function = schedule_for_opencl(function)
             scratch = scratch_for(list(function.params)[len(self.reads) + len(self.writes) :])
-        return Call(function, self.machine, self.reads, self.writes + scratch, self.sources)
+        writes = self.writes + scratch
+        return Call(
+            function, self.machine, self.reads, writes, self.sources, contents=self.contents
+        )
 
 
 def scratch_for(buffers: list[Any]) -> list[Region]:
@@ -106,6 +119,7 @@ class Step:
     output: Region
     sources: tuple[str, ...]
     machine: Machine
+    contents: tuple[Content, ...] = ()
 
     @property
     def reads(self) -> list[Region]:
@@ -137,6 +151,7 @@ class Step:
             template.name,
             template.flops,
             self._overwritable() if on_cpu else [],
+            self.contents,
         )
 
     def _overwritable(self) -> list[Block]:
