@@ -51,7 +51,8 @@ def model_flags(arguments: argparse.Namespace) -> list[str]:
     if isinstance(values, dict):
         values = " ".join(f"{name}:{json.dumps(value)}" for name, value in values.items())
     flags = ["--input-values", values] if values else []
-    flags += ["--outputs", *arguments.outputs] if arguments.outputs else []
+    # Joined to the option, a name may start with a dash, and what follows is not taken for one.
+    flags += [f"--outputs={name}" for name in arguments.outputs or ()]
     return flags + (["--model-format", arguments.model_format] if arguments.model_format else [])
 
 

@@ -7,14 +7,16 @@ import onnx
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.onnx_file import dtype_name
+from tvmdeploy.frontend.onnx_order import weight_names
 from tvmdeploy.graph.builder import check_tensor
 from tvmdeploy.graph.ir import Shape, Value
 
 _Declared = list[int | str] | None  # a name stands for an open dimension; None for an open rank
+_UNNAMED = ("?", "-1", "None", "*")
 
 
 def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> dict[str, Value]:
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = weight_names(graph)
     infos = {info.name: info for info in graph.input if info.name not in weights}
     declared = {name: declared_shape(info) for name, info in infos.items()}
     for name in shapes:
@@ -24,6 +26,7 @@ def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) ->
                 f"the model has no input named {name!r}. Use one of its inputs: {known or 'none'}."
             )
     given = {name: _checked(name, shape, declared[name]) for name, shape in shapes.items()}
+    declared = _with_shared_sizes(declared, given)
     unfixed = {
         name: dims
         for name, dims in declared.items()
@@ -54,6 +57,19 @@ def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) ->
     return inputs
 
 
+def _with_shared_sizes(
+    declared: Mapping[str, _Declared], given: Mapping[str, Shape]
+) -> dict[str, _Declared]:
+    """A named dimension has the size that the given shapes agree on, in the other inputs too."""
+    sizes: dict[int | str, set[int]] = {}
+    for name, shape in given.items():
+        for dim, size in zip(declared[name] or (), shape, strict=False):
+            if isinstance(dim, str) and dim not in _UNNAMED:
+                sizes.setdefault(dim, set()).add(size)
+    agreed = {dim: found.pop() for dim, found in sizes.items() if len(found) == 1}
+    return {name: dims and [agreed.get(d, d) for d in dims] for name, dims in declared.items()}
+
+
 def declared_shape(info: onnx.ValueInfoProto) -> _Declared:
     if not info.type.HasField("tensor_type"):
         raise InputError(
@@ -71,11 +87,11 @@ def _checked(name: str, given: Sequence[int], declared: _Declared) -> Shape:
     try:
         shape = tuple(operator.index(dim) for dim in given)
     except TypeError:
-        shape = (0,)
-    if min(shape, default=1) <= 0:
+        shape = (-1,)
+    if min(shape, default=0) < 0:
         raise InputError(
             f"the shape {given!r} for the input {name!r} is not fixed. "
-            "Give a positive whole number for every dimension."
+            "Give a whole number that is not negative for every dimension."
         )
     if declared is not None and (
         len(declared) != len(shape)

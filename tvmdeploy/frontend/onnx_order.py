@@ -1,6 +1,6 @@
 """Finds the nodes that a graph's outputs need, in an order in which they can run."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -8,10 +8,16 @@ import onnx
 from tvmdeploy.errors import InputError
 
 
-def needed_nodes(graph: onnx.GraphProto, known: Container[str], path: Path) -> list[onnx.NodeProto]:
-    """`known` holds the names that need no producer."""
+def needed_nodes(
+    graph: onnx.GraphProto, is_known: Callable[[str], bool], path: Path
+) -> list[onnx.NodeProto]:
+    """`is_known` tells the names that need no producer."""
     nodes = list(graph.node)
-    producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    producers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for output in filter(None, node.output):
+            if producers.setdefault(output, index) != index:
+                raise InputError(f"two nodes in {path} produce {output!r}. Export the model again.")
     finished: dict[int, bool] = {}
     ordered = []
     stack: list[tuple[int | None, Iterator[str]]] = [(None, (o.name for o in graph.output))]
@@ -29,7 +35,7 @@ def needed_nodes(graph: onnx.GraphProto, known: Container[str], path: Path) -> l
                 stack.append((at, names_read(nodes[at])))
             elif not finished[at]:
                 raise InputError(f"{path} has a cycle through {name!r}. Export the model again.")
-        elif name not in known:
+        elif not is_known(name):
             raise InputError(f"nothing in {path} produces {name!r}. Export the model again.")
     # The file's own order is kept where it is valid, since profiles then read like the model.
     in_file_order = all(
@@ -44,7 +50,26 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
     for attribute in node.attribute:
         if attribute.type == onnx.AttributeProto.GRAPH:
             body = attribute.g
-            own = {each.name for each in (*body.input, *body.initializer)}
+            own = given_names(body)
             own.update(name for inner in body.node for name in inner.output)
             read = [name for inner in body.node for name in names_read(inner)]
             yield from (n for n in (*read, *(o.name for o in body.output)) if n not in own)
+
+
+def given_names(graph: onnx.GraphProto) -> set[str]:
+    """The graph's inputs and weights."""
+    return {info.name for info in graph.input} | weight_names(graph)
+
+
+def weight_names(graph: onnx.GraphProto) -> set[str]:
+    sparse = (each.values for each in graph.sparse_initializer)
+    return {tensor.name for tensor in (*graph.initializer, *sparse)}
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Each node, followed by those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from all_nodes(attribute.g.node)

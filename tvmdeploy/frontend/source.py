@@ -19,7 +19,8 @@ from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.formats import onnx_file_of
 from tvmdeploy.frontend.onnx_file import dtype_name, read_model
 from tvmdeploy.frontend.onnx_inputs import declared_shape
-from tvmdeploy.frontend.onnx_order import names_read, needed_nodes
+from tvmdeploy.frontend.onnx_order import given_names, names_read, needed_nodes
+from tvmdeploy.graph.builder import check_tensor
 from tvmdeploy.package import TensorSpec
 
 
@@ -43,10 +44,22 @@ def open_model(
     origin, shapes = Path(model), dict(input_shapes or {})
     file = onnx_file_of(origin, model_format, shapes)
     proto = read_model(file)
+    _open_zero_dimensions(proto.graph, shapes)
     frozen = _freeze(proto.graph, named_arrays(input_values), shapes)
+    if frozen:  # before version 4, every weight had to be an input too
+        proto.ir_version = max(proto.ir_version, 4)
     dropped = set() if outputs is None else _cut(proto.graph, outputs, origin)
     shapes = {name: shape for name, shape in shapes.items() if name not in {*frozen, *dropped}}
     return ModelSource(proto, file, origin, shapes, frozen)
+
+
+def _open_zero_dimensions(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Some exporters write 0 for a dynamic dimension. It means empty unless a shape is given."""
+    for info in graph.input:
+        if info.name in shapes:
+            for dim in info.type.tensor_type.shape.dim:
+                if dim.HasField("dim_value") and dim.dim_value == 0:
+                    dim.ClearField("dim_value")
 
 
 def _freeze(
@@ -72,12 +85,13 @@ def _typed(info: onnx.ValueInfoProto, value: ArrayLike, fixed: Sequence[int] | N
     dims = declared_shape(info) if fixed is None else list(fixed)
     try:
         array, dtype = np.asarray(value), dtype_name(info.type.tensor_type.elem_type)
+        if dims is not None and not array.ndim and all(isinstance(d, int) for d in dims):
+            check_tensor(tuple(map(int, dims)), dtype)
+            array = np.broadcast_to(array, tuple(map(int, dims)))
     except ValueError as error:
         raise InputError(
             f"cannot freeze the input {info.name!r}: {error}. Give a number or a regular array."
         ) from error
-    if dims is not None and not array.ndim and all(isinstance(d, int) and d >= 0 for d in dims):
-        array = np.broadcast_to(array, tuple(map(int, dims)))
     if dims is not None and (
         len(dims) != array.ndim
         or any(isinstance(d, int) and d != n for d, n in zip(dims, array.shape, strict=True))
@@ -98,20 +112,21 @@ def _cut(graph: onnx.GraphProto, outputs: Sequence[str], origin: Path) -> set[st
     own = {info.name: info for info in graph.output}
     if names == list(own):
         return set()
-    given = {each.name for each in (*graph.input, *graph.initializer)}
-    given.update(each.values.name for each in graph.sparse_initializer)
+    given = given_names(graph)
     tensors = given | {name for node in graph.node for name in node.output if name}
     for name in names:
         if name not in tensors:
             node = next((each for each in graph.node if each.name == name and each.output), None)
             hint = node and f"That is a node; its output is {node.output[0]!r}."
+            if "," in name and tensors.issuperset(name.split(",")):
+                hint = "Separate the names with spaces."
             raise InputError(
                 f"{origin} has no tensor named {name!r}. {hint or _nearest(name, tensors)}"
             )
     infos = [own.get(name) or onnx.ValueInfoProto(name=name) for name in names]
     del graph.output[:]
     graph.output.extend(infos)
-    nodes = needed_nodes(graph, given, origin)
+    nodes = needed_nodes(graph, given.__contains__, origin)
     del graph.node[:]
     graph.node.extend(nodes)
     unused = given - {*names, *(name for node in nodes for name in names_read(node))}

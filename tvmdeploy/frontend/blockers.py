@@ -1,0 +1,90 @@
+"""Why a model cannot be compiled, and the options that would get round it."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.frontend.onnx_order import names_read
+from tvmdeploy.graph.ir import DTYPES, Node, Value
+
+# An input any larger is the data itself, which nobody wants frozen.
+_LARGEST_SETTING = 64
+_LONGEST_CUT = 24
+
+
+class BlockedError(InputError):
+    """`blockers` holds each reason with the names of the nodes that it stops."""
+
+    def __init__(
+        self, path: Path, blockers: Mapping[str, list[str]], cut: Sequence[str] = ()
+    ) -> None:
+        lines = [f"cannot compile {path}:"]
+        for reason, names in blockers.items():
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            lines.append(f"  {reason} (at {names[0]!r}{more})")
+        lines.append("Check the input shapes, or export the model again without these nodes.")
+        if cut:
+            flags = shlex.join(output_flags(cut[:_LONGEST_CUT]))
+            lines[-1] += f" Or compile what comes before them, with {flags}"
+        super().__init__("\n".join(lines))
+        self.blockers = blockers
+
+
+def output_flags(names: Sequence[str]) -> list[str]:
+    if any(name.startswith("-") for name in names):  # which would be read as an option
+        return [f"--outputs={name}" for name in names]
+    return ["--outputs", *names]
+
+
+class NotConstantError(ValueError):
+    """`value` is needed at compile time. `role` says as what, as in "its condition"."""
+
+    def __init__(self, role: str, value: Value, remark: str = "") -> None:
+        super().__init__(f"{role} depends on the input data{remark}")
+        self.role, self.value, self.remark = role, value, remark
+
+
+class Origins:
+    """Which model inputs each value is computed from. `nodes` may grow between questions."""
+
+    def __init__(self, inputs: Mapping[str, Value], nodes: Sequence[Node]) -> None:
+        self._inputs, self._nodes, self._seen = inputs, nodes, 0
+        self._origins = {value: frozenset([name]) for name, value in inputs.items()}
+
+    def explain(self, error: Exception) -> str:
+        if not isinstance(error, NotConstantError) or not (names := sorted(self._of(error.value))):
+            return str(error)
+        listed = ("inputs " if len(names) > 1 else "input ") + ", ".join(map(repr, names))
+        reason = f"{error.role} depends on the data in the {listed}{error.remark}"
+        if any(self._inputs[name].size > _LARGEST_SETTING for name in names):
+            return reason
+        values = shlex.quote(" ".join(f"{name}:VALUE" for name in names))
+        return f"{reason}. Freeze that with --input-values {values}"
+
+    def _of(self, value: Value) -> frozenset[str]:
+        nothing: frozenset[str] = frozenset()
+        for node in self._nodes[self._seen :]:
+            found = nothing.union(*(self._origins.get(each, nothing) for each in node.inputs))
+            self._origins.update(dict.fromkeys(node.outputs, found))
+        self._seen = len(self._nodes)
+        return self._origins.get(value, nothing)
+
+
+def working_cut(graph: onnx.GraphProto, values: Mapping[str, Value | None]) -> list[str]:
+    """The last tensors that can be computed: all that the rest of the model would need."""
+    producers = {name: node for node in graph.node for name in node.output}
+    pending, seen, cut = [info.name for info in graph.output], set(), set()
+    while pending:
+        name = pending.pop()
+        if name in seen or name not in producers:
+            continue
+        seen.add(name)
+        value = values.get(name)
+        if value is None or value.dtype not in DTYPES:
+            pending.extend(names_read(producers[name]))
+        elif value.data is None:
+            cut.add(name)
+    return [name for name in producers if name in cut]

@@ -1,0 +1,155 @@
+"""Turns one ONNX node into operations of the graph, or into constants."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tvmdeploy.frontend.blockers import NotConstantError
+from tvmdeploy.frontend.control_flow import CONTROL_FLOW
+from tvmdeploy.frontend.converters import (
+    CONVERTERS,
+    MICROSOFT_CONVERTERS,
+    MOVES_DATA_ONLY,
+    TAKES_SEQUENCES,
+)
+from tvmdeploy.frontend.folding import Folder, isolate
+from tvmdeploy.frontend.onnx_file import read_sparse_tensor, read_tensor
+from tvmdeploy.frontend.onnx_functions import definition, has_definition
+from tvmdeploy.frontend.onnx_node import OnnxNode
+from tvmdeploy.frontend.onnx_schema import check_against_schema
+from tvmdeploy.frontend.tvm_import import import_with_tvm, tvm_operators
+from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.ir import Value
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+_TVM_DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
+_RANDOM = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
+
+_Expand = Callable[[OnnxNode, onnx.FunctionProto], list[Value | None]]
+
+
+class _Node(OnnxNode):
+    def static(self, position: int, name: str) -> np.ndarray | None:
+        """Says which value is not constant, so that the refusal can name its inputs."""
+        value = self.optional(position)
+        if name not in self.attrs and value is not None and value.data is None:
+            raise NotConstantError(f"its {name!r}", value)
+        return super().static(position, name)
+
+
+class NodeConverter:
+    def __init__(self, builder: GraphBuilder, path: Path, expand: _Expand) -> None:
+        """`expand` imports ONNX's definition of a node in its place."""
+        self.builder = builder
+        self._expand = expand
+        self._path = path
+        self._folder = Folder()
+
+    def node(self, proto: onnx.NodeProto, inputs: list[Value | None], opset: int) -> OnnxNode:
+        """The node with its attributes read, if it is valid."""
+        attrs = {each.name: self._attribute(each) for each in proto.attribute}
+        if proto.op_type == "Constant" and "sparse_value" in attrs:
+            attrs = {"value": attrs["sparse_value"]}
+        node = _Node(proto, inputs, attrs, opset)
+        _refuse_random(proto)
+        _refuse_unknown_lengths(node)
+        if proto.domain in STANDARD_DOMAINS:
+            check_against_schema(node)
+        return node
+
+    def convert(self, node: OnnxNode) -> list[Value | None]:
+        if node.proto.domain not in _TVM_DOMAINS:
+            check_supported(node.proto, node.opset)
+        if node.proto.domain in STANDARD_DOMAINS and node.op in MOVES_DATA_ONLY:
+            return self._convert(node)
+        if all(value is None or value.data is not None for value in node.inputs):
+            return self._folder.fold(node)
+        return self._convert_in_single_precision(node)
+
+    def _convert_in_single_precision(self, node: OnnxNode) -> list[Value | None]:
+        """Half-precision operators compute in float32 and round their results."""
+        if not any(value is not None and value.dtype == "float16" for value in node.inputs):
+            return self._convert(node)
+
+        def recast(values: list[Value | None], old: str, new: str) -> list[Value | None]:
+            return [self.builder.cast(v, new) if v and v.dtype == old else v for v in values]
+
+        results = self._convert(replace(node, inputs=recast(node.inputs, "float16", "float32")))
+        halves = _half_outputs(node)
+        return [
+            recast([value], "float32", "float16")[0] if position in halves else value
+            for position, value in enumerate(results)
+        ]
+
+    def _convert(self, node: OnnxNode) -> list[Value | None]:
+        for value in node.inputs:
+            if value is not None and node.op not in TAKES_SEQUENCES:
+                check_tensor(value.shape, value.dtype)
+        converters = MICROSOFT_CONVERTERS if node.proto.domain == "com.microsoft" else CONVERTERS
+        if node.proto.domain in _TVM_DOMAINS and node.op in converters:
+            try:
+                results = converters[node.op](self.builder, node)
+                return [results] if isinstance(results, Value) else list(results)
+            except IndexError as error:
+                shapes = ", ".join(str(list(value.shape)) for value in node.inputs if value)
+                raise ValueError(f"its attributes do not fit inputs of shape {shapes}") from error
+        if node.proto.domain in STANDARD_DOMAINS and has_definition(node.op, node.opset):
+            return self._expand(node, definition(node))
+        check_supported(node.proto, node.opset)
+        return import_with_tvm(self.builder, node)
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return read_tensor(value, self._path)
+        if isinstance(value, onnx.SparseTensorProto):
+            return read_sparse_tensor(value, self._path)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _refuse_random(proto: onnx.NodeProto) -> None:
+    if proto.op_type in _RANDOM:
+        raise ValueError("its result is random, so it cannot be reproduced")
+
+
+def _refuse_unknown_lengths(node: OnnxNode) -> None:
+    for name, value in zip(node.proto.input, node.inputs, strict=True):
+        if value is not None and value.length is not None and node.op != "Identity":
+            raise ValueError(f"the size of its input {name!r} depends on the data")
+
+
+def _half_outputs(node: OnnxNode) -> set[int]:
+    """The outputs that are float16 by ONNX's type rules; all of them if it has no rule."""
+    inferred = onnx.shape_inference.infer_shapes(isolate(node, with_shapes=True)).graph.output
+    half_or_unknown = (onnx.TensorProto.FLOAT16, onnx.TensorProto.UNDEFINED)
+    return {int(o.name[1:]) for o in inferred if o.type.tensor_type.elem_type in half_or_unknown}
+
+
+def check_supported(proto: onnx.NodeProto, opset: int) -> None:
+    op = proto.op_type
+    _refuse_random(proto)
+    if proto.domain in STANDARD_DOMAINS and (
+        op in CONVERTERS or op in CONTROL_FLOW or has_definition(op, opset)
+    ):
+        return
+    if proto.domain not in _TVM_DOMAINS:
+        raise ValueError(f"operators of the domain {proto.domain!r} are not supported")
+    # TVM goes by the name alone, and knows Microsoft's operators of these names.
+    misread = (
+        proto.domain not in STANDARD_DOMAINS
+        and op not in ("Attention", "Gelu")
+        and onnx.defs.has(op)
+    )
+    if misread or op not in tvm_operators():
+        raise ValueError("this operator is not supported")

@@ -1,0 +1,193 @@
+"""Walks an ONNX graph in order, into its subgraphs and functions, and notes what is blocked."""
+
+import contextlib
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.frontend.blockers import Origins
+from tvmdeploy.frontend.control_flow import CONTROL_FLOW, BlockedInsideError
+from tvmdeploy.frontend.local_functions import called, function_body, functions_of
+from tvmdeploy.frontend.onnx_body import Body, Step
+from tvmdeploy.frontend.onnx_convert import STANDARD_DOMAINS, NodeConverter, check_supported
+from tvmdeploy.frontend.onnx_node import OnnxNode
+from tvmdeploy.frontend.onnx_order import all_nodes
+from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.ir import Value
+
+_OLDEST_OPSET = 7
+MOST_UNROLLED_NODES = 50_000
+
+# None stands for a tensor that a blocked node would have produced.
+Scope = ChainMap[str, Value | None]
+
+
+class Walk:
+    def __init__(self, model: onnx.ModelProto, path: Path, inputs: Mapping[str, Value]) -> None:
+        self.builder = GraphBuilder()
+        self.blockers: dict[str, dict[str, None]] = {}  # each reason's nodes, in order
+        self.operators: dict[str, str] = {}
+        self._model, self._path = model, path
+        self._converter = NodeConverter(self.builder, path, self._import_definition)
+        self._origins = Origins(inputs, self.builder.nodes)
+        self._functions = functions_of(model)
+        self._bodies: dict[int, Body] = {}
+        self._namesakes: Counter[str] = Counter()
+        self._unrolled = 0
+
+    def import_main_graph(self, scope: Scope) -> list[Value | None]:
+        """Afterwards `scope` holds every tensor of the main graph."""
+        newest = onnx.defs.onnx_opset_version()
+        opset = _opset(self._model.opset_import, newest)
+        if not _OLDEST_OPSET <= opset <= newest:
+            raise InputError(
+                f"{self._path} uses ONNX opset {opset}. Convert or export it to an opset from "
+                f"{_OLDEST_OPSET} to {newest}."
+            )
+        body = self.body(self._model.graph, scope)
+        scope.update(body.weights)
+        for step in body.steps:
+            for name, value in self._take(step, scope, opset):
+                if value is not None and not value.name:
+                    value.name = name
+        return [scope[info.name] for info in body.graph.output]
+
+    def import_subgraph(
+        self, graph: onnx.GraphProto, arguments: Sequence[Value], outer: Scope, opset: int
+    ) -> list[Value]:
+        body, sources = self.body(graph, outer), self.builder.sources
+        formals = [info.name for info in graph.input]
+        if len(arguments) > len(formals) or set(formals[len(arguments) :]) - set(body.weights):
+            raise ValueError(f"its body takes {len(formals)} inputs, and gets {len(arguments)}")
+        if body.passes:
+            self.check_room(body, 1)
+            self._unrolled += len(body.steps) or 1
+        body.passes += 1
+        scope = outer.new_child(body.weights).new_child(dict(zip(formals, arguments, strict=False)))
+        for step in body.steps:
+            self._take(step, scope, opset)
+        self.builder.sources = sources
+        results = [value for info in graph.output if (value := scope[info.name]) is not None]
+        if len(results) < len(graph.output):
+            raise BlockedInsideError
+        return results
+
+    def body(self, graph: onnx.GraphProto, outer: Scope) -> Body:
+        if id(graph) not in self._bodies:
+            self._bodies[id(graph)] = body = Body(graph, outer, self._path)
+            for step in body.steps:
+                step.name = self._register(step.proto)
+        return self._bodies[id(graph)]
+
+    def check_room(self, body: Body, passes: int) -> None:
+        if self._unrolled + passes * (len(body.steps) or 1) > MOST_UNROLLED_NODES:
+            raise ValueError(
+                f"unrolling it takes more than {MOST_UNROLLED_NODES:,} nodes, so it needs fewer "
+                "steps, or has to run in your program"
+            )
+
+    def block(self, reason: str, name: str) -> None:
+        self.blockers.setdefault(reason, {})[name] = None
+
+    def _register(self, proto: onnx.NodeProto) -> str:
+        """The node's name, made unique, since profiles and placement go by it."""
+        name = wanted = _label(proto)
+        while name in self.operators:
+            self._namesakes[wanted] += 1
+            name = f"{wanted}#{self._namesakes[wanted] + 1}"
+        self.operators[name] = proto.op_type
+        return name
+
+    def _take(self, step: Step, scope: Scope, opset: int) -> list[tuple[str, Value | None]]:
+        proto, reads = step.proto, [scope[name] for name in step.reads]
+        results: list[Value | None] = [None] * len(proto.output)
+        # An If on a constant needs only what its chosen branch reads.
+        is_decided = proto.op_type == "If" and reads and reads[0] and reads[0].data is not None
+        if step.last and step.last[0] == reads:
+            results = step.last[1]
+        elif None in reads and not is_decided:
+            self._survey(step, opset)
+        else:
+            self.builder.sources = (step.name,)
+            try:
+                results = self._import_node(proto, scope, opset)
+                step.last = reads, results
+            except BlockedInsideError:
+                pass
+            except (ValueError, ArithmeticError, MemoryError) as error:
+                self.block(f"{proto.op_type}: {self._origins.explain(error)}", step.name)
+                self._survey(step, opset, only_inside=True)
+        named = [pair for pair in zip(proto.output, results, strict=False) if pair[0]]
+        scope.update(named)
+        return named
+
+    def _survey(self, step: Step, opset: int, *, only_inside: bool = False) -> None:
+        """Report what can be told without values, of a node and of its subgraphs."""
+        for proto in list(all_nodes([step.proto]))[only_inside:]:
+            try:
+                if called(proto) not in self._functions:
+                    check_supported(proto, opset)
+            except ValueError as error:
+                name = step.name if proto is step.proto else _label(proto)
+                self.block(f"{proto.op_type}: {error}", name)
+
+    def _import_node(self, proto: onnx.NodeProto, scope: Scope, opset: int) -> list[Value | None]:
+        inputs = [scope[each] if each else None for each in proto.input]
+        results: Sequence[Value | None]
+        if (function := self._functions.get(called(proto))) is not None:
+            body, own_opset = function_body(function, proto), _opset(function.opset_import, opset)
+            results = self.import_subgraph(body, list(filter(None, inputs)), ChainMap(), own_opset)
+        else:
+            node = self._converter.node(proto, inputs, opset)
+            if proto.domain in STANDARD_DOMAINS and node.op in CONTROL_FLOW:
+                results = CONTROL_FLOW[node.op](self.builder, node, _Subgraphs(self, scope, opset))
+            else:
+                results = self._converter.convert(node)
+        for position, name in enumerate(proto.output):
+            if name and (position >= len(results) or results[position] is None):
+                raise ValueError(f"its output {position} is not supported")
+        return list(results)
+
+    def _import_definition(self, node: OnnxNode, body: onnx.FunctionProto) -> list[Value | None]:
+        opset = _opset(body.opset_import, node.opset)
+        scope: Scope = ChainMap(dict(zip(body.input, node.inputs, strict=False)))
+        for inner in body.node:
+            inner.input[:] = [name if scope.get(name) else "" for name in inner.input]
+            scope.update(zip(inner.output, self._import_node(inner, scope, opset), strict=False))
+        return [scope.get(name) for name in body.output]
+
+
+@dataclass
+class _Subgraphs:
+    """The walk as a control-flow node sees it, from its own scope."""
+
+    walk: Walk
+    scope: Scope
+    opset: int
+
+    def run(self, body: onnx.GraphProto, arguments: Sequence[Value]) -> list[Value]:
+        return self.walk.import_subgraph(body, arguments, self.scope, self.opset)
+
+    def attempt(self, body: onnx.GraphProto) -> list[Value] | None:
+        reported, self.walk.blockers = self.walk.blockers, {}
+        try:
+            with contextlib.suppress(BlockedInsideError):
+                return self.run(body, [])
+            return None
+        finally:
+            self.walk.blockers = reported
+
+    def expect(self, body: onnx.GraphProto, passes: int) -> None:
+        self.walk.check_room(self.walk.body(body, self.scope), passes)
+
+
+def _label(proto: onnx.NodeProto) -> str:
+    return proto.name or next(filter(None, proto.output), proto.op_type)
+
+
+def _opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
+    return max((o.version for o in imports if o.domain in STANDARD_DOMAINS), default=default)
