@@ -1,15 +1,18 @@
 #!/usr/bin/env python3
 """Prepare the benchmark models as ONNX files, in a cache outside the checkout.
 
-The cache is $TVMDEPLOY_MODELS, or tvmdeploy/models under the user's cache folder. The ResNets and
-MiniLM have their published weights. MobileNetV2 has seeded ones.
+The cache is $TVMDEPLOY_MODELS, or tvmdeploy/models under the user's cache folder. MobileNetV2,
+the LSTM and the light models have seeded weights, and the others their published ones.
 """
 
 import argparse
+import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -30,7 +33,35 @@ _BUILDERS: dict[str, Callable[[], bytes]] = {
     "mobilenetv2": lambda: mobilenet_v2(seeded_parameters(0)).SerializeToString(),
     "minilm": lambda: _download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx").read_bytes(),
 }
+DEFAULT_MODELS = tuple(_BUILDERS)
+
+
+def _sibling(module: str) -> ModuleType:
+    """Found whether this file is imported from the checkout's root or from its own folder."""
+    return importlib.import_module(f"{__package__}.{module}" if __package__ else module)
+
+
+def _export(name: str) -> bytes:
+    return bytes(getattr(_sibling("torch_models"), name)(example_inputs(name)))
+
+
+_light = _sibling("light_models")
+LIGHT_MODELS = tuple(f"light_{name}" for name in _light.NAMES)
+TORCH_MODELS = ("vit", "whisper_encoder", "detr", "distilbert", "lstm")
+_BUILDERS |= {name: functools.partial(_export, name) for name in TORCH_MODELS}
+_BUILDERS |= {f"light_{n}": functools.partial(_light.with_seeded_weights, n) for n in _light.NAMES}
 MODELS = tuple(_BUILDERS)
+
+_FLOAT_INPUTS = {
+    "vit": ("pixel_values", IMAGENET_SHAPE),
+    "whisper_encoder": ("input_features", (1, 80, 3000)),
+    "detr": ("pixel_values", (1, 3, 480, 640)),
+}
+_TEXT_INPUTS = {
+    "minilm": ("input_ids", "attention_mask", "token_type_ids"),
+    "distilbert": ("input_ids", "attention_mask"),
+    "lstm": ("input_ids",),
+}
 
 
 def default_cache() -> Path:
@@ -54,15 +85,19 @@ def example_inputs(name: str) -> dict[str, np.ndarray]:
     """Seeded inputs. Their shapes are the ones to compile for."""
     _check_name(name)
     random = np.random.default_rng(0)
-    if name != "minilm":
-        return {"input": random.standard_normal(IMAGENET_SHAPE, np.float32)}
+    if name not in _TEXT_INPUTS:
+        key, shape = _FLOAT_INPUTS.get(name, ("input", IMAGENET_SHAPE))
+        if name in LIGHT_MODELS:
+            key = _light.input_name(name.removeprefix("light_"))
+        return {key: random.standard_normal(shape, np.float32)}
     tokens = random.integers(*_WORD_TOKENS, size=MINILM_SHAPE, dtype=np.int64)
     tokens[:, 0], tokens[:, -1] = _START_TOKEN, _END_TOKEN
-    return {
+    inputs = {
         "input_ids": tokens,
         "attention_mask": np.ones_like(tokens),
         "token_type_ids": np.zeros_like(tokens),
     }
+    return {key: inputs[key] for key in _TEXT_INPUTS[name]}
 
 
 def _check_name(name: str) -> None:
@@ -88,14 +123,17 @@ def _download(repository: str, file: str) -> Path:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS)} (default: all)")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(MODELS)} (default: the first four)"
+    )
     parser.add_argument("--cache", type=Path, help=f"default: {default_cache()}")
     arguments = parser.parse_args()
     try:
-        for name in arguments.names or MODELS:
+        for name in arguments.names or DEFAULT_MODELS:
             print(prepare(name, arguments.cache))
     except ModuleNotFoundError as error:
-        print(f"Error: {error}. Install it with: pip install '.[models]'", file=sys.stderr)
+        extras = "models,exporters" if set(arguments.names) & set(TORCH_MODELS) else "models"
+        print(f"Error: {error}. Install it with: pip install '.[{extras}]'", file=sys.stderr)
         return MissingDependencyError.exit_code
     except Error as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -1,0 +1,112 @@
+"""Exports published models with PyTorch, as their users would. Needs the `exporters` extra."""
+
+import importlib
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+# Imported by name, so that type checking needs neither of them.
+torch: Any = importlib.import_module("torch")
+transformers: Any = importlib.import_module("transformers")
+
+Inputs = Mapping[str, np.ndarray]
+
+
+def vit(inputs: Inputs) -> bytes:
+    model = _pretrained("ViTForImageClassification", "google/vit-base-patch16-224")
+    return _export(model, inputs, ["logits"], dynamo=False)
+
+
+def whisper_encoder(inputs: Inputs) -> bytes:
+    encoder = _pretrained("WhisperModel", "openai/whisper-tiny").encoder
+    return _export(encoder, inputs, ["last_hidden_state"], dynamo=True)
+
+
+# From the checkpoint's names, whose backbone is timm's, to those of transformers' own ResNet.
+_DETR_NAMES: dict[str, Any] = {
+    r"conv_encoder.model.conv1": r"model.embedder.embedder.convolution",
+    r"conv_encoder.model.bn1": r"model.embedder.embedder.normalization",
+    r"conv_encoder.model.layer(\d)": lambda m: f"model.encoder.stages.{int(m[1]) - 1}.layers",
+    r"\.conv(\d)": lambda m: f".layer.{int(m[1]) - 1}.convolution",
+    r"\.bn(\d)": lambda m: f".layer.{int(m[1]) - 1}.normalization",
+    r"downsample.0": "shortcut.convolution",
+    r"downsample.1": "shortcut.normalization",
+    r"out_proj": "o_proj",
+    r"\.fc(\d)": r".mlp.fc\1",
+}
+
+
+def detr(inputs: Inputs) -> bytes:
+    """The published weights, on a backbone that needs neither timm nor torchvision."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    backbone = transformers.ResNetConfig(out_features=["stage4"])
+    config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+    model = transformers.DetrForObjectDetection(config)
+    published = load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
+    weights = {}
+    for name, weight in published.items():
+        for pattern, replacement in _DETR_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        if not name.endswith("num_batches_tracked"):
+            weights[name] = torch.from_numpy(weight)
+    model.load_state_dict(weights)
+    return _export(model, inputs, ["logits", "pred_boxes"], dynamo=False)
+
+
+def distilbert(inputs: Inputs) -> bytes:
+    model = _pretrained("DistilBertModel", "distilbert/distilbert-base-uncased")
+    return _export(model, inputs, ["last_hidden_state"], dynamo=True)
+
+
+class _Tagger(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = torch.nn.Embedding(30000, 128)
+        self.lstm = torch.nn.LSTM(128, 256, num_layers=2, bidirectional=True, batch_first=True)
+        self.head = torch.nn.Linear(512, 17)
+
+    def forward(self, input_ids: Any) -> dict[str, Any]:
+        return {"logits": self.head(self.lstm(self.embedding(input_ids))[0])}
+
+
+def lstm(inputs: Inputs) -> bytes:
+    torch.manual_seed(0)
+    return _export(_Tagger(), inputs, ["logits"], dynamo=False)
+
+
+def _pretrained(kind: str, repository: str) -> Any:
+    return getattr(transformers, kind).from_pretrained(repository)
+
+
+class _Positional(torch.nn.Module):  # type: ignore[misc]
+    """Exporters want tensors in and out, where these models take and give named fields."""
+
+    def __init__(self, model: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.inputs, self.outputs = model, inputs, outputs
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        results = self.model(**dict(zip(self.inputs, tensors, strict=True)))
+        return tuple(results[name] for name in self.outputs)
+
+
+def _export(model: Any, inputs: Inputs, outputs: Sequence[str], *, dynamo: bool) -> bytes:
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        path = Path(folder, "model.onnx")
+        torch.onnx.export(
+            _Positional(model, list(inputs), outputs).eval(),
+            tuple(map(torch.from_numpy, inputs.values())),
+            path,
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamo=dynamo,
+            external_data=False,
+            verbose=False,
+        )
+        return path.read_bytes()
