@@ -23,7 +23,7 @@ from tvm.s_tir import dlight
 from tvmdeploy.compiler.build import package_target
 from tvmdeploy.compiler.opencl_program import program_entry
 from tvmdeploy.compiler.plan import Plan
-from tvmdeploy.compiler.steps import Call, Program, scratch_for
+from tvmdeploy.compiler.steps import Call, Head, Program, scratch_for
 from tvmdeploy.compiler.transfers import add_transfers
 from tvmdeploy.compiler.views import Block
 from tvmdeploy.compiler.weights import Weights
@@ -146,7 +146,10 @@ def compile_with_dlight(
         calls.append(call)
 
     (output_name,), result = output_names, blocks[main.body.body]
-    program, weights = Program(inputs, {output_name: (result, result.shape)}, []), Weights(inputs)
+    program, weights = (
+        Program(inputs, [Head(output_name, result, result.shape)], []),
+        Weights(inputs),
+    )
     plan = Plan(program, add_transfers(calls, inputs.values()), weights)
     metadata = {
         "target": asdict(package_target(host_target())),

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import math
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
@@ -193,7 +194,10 @@ def _frozen(name: str, array: np.ndarray) -> dict[str, Any]:
 
 
 def _signature(values: Mapping[str, Value]) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "dtype": value.dtype, "shape": list(value.shape)}
-        for name, value in values.items()
-    ]
+    entries, heads = [], itertools.count(len(values))
+    for name, value in values.items():
+        entry: dict[str, Any] = {"name": name, "dtype": value.dtype, "shape": list(value.shape)}
+        if value.length:
+            entry["length"] = {"head": next(heads), "axis": value.length[0]}
+        entries.append(entry)
+    return entries

@@ -26,7 +26,7 @@ def fuse(program: Program) -> None:
     for position, step in enumerate(program.steps):
         for region in step.reads:
             readers[region.block].add(position)
-    outputs = {block for block, _ in program.outputs.values()}
+    outputs = {head.block for head in program.outputs}
 
     # Backwards, so that the branches of x * f(x) have become one reader by the time x is reached.
     for position, producer in reversed(list(enumerate(program.steps))):

@@ -62,7 +62,7 @@ def _program_lines(program: Program) -> Iterable[str]:
         results = ", ".join(f"{use(region)}: {_type(region.block)}" for region in step.writes)
         call = f"{template}({', '.join(arguments)}) on {step.machine.device}"
         yield f"{results} = {call}{_comment(step.sources)}"
-    for name, (block, _) in program.outputs.items():
+    for name, block, _ in program.outputs:
         yield f"output {name!r} = {use(block.whole)}"
 
 

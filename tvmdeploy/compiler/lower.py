@@ -15,8 +15,9 @@ from tvmdeploy.compiler.lower_reductions import (
     lower_softmax,
     lower_top_k,
 )
+from tvmdeploy.compiler.lower_sequential import SEQUENTIAL, lower_sequential
 from tvmdeploy.compiler.lower_windows import lower_conv, lower_pool
-from tvmdeploy.compiler.steps import ImportedStep, Program
+from tvmdeploy.compiler.steps import Head, ImportedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.errors import InputError
 from tvmdeploy.graph.ir import Graph, Node, Shape, Value
@@ -51,9 +52,9 @@ def lower(
         views.update(zip(node.outputs, results, strict=True))
         emitter.note(node.outputs, results)
 
-    outputs = {}
+    heads = []
     taken = set(inputs.values())
-    for name, value in graph.outputs.items():
+    for name, value in graph.results():
         emitter.sources = value.producer.sources if value.producer else (name,)
         emitter.machine = machines.get(value.producer, cpu) if value.producer else cpu
         result = tensor(value)
@@ -64,8 +65,8 @@ def lower(
         else:
             block = emitter.copy(result, View.new(value.dtype, value.shape)).block
         taken.add(block)
-        outputs[name] = (block, value.shape)
-    return Program(inputs, outputs, emitter.steps, emitter.convolutions)
+        heads.append(Head(name, block, value.shape))
+    return Program(inputs, heads, emitter.steps, emitter.convolutions)
 
 
 def _fills_block(view: View) -> bool:
@@ -108,6 +109,8 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
             return lower_normalize(emitter, emitter.forward(x), attrs["axes"], attrs["epsilon"])
         case "top_k":
             return lower_top_k(emitter, emitter.forward(x), attrs["axis"], attrs["largest"], shape)
+        case op if op in SEQUENTIAL:
+            return lower_sequential(emitter, node, operands)
     raise AssertionError(f"no lowering for {node.op}")
 
 

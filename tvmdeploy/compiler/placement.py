@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmdeploy.compiler.lower_sequential import SEQUENTIAL
 from tvmdeploy.errors import InputError
 from tvmdeploy.graph.ir import Graph, Node, Value
 from tvmdeploy.kernels.opencl.device import Gpu
@@ -100,6 +101,8 @@ def _obstacle(node: Node, gpu: Gpu, pinned: set[str]) -> str | None:
         return "its indices come from the data, and only the CPU can refuse a bad one"
     if node.op == "top_k":
         return "there is no OpenCL kernel for sorting"
+    if node.op in SEQUENTIAL:
+        return "each of its steps waits for the one before"
     return why_not_on_opencl(node.attrs["function"], gpu) if node.op == "imported" else None
 
 
@@ -147,6 +150,8 @@ def _flops(node: Node) -> float:
         return 2 * node.output.size * math.prod(node.inputs[1].shape[1:])
     if node.op == "matmul":
         return 2 * node.output.size * node.inputs[0].shape[-1]
+    if node.op == "recurrent":
+        return 2 * node.inputs[0].size * node.output.shape[-1]
     largest = max(value.size for value in (*node.inputs, *node.outputs))
     return 0 if node.op in _VIEWS else _FLOPS_PER_ELEMENT * largest
 

@@ -35,7 +35,7 @@ class Plan:
         self._written: dict[Block, list[tuple[Region, _Reference]]] = defaultdict(list)
         self._weight_blocks: dict[str, Block] = {}
 
-        external = [*program.inputs.values(), *(block for block, _ in program.outputs.values())]
+        external = [*program.inputs.values(), *(head.block for head in program.outputs)]
         self._storage_ids = itertools.count()
         self._places = {block: (next(self._storage_ids), 0) for block in external}
         for device in _DLPACK_DEVICES:
@@ -57,7 +57,7 @@ class Plan:
             if call.contents:
                 entry["holds"] = [_held(each, call.writes[each.output]) for each in call.contents]
             self.kernels.append(entry | {"launches": call.launches} if call.launches else entry)
-        self._heads = [self._read(block.whole, shape) for block, shape in program.outputs.values()]
+        self._heads = [self._read(head.block.whole, head.shape) for head in program.outputs]
 
     def graph(self) -> dict[str, Any]:
         return {

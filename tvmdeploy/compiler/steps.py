@@ -170,12 +170,18 @@ class Step:
         ]
 
 
+class Head(NamedTuple):
+    name: str
+    block: Block
+    shape: tuple[int, ...]
+
+
 @dataclass
 class Program:
     """Each input and each output fills a row-major block of its own."""
 
     inputs: dict[str, Block]
-    outputs: dict[str, tuple[Block, tuple[int, ...]]]
+    outputs: list[Head]  # in the order of `Graph.results`
     steps: list[Step | ImportedStep]
     # Those that had a choice of algorithm, each with the names of its nodes.
     convolutions: list[tuple[Convolution, tuple[str, ...]]] = field(default_factory=list)

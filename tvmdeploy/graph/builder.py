@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmdeploy.graph.cell import Cell
 from tvmdeploy.graph.ir import DTYPES, Node, Shape, Value
 from tvmdeploy.graph.window import Window
 
@@ -112,7 +113,9 @@ class GraphBuilder:
         if x.data is not None:
             with np.errstate(all="ignore"):
                 return Value.constant(x.data.astype(dtype))
-        return self.add_node("map", [x], [(x.shape, dtype)], function="cast")[0]
+        (result,) = self.add_node("map", [x], [(x.shape, dtype)], function="cast")
+        result.length = x.length
+        return result
 
     def take(self, x: Value, indices: dict[int, Value]) -> Value:
         """numpy's take_along_axis, on several axes at once. Negative indices count from the end."""
@@ -173,6 +176,54 @@ class GraphBuilder:
             raise ValueError(f"cannot pick {k} of {x.shape[axis]} elements")
         shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
         return self.add_node("top_k", [x], [(shape, "int64")], axis=axis, largest=largest)[0]
+
+    def recurrent(
+        self,
+        cell: Cell,
+        given: Value,
+        first: Value,
+        weights: Value,
+        extras: Value | None,
+        lengths: Value | None,
+    ) -> Value:
+        """[step, batch, direction, unit], with the final states as further steps.
+
+        `given` is the input's share [step, batch, direction, gate, unit], `first` the states
+        [state, batch, direction, unit], and `weights` [direction, gate, unit, unit of the state].
+        `extras` are an LSTM's peepholes or the bias inside a GRU's reset, [direction, n, unit].
+        """
+        inputs = [given, first, weights, *filter(None, (extras, lengths))]
+        if len({value.dtype for value in inputs if value is not lengths}) > 1:
+            raise ValueError(f"its inputs must have one type, not {_describe(inputs)}")
+        shape = (given.shape[0] + cell.states, *first.shape[1:])
+        return self._add("recurrent", inputs, shape, cell=cell, has_lengths=lengths is not None)
+
+    def compact(self, mask: Value) -> tuple[Value, Value]:
+        """The int32 positions where a flat mask is true, padded with zeros, and their count."""
+        (both,) = self.add_node("compact", [mask], [((mask.size + 1,), "int32")])
+        count = self.slice(both, 0, range(mask.size, both.size))
+        return self.slice(both, 0, range(mask.size)), self.cast(count, "int64")
+
+    def suppress(
+        self,
+        corners: Value,
+        scores: Value,
+        eligible: Value,
+        overlap: Value,
+        limit: Value,
+        bound: int,
+    ) -> Value:
+        """The boxes that non-maximum suppression keeps, [image, class, bound], padded with -1."""
+        inputs = [corners, scores, self.broadcast(eligible, scores.shape), overlap, limit]
+        return self.add_node("suppress", inputs, [((*scores.shape[:2], bound), "int32")])[0]
+
+    def bounded(self, x: Value, axis: int, length: Value) -> Value:
+        """`x`, of which only the first `length` along `axis` count. It can only be an output."""
+        if not x.size:
+            raise ValueError("it selects from an empty tensor")
+        result = self._add("reshape", [x], x.shape)
+        result.length = (axis, length)
+        return result
 
     def imported(
         self, function: Any, inputs: Sequence[Value], results: Sequence[tuple[Shape, str]]

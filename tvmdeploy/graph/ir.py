@@ -77,18 +77,23 @@ class Graph:
     operators: dict[str, str]  # the type of each of the model's own nodes, by name
     frozen: dict[str, np.ndarray] = field(default_factory=dict)  # inputs that became constants
 
+    def results(self) -> list[tuple[str, Value]]:
+        """The outputs, then the true lengths of those that have one, under their outputs' names."""
+        outputs = self.outputs.items()
+        return [*outputs, *((name, value.length[1]) for name, value in outputs if value.length)]
+
     def readers(self) -> dict[Value, list[Node | None]]:
         """Each use of each value. None stands for a use as a model output."""
         readers: dict[Value, list[Node | None]] = defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
                 readers[value].append(node)
-        for value in self.outputs.values():
+        for _, value in self.results():
             readers[value].append(None)
         return readers
 
     def remove_dead_nodes(self) -> None:
-        needed = set(self.outputs.values())
+        needed = {value for _, value in self.results()}
         live = []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):

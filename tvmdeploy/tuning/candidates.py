@@ -13,7 +13,7 @@ from tvmdeploy.compiler.codegen import generate_code
 from tvmdeploy.compiler.llvm_target import tvm_target
 from tvmdeploy.compiler.opencl_program import write_program
 from tvmdeploy.compiler.plan import Plan
-from tvmdeploy.compiler.steps import Call, Program, Step
+from tvmdeploy.compiler.steps import Call, Head, Program, Step
 from tvmdeploy.compiler.transfers import add_transfers
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.compiler.weights import Weights
@@ -54,7 +54,7 @@ class CandidateBuilder:
         metadata |= {
             "target": self._package_target,
             "inputs": [_spec(name, block) for name, block in program.inputs.items()],
-            "outputs": [_spec(OUTPUT, program.outputs[OUTPUT][0])],
+            "outputs": [_spec(OUTPUT, program.outputs[0].block)],
             "plans": [
                 {"device": call.device, "workspace_bytes": workspace_bytes, "kernels": plan.kernels}
             ],
@@ -80,7 +80,7 @@ def _alone(step: Step, config: Any) -> tuple[Program, Call]:
     variables = (region.block for region in step.reads if region.block.data is None)
     inputs = {f"input{number}": block for number, block in enumerate(variables)}
     (call,) = add_transfers([step.settle(Choices({step.workload: config}))], inputs.values())
-    return Program(inputs, {OUTPUT: (step.output.block, step.output.block.shape)}, [step]), call
+    return Program(inputs, [Head(OUTPUT, step.output.block, step.output.block.shape)], [step]), call
 
 
 def _spec(name: str, block: Block) -> dict[str, Any]:

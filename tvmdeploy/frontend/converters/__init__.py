@@ -5,8 +5,10 @@ from tvmdeploy.frontend.converters import (
     elementwise,
     indexing,
     products,
+    recurrent,
     reductions,
     resize,
+    selection,
     sequences,
     shapes,
     windows,
@@ -16,7 +18,9 @@ CONVERTERS = (
     elementwise.CONVERTERS
     | indexing.CONVERTERS
     | products.CONVERTERS
+    | recurrent.CONVERTERS
     | reductions.CONVERTERS
+    | selection.CONVERTERS
     | resize.CONVERTERS
     | checked_imports.CONVERTERS
     | sequences.CONVERTERS
