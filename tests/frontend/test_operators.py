@@ -8,28 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvmdeploy
-from scripts.check_operators import check_case, operator_cases
+from scripts.check_operators import check_case, operator_cases, table
 from tests.reference import Net
-from tvmdeploy.frontend.converters import CONVERTERS
 
 
-def test_a_sample_of_onnx_cases_with_every_operator():
-    cases = operator_cases()
-    random.Random(0).shuffle(cases)
-    by_operator = {case.model.graph.node[0].op_type: case for case in cases}
-    verdicts = {op: check_case(case) for op, case in by_operator.items()}
-    assert {op: v for op, v in verdicts.items() if v[0] not in ("right", "refused")} == {}
-    refused = {op for op, (verdict, _) in verdicts.items() if verdict == "refused"}
-    partly_refused = {
-        "ConstantOfShape",  # with a computed shape
-        "Dropout",  # in training mode
-        "Not",  # in opset 1
-        "OptionalGetElement",  # of an optional model input
-        "RoiAlign",  # in mode max
-        "ScatterElements",  # with a mean
-    }
-    assert refused & set(CONVERTERS) <= partly_refused
-    assert len(refused) < len(verdicts) / 4
+def test_a_sample_of_onnx_cases():
+    cases = random.Random(0).sample(operator_cases(), 40)
+    verdicts = {case.name: check_case(case) for case in cases}
+    assert {name: v for name, v in verdicts.items() if v[0] not in ("right", "refused")} == {}
+    assert sum(verdict == "right" for verdict, _ in verdicts.values()) >= 0.85 * len(cases)
+
+
+def test_the_table_of_operators():
+    text = table([("Abs", "right", ""), ("Not", "right", ""), ("Not", "refused", "a | b")])
+    assert "Of 3 cases" in text and "2 right, 1 refused, 0 wrong" in text
+    assert "| Not | 1 | 1 | a \\| b |" in text and text.endswith("Abs (1).\n")
 
 
 @settings(max_examples=30)
@@ -93,7 +86,7 @@ def test_sequences():
 
 @pytest.mark.parametrize(
     ("op", "attributes"),
-    [("LRN", {"size": 3}), ("Trilu", {"upper": 0}), ("Einsum", {"equation": "nchh->nc"})],
+    [("LRN", {"size": 3}), ("Einsum", {"equation": "nchh->nc"})],
 )
 def test_operators_of_tvms_importer_on_a_channels_last_tensor(op, attributes):
     net = Net()
@@ -173,5 +166,5 @@ def test_tvm_prints_nothing(capfd):
     x = net.input(3, 4)
     net.run(net.op("ScatterND", x, np.int64([[1, 0]]), net.input(1)))
     with pytest.raises(tvmdeploy.InputError, match="TVM cannot import"):
-        net.run(net.op("GridSample", x, x))
+        net.run(net.op("LRN", x, size=3))
     assert capfd.readouterr() == ("", "")

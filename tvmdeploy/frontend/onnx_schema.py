@@ -8,10 +8,14 @@ from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.graph.ir import DTYPES
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
+# ONNX Runtime's optimiser writes these into the standard domain, whatever the opset.
+_IN_EVERY_OPSET = ("LayerNormalization", "SimplifiedLayerNormalization")
 
 
 def check_against_schema(node: OnnxNode) -> None:
     if not onnx.defs.has(node.op, node.opset):
+        if node.op in _IN_EVERY_OPSET:
+            return
         raise ValueError(f"opset {node.opset} has no such operator")
     schema: Any = onnx.defs.get_schema(node.op, node.opset)
     for attribute in node.proto.attribute:

@@ -80,7 +80,7 @@ def _to_call_tir(node: OnnxNode) -> Any:
             model.graph.initializer.append(numpy_helper.from_array(data, f"i{position}"))
     passes = [
         transform.DecomposeOpsForInference(),
-        transform.LegalizeOps(),
+        transform.LegalizeOps({"relax.take": _take}),
         transform.AnnotateTIROpPattern(),
         transform.FuseOps(),
         transform.FuseTIR(),
@@ -99,6 +99,14 @@ def _to_call_tir(node: OnnxNode) -> Any:
                     importer.bb._end_block()
             reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
             raise ValueError(f"TVM cannot import this form of it ({reason})") from error
+
+
+def _take(builder: Any, call: Any) -> Any:
+    """TVM's default mode trusts the indices, and says so on standard error."""
+    from tvm import topi
+
+    mode = "wrap" if call.attrs.mode == "fast" else call.attrs.mode
+    return builder.call_te(topi.take, *call.args, call.attrs.axis, mode=mode)
 
 
 def _static_type(tensor_type: Any) -> tuple[Shape, str]:

@@ -28,6 +28,10 @@ _DIRECT: dict[str, Callable[..., Expr]] = {
     "and": tirx.And,
     "or": tirx.Or,
     "not": tirx.Not,
+    "bitwise_and": tirx.BitwiseAnd,
+    "bitwise_or": tirx.BitwiseOr,
+    "bitwise_xor": tirx.BitwiseXor,
+    "bitwise_not": tirx.BitwiseNot,
 }
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
 _VECTOR_MATH = {
@@ -37,10 +41,11 @@ _VECTOR_MATH = {
     "sigmoid": vector_math.sigmoid,
     "log": vector_math.log,
     "log1p": vector_math.log1p,
+    "expm1": vector_math.expm1,
 }
+_WAVES = {"sin": vector_math.sin, "cos": vector_math.cos}
 _LIBM = frozenset(
-    {"pow", "fmod", "sin", "cos", "tan", "asin", "acos", "atan"}
-    | {"sinh", "cosh", "asinh", "acosh", "atanh"}
+    {"pow", "fmod", "tan", "asin", "acos", "atan"} | {"sinh", "cosh", "asinh", "acosh", "atanh"}
 )
 
 
@@ -48,6 +53,8 @@ def cycles(function: str) -> float:
     """A rough cost per vector."""
     if function in _LIBM:
         return 200
+    if function in _WAVES:
+        return 20
     return 10 if function in _VECTOR_MATH or function in ("divide", "sqrt", "take") else 0.5
 
 
@@ -68,7 +75,11 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
         return intrinsic(_INTRINSICS[function], x)
     if function in _VECTOR_MATH and dtype == "float32":
         return _VECTOR_MATH[function](code, x)
+    if function in _WAVES and dtype == "float32" and code.machine.device != "opencl":
+        return _wave(code, function, x)
     match function:
+        case "bit_cast":
+            return reinterpret(x, dtype)
         case "cast":
             return cast(x, dtype)
         case "max" | "min":
@@ -90,6 +101,18 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             one = constant_like(x, 1)
             return one / (one + _libm("exp", [code.let(constant_like(x, 0) - x)]))
     return _libm(function, arguments)
+
+
+def _wave(code: KernelBuilder, function: str, x: Expr) -> Expr:
+    """Vector code, and libm for the rare vector with an angle too large for it."""
+    x = code.let(x)
+    result = code.variable(_WAVES[function](code, x))
+    size = code.let(intrinsic("fabs", x))
+    if lanes_of(x) > 1:
+        size = tirx.call_llvm_pure_intrin("float32", "llvm.vector.reduce.fmax", size)
+    with code.when(size > constant_like(size, vector_math.LARGEST_ANGLE)):
+        result.set(_libm(function, [x]))
+    return result.get()
 
 
 def _arithmetic(code: KernelBuilder, function: str, left: Expr, right: Expr) -> Expr:

@@ -31,7 +31,15 @@ _TANH_NUMERATOR = (1.0, 0.133839808, 3.49899666e-3, 2.06612713e-5, 1.34198324e-8
 _TANH_DENOMINATOR = (1.0, 0.467173023, 0.0258902087, 3.29103929e-4, 7.80473401e-7)
 # 2 * atanh(s) / s in s * s, for |s| <= 0.172.
 _LOG = (2.0, 0.666667762, 0.399775594, 0.298713641)
+# Taylor series: expm1(x) / x up to the limit, and sin(r) / r in r * r for |r| <= pi / 2.
+_EXPM1_LIMIT = 0.7
+_EXPM1 = tuple(1 / math.factorial(n + 1) for n in range(9))
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
 
+# Up to this angle, the product of a count of half turns and the high part is exact in float64.
+LARGEST_ANGLE = 2.0**21
+_PI_HIGH = math.floor(math.pi * 2**30) / 2**30
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 # The high part has few bits, so its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -86,6 +94,35 @@ def exp(code: KernelBuilder, x: Expr) -> Expr:
     # In two steps, so that results overflow and underflow where they should.
     half = code.let(exponent >> constant_like(exponent, 1))
     return code.let(fraction * _power_of_two(half) * _power_of_two(exponent - half))
+
+
+def expm1(code: KernelBuilder, x: Expr) -> Expr:
+    is_small = intrinsic("fabs", x) < constant_like(x, _EXPM1_LIMIT)
+    large = exp(code, x) - constant_like(x, 1)
+    return code.let(tirx.Select(is_small, x * _polynomial(code, x, _EXPM1), large))
+
+
+def _shifted_sine(code: KernelBuilder, x: Expr, shift: float) -> Expr:
+    """sin(x + shift * pi). The angle is reduced in float64, which keeps the zeros accurate."""
+    wide = code.let(cast(x, "float64"))
+    rounder, offset = constant_like(wide, 1.5 * 2**52), constant_like(wide, shift)
+    shifted = code.let(multiply_add(wide, constant_like(wide, 1 / math.pi), offset) + rounder)
+    turns = code.let(code.let(shifted - rounder) - offset)
+    rest = multiply_add(turns, constant_like(wide, -_PI_HIGH), wide)
+    rest = cast(multiply_add(turns, constant_like(wide, -_PI_LOW), rest), "float32")
+    count = cast(reinterpret(shifted, "uint64"), "uint32")
+    bits = reinterpret(rest, "uint32") ^ (count << constant_like(count, 31))
+    rest = code.let(reinterpret(bits, "float32"))
+    return _clamp(code, code.let(rest * _polynomial(code, code.let(rest * rest), _SIN)), -1.0, 1.0)
+
+
+def sin(code: KernelBuilder, x: Expr) -> Expr:
+    """Only for |x| <= LARGEST_ANGLE, like `cos`."""
+    return _shifted_sine(code, x, 0)
+
+
+def cos(code: KernelBuilder, x: Expr) -> Expr:
+    return _shifted_sine(code, x, 0.5)
 
 
 def exp_nonpositive(code: KernelBuilder, x: Expr) -> Expr:

@@ -2,12 +2,18 @@
 
 from tvmdeploy.frontend.converters import (
     checked_imports,
+    determinant,
     elementwise,
+    fourier,
     indexing,
+    microsoft,
+    ngrams,
     products,
+    rearranging,
     recurrent,
     reductions,
     resize,
+    sampling,
     selection,
     sequences,
     shapes,
@@ -16,6 +22,11 @@ from tvmdeploy.frontend.converters import (
 
 CONVERTERS = (
     elementwise.CONVERTERS
+    | determinant.CONVERTERS
+    | fourier.CONVERTERS
+    | ngrams.CONVERTERS
+    | rearranging.CONVERTERS
+    | sampling.CONVERTERS
     | indexing.CONVERTERS
     | products.CONVERTERS
     | recurrent.CONVERTERS
@@ -28,7 +39,7 @@ CONVERTERS = (
     | windows.CONVERTERS
 )
 
-MICROSOFT_CONVERTERS = {"EmbedLayerNormalization": checked_imports.embed_layer_norm}
+MICROSOFT_CONVERTERS = microsoft.CONVERTERS
 
 # These do no arithmetic, take every type, and fold constant inputs themselves.
 MOVES_DATA_ONLY = frozenset(shapes.CONVERTERS | sequences.CONVERTERS)

@@ -11,6 +11,7 @@ from tvmdeploy.graph.ir import Value
 
 _FLOAT_FUNCTIONS = (
     *("Exp", "Log", "Erf", "Tanh", "Sigmoid", "Sqrt", "Floor", "Ceil", "Round"),
+    *("Log1p", "Expm1"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
 )
 _DIRECT = {
@@ -25,6 +26,10 @@ _DIRECT = {
     "Or": "or",
     "Not": "not",
     "Where": "select",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "BitwiseNot": "bitwise_not",
 }
 _MAX_MULTIPLIED_POWER = 16
 

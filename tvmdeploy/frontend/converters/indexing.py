@@ -107,7 +107,14 @@ def _one_hot(graph: GraphBuilder, node: OnnxNode) -> Value:
     return graph.apply("select", graph.apply("or", from_start, from_end), on, off)
 
 
+def _table(graph: GraphBuilder, node: OnnxNode) -> Value:
+    """With constant inputs these are folded, and never get here."""
+    raise ValueError("its inputs decide its shape, and must be constants")
+
+
+_TABLES = ("Range", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix")
 CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(_TABLES, _table),
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,

@@ -37,13 +37,16 @@ def _matmul_integer(graph: GraphBuilder, node: OnnxNode) -> Value:
 
 def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
     def operand(position: int, flag: str) -> Value:
-        return graph.transpose(node[position], (1, 0)) if node.attrs.get(flag) else node[position]
+        x = node[position]
+        if not node.attrs.get(flag) or x.rank < 2:
+            return x
+        return graph.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
     def scaled(value: Value, name: str) -> Value:
         factor = node.attrs.get(name, 1)
         return value if factor == 1 else graph.apply("multiply", value, factor)
 
-    product = scaled(graph.matmul(operand(0, "transA"), operand(1, "transB")), "alpha")
+    product = scaled(_numpy_matmul(graph, operand(0, "transA"), operand(1, "transB")), "alpha")
     if node.optional(2) is None or node.attrs.get("beta") == 0:
         return product
     return graph.apply("add", product, scaled(node[2], "beta"))

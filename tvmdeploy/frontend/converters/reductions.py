@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tvmdeploy.frontend.converters.indexing import along
+from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
@@ -148,9 +149,27 @@ def _mean_square(graph: GraphBuilder, x: Value, axes: Sequence[int]) -> Value:
     return graph.reduce(graph.apply("multiply", x, x), axes, "mean")
 
 
-def _batch_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
-    if node.attrs.get("training_mode") or not node.attrs.get("spatial", 1):
-        raise ValueError("only inference with one statistic per channel is supported")
+def _training_batch_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
+    x, kept = node[0], node.attrs.get("momentum", 0.9)
+    axes = [axis for axis in range(x.rank) if axis != 1]
+    mean = graph.reduce(x, axes, "mean")
+    centred = graph.apply("subtract", x, mean)
+    variance = _mean_square(graph, centred, axes)
+    x = graph.apply("multiply", centred, _reciprocal_root(graph, variance, _epsilon(node)))
+    results = [
+        _scale_and_shift(graph, x, _per_channel(graph, node, 1), _per_channel(graph, node, 2))
+    ]
+    for old, new in ((node[3], mean), (node[4], variance)):
+        update = Term(graph, new).reshape(-1).cast(old.dtype) * (1 - kept)
+        results.append((Term(graph, old) * kept + update).value)
+    return results
+
+
+def _batch_norm(graph: GraphBuilder, node: OnnxNode) -> Value | list[Value]:
+    if not node.attrs.get("spatial", 1):
+        raise ValueError("only one statistic per channel is supported")
+    if node.attrs.get("training_mode"):
+        return _training_batch_norm(graph, node)
     parameters = [_per_channel(graph, node, position) for position in range(1, 5)]
     if any(parameter.data is None for parameter in parameters):
         scale, bias, mean, variance = parameters
@@ -163,7 +182,7 @@ def _batch_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
     return _scale_and_shift(graph, node[0], *folded)
 
 
-def _layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
+def layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
     x = node[0]
     axes = range(node.axis(-1), x.rank)
     result = graph.normalize(x, axes, _epsilon(node))
@@ -176,11 +195,12 @@ def _layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
     ]
 
 
-def _rms_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
+def rms_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
     x = node[0]
     squares = _mean_square(graph, x, range(node.axis(-1), x.rank))
-    x = graph.apply("multiply", x, _reciprocal_root(graph, squares, _epsilon(node)))
-    return graph.apply("multiply", graph.cast(x, node[1].dtype), node[1])
+    inverse_root = _reciprocal_root(graph, squares, _epsilon(node))
+    x = graph.cast(graph.apply("multiply", x, inverse_root), node[1].dtype)
+    return [graph.apply("multiply", x, node[1]), graph.cast(inverse_root, "float32")]
 
 
 def _instance_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -211,8 +231,9 @@ CONVERTERS: dict[str, Converter] = {
     "Softmax": _softmax,
     "LogSoftmax": _softmax,
     "BatchNormalization": _batch_norm,
-    "LayerNormalization": _layer_norm,
-    "RMSNormalization": _rms_norm,
+    "LayerNormalization": layer_norm,
+    "RMSNormalization": rms_norm,
+    "SimplifiedLayerNormalization": rms_norm,
     "InstanceNormalization": _instance_norm,
     "GroupNormalization": _group_norm,
 }

@@ -43,6 +43,18 @@ def _cast(graph: GraphBuilder, x: Value, dtype: str) -> Value:
     return graph.cast(x, dtype)
 
 
+def _bit_cast(graph: GraphBuilder, node: OnnxNode) -> Value:
+    x, dtype = node[0], dtype_name(node.attribute("to"))
+    check_tensor(x.shape, dtype)
+    if np.dtype(dtype).itemsize != np.dtype(x.dtype).itemsize:
+        raise ValueError(f"{x.dtype} and {dtype} differ in width")
+    if x.dtype == dtype or "bool" in (x.dtype, dtype):
+        return graph.cast(x, dtype)
+    if x.data is not None:
+        return Value.constant(x.data.view(dtype))
+    return graph.add_node("map", [x], [(x.shape, dtype)], function="bit_cast")[0]
+
+
 def _dropout(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
     training, ratio = node.optional(2), node.optional(1)
     if training and training.scalar is not False and not (ratio and ratio.scalar == 0):
@@ -165,6 +177,7 @@ CONVERTERS: dict[str, Converter] = {
     "Dropout": _dropout,
     "Cast": lambda g, n: _cast(g, n[0], dtype_name(n.attribute("to"))),
     "CastLike": lambda g, n: _cast(g, n[0], n[1].dtype),
+    "BitCast": _bit_cast,
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,

@@ -28,7 +28,7 @@ def _share_padding(total: int, auto_pad: str) -> tuple[int, int]:
     return before, total - before
 
 
-def _window(node: OnnxNode, kernel: Sequence[int]) -> tuple[Window, list[int]]:
+def sliding_window(node: OnnxNode, kernel: Sequence[int]) -> tuple[Window, list[int]]:
     """The window, and the declared padding after each axis."""
     strides, dilations = _per_axis(node, "strides", 1), _per_axis(node, "dilations", 1)
     pads, auto_pad = _per_axis(node, "pads", 0, 2), node.attrs.get("auto_pad", "NOTSET")
@@ -46,6 +46,8 @@ def _window(node: OnnxNode, kernel: Sequence[int]) -> tuple[Window, list[int]]:
             outputs += 1
         elif node.attrs.get("ceil_mode") and (outputs - 1) * stride >= inputs + before:
             outputs -= 1
+        elif room < 0 < room + stride and node.op.endswith("Pool"):
+            outputs = 1  # ONNX's shape inference and ONNX Runtime round towards zero
         if outputs < 1 or taps < 1:
             raise ValueError(f"its window {list(kernel)} does not fit into {list(node[0].shape)}")
         axes.append(WindowAxis(inputs, outputs, taps, stride, dilations[i], before))
@@ -53,16 +55,16 @@ def _window(node: OnnxNode, kernel: Sequence[int]) -> tuple[Window, list[int]]:
     return tuple(axes), ends
 
 
-def _with_bias(graph: GraphBuilder, node: OnnxNode, result: Value) -> Value:
-    bias = node.optional(2)
+def with_bias(graph: GraphBuilder, result: Value, bias: Value | None) -> Value:
     return (
         result if bias is None else graph.apply("add", result, along(graph, bias, 1, result.rank))
     )
 
 
 def _conv(graph: GraphBuilder, node: OnnxNode) -> Value:
-    window, _ = _window(node, node[1].shape[2:])
-    return _with_bias(graph, node, graph.conv(node[0], node[1], window, node.attrs.get("group", 1)))
+    window, _ = sliding_window(node, node[1].shape[2:])
+    result = graph.conv(node[0], node[1], window, node.attrs.get("group", 1))
+    return with_bias(graph, result, node.optional(2))
 
 
 def _transposed_extent(node: OnnxNode, i: int, full: int) -> tuple[int, int]:
@@ -119,7 +121,7 @@ def _conv_transpose(graph: GraphBuilder, node: OnnxNode) -> Value:
     result = graph.reshape(result, (x.shape[0], groups * filters, *fine))
     for i, crop in enumerate(crops):
         result = graph.slice(result, 2 + i, crop)
-    return _with_bias(graph, node, result)
+    return with_bias(graph, result, node.optional(2))
 
 
 def _spread_taps(
@@ -140,7 +142,7 @@ def _spread_taps(
 
 
 def _max_pool(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
-    window, _ = _window(node, node.attribute("kernel_shape"))
+    window, _ = sliding_window(node, node.attribute("kernel_shape"))
     result = graph.pool(node[0], window, "max")
     return [result, _positions_of_maxima(graph, node, window)] if node.wants(1) else [result]
 
@@ -171,7 +173,7 @@ def _positions_of_maxima(graph: GraphBuilder, node: OnnxNode, window: Window) ->
 
 
 def _average_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
-    window, ends = _window(node, node.attribute("kernel_shape"))
+    window, ends = sliding_window(node, node.attribute("kernel_shape"))
     counts = []
     for axis, after in zip(window, ends, strict=True):
         positions = axis.position(np.c_[: axis.outputs], np.arange(axis.taps))
@@ -184,7 +186,7 @@ def _average_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _lp_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
-    window, _ = _window(node, node.attribute("kernel_shape"))
+    window, _ = sliding_window(node, node.attribute("kernel_shape"))
     return lp_norm(graph, node, lambda terms: graph.pool(terms, window, "sum"))
 
 

@@ -1,0 +1,149 @@
+"""DFT and STFT as matrix products: one for a short transform, a few for a long one.
+
+In here a signal is [..., parts, samples], where the parts are the real and perhaps the imaginary.
+"""
+
+import math
+
+import numpy as np
+
+from tvmdeploy.frontend.converters.terms import Term
+from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
+from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.ir import Value
+
+_LONGEST_DIRECT = 256
+_LONGEST_DIRECT_PRIME = 1024
+_MOST_OVERLAPS = 16
+
+
+def _roots(powers: np.ndarray, length: int, sign: int) -> np.ndarray:
+    """Roots of unity, exact at the quarter turns."""
+    return np.round(np.exp(sign * 2j * np.pi * (powers % length) / length), 15)
+
+
+def _fitted(graph: GraphBuilder, x: Value, length: int) -> Value:
+    """Cut, or extended with zeros."""
+    x = graph.slice(x, x.rank - 1, range(min(length, x.shape[-1])))
+    return graph.pad(x, [*[(0, 0)] * (x.rank - 1), (0, length - x.shape[-1])], 0)
+
+
+def _times(graph: GraphBuilder, x: Value, factors: np.ndarray) -> Value:
+    """A complex product with constants of shape [..., samples]."""
+    signal, parts = Term(graph, x), x.rank - 2
+    result = signal.part(parts, 0) * np.stack([factors.real, factors.imag], -2)
+    if x.shape[parts] == 2:
+        result += signal.part(parts, 1) * np.stack([-factors.imag, factors.real], -2)
+    return result.value
+
+
+def _transform(graph: GraphBuilder, x: Value, length: int, bins: int, sign: int) -> Value:
+    """The first `bins` sums, unscaled. Samples that `x` lacks count as zeros."""
+    check_tensor((*x.shape[:-2], 2, length), x.dtype)
+    x = _fitted(graph, x, min(length, x.shape[-1]))
+    factor = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+    if length > _LONGEST_DIRECT and factor > 1:
+        return _cooley_tukey(graph, _fitted(graph, x, length), factor, bins, sign)
+    if length > _LONGEST_DIRECT_PRIME:
+        return _bluestein(graph, x, length, bins, sign)
+    *batch, parts, samples = x.shape
+    roots = _roots(np.outer(np.arange(samples), np.arange(bins)), length, sign)
+    matrix = np.block([[roots.real, roots.imag], [-roots.imag, roots.real]])[: parts * samples]
+    rows = graph.reshape(x, (math.prod(batch), parts * samples))
+    return graph.reshape(graph.matmul(rows, Value.constant(matrix, x.dtype)), (*batch, 2, bins))
+
+
+def _cooley_tukey(graph: GraphBuilder, x: Value, inner: int, bins: int, sign: int) -> Value:
+    *batch, parts, length = x.shape
+    outer = length // inner
+    x = graph.transpose(graph.reshape(x, (math.prod(batch), parts, outer, inner)), (0, 3, 1, 2))
+    x = _transform(graph, x, outer, outer, sign)
+    x = _times(graph, x, _roots(np.outer(np.arange(inner), np.arange(outer)), length, sign))
+    coarse = -(-bins // outer)
+    x = _transform(graph, graph.transpose(x, (0, 3, 2, 1)), inner, coarse, sign)
+    x = graph.reshape(graph.transpose(x, (0, 2, 3, 1)), (*batch, 2, coarse * outer))
+    return _fitted(graph, x, bins)
+
+
+def _bluestein(graph: GraphBuilder, x: Value, length: int, bins: int, sign: int) -> Value:
+    """A prime length, as a convolution with a chirp, which a length that factors can do."""
+    padded = 1 << (2 * length - 2).bit_length()
+    chirp = _roots(np.arange(length) ** 2, 2 * length, sign)
+    kernel = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
+    x = _transform(graph, _times(graph, x, chirp[: x.shape[-1]]), padded, padded, -1)
+    x = _transform(graph, _times(graph, x, np.fft.fft(kernel) / padded), padded, bins, 1)
+    return _times(graph, x, chirp[:bins])
+
+
+def _signal(graph: GraphBuilder, x: Value, axis: int) -> tuple[Value, list[int]]:
+    """ONNX's [..., parts] as a signal, and the order of axes that turns it back."""
+    if axis == x.rank - 1 or x.shape[-1] not in (1, 2) or not x.size:
+        raise ValueError(f"axis {axis} of {list(x.shape)} is not a real or a complex signal")
+    order = [*(a for a in range(x.rank) if a != axis), axis]
+    return graph.transpose(x, order), [order.index(a) for a in range(x.rank)]
+
+
+def _positive(node: OnnxNode, position: int, name: str, default: int) -> int:
+    if (number := node.ints(position, name, [default])[0]) < 1:
+        raise ValueError(f"its {name} is {number}, which is not positive")
+    return number
+
+
+def _forward(graph: GraphBuilder, x: Value, length: int, *, one_sided: bool) -> Value:
+    if one_sided and x.shape[-2] == 2:
+        raise ValueError("a one-sided transform needs a real signal")
+    return _transform(graph, x, length, length // 2 + 1 if one_sided else length, -1)
+
+
+def _dft(graph: GraphBuilder, node: OnnxNode) -> Value:
+    axis = node.ints(2, "axis", [1 if node.opset < 20 else -2])[0]
+    x, order = _signal(graph, node[0], normalize_axis(axis, node[0].rank))
+    inverse, one_sided = node.attrs.get("inverse"), bool(node.attrs.get("onesided"))
+    samples = x.shape[-1]
+    length = _positive(node, 1, "dft_length", 2 * samples - 2 if inverse and one_sided else samples)
+    if not inverse:
+        x = _forward(graph, x, length, one_sided=one_sided)
+    elif one_sided:
+        # Each bin stands for its mirror image too, unless it is its own.
+        bins = np.arange(min(samples, length // 2 + 1))
+        weights = np.where(2 * bins % length, 2, 1) / length
+        x = (Term(graph, _fitted(graph, x, bins.size)) * weights).value
+        x = graph.slice(_transform(graph, x, length, length, 1), x.rank - 2, range(1))
+    else:
+        x = graph.apply("divide", _transform(graph, x, length, length, 1), length)
+    return graph.transpose(x, order)
+
+
+def _frames(graph: GraphBuilder, x: Value, length: int, step: int) -> Value:
+    """[batch, parts, samples] as [batch, parts, frame, length]."""
+    count, overlaps = (x.shape[2] - length) // step + 1, -(-length // step)
+    if count == 1:
+        return graph.reshape(_fitted(graph, x, length), (*x.shape[:2], 1, length))
+    if overlaps > _MOST_OVERLAPS:
+        starts = Term(graph, Value.constant(np.arange(count).reshape(1, 1, -1, 1) * step, "int32"))
+        positions = starts + np.arange(length)
+        return graph.take(graph.reshape(x, (*x.shape[:2], 1, -1)), {3: positions.value})
+    hops = _fitted(graph, x, (count + overlaps - 1) * step)
+    hops = graph.reshape(hops, (*x.shape[:2], -1, step))
+    pieces = [
+        _fitted(graph, graph.slice(hops, 2, range(i, i + count)), min(step, length - i * step))
+        for i in range(overlaps)
+    ]
+    return graph.concat(pieces, 3)
+
+
+def _stft(graph: GraphBuilder, node: OnnxNode) -> Value:
+    x, window = node[0], node.optional(2)
+    if x.rank == 2:  # PyTorch leaves out the axis of parts
+        x = graph.reshape(x, (*x.shape, 1))
+    x, _ = _signal(graph, x, 1)
+    length = _positive(node, 3, "frame_length", window.size if window else x.shape[-1])
+    if x.rank != 3 or length > x.shape[2] or (window and window.shape != (length,)):
+        raise ValueError(f"frames of {length} samples do not fit its signal and its window")
+    x = _frames(graph, x, length, _positive(node, 1, "frame_step", 0))
+    x = graph.transpose(graph.apply("multiply", x, window) if window else x, (0, 2, 1, 3))
+    x = _forward(graph, x, length, one_sided=bool(node.attrs.get("onesided", 1)))
+    return graph.transpose(x, (0, 1, 3, 2))
+
+
+CONVERTERS: dict[str, Converter] = {"DFT": _dft, "STFT": _stft}
