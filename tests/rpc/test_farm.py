@@ -160,3 +160,10 @@ def test_addresses_and_keys(adder):
         existing_farm("127.0.0.1:1", "a:b")
     with pytest.raises(UsageError, match="only once"), open_farm(["local"] * 2, adder.target):
         pass
+
+
+@pytest.mark.parametrize(("name", "is_found"), [("0", True), ("no such device", False)])
+def test_a_server_uses_the_opencl_device_that_it_is_given(serve, name, is_found):
+    farm = serve(driver=DriverChoice(device=name))
+    with farm.lease(wait_s=PATIENCE_S, session_s=PATIENCE_S) as worker:
+        assert (worker.describe()["opencl"] is not None) == is_found

@@ -3,7 +3,12 @@
 import argparse
 import logging
 
-from tvmdeploy.cli.arguments import add_device_arguments, add_lock_argument, add_tracker_arguments
+from tvmdeploy.cli.arguments import (
+    add_device_arguments,
+    add_driver_arguments,
+    add_lock_argument,
+    add_tracker_arguments,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -12,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_tracker_arguments(parser, required=True)
     add_device_arguments(parser)
     add_lock_argument(parser)
+    add_driver_arguments(parser.add_argument_group("OpenCL driver"))
     parser.add_argument(
         "--target",
         metavar="T",
@@ -28,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     from tvmdeploy.cli.progress import shown_progress
+    from tvmdeploy.execution.rtvm import DriverChoice
     from tvmdeploy.package import PackageTarget
     from tvmdeploy.rpc.server import DeviceServer, ServerOptions
     from tvmdeploy.rpc.tracker_client import TrackerClient, check_key, parse_tracker
@@ -45,6 +52,7 @@ def execute(arguments: argparse.Namespace) -> None:
         arguments.cpus,
         arguments.listen,
         arguments.lock_timeout,
+        DriverChoice(arguments.opencl_library, arguments.opencl_device),
     )
     # A mistyped address should fail now. Later, a tracker that is gone is waited for.
     with TrackerClient(tracker) as client:

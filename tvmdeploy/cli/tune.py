@@ -6,7 +6,13 @@ import re
 import shlex
 from typing import Any
 
-from tvmdeploy.cli.arguments import add_pin_argument, add_ssh_config_argument, positive_int
+from tvmdeploy.cli.arguments import (
+    add_driver_arguments,
+    add_lock_argument,
+    add_pin_argument,
+    add_ssh_config_argument,
+    positive_int,
+)
 from tvmdeploy.cli.model_arguments import add_model_arguments, model_flags, model_keywords
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
 from tvmdeploy.cli.tvmc_flags import add_old_tune_arguments, check_old_tune_arguments
@@ -26,6 +32,7 @@ _PASSED_ON = (
     *("inputs", "on", "ssh_config", "rpc_tracker", "rpc_key", "parallel", "threads", "cpus"),
     *("trials", "time_budget", "early_stopping", "tasks", "tuner", "tuning_records"),
     *("repeat", "number", "min_repeat_ms", "timeout", "max_temperature", "pin_cpu"),
+    *("opencl_library", "opencl_device"),
 )
 
 _log = logging.getLogger(__name__)
@@ -45,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_device_arguments(parser.add_argument_group("devices"))
     add_ssh_config_argument(parser)
+    add_lock_argument(parser)
+    add_driver_arguments(parser.add_argument_group("OpenCL driver"))
     _add_search_arguments(parser.add_argument_group("search"))
     _add_timing_arguments(parser.add_argument_group("timing a candidate"))
     add_target_arguments(parser)
@@ -171,6 +180,7 @@ def execute(arguments: argparse.Namespace) -> None:
     from tvmdeploy.tuning.driver import tune_model
 
     keywords = {name: getattr(arguments, name) for name in _PASSED_ON}
+    keywords["lock_timeout_s"] = arguments.lock_timeout
     keywords |= model_keywords(arguments) | _hinted_target_keywords(arguments)
     with shown_status() as progress:
         result = tune_model(arguments.model, arguments.output, progress=progress, **keywords)
@@ -179,6 +189,8 @@ def execute(arguments: argparse.Namespace) -> None:
     for flag, value in (
         ("--on", arguments.on and arguments.on[0]),
         ("--ssh-config", arguments.ssh_config),
+        ("--opencl-library", arguments.opencl_library),
+        ("--opencl-device", arguments.opencl_device),
     ):
         command += [flag, str(value)] if value else []
     if fixed := input_shapes_of(named_arrays(arguments.inputs)) | (arguments.input_shapes or {}):
@@ -189,11 +201,14 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _print_tasks(arguments: argparse.Namespace) -> None:
+    from tvmdeploy.execution.rtvm import DriverChoice
     from tvmdeploy.frontend.source import open_model
     from tvmdeploy.tuning.driver import list_tasks
     from tvmdeploy.tuning.site import Site
 
-    site = Site.of(arguments.on, arguments.ssh_config, arguments.rpc_tracker, arguments.rpc_key)
+    place = (arguments.on, arguments.ssh_config, arguments.rpc_tracker, arguments.rpc_key)
+    driver = DriverChoice(arguments.opencl_library, arguments.opencl_device)
+    site = Site.of(*place, None, driver, arguments.lock_timeout)
     target = _hinted_target_keywords(arguments)["target"]
     source = open_model(arguments.model, **model_keywords(arguments))
     tasks = list_tasks(source, site, target, arguments.pin_cpu)

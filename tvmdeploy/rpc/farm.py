@@ -10,11 +10,13 @@ from typing import Any
 
 from tvmdeploy.devices import link as links
 from tvmdeploy.errors import DeviceError, UsageError
+from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import PackageTarget
 from tvmdeploy.progress import Progress
 from tvmdeploy.rpc.connection import Connection
-from tvmdeploy.rpc.server import DeviceServer, ServerOptions
+from tvmdeploy.rpc.server import LOOPBACK, DeviceServer, ServerOptions
 from tvmdeploy.rpc.tracker import LocalTracker
 from tvmdeploy.rpc.tracker_client import Address, TrackerClient, check_key, parse_tracker
 from tvmdeploy.rpc.worker import Worker
@@ -120,12 +122,16 @@ def open_farm(
     ssh_config: StrPath | None = None,
     threads: int | None = None,
     cpus: str | None = None,
+    driver: DriverChoice | None = None,
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
     progress: Progress | None = None,
 ) -> Iterator[Farm]:
     """Hold the devices for the block, behind a tracker of our own on 127.0.0.1."""
     if not on or len(set(on)) < len(on):
         raise UsageError(f"the devices are {list(on)}. Name at least one, and each only once.")
-    options = ServerOptions(target, ssh_config, threads, cpus)
+    options = ServerOptions(
+        target, ssh_config, threads, cpus, LOOPBACK, lock_timeout_s, driver or DriverChoice()
+    )
     with contextlib.ExitStack() as stack:
         tracker = stack.enter_context(LocalTracker())
         # Two farms that take their locks in the same order cannot wait for each other.

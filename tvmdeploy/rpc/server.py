@@ -5,7 +5,7 @@ import logging
 import secrets
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from tvmdeploy.devices import DeviceInfo, Link, connect, retry_if_lost
@@ -15,6 +15,7 @@ from tvmdeploy.devices.info import format_cpus
 from tvmdeploy.devices.probe import probe
 from tvmdeploy.errors import DeviceError, Error
 from tvmdeploy.execution.deploy import deploy_runner
+from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import PackageTarget
@@ -41,6 +42,7 @@ class ServerOptions:
     cpus: str | None = None
     listen: str = LOOPBACK
     lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S
+    driver: DriverChoice = field(default_factory=DriverChoice)
 
 
 class DeviceServer:
@@ -150,6 +152,7 @@ class _Running:
         # Any app on a phone can reach a loopback port, but not the shell's abstract sockets.
         is_adb = isinstance(link, AdbLink)
         flags = [f"--serve=@tvmdeploy-{secrets.token_hex(8)}" if is_adb else "--serve=0"]
+        flags += options.driver.flags()
         if options.cpus:
             flags.append(f"--cpus={format_cpus(info.choose_cpus(options.cpus))}")
         if options.threads:

@@ -13,9 +13,11 @@ from numpy.typing import ArrayLike
 from tvmdeploy.compiler.records import Record, RecordWriter, read_records
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.inputs import input_shapes_of, named_arrays
+from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath, check_writable
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import ModelSource, open_model
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.toolchain.link import find_cross_compiler
 from tvmdeploy.toolchain.target_syntax import TargetLike
 from tvmdeploy.tuning.candidates import CandidateBuilder
@@ -71,6 +73,9 @@ def tune_model(
     cross_compiler: StrPath | None = None,
     cross_compiler_options: str | Sequence[str] | None = None,
     pin_cpu: Sequence[str] = (),
+    opencl_library: str | None = None,
+    opencl_device: str | int | None = None,
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
     progress: Observer | None = None,
 ) -> TuneResult:
     """Tune an ONNX file's kernels on a device, and append the records to `output`.
@@ -88,7 +93,8 @@ def tune_model(
     check_positive(parallel=parallel, max_temperature=max_temperature)
     if tuner not in TUNERS:
         raise UsageError(f"there is no tuner {tuner!r}. Choose among {', '.join(TUNERS)}.")
-    site = Site.of(on, ssh_config, rpc_tracker, rpc_key, cpus)
+    driver = DriverChoice(opencl_library, opencl_device)
+    site = Site.of(on, ssh_config, rpc_tracker, rpc_key, cpus, driver, lock_timeout_s)
     linker = find_cross_compiler(cross_compiler, cross_compiler_options)
     earlier = _earlier_records(output, tuning_records)
     notify = progress or (lambda status: None)

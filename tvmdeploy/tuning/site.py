@@ -16,9 +16,11 @@ from tvmdeploy.compiler.opencl_target import describe_gpu, fit_to_driver
 from tvmdeploy.compiler.records import DeviceModel
 from tvmdeploy.errors import DeviceError, UsageError
 from tvmdeploy.execution.opencl import OpenClDevice, OpenClPeer, probe_opencl
+from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath
 from tvmdeploy.graph.ir import Graph
 from tvmdeploy.kernels.opencl.device import Gpu
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.rpc import Farm, Worker, existing_farm, open_farm
 from tvmdeploy.toolchain.link import CrossCompiler
 from tvmdeploy.toolchain.target import Target, host_target, parse_target, target_for_device
@@ -36,6 +38,8 @@ class Site:
     ssh_config: StrPath | None
     cpus: str | None
     farm: Farm | None  # in place of the others
+    driver: DriverChoice = dataclasses.field(default_factory=DriverChoice)
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S
 
     @staticmethod
     def of(
@@ -44,15 +48,19 @@ class Site:
         tracker: str | None,
         key: str | None,
         cpus: str | None = None,
+        driver: DriverChoice | None = None,
+        lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
     ) -> "Site":
+        driver = driver or DriverChoice()
         if (tracker is None) != (key is None):
             raise UsageError("--rpc-tracker and --rpc-key go together. Give both or neither.")
         if tracker is None or key is None:
             places = (on,) if isinstance(on, str) else tuple(on or ["local"])
-            return Site(places, ssh_config, cpus, None)
-        if on or cpus:
+            return Site(places, ssh_config, cpus, None, driver, lock_timeout_s)
+        if on or cpus or driver.flags():
             raise UsageError(
-                "--on and --cpus do not go with --rpc-tracker. Give them to `tvmdeploy serve`."
+                "--on, --cpus and the choice of an OpenCL driver do not go with --rpc-tracker. "
+                "Give them to `tvmdeploy serve`."
             )
         return Site((), None, None, existing_farm(tracker, key))
 
@@ -97,7 +105,7 @@ class Site:
                 **{field.name: entry[field.name] for field in dataclasses.fields(OpenClDevice)}
             )
             return Build(graph, target, linker, Offload(describe_gpu(target, device), pins))
-        peer = OpenClPeer(self.on[0], self.ssh_config)
+        peer = OpenClPeer(self.on[0], self.ssh_config, self.driver, self.lock_timeout_s)
         device = probe_opencl(peer, package_target(target))
         gpu = describe_gpu(target, device)
         build = Build(graph, target, linker, Offload(gpu, pins))
@@ -123,6 +131,8 @@ class Site:
             ssh_config=self.ssh_config,
             threads=threads,
             cpus=self.cpus,
+            driver=self.driver,
+            lock_timeout_s=self.lock_timeout_s,
         )
 
 
