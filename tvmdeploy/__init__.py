@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tvmdeploy.execution import run_package as run
     from tvmdeploy.package import Package
     from tvmdeploy.tuning.driver import tune_model as tune
+    from tvmdeploy.verification.driver import verify_package as verify
 
 __all__ = [
     "CheckError",
@@ -37,6 +38,7 @@ __all__ = [
     "compile",
     "run",
     "tune",
+    "verify",
 ]
 
 # Imported on first use, so that `--help` loads no numpy and running a package loads no TVM.
@@ -45,6 +47,7 @@ _LAZY = {
     "compile": ("tvmdeploy.compiler.driver", "compile_model"),
     "run": ("tvmdeploy.execution", "run_package"),
     "tune": ("tvmdeploy.tuning.driver", "tune_model"),
+    "verify": ("tvmdeploy.verification.driver", "verify_package"),
     "Package": ("tvmdeploy.package", "Package"),
     "Result": ("tvmdeploy.execution", "Result"),
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <deque>
 
 #include "base/stopwatch.h"
 #include "base/text.h"
@@ -25,6 +26,24 @@ std::vector<int> UsableCpus(const std::vector<int>& requested) {
   return requested.empty() ? allowed : requested;
 }
 
+// Runs on the inputs that the session already has.
+void DumpSteps(Session& session, const Options& options) {
+  const auto first = static_cast<size_t>(options.dump_from);
+  const auto count = static_cast<size_t>(options.dump_count);
+  std::deque<Buffer> copies;
+  std::vector<NamedArray> arrays;
+  session.Run([&](size_t step) {
+    if (step < first || (count != 0 && step >= first + count)) return;
+    const std::vector<TensorType> types = session.StepOutputs(step);
+    for (size_t i = 0; i < types.size(); ++i) {
+      const Buffer& copy = copies.emplace_back(types[i].byte_count());
+      session.CopyStepOutput(step, i, copy.data());
+      arrays.push_back({{Concat(step, ".", i), types[i]}, copy.bytes()});
+    }
+  });
+  WriteNpz(options.dump_steps, arrays);
+}
+
 void RunSession(Session& session, ByteSpan weights, const Options& options, Report& report) {
   if (const std::string& reason = session.status().fallback_reason; !reason.empty()) {
     std::fprintf(stderr, "Warning: Running on the CPU instead of OpenCL. %s\n", reason.c_str());
@@ -37,6 +56,7 @@ void RunSession(Session& session, ByteSpan weights, const Options& options, Repo
   if (!options.output.empty()) WriteNpz(options.output, benchmark.Outputs());
   report.peak_rss_bytes = PeakRssBytes();
   report.status = session.status();
+  if (!options.dump_steps.empty()) DumpSteps(session, options);
 }
 
 }  // namespace

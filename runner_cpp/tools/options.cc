@@ -39,6 +39,11 @@ Timing:
   --kernel-times       Time each kernel in a separate pass, and print a table
   --no-kernel-times    Skip that pass, which --profile with --json otherwise makes
 
+Finding a wrong kernel (`tvmdeploy verify` does it for you):
+  --dump-steps=FILE    Run once more, and write what each step wrote to this npz
+  --dump-from=N        The first step to write (default 0)
+  --dump-count=N       How many steps to write (default: all the rest)
+
 RPC server (`tvmdeploy serve` and `tvmdeploy tune` start it for you):
   --serve=ADDRESS      Listen on a loopback PORT (0 picks one), an abstract socket @NAME, or
                        IPV4:PORT. Prints each client's key, and ends when its input does
@@ -86,6 +91,7 @@ constexpr struct {
     {"--input", &Options::input},
     {"--output", &Options::output},
     {"--json", &Options::json},
+    {"--dump-steps", &Options::dump_steps},
     {"--pre-compiled", &Options::pre_compiled},
     {"--serve", &Options::serve},
     {"--opencl-library", &Options::opencl_library},
@@ -103,6 +109,8 @@ constexpr struct {
     {"--run-count", &Options::run_count, 1, kMaxCount},
     {"--min-repeat-us", &Options::min_repeat_us, 0, 1'000'000'000},
     {"--session-timeout", &Options::session_timeout_s, 1, kMaxCount},
+    {"--dump-from", &Options::dump_from, 0, kMaxCount},
+    {"--dump-count", &Options::dump_count, 1, kMaxCount},
     {"--number", &Options::number, 1, kMaxCount},
 };
 
@@ -160,6 +168,12 @@ void CheckCombination(const Options& options, bool has_device) {
   for (const std::string& other : {options.model, options.input, options.output, options.json}) {
     if (!other.empty() && other == options.pre_compiled) {
       Misuse("--pre-compiled would overwrite ", Quote(other), ". Give it a file of its own");
+    }
+  }
+  for (const std::string& other :
+       {options.model, options.input, options.output, options.json, options.pre_compiled}) {
+    if (!other.empty() && other == options.dump_steps) {
+      Misuse("--dump-steps would overwrite ", Quote(other), ". Give it a file of its own");
     }
   }
   if (options.kernel_limits && (options.device != Device::kOpenCl || options.json.empty())) {

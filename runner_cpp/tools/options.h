@@ -16,6 +16,7 @@ struct Options {
   std::string input;
   std::string output;
   std::string json;
+  std::string dump_steps;
   std::string pre_compiled;
   std::string opencl_library;
   std::string opencl_device;
@@ -27,6 +28,8 @@ struct Options {
   int run_count = 50;
   int number = 1;
   int min_repeat_us = 0;
+  int dump_from = 0;
+  int dump_count = 0;  // 0 stands for all the rest.
   bool evict_weights = false;
   bool dump_meta = false;
   bool profile = false;

@@ -27,6 +27,7 @@ void WriteText(const std::string& path, const std::string& text) {
 void RunModel(const Options& options) {
   // Better to learn of a bad path now than after a long benchmark.
   if (!options.output.empty()) AtomicFile::CheckWritable(options.output);
+  if (!options.dump_steps.empty()) AtomicFile::CheckWritable(options.dump_steps);
   if (!options.json.empty()) AtomicFile::CheckWritable(options.json);
 
   const Report report = MeasureModel(options, [&] { return Package::Open(options.model); });

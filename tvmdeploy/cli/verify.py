@@ -1,13 +1,141 @@
 """Compare a package's results with a reference runtime's."""
 
 import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tvmdeploy.errors import UsageError
+from tvmdeploy import options
+from tvmdeploy.cli.arguments import add_device_arguments, add_driver_arguments, add_lock_argument
+from tvmdeploy.cli.model_arguments import input_values
+from tvmdeploy.errors import CheckError, UsageError
+
+if TYPE_CHECKING:
+    from tvmdeploy.verification.cases import Case
+
+_COLUMNS = ("Output", "Max abs", "Max rel", "Cosine", "Top-1", "Top-5", "Differing")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("model", metavar="MODEL", help="the model that PKG was compiled from")
+    parser.add_argument("package", metavar="PKG", help="the tar or its folder")
+    parser.add_argument(
+        "-i", "--inputs", metavar="PATH", help="an npz file, or a folder of them (default: seeded)"
+    )
+    parser.add_argument(
+        "--reference",
+        choices=("onnxruntime", "openvino"),
+        default="onnxruntime",
+        help="the runtime to compare with (default: %(default)s)",
+    )
+    parser.add_argument("--rtol", type=float, help="relative tolerance (default: by precision)")
+    parser.add_argument("--atol", type=float, help="absolute tolerance (default: by output's size)")
+    parser.add_argument("--json", metavar="FILE", help="save the report")
+    parser.add_argument(
+        "--differences",
+        default="differences.csv",
+        metavar="FILE",
+        help="where a mismatch's indices and values go (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--input-values",
+        type=input_values,
+        metavar="VALUES",
+        help="as for compile; only for frozen inputs too large for the package to record",
+    )
+    parser.add_argument("--model-format", metavar="FORMAT", help="default: by the file's suffix")
+
+    add_device_arguments(parser)
+    parser.add_argument(
+        "--device",
+        choices=list(options.PROCESSORS),
+        help="the plan to check (default: the package's first)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=options.DEFAULT_TIMEOUT_S,
+        metavar="SECONDS",
+        help="end each run after this long (default: %(default)g)",
+    )
+    add_lock_argument(parser)
+    add_driver_arguments(parser.add_argument_group("OpenCL"))
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    raise UsageError("verify is not available yet.")
+    import json
+
+    from tvmdeploy.cli.progress import shown_progress
+    from tvmdeploy.errors import InputError
+    from tvmdeploy.files import atomic_write, check_writable
+    from tvmdeploy.verification.driver import verify_package
+
+    _refuse_overwriting(arguments)
+    if arguments.json is not None:
+        check_writable(arguments.json)
+    same_names = (
+        *("reference", "rtol", "atol", "input_values", "model_format", "on", "ssh_config"),
+        *("device", "threads", "cpus", "opencl_library", "opencl_device"),
+    )
+    with shown_progress() as progress:
+        result = verify_package(
+            arguments.model,
+            arguments.package,
+            arguments.inputs,
+            timeout_s=arguments.timeout,
+            lock_timeout_s=arguments.lock_timeout,
+            progress=progress,
+            **{name: getattr(arguments, name) for name in same_names},
+        )
+
+    # Files come first, so that a closed pipe cannot cost them.
+    if arguments.json is not None:
+        with atomic_write(arguments.json) as file:
+            file.write(json.dumps(result.document, indent=2).encode() + b"\n")
+    saved = f"The differing values are in {arguments.differences}."
+    if not result.passed:
+        try:
+            result.write_differences(arguments.differences)
+        except InputError as error:  # the mismatch still decides the exit code
+            saved = f"The differing values were not saved: {error}"
+
+    for case in result.cases:
+        _print_case(case)
+    subject = f"{arguments.package} ({result.device} on {result.on})"
+    if not result.passed:
+        failed, total = sum(not case.passed for case in result.cases), len(result.cases)
+        share = f" in {failed} of {total} cases" if total > 1 else ""
+        raise CheckError(f"{subject} does not match {result.reference}{share}. {saved}")
+    print(f"{subject} matches {result.reference}.")
+
+
+def _refuse_overwriting(arguments: argparse.Namespace) -> None:
+    read = (arguments.model, arguments.package, arguments.inputs)
+    taken = {Path(path).resolve() for path in read if path is not None}
+    for path in filter(None, (arguments.json, arguments.differences)):
+        if Path(path).resolve() in taken:
+            raise UsageError(f"{path} is named twice, and would be replaced. Choose another path.")
+        taken.add(Path(path).resolve())
+
+
+def _print_case(case: "Case") -> None:
+    def shown(figure: float | None, style: str) -> str:
+        return "-" if figure is None else format(figure, style)
+
+    rows = [_COLUMNS] + [
+        (
+            each.name if each.name.isprintable() else repr(each.name),
+            shown(each.max_abs_error, ".2e"),
+            shown(each.max_rel_error, ".2e"),
+            shown(each.cosine, ".7f"),
+            shown(each.top_1, ".1%"),
+            shown(each.top_k, ".1%"),
+            f"{each.differing}/{max(each.actual.size, each.expected.size)}",
+        )
+        for each in case.outputs
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(f"{case.name}: {'passed' if case.passed else 'FAILED'}")
+    for name, *figures in rows:
+        print("", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")
+    if explanation := case.explanation():
+        print(f"  {explanation}")

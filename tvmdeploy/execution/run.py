@@ -21,6 +21,7 @@ from tvmdeploy.execution.program_cache import fetch_cache, place_cache
 from tvmdeploy.execution.report import Report, Result, parse_report
 from tvmdeploy.execution.rtvm import RunnerOptions, check_choice
 from tvmdeploy.files import StrPath
+from tvmdeploy.frontend.formats import is_model_file
 from tvmdeploy.options import (
     DEFAULT_LOCK_TIMEOUT_S,
     DEFAULT_TIMEOUT_S,
@@ -31,7 +32,6 @@ from tvmdeploy.options import (
 from tvmdeploy.package import Package
 from tvmdeploy.progress import Progress, Step
 
-_MODEL_SUFFIXES = (".onnx",)
 _OPENCL_TARGET = "opencl, llvm"
 
 _log = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ def run_package(
         elif input_shapes or target:
             raise UsageError(
                 f"{os.fspath(package)} is not a model, and a package's shapes and target are "
-                "fixed. Leave out --input-shapes and --target, or run the .onnx file."
+                "fixed. Leave out --input-shapes and --target, or run the model file."
             )
         else:
             # Reopened even if it is a Package, whose file may have been compiled over since.
@@ -185,7 +185,7 @@ def _this_machine() -> DeviceInfo:
 
 
 def _is_model(path: Package | StrPath) -> bool:
-    return not isinstance(path, Package) and Path(path).suffix.lower() in _MODEL_SUFFIXES
+    return not isinstance(path, Package) and is_model_file(path)
 
 
 def _run_plan(

@@ -88,6 +88,11 @@ class Session {
   // Runs, and returns each step's milliseconds. Those on OpenCL are by the device's own clock.
   std::vector<double> RunTimed();
 
+  // The types of what a step writes, scratch buffers included.
+  std::vector<TensorType> StepOutputs(size_t step) const;
+  // Copies one of them. Later steps reuse its memory, so call this from that step's hook.
+  void CopyStepOutput(size_t step, size_t index, uint8_t* destination);
+
   // Writes the program cache if it was missing or stale. Call it after the first run, because some
   // drivers finish compiling only then. A failure becomes a note in status().
   void SaveProgramCache();

@@ -107,6 +107,15 @@ class PlanRunner final : public Accelerator {
     needs_finish_ = needs_flush_ = false;
   }
 
+  void Read(size_t tensor, uint8_t* destination) override {
+    const Plan::Tensor& source = plan_.tensors[tensor];
+    needs_finish_ = true;
+    Check(api_.EnqueueReadBuffer(queue_, BlockOf(tensor).buffer.get(), kNonBlocking, source.offset,
+                                 source.type.byte_count(), destination, 0, nullptr, nullptr),
+          "clEnqueueReadBuffer");
+    Finish();
+  }
+
   void EndRun(std::vector<double>* step_ms) override {
     for (size_t head : plan_.heads) {
       if (plan_.IsOnOpenCl(head)) Check(Download(head, head, nullptr), "clEnqueueReadBuffer");

@@ -29,6 +29,8 @@ class Accelerator {
   virtual bool Offer(size_t step) = 0;
   // Waits for all that is enqueued.
   virtual void Finish() = 0;
+  // Copies a tensor that is on the device, once all that is enqueued has run.
+  virtual void Read(size_t tensor, uint8_t* destination) = 0;
   // Waits for the heads. After a timed run, it adds the device's time for each step to `step_ms`.
   virtual void EndRun(std::vector<double>* step_ms) = 0;
   // After a failure, waits until the device has let go of host memory.

@@ -29,11 +29,13 @@ namespace {
       " got an index that is out of range. Check the inputs that hold indices, such as token ids.");
 }
 
+void RequireIndex(const char* kind, size_t index, size_t count) {
+  if (index < count) return;
+  Fail(ErrorKind::kUsage, "There is no ", kind, " number ", index, ". Use one below ", count, ".");
+}
+
 const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index) {
-  if (index >= infos.size()) {
-    Fail(ErrorKind::kUsage, "There is no tensor number ", index, ". Use one below ", infos.size(),
-         ".");
-  }
+  RequireIndex("tensor", index, infos.size());
   return infos[index];
 }
 
@@ -115,6 +117,21 @@ class Session::Impl {
 
   void SaveProgramCache() {
     if (accelerator_) accelerator_->SaveProgramCache();
+  }
+
+  const Plan::Step& StepAt(size_t step) const {
+    RequireIndex("step", step, plan().steps.size());
+    return plan().steps[step];
+  }
+
+  void Read(size_t tensor, uint8_t* destination) {
+    const size_t size = plan().tensors[tensor].type.byte_count();
+    if (size == 0) return;
+    if (plan().IsOnOpenCl(tensor)) {
+      accelerator_->Read(tensor, destination);
+    } else {
+      std::memcpy(destination, tensors_.data(tensor), size);
+    }
   }
 
   // The true extent of the axis whose size depends on data.
@@ -249,6 +266,21 @@ std::vector<double> Session::RunTimed() {
   std::vector<double> step_ms(steps().size());
   impl_->Run(nullptr, &step_ms);
   return step_ms;
+}
+
+std::vector<TensorType> Session::StepOutputs(size_t step) const {
+  const Plan::Step& planned = impl_->StepAt(step);
+  std::vector<TensorType> types;
+  for (size_t i = planned.input_count; i < planned.arguments.size(); ++i) {
+    types.push_back(impl_->plan().tensors[planned.arguments[i]].type);
+  }
+  return types;
+}
+
+void Session::CopyStepOutput(size_t step, size_t index, uint8_t* destination) {
+  const Plan::Step& planned = impl_->StepAt(step);
+  RequireIndex("output", index, planned.arguments.size() - planned.input_count);
+  impl_->Read(planned.arguments[planned.input_count + index], destination);
 }
 
 void Session::SaveProgramCache() { impl_->SaveProgramCache(); }

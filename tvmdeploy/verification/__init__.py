@@ -1,0 +1,1 @@
+"""Comparing a package with a reference runtime. Nothing here imports TVM."""

@@ -1,0 +1,165 @@
+"""The whole of `verify`: read the model and the inputs, hold the device, and judge each case."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from tvmdeploy.devices import connect, retry_if_lost
+from tvmdeploy.devices.probe import probe
+from tvmdeploy.errors import InputError
+from tvmdeploy.execution.deploy import deploy
+from tvmdeploy.execution.inputs import named_arrays
+from tvmdeploy.execution.npz import write_npz
+from tvmdeploy.execution.program_cache import place_cache
+from tvmdeploy.execution.rtvm import RunnerOptions, check_choice
+from tvmdeploy.files import StrPath
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TIMEOUT_S, PROCESSORS
+from tvmdeploy.package import Package
+from tvmdeploy.progress import Progress, Step
+from tvmdeploy.verification import references
+from tvmdeploy.verification.cases import judge
+from tvmdeploy.verification.model import Arrays
+from tvmdeploy.verification.pairing import FrozenInputs, open_for
+from tvmdeploy.verification.references import CannotRunError, Reference
+from tvmdeploy.verification.result import Verification
+from tvmdeploy.verification.seeding import complete_inputs
+from tvmdeploy.verification.subject import DeployedSubject
+
+_Inputs = Mapping[str, ArrayLike] | StrPath | None
+
+_log = logging.getLogger(__name__)
+
+
+def verify_package(
+    model: StrPath,
+    package: Package | StrPath,
+    inputs: _Inputs = None,
+    *,
+    reference: str = "onnxruntime",
+    rtol: float | None = None,
+    atol: float | None = None,
+    input_values: _Inputs = None,
+    model_format: str | None = None,
+    on: str = "local",
+    ssh_config: StrPath | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    cpus: str | None = None,
+    opencl_library: str | None = None,
+    opencl_device: str | int | None = None,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
+    progress: Progress | None = None,
+) -> Verification:
+    """Run a package on a device, and compare it with its model in a reference runtime.
+
+    `inputs` holds arrays by name, or is the path of an npz file or of a folder of them. Inputs
+    that are not given are seeded. A mismatch raises nothing: the result's `passed` is False.
+    `rtol` and `atol` replace the tolerances that suit the model's precision. The options from
+    `on` onwards are those of `run`.
+    """
+    check_choice("reference", reference, references.BY_OPTION)
+    if device is not None:
+        check_choice("device", device, PROCESSORS)
+    options = RunnerOptions(
+        device,
+        threads,
+        cpus,
+        repeat=None,
+        number=None,
+        end_to_end=False,
+        profile=False,
+        timeout_s=timeout_s,
+        opencl_library=opencl_library,
+        opencl_device=opencl_device,
+    )
+    if reference == "openvino":
+        references.import_openvino()
+    progress = progress or (lambda step: None)
+    package, sources = Package(package), _cases_of(inputs)
+    (plan,) = options.choose_plans(package.plans)
+
+    frozen = FrozenInputs(package)
+    if others := frozen.take_from(named_arrays(input_values)):
+        raise InputError(
+            f"the input {next(iter(others))!r} is not frozen in {package.path}. "
+            "Give its value with --inputs."
+        )
+    first = next(iter(sources))
+    given = frozen.take_from(named_arrays(sources[first]))
+    paired = open_for(package, model, frozen.values(), model_format)
+    is_strict = rtol is not None or atol is not None
+    strict = paired.precision.output.overridden(rtol, atol) if is_strict else None
+
+    # The reference goes first, so that a bad model or input costs the device nothing.
+    runtime = Reference(references.BY_OPTION[reference], paired)
+    progress(Step(f"Running {runtime.runtime}"))
+    runtime, prepared = _start(runtime, first, given)
+    cases = []
+    with (
+        tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder,
+        connect(on, ssh_config=ssh_config) as link,
+    ):
+        info = retry_if_lost(link, lambda: probe(link))
+        flags, empty = options.flags(info), Path(folder, "empty.npz")
+        write_npz(empty, {})
+        with deploy(
+            link, info, package, empty, lock_timeout_s=lock_timeout_s, progress=progress
+        ) as held:
+            if plan == "opencl":
+                flags.append(f"--pre-compiled={place_cache(held.runner, package, options)}")
+            subject = DeployedSubject(held, package, plan, flags, Path(folder), timeout_s)
+            for name, source in sources.items():
+                progress(Step(f"Comparing on {name}"))
+                if name != first:
+                    prepared = _prepare(runtime, name, frozen.take_from(named_arrays(source)))
+                cases.append(judge(name, subject, runtime, *prepared, strict))
+    return Verification(runtime.runtime, link.name, plan, paired.precision.name, tuple(cases))
+
+
+def _cases_of(inputs: _Inputs) -> dict[str, _Inputs]:
+    if not isinstance(inputs, str | os.PathLike):
+        return {"seeded inputs" if inputs is None else "given inputs": inputs}
+    if not Path(inputs).is_dir():
+        return {os.fspath(inputs): inputs}
+    files = sorted(file for file in Path(inputs).iterdir() if file.suffix.lower() == ".npz")
+    if not files:
+        raise InputError(f"the folder {inputs} holds no .npz file. Put one there for each case.")
+    return {str(file): file for file in files}
+
+
+def _start(
+    reference: Reference, name: str, given: Mapping[str, ArrayLike]
+) -> tuple[Reference, tuple[Arrays, Arrays]]:
+    """Prepare the first case. ONNX's own evaluator stands in for ONNX Runtime if it has to."""
+    try:
+        return reference, _prepare(reference, name, given)
+    except CannotRunError as refusal:
+        if reference.runtime != references.ONNX_RUNTIME:
+            raise
+        other = Reference(references.ONNX_REFERENCE, reference.model)
+        try:
+            prepared = complete_inputs(other, given)
+        except CannotRunError:
+            raise refusal from None
+        _log.warning("comparing with %s instead. %s", other.runtime, refusal.__cause__)
+        return other, prepared
+
+
+def _prepare(
+    reference: Reference, name: str, given: Mapping[str, ArrayLike]
+) -> tuple[Arrays, Arrays]:
+    for spec in reference.model.inputs:
+        if given and spec.name not in given:
+            _log.warning("%s: input %r was not given, so it is seeded", name, spec.name)
+    try:
+        return complete_inputs(reference, given)
+    except CannotRunError as error:
+        remedy = "Give valid --inputs, or try another --reference."
+        raise CannotRunError(f"{name}: {error} {remedy}") from error
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error

@@ -1,0 +1,98 @@
+"""A model in the form that reference runtimes take: no shape annotations, and weights apart."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tvmdeploy.frontend.onnx_file import read_tensor
+from tvmdeploy.frontend.onnx_order import names_read, needed_nodes
+from tvmdeploy.frontend.source import ModelSource
+from tvmdeploy.package import Package
+from tvmdeploy.verification.tolerance import precision_of
+
+# Larger weights are fed like inputs, which avoids copies and protobuf's limit of 2 GB.
+_MOST_INLINE_BYTES = 1 << 16
+_COARSE_TYPES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class ReferenceModel:
+    """The part of `source` that `package` computes. `frozen` adds to the source's constants."""
+
+    def __init__(self, source: ModelSource, package: Package, frozen: Arrays | None = None) -> None:
+        graph, frozen = source.proto.graph, frozen or {}
+        self.inputs = package.inputs
+        self.outputs = [spec.name for spec in package.outputs]
+        self._opsets = list(source.proto.opset_import)
+        known = {each.name for each in (*graph.input, *graph.initializer)}
+        known.update(each.values.name for each in graph.sparse_initializer)
+        cut = onnx.GraphProto(node=graph.node, output=_untyped(self.outputs))
+        self.nodes = needed_nodes(cut, known, source.origin)
+        for node in self.nodes:
+            _make_self_contained(node, source.file)
+
+        self.used = {*self.outputs, *(name for node in self.nodes for name in names_read(node))}
+        stored = [t for t in graph.initializer if t.name in self.used and t.name not in frozen]
+        self.weights = {t.name: read_tensor(t, source.file) for t in stored} | dict(frozen)
+        self._sparse = list(graph.sparse_initializer)
+
+        dtypes = {spec.dtype for spec in (*package.inputs, *package.outputs)}
+        dtypes.update(array.dtype.name for array in self.weights.values())
+        casts = (a.i for node in self.nodes for a in node.attribute if a.name == "to")
+        self.precision = precision_of(dtypes | {_COARSE_TYPES.get(to, "") for to in casts})
+
+    def build(
+        self, nodes: Sequence[onnx.NodeProto], inputs: Arrays, outputs: Sequence[str]
+    ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+        """A model of `nodes` that takes arrays like `inputs`, and the weights to feed it too."""
+        read = {*outputs, *(name for node in nodes for name in names_read(node))}
+        weights = {name: array for name, array in self.weights.items() if name in read}
+        fed = {
+            name: array
+            for name, array in weights.items()
+            if array.nbytes > _MOST_INLINE_BYTES and array.dtype.isbuiltin == 1
+        }
+        graph = helper.make_graph(
+            nodes,
+            "reference",
+            [
+                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+                for n, a in {**inputs, **fed}.items()
+            ],
+            _untyped(outputs),
+            [numpy_helper.from_array(a, name) for name, a in weights.items() if name not in fed],
+            sparse_initializer=self._sparse,
+        )
+        # Exporters stamp the newest version that they know, which a runtime may refuse.
+        version = max(helper.find_min_ir_version_for(self._opsets, ignore_unknown=True), 6)
+        return helper.make_model(graph, opset_imports=self._opsets, ir_version=version), fed
+
+
+def _untyped(names: Sequence[str]) -> list[onnx.ValueInfoProto]:
+    return [onnx.ValueInfoProto(name=name) for name in names]
+
+
+def _make_self_contained(node: onnx.NodeProto, file: Path) -> None:
+    """Read in the node's external data, and drop its subgraphs' shapes, which may be stale."""
+    if node.domain == "ai.onnx":
+        node.domain = ""
+    tensors = [each.t for each in node.attribute if each.HasField("t")]
+    for graph in _subgraphs(node):
+        tensors += graph.initializer
+        del graph.value_info[:]
+        for info in graph.output:
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+        for inner in graph.node:
+            _make_self_contained(inner, file)
+    for tensor in tensors:
+        if tensor.external_data:
+            tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor, file), tensor.name))
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (each.g for each in node.attribute if each.HasField("g"))

@@ -1,0 +1,112 @@
+"""Reads a model as its package was compiled, and notices when the two do not belong together."""
+
+import contextlib
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.execution.inputs import prepare_inputs
+from tvmdeploy.files import StrPath
+from tvmdeploy.frontend.onnx_file import dtype_name
+from tvmdeploy.frontend.onnx_inputs import declared_shape
+from tvmdeploy.frontend.source import ModelSource, open_model
+from tvmdeploy.package import Package, TensorSpec
+from tvmdeploy.verification.model import ReferenceModel
+
+
+class FrozenInputs:
+    """The inputs that were made constant when the package was compiled."""
+
+    def __init__(self, package: Package) -> None:
+        self._package = package
+        self._specs: dict[str, TensorSpec] = {}
+        self._digests: dict[str, str] = {}
+        self._values: dict[str, np.ndarray] = {}
+        try:
+            for entry in package.graph["metadata"].get("frozen_inputs", []):
+                self._read(entry)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"package {package.path} has a damaged list of frozen inputs. Compile it again."
+            ) from error
+
+    def _read(self, entry: dict[str, Any]) -> None:
+        spec = TensorSpec(entry["name"], entry["dtype"], tuple(entry["shape"]))
+        self._specs[spec.name], self._digests[spec.name] = spec, entry["sha256"]
+        if "hex" in entry:
+            content = bytes.fromhex(entry["hex"])
+            self._values[spec.name] = np.frombuffer(content, spec.dtype).reshape(spec.shape)
+
+    def take_from(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        """Check and keep the values of frozen inputs, and return the others."""
+        for name in self._specs.keys() & given.keys():
+            spec, value = self._specs[name], given[name]
+            with contextlib.suppress(ValueError):
+                value = value if np.ndim(value) else np.broadcast_to(value, spec.shape)
+            array = prepare_inputs([spec], {name: value}, "zeros")[name]
+            if hashlib.sha256(array.tobytes()).hexdigest() != self._digests[name]:
+                raise InputError(
+                    f"{self._package.path} was compiled with another value of the input {name!r}. "
+                    "Give that value, or compile the model again with this one."
+                )
+            self._values[name] = array
+        return {name: value for name, value in given.items() if name not in self._specs}
+
+    def values(self) -> dict[str, np.ndarray]:
+        if missing := [name for name in self._specs if name not in self._values]:
+            raise InputError(
+                f"the frozen input {missing[0]!r} is too large for {self._package.path} to record. "
+                "Give --input-values as you did to compile it."
+            )
+        return self._values
+
+
+def open_for(
+    package: Package, path: StrPath, frozen: Mapping[str, np.ndarray], model_format: str | None
+) -> ReferenceModel:
+    specs = [*package.inputs, *(TensorSpec(n, a.dtype.name, a.shape) for n, a in frozen.items())]
+    shapes = {spec.name: spec.shape for spec in specs}
+    source = open_model(path, input_shapes=shapes, model_format=model_format)
+    reason = _difference(source, specs, package)
+    if reason is None:
+        model = ReferenceModel(source, package, frozen)
+        supplied = {*shapes, *model.weights}
+        needed = [each.name for each in source.proto.graph.input if each.name in model.used]
+        if not (lacking := [name for name in needed if name not in supplied]):
+            return model
+        reason = f"the model needs the input {lacking[0]!r}, which the package lacks"
+    raise InputError(
+        f"{package.path} was not compiled from {path}: {reason}. "
+        "Give the package's own model, or compile this one."
+    )
+
+
+def _difference(source: ModelSource, inputs: list[TensorSpec], package: Package) -> str | None:
+    graph = source.proto.graph
+    infos = {info.name: info for info in graph.input}
+    for spec in inputs:
+        if spec.name not in infos:
+            return f"the model has no input named {spec.name!r}"
+        info = infos[spec.name]
+        dims = declared_shape(info)
+        try:
+            dtype = dtype_name(info.type.tensor_type.elem_type)
+        except ValueError as error:
+            return str(error)
+        fits = dims is None or (
+            len(dims) == len(spec.shape)
+            and all(isinstance(d, str) or d == n for d, n in zip(dims, spec.shape, strict=True))
+        )
+        if dtype != spec.dtype or not fits:
+            return f"the package takes {spec}, and the model {dtype} {dims or ''}".rstrip()
+    tensors = {*infos, *(tensor.name for tensor in graph.initializer)}
+    tensors.update(each.values.name for each in graph.sparse_initializer)
+    tensors.update(name for node in graph.node for name in node.output)
+    for spec in package.outputs:
+        if spec.name not in tensors:
+            return f"the model has no tensor named {spec.name!r}, which the package returns"
+    return None

@@ -1,0 +1,95 @@
+"""The package under test, ready to run on a device or directly on this machine."""
+
+import signal
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tvmdeploy.errors import CheckError, DeviceError
+from tvmdeploy.execution.deploy import Deployment
+from tvmdeploy.execution.npz import read_npz, write_npz
+from tvmdeploy.execution.report import parse_report
+from tvmdeploy.execution.rtvm import ERRORS_BY_STATUS
+from tvmdeploy.options import DEFAULT_TIMEOUT_S
+from tvmdeploy.package import Package
+from tvmdeploy.toolchain.runner import host_runner
+from tvmdeploy.verification.model import Arrays
+
+
+class Subject(ABC):
+    """One plan of a package. `staging` is an empty folder on this machine."""
+
+    def __init__(self, package: Package, plan: str, flags: Sequence[str], staging: Path) -> None:
+        self.package, self.plan = package, plan
+        self._flags = [f"--device={plan}", *flags]
+        self._staging = staging
+
+    def run(self, inputs: Arrays) -> dict[str, np.ndarray]:
+        self._execute(inputs, [], {"--output": "outputs.npz", "--json": "report.json"})
+        report = parse_report((self._staging / "report.json").read_bytes())
+        if report.fallback_reason:
+            raise DeviceError(
+                f"the OpenCL plan did not run. {report.fallback_reason} "
+                "To check the CPU plan, give --device cpu."
+            )
+        return read_npz(self._staging / "outputs.npz")
+
+    def dump(self, inputs: Arrays, steps: range) -> dict[str, np.ndarray]:
+        """What those steps wrote, under the keys `STEP.OUTPUT`."""
+        flags = [f"--dump-from={steps.start}", f"--dump-count={len(steps)}"]
+        self._execute(inputs, flags, {"--dump-steps": "steps.npz"})
+        return read_npz(self._staging / "steps.npz")
+
+    def _execute(self, inputs: Arrays, flags: list[str], results: dict[str, str]) -> None:
+        write_npz(self._staging / "inputs.npz", inputs)
+        self._launch(self._staging / "inputs.npz", self._flags + flags, results)
+
+    @abstractmethod
+    def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
+        """Run rtvm. `results` has the name in `staging` of the file that each flag writes."""
+
+
+class DeployedSubject(Subject):
+    def __init__(
+        self,
+        deployment: Deployment,
+        package: Package,
+        plan: str,
+        flags: Sequence[str],
+        staging: Path,
+        timeout_s: float,
+    ) -> None:
+        super().__init__(package, plan, flags, staging)
+        self._deployment, self._timeout_s = deployment, timeout_s
+
+    def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
+        job = self._deployment.job
+        folder = self._staging if job.is_local else job.folder
+        files = [f"--model={self._deployment.model}", f"--input={job.upload(inputs)}"]
+        files += [f"{flag}={folder}/{name}" for flag, name in results.items()]
+        self._deployment.runner.run(files + flags, self._timeout_s)
+        for name in () if job.is_local else results.values():
+            job.download(f"{folder}/{name}", self._staging / name)
+
+
+class HostSubject(Subject):
+    """Takes no lock: it times nothing, and its caller may hold that lock already."""
+
+    def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
+        command = [str(host_runner()), f"--model={self.package.path}", f"--input={inputs}", *flags]
+        command += [f"{flag}={self._staging / name}" for flag, name in results.items()]
+        try:
+            ended = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEFAULT_TIMEOUT_S
+            )
+        except subprocess.TimeoutExpired as error:
+            raise DeviceError(f"the run did not finish within {error.timeout:g} s.") from error
+        status, message = ended.returncode, ended.stderr.decode(errors="replace").strip()
+        if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):
+            raise CheckError(f"it crashed with {signal.Signals(-status).name}.")
+        if status:
+            reason = message.rpartition("Error: ")[2] or f"the runner ended with status {status}."
+            raise ERRORS_BY_STATUS.get(status, DeviceError)(reason)

@@ -1,0 +1,64 @@
+"""How far a right result may be from the reference. Every such number is chosen here."""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import numpy as np
+
+from tvmdeploy.errors import UsageError
+
+# A few huge values, such as those of a mask, must not hide errors in the others.
+_MOST_MEDIANS = 100
+_SCALE_SAMPLE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A float may be off by `atol + share * scale_of(tensor) + rtol * abs(its reference)`."""
+
+    rtol: float
+    share: float
+    atol: float = 0.0
+
+    def absolute(self, reference: np.ndarray) -> float:
+        return self.atol + self.share * scale_of(reference)
+
+    def overridden(self, rtol: float | None, atol: float | None) -> "Tolerance":
+        for name, value in (("rtol", rtol), ("atol", atol)):
+            if value is not None and not (isinstance(value, Real) and 0 <= value < math.inf):
+                raise UsageError(f"{name} is {value!r}. Give a finite number, from 0.")
+        chosen = self if rtol is None else replace(self, rtol=rtol)
+        return chosen if atol is None else replace(chosen, share=0.0, atol=atol)
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    output: Tolerance  # after the whole model
+    kernel: Tolerance  # after one kernel that has the same inputs as the reference
+    epsilon: float
+
+
+# The most precise comes first.
+PRECISIONS = (
+    Precision("float32", Tolerance(1e-3, 1e-4), Tolerance(1e-4, 5e-5), 2**-23),
+    Precision("float16", Tolerance(1e-2, 5e-3), Tolerance(4e-3, 2e-3), 2**-10),
+    Precision("bfloat16", Tolerance(5e-2, 4e-2), Tolerance(3e-2, 1.5e-2), 2**-7),
+)
+# Runtimes approximate functions such as the sigmoid to an absolute error, however small the result.
+SATURATION_ATOL = 1e-6
+
+
+def precision_of(dtypes: set[str]) -> Precision:
+    """That of the coarsest type in a computation."""
+    return next((each for each in reversed(PRECISIONS) if each.name in dtypes), PRECISIONS[0])
+
+
+def scale_of(tensor: np.ndarray) -> float:
+    """The magnitude that rounding errors in `tensor` are proportional to."""
+    sizes = np.abs(tensor[np.isfinite(tensor) & (tensor != 0)].astype(np.float64))
+    if not sizes.size:
+        return 0.0
+    sample = sizes[:: sizes.size // _SCALE_SAMPLE | 1]
+    return min(float(sizes.max()), _MOST_MEDIANS * float(np.median(sample)))
