@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tvmdeploy.frontend.onnx_file import read_tensor
-from tvmdeploy.frontend.onnx_order import names_read, needed_nodes
+from tvmdeploy.frontend.onnx_file import read_sparse_tensor, read_tensor
+from tvmdeploy.frontend.onnx_order import given_names, names_read, needed_nodes
 from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.package import Package
 from tvmdeploy.verification.tolerance import precision_of
@@ -28,17 +28,18 @@ class ReferenceModel:
         self.inputs = package.inputs
         self.outputs = [spec.name for spec in package.outputs]
         self._opsets = list(source.proto.opset_import)
-        known = {each.name for each in (*graph.input, *graph.initializer)}
-        known.update(each.values.name for each in graph.sparse_initializer)
         cut = onnx.GraphProto(node=graph.node, output=_untyped(self.outputs))
-        self.nodes = needed_nodes(cut, known, source.origin)
+        self.nodes = needed_nodes(cut, given_names(graph).__contains__, source.origin)
         for node in self.nodes:
             _make_self_contained(node, source.file)
 
         self.used = {*self.outputs, *(name for node in self.nodes for name in names_read(node))}
         stored = [t for t in graph.initializer if t.name in self.used and t.name not in frozen]
-        self.weights = {t.name: read_tensor(t, source.file) for t in stored} | dict(frozen)
-        self._sparse = list(graph.sparse_initializer)
+        self.weights = {t.name: read_tensor(t, source.file) for t in stored}
+        for sparse in graph.sparse_initializer:
+            if sparse.values.name in self.used:
+                self.weights[sparse.values.name] = read_sparse_tensor(sparse, source.file)
+        self.weights |= frozen
 
         dtypes = {spec.dtype for spec in (*package.inputs, *package.outputs)}
         dtypes.update(array.dtype.name for array in self.weights.values())
@@ -65,7 +66,6 @@ class ReferenceModel:
             ],
             _untyped(outputs),
             [numpy_helper.from_array(a, name) for name, a in weights.items() if name not in fed],
-            sparse_initializer=self._sparse,
         )
         # Exporters stamp the newest version that they know, which a runtime may refuse.
         version = max(helper.find_min_ir_version_for(self._opsets, ignore_unknown=True), 6)

@@ -13,6 +13,7 @@ from tvmdeploy.execution.inputs import prepare_inputs
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_inputs import declared_shape
+from tvmdeploy.frontend.onnx_order import given_names
 from tvmdeploy.frontend.source import ModelSource, open_model
 from tvmdeploy.package import Package, TensorSpec
 from tvmdeploy.verification.model import ReferenceModel
@@ -103,9 +104,7 @@ def _difference(source: ModelSource, inputs: list[TensorSpec], package: Package)
         )
         if dtype != spec.dtype or not fits:
             return f"the package takes {spec}, and the model {dtype} {dims or ''}".rstrip()
-    tensors = {*infos, *(tensor.name for tensor in graph.initializer)}
-    tensors.update(each.values.name for each in graph.sparse_initializer)
-    tensors.update(name for node in graph.node for name in node.output)
+    tensors = given_names(graph) | {name for node in graph.node for name in node.output}
     for spec in package.outputs:
         if spec.name not in tensors:
             return f"the model has no tensor named {spec.name!r}, which the package returns"
