@@ -38,6 +38,8 @@ def inline_functions(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
         raise InputError(
             f"the functions of {path} expand to over {_MOST_NODES:,} nodes. Export a smaller model."
         )
+    if not _spell_out_defaults(model, functions):
+        return model
     try:
         inlined = onnx.inliner.inline_local_functions(model)
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
@@ -48,6 +50,22 @@ def inline_functions(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
         del inlined.functions[:]
         inlined.functions.extend(model.functions)
     return inlined
+
+
+def _spell_out_defaults(
+    model: onnx.ModelProto, functions: dict[FunctionKey, onnx.FunctionProto]
+) -> bool:
+    """The inliner ignores default attributes. False if one depends on a caller further out."""
+    for owner in (model.graph, *model.functions):
+        always = {each.name for each in getattr(owner, "attribute_proto", ())}
+        for call in all_nodes(owner.node):
+            given = {each.name: each.ref_attr_name for each in call.attribute}
+            for default in getattr(functions.get(called(call)), "attribute_proto", ()):
+                if default.name not in given:
+                    call.attribute.append(default)
+                elif given[default.name] and given[default.name] not in always:
+                    return False
+    return True
 
 
 def function_body(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.GraphProto:
