@@ -64,7 +64,7 @@ def distilbert(inputs: Inputs) -> bytes:
     return _export(model, inputs, ["last_hidden_state"], dynamo=True)
 
 
-class _Tagger(torch.nn.Module):  # type: ignore[misc]
+class _Tagger(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embedding = torch.nn.Embedding(30000, 128)
@@ -84,7 +84,7 @@ def _pretrained(kind: str, repository: str) -> Any:
     return getattr(transformers, kind).from_pretrained(repository)
 
 
-class _Positional(torch.nn.Module):  # type: ignore[misc]
+class _Positional(torch.nn.Module):
     """Exporters want tensors in and out, where these models take and give named fields."""
 
     def __init__(self, model: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
