@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tvmdeploy.errors import UsageError
-from tvmdeploy.frontend.formats.choice import is_model_file
+from tvmdeploy.frontend.formats.choice import format_of, is_model_file
 
 __all__ = ["is_model_file", "onnx_file_of"]
 
@@ -12,6 +11,10 @@ __all__ = ["is_model_file", "onnx_file_of"]
 def onnx_file_of(
     model: Path, model_format: str | None, input_shapes: Mapping[str, Sequence[int]]
 ) -> Path:
-    if model_format not in (None, "onnx"):
-        raise UsageError(f"there is no model format {model_format!r}. Export the model to ONNX.")
-    return model
+    """The model itself if it is ONNX, and otherwise its conversion, in the cache."""
+    name = format_of(model, model_format)
+    if name == "onnx":
+        return model
+    from tvmdeploy.frontend.formats.conversion import converted
+
+    return converted(model, name, input_shapes)

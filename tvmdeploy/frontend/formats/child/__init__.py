@@ -1,0 +1,1 @@
+"""The converters. Only the child process imports these modules, and with them the frameworks."""

@@ -1,0 +1,113 @@
+"""Has a model converted to ONNX in a child process.
+
+The frameworks bring an LLVM that clashes with TVM's, print a lot, and crash on damaged files.
+"""
+
+import collections
+import contextlib
+import hashlib
+import json
+import logging
+import operator
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tvmdeploy.errors import InputError, MissingDependencyError
+from tvmdeploy.files import FileSpan
+from tvmdeploy.frontend.formats.contents import check_contents, model_files
+from tvmdeploy.frontend.formats.extras import converter_versions, require_extra
+from tvmdeploy.frontend.formats.store import MODEL_FILE, cached_conversion
+
+OUTCOME_FILE = "outcome.json"
+
+_CHILD = (sys.executable, "-P", "-m", "tvmdeploy.frontend.formats.child")
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "KERAS_BACKEND": "tensorflow",
+    "TF_USE_LEGACY_KERAS": "0",
+    # This overrides the places where torch.export.load asks for full unpickling.
+    "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1",
+    "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0",
+}
+_log = logging.getLogger(__name__)
+
+
+def converted(model: Path, name: str, input_shapes: Mapping[str, Sequence[int]]) -> Path:
+    try:
+        files = model_files(model, name)
+        check_contents(files[0], name)
+        require_extra(model, name)
+        digests = [FileSpan.whole(file).sha256() for file in files]
+    except OSError as error:
+        raise InputError(
+            f"cannot read the model {error.filename or model}: {error.strerror}. "
+            "Give the path of a model file, or of a SavedModel's folder."
+        ) from error
+    # A PyTorch program keeps its open dimensions, so one conversion serves every shape.
+    shapes = {} if name == "pytorch" else _usable(input_shapes)
+    code = [FileSpan.whole(file).sha256() for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    identity = json.dumps([name, digests, shapes, converter_versions(name), code], sort_keys=True)
+    entry = cached_conversion(
+        hashlib.sha256(identity.encode()).hexdigest()[:32],
+        lambda folder: _convert(model, files[0], name, shapes, folder),
+    )
+    _log.info("the ONNX form of %s is %s", model, entry / MODEL_FILE)
+    for warning in _outcome(entry).get("warnings", ()):
+        _log.warning("%s: %s", model, warning)
+    return entry / MODEL_FILE
+
+
+def _usable(shapes: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
+    """The importer explains what is wrong with the others."""
+    usable = {}
+    for name, shape in shapes.items():
+        with contextlib.suppress(TypeError):
+            dims = [operator.index(dim) for dim in shape]
+            if all(dim > 0 for dim in dims):
+                usable[str(name)] = dims
+    return usable
+
+
+def _convert(
+    model: Path, file: Path, name: str, shapes: dict[str, list[int]], folder: Path
+) -> None:
+    _log.info("converting %s to ONNX", model)
+    last: collections.deque[str] = collections.deque([""], maxlen=1)
+    with subprocess.Popen(
+        [*_CHILD, name, file.absolute(), json.dumps(shapes), folder],
+        env=os.environ | _ENVIRONMENT,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as child:
+        try:
+            for line in filter(None, map(str.rstrip, child.stdout or ())):
+                _log.info("converter: %s", line)
+                last.append(line)
+            child.wait()
+        finally:
+            child.kill()
+    outcome = _outcome(folder)
+    if "error" in outcome:
+        kind = MissingDependencyError if outcome["missing"] else InputError
+        raise kind(f"cannot convert {model}: {outcome['error']}")
+    if not outcome:
+        status = child.returncode
+        how = signal.strsignal(-status) if status < 0 else last[0][:300] or f"status {status}"
+        raise InputError(
+            f"cannot convert {model}: the converter crashed ({how}). The file may be damaged, or "
+            "too large for the memory. Add -v to see the converter's messages."
+        )
+
+
+def _outcome(folder: Path) -> dict:
+    try:
+        return json.loads((folder / OUTCOME_FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}
