@@ -21,7 +21,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 import tvmdeploy
-from tvmdeploy.frontend.onnx_graph import BlockedError
+from tvmdeploy.frontend.blockers import BlockedError
 
 _VERDICTS = ("right", "refused", "wrong", "crash")
 # The inputs that decide a shape, an axis or the path taken, by their names in ONNX's schemas.

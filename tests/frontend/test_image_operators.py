@@ -12,8 +12,8 @@ from tests.reference import Net
 @pytest.mark.parametrize(
     ("mode", "image"),
     [
-        ("nearest", (5, 4)),
-        ("linear", (5, 1)),
+        ("linear", (5, 4)),
+        pytest.param("nearest", (5, 1), marks=pytest.mark.slow),
         pytest.param("cubic", (5, 4), marks=pytest.mark.slow),
         pytest.param("linear", (3, 4, 5), marks=pytest.mark.slow),
     ],
@@ -31,6 +31,7 @@ def test_grid_sample(mode, image):
     )
 
 
+@pytest.mark.slow
 def test_deformable_convolution():
     net = Net()
     inputs = [net.input(2, 4, 7, 6), net.random(6, 2, 3, 2), net.input(2, 24, 4, 5), net.random(6)]

@@ -49,7 +49,7 @@ def test_a_window_of_unknown_size_is_refused():
         net.run(net.op("HannWindow", net.feed(np.int64(8))))
 
 
-@pytest.mark.parametrize("level", range(3))
+@pytest.mark.parametrize("level", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_waves_and_small_exponentials_are_accurate_everywhere(level):
     net, targets = Net(29), runnable_targets()
     special = [0, np.inf, np.nan, 1e-30, 2.0**21, 3e38]
@@ -64,6 +64,7 @@ def test_waves_and_small_exponentials_are_accurate_everywhere(level):
         np.testing.assert_allclose(got, wanted, rtol=6e-7, err_msg=op)
 
 
+@pytest.mark.slow
 def test_bits_and_waves_on_opencl():
     net = Net(29)
     x, whole = net.input(3, 21), net.input(3, 21, dtype="int32")

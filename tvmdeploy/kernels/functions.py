@@ -41,7 +41,6 @@ _VECTOR_MATH = {
     "sigmoid": vector_math.sigmoid,
     "log": vector_math.log,
     "log1p": vector_math.log1p,
-    "expm1": vector_math.expm1,
 }
 _WAVES = {"sin": vector_math.sin, "cos": vector_math.cos}
 _LIBM = frozenset(
@@ -55,7 +54,9 @@ def cycles(function: str) -> float:
         return 200
     if function in _WAVES:
         return 20
-    return 10 if function in _VECTOR_MATH or function in ("divide", "sqrt", "take") else 0.5
+    return (
+        10 if function in _VECTOR_MATH or function in ("divide", "sqrt", "take", "expm1") else 0.5
+    )
 
 
 def apply(code: KernelBuilder, function: str, arguments: Sequence[Expr], dtype: str) -> Expr:
@@ -97,10 +98,20 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             return tirx.RShift(*arguments)
         case "divide":
             return tirx.Div(*arguments)
+        case "expm1":
+            return vector_math.expm1(code, x) if dtype == "float32" else _double_expm1(code, x)
         case "sigmoid":
             one = constant_like(x, 1)
             return one / (one + _libm("exp", [code.let(constant_like(x, 0) - x)]))
     return _libm(function, arguments)
+
+
+def _double_expm1(code: KernelBuilder, x: Expr) -> Expr:
+    """From the functions that the runner supplies, without cancellation near zero."""
+    one, two = constant_like(x, 1), constant_like(x, 2)
+    half = code.let(x / two)
+    near_zero = two * _libm("sinh", [half]) * _libm("exp", [half])
+    return tirx.Select(intrinsic("fabs", x) < one, near_zero, _libm("exp", [x]) - one)
 
 
 def _wave(code: KernelBuilder, function: str, x: Expr) -> Expr:

@@ -27,20 +27,7 @@ _ARITHMETIC |= {
 }
 _COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 _FUNCTIONS = frozenset(
-    {
-        "exp",
-        "exp2",
-        "log",
-        "log2",
-        "log1p",
-        "expm1",
-        "erf",
-        "sqrt",
-        "pow",
-        "fmod",
-        "fabs",
-        "copysign",
-    }
+    {"exp", "exp2", "log", "log2", "log1p", "erf", "sqrt", "pow", "fmod", "fabs", "copysign"}
     | {"floor", "ceil", "trunc", "round", "rint", "sin", "cos", "tan", "asin", "acos", "atan"}
     | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "barrier", "get_global_id"}
 )
