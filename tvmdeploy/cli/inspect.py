@@ -1,13 +1,149 @@
-"""Describe a model or a package."""
+"""Describe or draw a model or a package."""
 
 import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
 
-from tvmdeploy.errors import UsageError
+from tvmdeploy import options
+from tvmdeploy.cli.model_arguments import add_model_arguments, model_keywords
+from tvmdeploy.errors import InputError, UsageError
+from tvmdeploy.files import atomic_write, check_writable
+from tvmdeploy.inspection.facts import SCHEMA, ModelFacts, PackageFacts, PlanFacts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument(
+        "paths", nargs="+", metavar="MODEL|PKG", help="a model, a package, or one of each"
+    )
+    parser.add_argument("--names", action="store_true", help="list every node, tensor and kernel")
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="save everything as JSON; print it without FILE",
+    )
+    parser.add_argument("--svg", metavar="FILE", help="draw the graph; both, side by side")
+    add_model_arguments(parser)
+    package = parser.add_argument_group("for a package")
+    package.add_argument(
+        "--profile",
+        metavar="REPORT.json",
+        help="show and colour by the times of `tvmdeploy run --profile --json REPORT.json`",
+    )
+    package.add_argument(
+        "--device",
+        choices=options.PROCESSORS,
+        help="the plan to show (default: print all, and draw the profiled or first one)",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    raise UsageError("inspect is not available yet.")
+    from tvmdeploy.inspection import panels, svg, text
+
+    model_path, package_path = _sort_paths(arguments)
+    _check_outputs(arguments)
+    package = _read_package(package_path, arguments.profile) if package_path else None
+    plans = _chosen_plans(package, arguments) if package else []
+    model = _read_model(model_path, package, arguments) if model_path else None
+
+    if arguments.svg:
+        plan = next(filter(_is_timed, plans), plans[0]) if plans else None
+        drawn = [panels.model_panel(model, plan)] if model else []
+        drawn += [panels.plan_panel(package, plan)] if package and plan else []
+        with atomic_write(arguments.svg) as file:
+            file.write(svg.draw(drawn).encode())
+    if arguments.json:
+        found = {"model": model, "package": package}
+        document = {name: asdict(facts) for name, facts in found.items() if facts}
+        content = json.dumps({"schema": SCHEMA, **document}, indent=2)
+        if arguments.json == "-":
+            print(content)
+            return
+        with atomic_write(arguments.json) as file:
+            file.write(content.encode() + b"\n")
+    sections = [text.model_lines(model, arguments.names)] if model else []
+    sections += [text.package_lines(package, plans, arguments.names)] if package else []
+    print("\n\n".join(map("\n".join, sections)))
+
+
+def _sort_paths(arguments: argparse.Namespace) -> tuple[Path | None, Path | None]:
+    from tvmdeploy.inspection.package import is_package
+
+    paths = list(map(Path, arguments.paths))
+    packages = list(filter(is_package, paths))
+    models = [path for path in paths if path not in packages]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give the path of a model or a package.")
+    if len(models) > 1 or len(packages) > 1:
+        kind = "models" if len(models) > 1 else "packages"
+        raise UsageError(f"there are several {kind}. Give a model, a package, or one of each.")
+    for name, value in model_keywords(arguments).items():
+        if value is not None and not models:
+            raise UsageError(f"--{name.replace('_', '-')} is for a model. Add the model's path.")
+    for name in ("profile", "device"):
+        if getattr(arguments, name) and not packages:
+            raise UsageError(f"--{name} is for a package. Add the package's path.")
+    return next(iter(models), None), next(iter(packages), None)
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """`--json MODEL PKG` is an easy slip, so a file is replaced only by one of its own kind."""
+    taken = {Path(path).resolve() for path in (*arguments.paths, arguments.profile) if path}
+    for name, start in ((arguments.svg, b"<"), (arguments.json != "-" and arguments.json, b"{")):
+        if not name:
+            continue
+        check_writable(name)
+        path = Path(name).resolve()
+        is_other_kind = False
+        if path.is_file() and path.suffix not in (".svg", ".json"):
+            with path.open("rb") as file:
+                is_other_kind = file.read(1) not in (start, b"")
+        if path in taken or is_other_kind:
+            raise UsageError(f"writing {name} would replace another file. Choose another path.")
+        taken.add(path)
+
+
+def _read_package(path: Path, profile: str | None) -> PackageFacts:
+    from tvmdeploy.inspection.package import describe_package
+    from tvmdeploy.inspection.profile import add_times
+    from tvmdeploy.package import Package
+
+    package = describe_package(Package(path))
+    if profile:
+        add_times(package, Path(profile))
+    return package
+
+
+def _chosen_plans(package: PackageFacts, arguments: argparse.Namespace) -> list[PlanFacts]:
+    if arguments.device is None:
+        return package.plans
+    device = options.PROCESSORS[arguments.device]
+    plans = [plan for plan in package.plans if plan.device == device]
+    if not plans:
+        known = " or ".join(plan.device for plan in package.plans)
+        raise InputError(f"{package.path} has no {device} plan. Use --device {known}.")
+    if arguments.profile and not any(map(_is_timed, plans)):
+        raise InputError(
+            f"{arguments.profile} has no times of the {device} plan. "
+            f"Profile a run with --device {arguments.device}, or leave --device out."
+        )
+    return plans
+
+
+def _is_timed(plan: PlanFacts) -> bool:
+    return any(kernel.median_ms is not None for kernel in plan.kernels)
+
+
+def _read_model(
+    path: Path, package: PackageFacts | None, arguments: argparse.Namespace
+) -> ModelFacts:
+    from tvmdeploy.frontend.source import open_model
+    from tvmdeploy.inspection.model import check_origin, describe_model
+
+    source = open_model(path, **model_keywords(arguments))
+    if package:
+        check_origin(source, package)
+    return describe_model(source, package.inputs if package else ())

@@ -1,0 +1,111 @@
+"""What `inspect` knows about a model or a package. The fields are the keys of its JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+SCHEMA = 1
+
+
+@dataclass
+class Tensor:
+    name: str
+    dtype: str | None = None
+    shape: list[int | str] | None = None  # a name stands for an open dimension
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(dim, int) for dim in self.shape)
+
+
+@dataclass
+class Total:
+    """All the nodes of one operator, or all the kernels of one template."""
+
+    name: str
+    count: int
+    flops: int | None
+
+
+@dataclass
+class ModelNode:
+    name: str
+    operator: str
+    inputs: list[str]
+    outputs: list[Tensor]
+    inner_nodes: list[str]  # those of its function or subgraphs
+    constant: bool = False
+    flops: int | None = None
+
+
+@dataclass
+class Blocker:
+    reason: str
+    nodes: list[str]
+
+
+@dataclass
+class ModelFacts:
+    path: str
+    producer: str
+    opsets: dict[str, int]
+    inputs: list[Tensor]
+    frozen_inputs: list[Tensor]
+    outputs: list[Tensor]
+    open_inputs: list[str]
+    weight_count: int
+    weight_bytes: int
+    flops: int
+    operators: list[Total]
+    blockers: list[Blocker]
+    working_outputs: list[str]  # where a blocked model can be cut
+    nodes: list[ModelNode]  # producers come first
+
+
+@dataclass
+class Kernel:
+    name: str
+    template: str
+    device: str
+    flops: int
+    sources: list[str]
+    after: list[str]  # the kernels whose results it reads
+    inputs: list[str]  # the model's inputs that it reads
+    outputs: list[str]  # the model's outputs that it writes
+    median_ms: float | None = None
+
+
+@dataclass
+class PlanFacts:
+    device: str
+    flops: int
+    weight_bytes: int
+    input_output_bytes: int
+    arena_bytes: dict[str, int]
+    workspace_bytes: int
+    templates: list[Total]
+    kernels: list[Kernel]
+
+
+@dataclass
+class PackageFacts:
+    path: str
+    producer: str
+    target: dict[str, Any]
+    inputs: list[Tensor]
+    frozen_inputs: list[Tensor]
+    outputs: list[Tensor]
+    code_bytes: dict[str, int]
+    tuning: dict[str, Any] | None
+    placement: list[dict[str, str]]
+    plans: list[PlanFacts]
+
+
+def totals(items: list[tuple[str, int | None]]) -> list[Total]:
+    """Counts and FLOPs by name, the most work first. FLOPs are None if no item's are known."""
+    found: dict[str, Total] = {}
+    for name, flops in items:
+        total = found.setdefault(name, Total(name, 0, None))
+        total.count += 1
+        if flops is not None:
+            total.flops = (total.flops or 0) + flops
+    return sorted(found.values(), key=lambda each: (-(each.flops or 0), -each.count, each.name))

@@ -1,0 +1,150 @@
+"""Gathers the facts of a model, whether or not it compiles."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.frontend.onnx_inputs import model_inputs
+from tvmdeploy.frontend.onnx_order import all_nodes, names_read, weight_names
+from tvmdeploy.frontend.source import ModelSource
+from tvmdeploy.graph.ir import DTYPES, Node, Value
+from tvmdeploy.inspection.declared import declared_tensor, inferred_tensors, weight_size
+from tvmdeploy.inspection.facts import ModelFacts, ModelNode, PackageFacts, Tensor, totals
+from tvmdeploy.inspection.flops import total_flops
+from tvmdeploy.inspection.trial_import import Trial, try_import
+
+
+def describe_model(source: ModelSource, compiled_inputs: Sequence[Tensor] = ()) -> ModelFacts:
+    """`compiled_inputs` fix the shapes that are still open."""
+    proto, graph = source.proto, source.proto.graph
+    weights = weight_names(graph)
+    inputs = [declared_tensor(info) for info in graph.input if info.name not in weights]
+    still_open = {tensor.name for tensor in inputs if not tensor.is_fixed}
+    shapes = {t.name: tuple(map(int, t.shape or ())) for t in compiled_inputs}
+    shapes = {name: shape for name, shape in shapes.items() if name in still_open}
+    source = replace(source, input_shapes={**shapes, **source.input_shapes})
+    _apply_shapes(source, inputs)
+    open_inputs = [t.name for t in inputs if not t.is_fixed and t.dtype in DTYPES]
+
+    weight_count, weight_bytes = weight_size(graph)
+    outputs = [info.name for info in graph.output]
+    trial = try_import(source, open_inputs)
+    is_complete = not (open_inputs or trial.blockers)
+    tensors = {} if is_complete else inferred_tensors(_skeleton(proto), inputs)
+    tensors |= {name: _tensor(name, value) for name, value in trial.values.items()}
+    tensors |= {tensor.name: tensor for tensor in inputs}
+
+    nodes = _nodes(trial, tensors)
+    return ModelFacts(
+        path=str(source.origin),
+        producer=f"{proto.producer_name} {proto.producer_version}".strip(),
+        opsets={each.domain or "ai.onnx": each.version for each in proto.opset_import},
+        inputs=inputs,
+        frozen_inputs=[Tensor(n, a.dtype.name, list(a.shape)) for n, a in source.frozen.items()],
+        outputs=[tensors.get(name, Tensor(name)) for name in outputs],
+        open_inputs=open_inputs,
+        weight_count=weight_count,
+        weight_bytes=weight_bytes,
+        flops=sum(node.flops or 0 for node in nodes),
+        operators=totals([(node.operator, node.flops) for node in nodes]),
+        blockers=trial.blockers,
+        working_outputs=trial.working_outputs,
+        nodes=nodes,
+    )
+
+
+def check_origin(source: ModelSource, package: PackageFacts) -> None:
+    """Refuse a package that names inputs, outputs or operators that the model lacks."""
+    graph = source.proto.graph
+    nodes = [node for body in (graph, *source.proto.functions) for node in all_nodes(body.node)]
+    tensors = {info.name for info in graph.input} | weight_names(graph)
+    tensors.update(name for node in nodes for name in node.output)
+    operators = {node.op_type for node in nodes}
+    missing = [
+        f"tensor {t.name!r}" for t in (*package.inputs, *package.outputs) if t.name not in tensors
+    ]
+    missing += (
+        f"{n['operator']} node" for n in package.placement if n["operator"] not in operators
+    )
+    if missing:
+        raise InputError(
+            f"{package.path} was not compiled from {source.origin}, which has no {missing[0]}. "
+            "Give the options that it was compiled with, or inspect each one alone."
+        )
+
+
+def _apply_shapes(source: ModelSource, inputs: list[Tensor]) -> None:
+    """A wrong shape is a mistake in the command, so it is refused rather than listed."""
+    shapes, names = source.input_shapes, {tensor.name for tensor in inputs}
+    checked = shapes.keys() if shapes.keys() <= names else names
+    infos = [info for info in source.proto.graph.input if info.name in checked]
+    model_inputs(onnx.GraphProto(input=infos), shapes)
+    for tensor in inputs:
+        if tensor.name in shapes:
+            tensor.shape = list(shapes[tensor.name])
+
+
+def _skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Only small weights can decide a shape. The others become inputs."""
+    graph = model.graph
+    copy = onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output)
+    listed = {info.name for info in graph.input}
+    for tensor in graph.initializer:
+        if len(tensor.dims) < 2 and sum(tensor.dims) <= 64 and not tensor.external_data:
+            copy.initializer.append(tensor)
+        elif tensor.name not in listed:
+            make = onnx.helper.make_tensor_value_info
+            copy.input.append(make(tensor.name, tensor.data_type, tensor.dims))
+    return onnx.ModelProto(
+        ir_version=onnx.IR_VERSION,
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=copy,
+    )
+
+
+def _tensor(name: str, value: Value) -> Tensor:
+    shape: list[int | str] = [int(dim) for dim in value.shape]
+    if value.length is not None:
+        shape[value.length[0]] = f"<={shape[value.length[0]]}"
+    return Tensor(name, value.dtype, shape)
+
+
+def _nodes(trial: Trial, tensors: dict[str, Tensor]) -> list[ModelNode]:
+    claimed: set[Node] = set()
+    nodes = []
+    for name, proto in trial.nodes:
+        written = [each for each in proto.output if each]
+        values = [trial.values[each] for each in written if each in trial.values]
+        is_imported = len(values) == len(written)
+        operations = _claim(values, claimed)
+        inner = [source for operation in operations for source in operation.sources]
+        inner += (each.name or next(iter(each.output), "") for each in list(all_nodes([proto]))[1:])
+        is_standard = proto.domain in ("", "ai.onnx")
+        nodes.append(
+            ModelNode(
+                name=name,
+                operator=proto.op_type if is_standard else f"{proto.domain}.{proto.op_type}",
+                inputs=list(dict.fromkeys(names_read(proto))),
+                outputs=[tensors.get(each, Tensor(each)) for each in written],
+                inner_nodes=[each for each in dict.fromkeys(inner) if each != name],
+                constant=is_imported and all(value.data is not None for value in values),
+                flops=total_flops(operations) if is_imported else None,
+            )
+        )
+    return nodes
+
+
+def _claim(values: Sequence[Value], claimed: set[Node]) -> list[Node]:
+    """The operations behind `values` that no earlier node needed. Loops count at full length."""
+    pending, found = list(values), []
+    while pending:
+        value = pending.pop()
+        pending += value.length[1:] if value.length else ()
+        if value.producer is not None and value.producer not in claimed:
+            claimed.add(value.producer)
+            found.append(value.producer)
+            pending += value.producer.inputs
+    return found[::-1]

@@ -1,0 +1,44 @@
+"""Gives a package's kernels their times, from the report of `tvmdeploy run --profile --json`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.execution.report import SCHEMA
+from tvmdeploy.inspection.facts import PackageFacts
+
+
+def add_times(package: PackageFacts, path: Path) -> None:
+    remedy = f"Make it with `tvmdeploy run {package.path} --profile --json {path}`."
+    try:
+        document = json.loads(path.read_bytes())
+        if document["schema"] != SCHEMA:
+            raise ValueError("it has another schema")
+        # After `--device all`, each plan has a report of its own.
+        for report in document.get("plans", {"": document}).values():
+            if "median_ms" in report and "kernels" not in report:
+                raise InputError(f"{path} has no times of kernels. {remedy}")
+            if not _apply(package, report):
+                raise InputError(
+                    f"{path} is the profile of another package: its kernels are not those of "
+                    f"{package.path}. {remedy}"
+                )
+    except OSError as error:
+        raise InputError(f"cannot read the profile {path}: {error.strerror}. {remedy}") from error
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is not the report of a run. {remedy}") from error
+
+
+def _apply(package: PackageFacts, report: dict[str, Any]) -> bool:
+    measured = [(k["name"], k["sources"], k["flops"]) for k in report["kernels"]]
+    for plan in package.plans:
+        own = [(kernel.name, kernel.sources, kernel.flops) for kernel in plan.kernels]
+        if plan.device == report["device"] and own == measured:
+            for kernel, entry in zip(plan.kernels, report["kernels"], strict=True):
+                kernel.median_ms = float(entry["median_ms"])
+                if not 0 <= kernel.median_ms < math.inf:
+                    raise ValueError("a time is out of range")
+            return True
+    return False

@@ -1,0 +1,171 @@
+"""The facts as lines for a terminal."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tvmdeploy.inspection.facts import ModelFacts, PackageFacts, PlanFacts, Total
+from tvmdeploy.inspection.wording import amount, counted, printable, share, tensor_text
+
+_SHOWN_KERNELS = 10
+_SHOWN_NAMES = 3
+_CODE = {"cpu": "for the CPU", "opencl_source": "of OpenCL C", "opencl_binaries": "precompiled"}
+
+
+def model_lines(model: ModelFacts, names: bool) -> Iterator[str]:
+    yield printable(f"Model {model.path}")
+    yield _field("producer", model.producer or "not recorded")
+    yield _field("opset", ", ".join(f"{name} {version}" for name, version in model.opsets.items()))
+    yield from _signature(model)
+    yield _field(
+        "weights", f"{amount(model.weight_bytes, 'B')}, {counted(model.weight_count, 'value')}"
+    )
+    uncounted = sum(node.flops is None for node in model.nodes)
+    if uncounted and not model.flops:
+        yield _field("FLOPs", "unknown")
+    else:
+        rest = f", without {counted(uncounted, 'uncounted node')}" if uncounted else ""
+        yield _field("FLOPs", amount(model.flops) + rest)
+    yield from _totals(("Operator", "Nodes"), model.operators, model.flops)
+    if names:
+        rows = [
+            (node.operator, node.name, "; ".join(map(tensor_text, node.outputs)))
+            for node in model.nodes
+        ]
+        yield from _table(("Operator", "Node", "Output tensors"), "<<<", rows)
+    yield ""
+    yield from map(printable, _verdict(model, names))
+    if not names:
+        yield "--names lists every node and tensor."
+
+
+def _verdict(model: ModelFacts, names: bool) -> Iterator[str]:
+    if model.blockers:
+        yield f"It does not compile. {counted(len(model.blockers), 'blocker')}:"
+    for blocker in model.blockers:
+        yield f"  {blocker.reason}"
+        if blocker.nodes:
+            yield f"    at {_some(blocker.nodes, names)}"
+    if model.working_outputs:
+        yield "To compile the part before the blockers:"
+        yield f"  --outputs {shlex.join(model.working_outputs)}"
+    if model.open_inputs:
+        example = " ".join(
+            f"{t.name}:[{','.join(str(d if isinstance(d, int) else 1) for d in t.shape)}]"
+            if t.shape is not None
+            else f"{t.name}:[SIZES]"
+            for t in model.inputs
+            if t.name in model.open_inputs
+        )
+        if not model.blockers:
+            yield "No unsupported operator was found."
+        yield "Compiling, the FLOPs and the other checks need fixed shapes. Put your sizes in:"
+        yield f"  --input-shapes {shlex.quote(example)}"
+    elif not model.blockers:
+        yield "Nothing blocks compiling."
+
+
+def package_lines(package: PackageFacts, plans: Sequence[PlanFacts], names: bool) -> Iterator[str]:
+    yield printable(f"Package {package.path}")
+    yield _field("producer", package.producer or "not recorded")
+    yield _field("target", package.target["description"])
+    yield _field("CPU needs", " ".join(package.target["cpu_features"]) or "no extensions")
+    yield from _signature(package)
+    sizes = (
+        f"{amount(size, 'B')} {_CODE[kind]}" for kind, size in package.code_bytes.items() if size
+    )
+    yield _field("code", ", ".join(sizes))
+    if tuning := package.tuning:
+        found, kernels = tuning["found"], tuning["kernels"]
+        devices = "".join(f", for {device}" for device in tuning["devices"])
+        yield _field(
+            "tuned", f"{found} of {kernels} kernels ({found / (kernels or 1):.0%}){devices}"
+        )
+    else:
+        yield _field("tuned", "no")
+    yield from _placement(package)
+    for plan in plans:
+        yield from _plan(plan, names)
+
+
+def _placement(package: PackageFacts) -> Iterator[str]:
+    counts = Counter(node["device"] for node in package.placement)
+    places = {"opencl": "on OpenCL", "cpu": "on the CPU", "none": "folded away"}
+    if found := [f"{counts[device]} {place}" for device, place in places.items() if counts[device]]:
+        yield _field("nodes", ", ".join(found))
+    if any(plan.device == "opencl" for plan in package.plans):
+        reasons: dict[str, Counter[str]] = {}
+        for node in package.placement:
+            if node["device"] == "cpu":
+                reasons.setdefault(node["reason"], Counter())[node["operator"]] += 1
+        for reason, operators in reasons.items():
+            listed = ", ".join(f"{count} {name}" for name, count in operators.most_common())
+            yield _field("on CPU", f"{listed}: {reason}")
+
+
+def _plan(plan: PlanFacts, names: bool) -> Iterator[str]:
+    yield ""
+    yield printable(f"Plan {plan.device}: {counted(len(plan.kernels), 'kernel')}")
+    yield _field("FLOPs", f"{amount(plan.flops)} in products, pools and reductions")
+    yield _field("weights", amount(plan.weight_bytes, "B"))
+    arenas = (f"{amount(size, 'B')} on {device}" for device, size in plan.arena_bytes.items())
+    yield _field("arena", ", ".join(arenas) or "none")
+    yield _field("in and out", amount(plan.input_output_bytes, "B"))
+    yield _field("workspace", f"{amount(plan.workspace_bytes, 'B')} for each thread")
+    yield from _totals(("Template", "Kernels"), plan.templates, plan.flops)
+
+    kernels = plan.kernels
+    is_timed = any(kernel.median_ms is not None for kernel in kernels)
+    if not names and len(kernels) > _SHOWN_KERNELS:
+        kernels = sorted(kernels, key=lambda k: -(k.median_ms or 0 if is_timed else k.flops))
+        kernels = kernels[:_SHOWN_KERNELS]
+    rows = [
+        (
+            k.name,
+            k.device,
+            amount(k.flops),
+            *[f"{k.median_ms or 0:.4f}"] * is_timed,
+            _some(k.sources, names),
+        )
+        for k in kernels
+    ]
+    headings = ("Kernel", "Device", "FLOPs", *["ms"] * is_timed, "Model nodes")
+    yield from _table(headings, "<<>" + ">" * is_timed + "<", rows)
+    if len(kernels) < len(plan.kernels):
+        yield f"  These are the {'slowest' if is_timed else 'largest'}. --names lists every kernel."
+
+
+def _signature(facts: ModelFacts | PackageFacts) -> Iterator[str]:
+    groups = {"input": facts.inputs, "frozen": facts.frozen_inputs, "output": facts.outputs}
+    for label, tensors in groups.items():
+        yield from (_field(label, tensor_text(tensor)) for tensor in tensors)
+
+
+def _some(names: Sequence[str], everything: bool) -> str:
+    if everything or len(names) <= _SHOWN_NAMES + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:_SHOWN_NAMES])} and {len(names) - _SHOWN_NAMES:,} more"
+
+
+def _field(label: str, value: str) -> str:
+    return f"  {label:<10}  {printable(value)}"
+
+
+def _totals(headings: tuple[str, str], totals: Sequence[Total], flops: int) -> Iterator[str]:
+    rows = [
+        (t.name, f"{t.count:,}", "?" if t.flops is None else amount(t.flops), share(t.flops, flops))
+        for t in totals
+    ]
+    return _table((*headings, "FLOPs", "Share"), "<>>>", rows)
+
+
+def _table(headings: Sequence[str], aligns: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """A row is never wrapped or cut, so that names can be searched for and copied."""
+    if not rows:
+        return
+    cells = [[printable(cell) for cell in row] for row in (headings, *rows)]
+    widths = [min(max(map(len, column)), 72) for column in zip(*cells, strict=True)]
+    yield ""
+    for row in cells:
+        padded = (f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True))
+        yield f"  {'  '.join(padded)}".rstrip()
