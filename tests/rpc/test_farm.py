@@ -14,6 +14,7 @@ from tests.rig import PATIENCE_S, wait_until
 from tests.rpc.samples import assert_adds
 from tvmdeploy.devices import connection
 from tvmdeploy.errors import DeviceError, UsageError
+from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.rpc import existing_farm, open_farm, registration
 from tvmdeploy.rpc.tracker_client import TrackerClient, parse_tracker
 
