@@ -90,3 +90,28 @@ def test_seeded_inputs_are_varied_and_valid(tmp_path):
     inputs, outputs = complete_inputs(references.Reference(references.ONNX_RUNTIME, paired), {})
     assert set(inputs[tokens].flat) == set(range(5)) and inputs[mask].sum() == 48
     assert all(np.isfinite(each).all() for each in outputs.values())
+
+
+def test_a_quantized_model_passes_though_its_roundings_flip(tmp_path):
+    net = Net()
+    x, step, zero = net.input(256, 64), np.float32(1 / 64), np.int8(0)
+    for _ in range(4):
+        x = net.op("DequantizeLinear", net.op("QuantizeLinear", x, step, zero), step, zero)
+        # Whole weights and a scale of one in ten put many results next to a half step.
+        x = net.op("Mul", net.op("MatMul", x, np.sign(net.random(64, 64))), 0.1)
+    model = net.save(tmp_path, x)
+    package = tvmdeploy.compile(model, tmp_path / "n.tar")
+    assert check(model, package).summary.endswith("ONNX Runtime, kernel by kernel.")
+    model.write_bytes(samples.with_changed_weight(net.model(x), "MatMul6").SerializeToString())
+    with pytest.raises(tvmdeploy.CheckError, match="MatMul6"):
+        check(model, package)
+
+
+@pytest.mark.slow
+def test_both_plans_are_checked(cnn, tmp_path):
+    options = {"target": "opencl, llvm", "cpu_fallback": True}
+    package = tvmdeploy.compile(cnn[0], tmp_path / "both.tar", **options)
+    assert check(cnn[0], package).checked
+    damaged, kernel = samples.with_damaged_weight(package, "Conv3", tmp_path / "bad.tar")
+    with pytest.raises(tvmdeploy.CheckError, match=f"the opencl plan .* is {kernel} "):
+        check(cnn[0], damaged)
