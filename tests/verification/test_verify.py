@@ -169,3 +169,15 @@ assert "Conv6" in case.divergence.kernel.nodes, case
 assert not [n for n in sys.modules if "telemetry" in n or ".ovc" in n or n == "tvm"]
 """
     subprocess.run([sys.executable, "-c", script, *cnn, tmp_path / "other.onnx"], check=True)
+
+
+def test_an_output_of_another_length_is_a_mismatch(cli, tmp_path):
+    def save(threshold):
+        net = Net()
+        return net.save(tmp_path, net.op("NonZero", net.op("Greater", net.input(40), threshold)))
+
+    package = tvmdeploy.compile(save(0.0), tmp_path / "n.tar")
+    assert cli("verify", save(0.0), package.path)[0] == 0
+    status, out, _ = cli("verify", save(0.5), package.path)
+    assert status == 1 and "has shape [1, " in out and "'Greater0'" in out
+    assert ",shape," in Path("differences.csv").read_text()

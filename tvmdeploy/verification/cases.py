@@ -77,8 +77,8 @@ def judge(
         if each.actual.shape == each.expected.shape
     )
     note = (
-        "Every kernel is right for its own inputs, so the difference is rounding that the model "
-        "magnifies, as at a near-tie."
+        "Every kernel is right for its own inputs, so the difference comes from rounding, which "
+        "a near-tie can magnify."
     )
     return replace(case, passed=strict is None and not lost, note=note)
 
