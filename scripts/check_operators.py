@@ -131,8 +131,8 @@ def table(results: Sequence[tuple[str, str, str]]) -> str:
         if counts["right"] == len(own):
             complete.append(f"{op} ({len(own)})")
             continue
-        reasons = (why if verdict == "refused" else f"**{verdict}**" for verdict, why in own)
-        text = "; ".join(dict.fromkeys(filter(None, reasons))).replace("|", r"\|")
+        reasons = (why if v == "refused" else f"**{v}**" for v, why in own if v != "right")
+        text = "; ".join(dict.fromkeys(reasons)).replace("|", r"\|")
         rows.append(f"| {op} | {counts['right']} | {counts['refused']} | {text} |")
     return "\n".join(
         [
