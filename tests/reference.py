@@ -90,7 +90,8 @@ class Net:
     def run(self, *outputs, threads=2, **options):
         """The compiled results. Afterwards `manifest` holds the package's mod.json."""
         with tempfile.TemporaryDirectory() as folder:
-            package = tvmdeploy.compile(self.save(folder, *outputs), f"{folder}/n.tar", **options)
+            model = self.save(folder, *outputs)
+            package = tvmdeploy.compile(model, f"{folder}/n.tar", verify=False, **options)
             with tarfile.open(package.path) as archive:
                 self.manifest = json.load(archive.extractfile("mod.json"))
             results = self.execute(package, threads)

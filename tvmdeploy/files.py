@@ -87,6 +87,23 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
             temporary.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def draft_of(path: StrPath) -> Iterator[Path]:
+    """Yield a path to write and examine, whose file replaces `path` when the block succeeds."""
+    if _is_stream(Path(path)):
+        raise InputError(f"cannot write {path}: it is a pipe or a device. Name a file instead.")
+    destination = _resolve(path)
+    draft = _temporary_beside(destination)
+    try:
+        yield draft
+        with _explained(path):
+            draft.replace(destination)
+    except InputError as error:
+        raise InputError(str(error).replace(str(draft), os.fspath(path))) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def _is_stream(path: Path) -> bool:
     """Pipes and devices such as /dev/null must be written into, never replaced."""
     try:

@@ -5,7 +5,9 @@ import pytest
 
 import tvmdeploy
 from tests import tiny_models
+from tests.reference import Net
 from tests.tiny_models import IMAGE, SCORES
+from tvmdeploy.kernels import functions
 
 
 @pytest.fixture
@@ -63,3 +65,15 @@ def test_an_unwritable_output(cli, classifier_model):
 
 def test_an_unknown_target(cli, classifier_model):
     cli("compile", classifier_model, "--target", "abacus").assert_refused(2, "abacus")
+
+
+def test_a_wrong_result_is_not_written(cli, monkeypatch, tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.op("Erf", net.input(40)))
+    assert "Checked against ONNX Runtime" in cli("compile", model).stdout
+    right = Path("module.tar").read_bytes()
+    monkeypatch.setitem(functions._VECTOR_MATH, "erf", functions._VECTOR_MATH["tanh"])
+    cli("compile", model).assert_refused(1, "Erf0", "--no-verify")
+    assert Path("module.tar").read_bytes() == right and not list(Path().glob(".tvmdeploy*"))
+    assert "Not checked" in cli("compile", model, "--no-verify").stdout
+    assert Path("module.tar").read_bytes() != right

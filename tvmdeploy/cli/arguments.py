@@ -24,6 +24,14 @@ def add_ssh_config_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ssh-config", metavar="FILE", help="instead of ~/.ssh/config")
 
 
+def add_verify_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--no-verify",
+        action="store_true",
+        help="do not compare the compiled model with ONNX Runtime on this machine",
+    )
+
+
 def add_lock_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lock-timeout",

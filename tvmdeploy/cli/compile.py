@@ -1,4 +1,4 @@
-"""Compile an ONNX model to a package."""
+"""Compile a model to a package."""
 
 import argparse
 import json
@@ -8,7 +8,12 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from tvmdeploy.cli.arguments import add_driver_arguments, add_lock_argument, add_pin_argument
+from tvmdeploy.cli.arguments import (
+    add_driver_arguments,
+    add_lock_argument,
+    add_pin_argument,
+    add_verify_argument,
+)
 from tvmdeploy.cli.model_arguments import add_model_arguments, model_keywords
 from tvmdeploy.cli.pass_arguments import add_pass_arguments, pass_keywords, print_pass_times
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
@@ -17,7 +22,7 @@ from tvmdeploy.compiler.passes import Trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument("model", metavar="MODEL", help="ONNX, TFLite, Keras, SavedModel or .pt2")
     parser.add_argument(
         "-o", "--output", default="module.tar", metavar="PKG.tar", help="default: %(default)s"
     )
@@ -35,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-f", "--output-format", choices=["so"], default="so", help="accepted for tvmc's scripts"
     )
+    add_verify_argument(parser)
     add_target_arguments(parser)
     opencl = parser.add_argument_group('OpenCL (with --target "opencl, llvm")')
     add_pin_argument(opencl)
@@ -73,6 +79,7 @@ def execute(arguments: argparse.Namespace) -> None:
             on=arguments.on,
             ssh_config=arguments.ssh_config,
             tuning_records=arguments.tuning_records,
+            verify=not arguments.no_verify,
             pin_cpu=arguments.pin_cpu,
             cpu_fallback=arguments.cpu_fallback,
             precompile=arguments.precompile,
@@ -98,6 +105,7 @@ def execute(arguments: argparse.Namespace) -> None:
     for label, tensors in (("input", package.inputs), ("output", package.outputs)):
         for tensor in tensors:
             print(f"  {label:<6}  {tensor}")
+    print(f"  check   {trace.verdict}")
     if tuning := package.graph["metadata"].get("tuning"):
         devices = "".join(f", for {device}" for device in tuning["devices"])
         print(f"  tuning  found {tuning['found']} of {tuning['kernels']} kernels{devices}")

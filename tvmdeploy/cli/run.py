@@ -9,6 +9,7 @@ from tvmdeploy.cli.arguments import (
     add_driver_arguments,
     add_lock_argument,
     add_tracker_arguments,
+    add_verify_argument,
     input_shapes,
     positive_int,
 )
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "package", metavar="PKG|MODEL", help="a package (the tar or its folder), or an .onnx file"
+        "package", metavar="PKG|MODEL", help="a package (the tar or its folder), or a model"
     )
     add_device_arguments(parser)
     parser.add_argument(
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPES",
         help='as in "x:[1,3,224,224]" (default: the shapes of --inputs)',
     )
+    add_verify_argument(model)
 
     data = parser.add_argument_group("inputs and outputs")
     data.add_argument("-i", "--inputs", metavar="IN.npz", help="arrays under the inputs' names")
@@ -125,6 +127,7 @@ def execute(arguments: argparse.Namespace) -> None:
             rpc_key=arguments.rpc_key,
             input_shapes=arguments.input_shapes,
             target=arguments.target,
+            verify=not arguments.no_verify,
             device=arguments.device,
             threads=arguments.threads,
             cpus=arguments.cpus,

@@ -39,7 +39,7 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument("model", metavar="MODEL", help="a model, as for compile")
     parser.add_argument(
         "-o", "--output", metavar="RECORDS.jsonl", help="appended to; running again resumes"
     )

@@ -20,7 +20,7 @@ from tvmdeploy.devices import probe_device
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.opencl import OpenClPeer, build_programs
 from tvmdeploy.execution.rtvm import DriverChoice
-from tvmdeploy.files import StrPath, atomic_write, check_writable
+from tvmdeploy.files import StrPath, atomic_write, check_writable, draft_of
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
@@ -29,6 +29,7 @@ from tvmdeploy.progress import Progress
 from tvmdeploy.toolchain.link import find_cross_compiler
 from tvmdeploy.toolchain.target import Target, host_target, parse_target, target_for_device
 from tvmdeploy.toolchain.target_syntax import TargetLike
+from tvmdeploy.verification.self_check import check_compiled
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ def compile_model(
     cross_compiler: StrPath | None = None,
     cross_compiler_options: str | Sequence[str] | None = None,
     tuning_records: StrPath | None = None,
+    verify: bool = True,
     opt_level: int = MAX_OPT_LEVEL,
     disabled_pass: Sequence[str] = (),
     pass_config: Mapping[str, object] | None = None,
@@ -62,7 +64,7 @@ def compile_model(
     progress: Progress | None = None,
     _trace: Trace | None = None,
 ) -> Package:
-    """Compile an ONNX file to a package.
+    """Compile a model file to a package, and check it if this machine can run it.
 
     `input_shapes` fixes the inputs whose dimensions the model leaves open. `input_values`
     freezes inputs, and `outputs` ends the model at the named tensors. `target` is written as
@@ -117,14 +119,19 @@ def compile_model(
             draft = Path(folder, "draft.tar")
             fit_to_driver(build, peer, device, draft)
             programs = build_programs(build.write(draft), peer) if precompile else None
-    with timing("write"):
-        package = build.write(Path(output), programs)
+    # Dumps come first, since they are most wanted when the check fails.
     with context:
         write_dumps(build, graph, tvm_target(parsed), dumps)
+    with draft_of(output) as draft:
+        with timing("write"):
+            package = build.write(draft, programs)
+        if verify:
+            with timing("verify"):
+                passes.trace.verdict = check_compiled(source, package).summary
     if dump_offloads is not None:
         with atomic_write(dump_offloads) as file:
             file.write(json.dumps(build.placement, indent=2, ensure_ascii=False).encode() + b"\n")
-    return package
+    return Package(output)
 
 
 def _check_outputs(model: StrPath, records: StrPath | None, outputs: Sequence[StrPath]) -> None:

@@ -59,7 +59,9 @@ def compare_demo(
         model = Path(folder) / "demo.onnx"
         onnx.save(network, model)
         start = time.perf_counter()
-        package = compile_model(model, Path(folder) / "demo.tar", on=on, ssh_config=ssh_config)
+        package = compile_model(
+            model, Path(folder) / "demo.tar", verify=False, on=on, ssh_config=ssh_config
+        )
         compile_s = time.perf_counter() - start
         (image,) = package.inputs
         inputs = {image.name: np.random.default_rng(0).standard_normal(image.shape, np.float32)}

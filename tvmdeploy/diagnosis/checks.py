@@ -91,7 +91,9 @@ class Examination:
                 f"the compiler does not load ({error}). Reinstall tvmdeploy in a new environment."
             ) from error
         onnx.save(self_test_network(), model)
-        compiled = compile_model(model, package, on=self.on, ssh_config=self.ssh_config)
+        compiled = compile_model(
+            model, package, verify=False, on=self.on, ssh_config=self.ssh_config
+        )
         return f"compiled a small network for {compiled.target}"
 
     def _check_run(self, model: Path, package: Path) -> str:

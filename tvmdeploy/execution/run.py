@@ -47,6 +47,7 @@ def run_package(
     rpc_key: str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     target: str | None = None,
+    verify: bool = True,
     device: str | None = None,
     threads: int | None = None,
     cpus: str | None = None,
@@ -70,7 +71,7 @@ def run_package(
     instead, for which it waits up to `lock_timeout_s`.
 
     A model file in place of the package is first compiled for that device, or for `target`, with
-    the shapes of `input_shapes` and of the inputs that are given.
+    the shapes of `input_shapes` and of the inputs that are given. `verify` is as for `compile`.
 
     `inputs` holds arrays by name, or is the path of an npz file; `fill_mode` supplies the rest.
     The model runs once, unless one of these options asks for timing. It then gives `repeat`
@@ -128,6 +129,7 @@ def run_package(
                 staging / "model.tar",
                 input_shapes={**input_shapes_of(given), **(input_shapes or {})},
                 target=target,
+                verify=verify,
                 on=on,
                 ssh_config=ssh_config,
                 cpu_fallback=device == EVERY_PLAN and "opencl" in str(target),

@@ -141,4 +141,4 @@ def _nearest(name: str, names: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, sorted(names), n=3)
     if close:
         return f"Did you mean {' or '.join(map(repr, close))}?"
-    return "`tvmdeploy inspect` lists the model's names."
+    return "`tvmdeploy inspect --names` lists the model's names."
