@@ -47,7 +47,7 @@ def _gist(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split()).rstrip(".")
-    return f"{type(error).__name__}: {text[:400]}{'...' if len(text) > 400 else ''}"
+    return f"{text[:400]}{'...' if len(text) > 400 else ''} ({type(error).__name__})"
 
 
 if __name__ == "__main__":
