@@ -143,6 +143,8 @@ def check_supported(proto: onnx.NodeProto, opset: int) -> None:
         op in CONVERTERS or op in CONTROL_FLOW or has_definition(op, opset)
     ):
         return
+    if proto.domain == "com.microsoft" and op in MICROSOFT_CONVERTERS:
+        return
     if proto.domain not in _TVM_DOMAINS:
         raise ValueError(f"operators of the domain {proto.domain!r} are not supported")
     # TVM goes by the name alone, and knows Microsoft's operators of these names.
