@@ -52,11 +52,15 @@ def test_every_blocker_is_listed_once(tmp_path):
     net = Net()
     x = net.input(4, 4)
     first = net.op("Mystery", net.op("Mystery", x, domain="custom"), domain="custom")
-    others = net.op("NonZero", x), net.op("RandomUniformLike", x), net.op("Add", x, net.input(3))
+    others = (
+        net.op("Neg", net.op("NonZero", x)),
+        net.op("RandomUniformLike", x),
+        net.op("Add", x, net.input(3)),
+    )
     lines = refusal(net.save(tmp_path, first, *others)).splitlines()
     assert [line.split(":")[0].strip() for line in lines[1:-1]] == [
         "Mystery",
-        "NonZero",
+        "Neg",
         "RandomUniformLike",
         "Add",
     ]

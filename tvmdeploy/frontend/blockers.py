@@ -40,11 +40,11 @@ def output_flags(names: Sequence[str]) -> list[str]:
 
 
 class NotConstantError(ValueError):
-    """`value` is needed at compile time. `role` says as what, as in "its condition"."""
+    """`values` are needed at compile time. `role` says as what, as in "its condition"."""
 
-    def __init__(self, role: str, value: Value, remark: str = "") -> None:
+    def __init__(self, role: str, *values: Value, remark: str = "") -> None:
         super().__init__(f"{role} depends on the input data{remark}")
-        self.role, self.value, self.remark = role, value, remark
+        self.role, self.values, self.remark = role, values, remark
 
 
 class Origins:
@@ -55,7 +55,10 @@ class Origins:
         self._origins = {value: frozenset([name]) for name, value in inputs.items()}
 
     def explain(self, error: Exception) -> str:
-        if not isinstance(error, NotConstantError) or not (names := sorted(self._of(error.value))):
+        if not isinstance(error, NotConstantError):
+            return str(error)
+        names = sorted({name for value in error.values for name in self._of(value)})
+        if not names:
             return str(error)
         listed = ("inputs " if len(names) > 1 else "input ") + ", ".join(map(repr, names))
         reason = f"{error.role} depends on the data in the {listed}{error.remark}"

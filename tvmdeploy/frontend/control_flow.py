@@ -54,7 +54,7 @@ def _if(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> list[Value
             a if a is b else graph.apply("select", choice, a, b)
             for a, b in zip(first, second, strict=True)
         ]
-    raise NotConstantError("its condition", condition, f", and {obstacle}")
+    raise NotConstantError("its condition", condition, remark=f", and {obstacle}")
 
 
 def _are_alike(a: Value, b: Value) -> bool:

@@ -27,6 +27,8 @@ from tvmdeploy.graph.ir import Value
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _TVM_DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
+# Every input of these decides the size of the result.
+_TABLES = ("Range", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix")
 _RANDOM = (
     "Bernoulli",
     "Multinomial",
@@ -75,6 +77,8 @@ class NodeConverter:
             return self._convert(node)
         if all(value is None or value.data is not None for value in node.inputs):
             return self._folder.fold(node)
+        if node.op in _TABLES:
+            raise NotConstantError("its shape", *node.all_inputs())
         return self._convert_in_single_precision(node)
 
     def _convert_in_single_precision(self, node: OnnxNode) -> list[Value | None]:
