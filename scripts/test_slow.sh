@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 
 build=(cmake g++ make python3-venv)
 opencl=(ocl-icd-libopencl1 opencl-c-headers pocl-opencl-icd)
-install_system_packages "${build[@]}" "${opencl[@]}"
+arm=(g++-aarch64-linux-gnu libc6-armhf-cross qemu-user)
+install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" iproute2 openssh-client
 install_project dev,models
 # The tested release. PyPI's is a CUDA build, so a CPU build that is already there is kept.
 pip show --quiet torch 2>/dev/null || pip install --quiet torch==2.13.0

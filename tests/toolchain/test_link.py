@@ -68,6 +68,11 @@ def test_tvmcs_flags_link_with_the_users_compiler(cli, classifier_model, phone):
     tiny_models.assert_classifier_outputs(outputs, inputs)
 
 
+def test_the_users_compiler_links_a_plan_without_cpu_kernels():
+    net = Net()
+    net.check(net.op("Neg", net.input(8)), target="opencl, llvm", cross_compiler="g++")
+
+
 @pytest.mark.parametrize(
     ("flags", "status", "phrase"),
     [

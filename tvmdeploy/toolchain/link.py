@@ -102,8 +102,10 @@ def _link_with(compiler: CrossCompiler, inputs: Command, target: Target, library
         target.is_android and "clang" in Path(compiler.program).name
     )
     flags = ["-shared", "-nostartfiles", f"-Wl,{','.join(layout)}"]
+    # With no kernels and no needed library, GNU ld would write a file that cannot be loaded.
+    libm = ["-Wl,--push-state,--no-as-needed,-lm,--pop-state"]
     try:
-        run_commands([[compiler.program, *flags, "-o", library, *inputs, *compiler.options, "-lm"]])
+        run_commands([[compiler.program, *flags, "-o", library, *inputs, *compiler.options, *libm]])
         with library.open("rb") as file:
             machine = ELFFile(file)["e_machine"]
         if machine != _MACHINES[target.arch]:
