@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 import tvmdeploy
@@ -90,6 +91,18 @@ def test_seeded_inputs_are_varied_and_valid(tmp_path):
     inputs, outputs = complete_inputs(references.Reference(references.ONNX_RUNTIME, paired), {})
     assert set(inputs[tokens].flat) == set(range(5)) and inputs[mask].sum() == 48
     assert all(np.isfinite(each).all() for each in outputs.values())
+
+
+@pytest.mark.parametrize("kind", ["NaN", "range"])
+def test_seeded_inputs_avoid_what_onnx_leaves_undefined(tmp_path, kind):
+    net = Net()
+    if kind == "NaN":
+        y = net.op("QuantizeLinear", net.op("Sqrt", net.input(67)), 0.01, np.uint8(3))
+    else:
+        y = net.op("Cast", net.op("Mul", net.input(67), 255.0), to=onnx.TensorProto.UINT32)
+    model = net.save(tmp_path, y)
+    (case,) = tvmdeploy.verify(model, tvmdeploy.compile(model, tmp_path / "n.tar")).cases
+    assert case.passed and case.inputs["input0"].min() > 0 and len(case.outputs) == 1
 
 
 def test_a_quantized_model_passes_though_its_roundings_flip(tmp_path):

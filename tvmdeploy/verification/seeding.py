@@ -12,6 +12,7 @@ from tvmdeploy.execution.inputs import prepare_inputs
 from tvmdeploy.package import TensorSpec
 from tvmdeploy.verification.model import Arrays, ReferenceModel
 from tvmdeploy.verification.references import CannotRunError, Reference
+from tvmdeploy.verification.undefined import count_undefined, partial_nodes
 
 _KEEP_VALUES = (
     *("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile"),
@@ -31,19 +32,25 @@ _RANGES = (
 def complete_inputs(reference: Reference, given: Mapping[str, ArrayLike]) -> tuple[Arrays, Arrays]:
     """`given` with seeded values for the other inputs, and the reference's outputs for them.
 
-    It takes the first values that give finite outputs, or else those with the fewest others.
+    It takes the first values that give finite outputs and nothing that ONNX leaves undefined, or
+    else those that come closest.
     """
-    results, refusals = [], []
-    for inputs in _candidates(reference.model, given):
+    model, results, refusals = reference.model, [], []
+    is_seeded = any(spec.name not in given for spec in model.inputs)
+    if partial := partial_nodes(model.nodes) if is_seeded else []:
+        watched = [*model.outputs, *(node.input[0] for node in partial)]
+        reference = Reference(reference.runtime, model, watched)
+    for inputs in _candidates(model, given):
         try:
-            outputs = reference.run(inputs)
+            tensors = reference.run(inputs)
         except CannotRunError as refusal:
             refusals.append(refusal)
             continue
-        results.append(
-            (sum(int((~np.isfinite(a)).sum()) for a in outputs.values()), inputs, outputs)
-        )
-        if not results[-1][0]:
+        outputs = {name: tensors[name] for name in model.outputs}
+        flaws = sum(int((~np.isfinite(each)).sum()) for each in outputs.values())
+        flaws += sum(count_undefined(node, tensors[node.input[0]]) for node in partial)
+        results.append((flaws, inputs, outputs))
+        if not flaws:
             break
     if not results:
         raise refusals[0]
