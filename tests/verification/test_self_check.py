@@ -105,6 +105,16 @@ def test_seeded_inputs_avoid_what_onnx_leaves_undefined(tmp_path, kind):
     assert case.passed and case.inputs["input0"].min() > 0 and len(case.outputs) == 1
 
 
+def test_a_kernel_is_named_when_none_writes_a_whole_tensor(tmp_path):
+    def save(shift):
+        net = Net()
+        return net.save(tmp_path, net.op("NonZero", net.op("Max", net.input(9), shift)))
+
+    package = tvmdeploy.compile(save(0.0), tmp_path / "n.tar")
+    with pytest.raises(tvmdeploy.CheckError, match="first kernel that diverges is"):
+        check(save(1.0), package)
+
+
 def test_a_quantized_model_passes_though_its_roundings_flip(tmp_path):
     net = Net()
     x, step, zero = net.input(256, 64), np.float32(1 / 64), np.int8(0)

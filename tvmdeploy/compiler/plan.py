@@ -53,9 +53,8 @@ class Plan:
                 "template": call.label,
                 "sources": call.sources,
                 "flops": call.flops,
+                "holds": [_held(each, call.writes[each.output]) for each in call.contents],
             }
-            if call.contents:
-                entry["holds"] = [_held(each, call.writes[each.output]) for each in call.contents]
             self.kernels.append(entry | {"launches": call.launches} if call.launches else entry)
         self._heads = [self._read(head.block.whole, head.shape) for head in program.outputs]
 

@@ -7,7 +7,7 @@ import onnx
 
 # These turn NaN into an ordinary number, so the model's outputs do not show it.
 _HIDE_NAN = ("ArgMax", "ArgMin", "DynamicQuantizeLinear", "Hardmax", "QuantizeLinear", "TopK")
-_INTEGERS = {
+_INTEGERS: dict[int, "np.iinfo[np.integer]"] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): np.iinfo(name)
     for name in (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 }
