@@ -77,3 +77,9 @@ def test_a_wrong_result_is_not_written(cli, monkeypatch, tmp_path):
     assert Path("module.tar").read_bytes() == right and not list(Path().glob(".tvmdeploy*"))
     assert "Not checked" in cli("compile", model, "--no-verify").stdout
     assert Path("module.tar").read_bytes() != right
+
+
+def test_the_summary_marks_a_length_that_the_data_decide(cli, tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.op("NonZero", net.input(2, 3)))
+    assert "int64 [2, <=6]" in cli("compile", model, "-o", tmp_path / "n.tar").stdout

@@ -102,9 +102,12 @@ def execute(arguments: argparse.Namespace) -> None:
     seconds = time.perf_counter() - start
     print(f"Compiled {package.path} ({package.size / 1e6:.2f} MB) in {seconds:.1f} s")
     print(f"  target  {package.target}")
-    for label, tensors in (("input", package.inputs), ("output", package.outputs)):
-        for tensor in tensors:
-            print(f"  {label:<6}  {tensor}")
+    for tensor in package.inputs:
+        print(f"  input   {tensor}")
+    for tensor, entry in zip(package.outputs, package.graph["metadata"]["outputs"], strict=True):
+        bounded = entry.get("length", {}).get("axis")
+        dims = ", ".join("<=" * (axis == bounded) + str(n) for axis, n in enumerate(tensor.shape))
+        print(f"  output  {tensor.name}: {tensor.dtype} [{dims}]")
     print(f"  check   {trace.verdict}")
     if tuning := package.graph["metadata"].get("tuning"):
         devices = "".join(f", for {device}" for device in tuning["devices"])
