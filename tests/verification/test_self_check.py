@@ -115,6 +115,18 @@ def test_a_kernel_is_named_when_none_writes_a_whole_tensor(tmp_path):
         check(save(1.0), package)
 
 
+def test_a_scan_may_pass_its_input_through(tmp_path):
+    net = Net()
+    body = onnx.parser.parse_graph(
+        "body (float[2] s, float[2] x) => (float[2] t, float[2] x) { t = Add(s, x) }"
+    )
+    inputs = net.input(2), net.input(2, 3)
+    results = net.op("Scan", *inputs, body=body, num_scan_inputs=1, scan_input_axes=[1], outputs=2)
+    model = net.save(tmp_path, *results)
+    package = tvmdeploy.compile(model, tmp_path / "n.tar")
+    assert check(model, package).summary == "Checked against ONNX Runtime: largest error 0."
+
+
 def test_a_quantized_model_passes_though_its_roundings_flip(tmp_path):
     net = Net()
     x, step, zero = net.input(256, 64), np.float32(1 / 64), np.int8(0)

@@ -87,11 +87,22 @@ def _make_self_contained(node: onnx.NodeProto, file: Path) -> None:
         for info in graph.output:
             if info.type.HasField("tensor_type"):
                 info.type.tensor_type.ClearField("shape")
+        _copy_passed_through(graph)
         for inner in graph.node:
             _make_self_contained(inner, file)
     for tensor in tensors:
         if tensor.external_data:
             tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor, file), tensor.name))
+
+
+def _copy_passed_through(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime leaves a Scan's output unwritten if no node of the body computes it."""
+    computed = {name for node in graph.node for name in node.output}
+    for position, info in enumerate(graph.output):
+        if info.name not in computed:
+            copy = f"tvmdeploy.verify/copy/{position}/{info.name}"
+            graph.node.append(helper.make_node("Identity", [info.name], [copy]))
+            info.name = copy
 
 
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
