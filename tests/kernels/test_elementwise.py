@@ -107,3 +107,14 @@ def test_a_shift_past_the_width_leaves_only_the_sign(target):
     shifts = [net.op("BitShift", x, counts, direction=side) for side in ("LEFT", "RIGHT")]
     left, right = net.run(*shifts, target=target)
     assert (left.tolist(), right.tolist()) == ([10, 0, -10, 0, 0, 0], [2, 0, -3, -1, 0, -1])
+
+
+@pytest.mark.parametrize("target", [None, "opencl, llvm"])
+def test_a_long_chain_that_reuses_each_value_compiles(target):
+    net = Net()
+    x, flag = net.input(19), net.feed(net.random(19) > 0)
+    for _ in range(12):
+        x = net.op("Tanh", net.op("Add", x, x))
+    for _ in range(40):
+        flag = net.op("And", flag, flag)
+    net.check(x, flag, target=target)

@@ -123,6 +123,10 @@ class Store:
                 value = cast(value, instruction.dtype)
             else:
                 value = functions.apply(code, instruction.function, arguments, instruction.dtype)
+                if instruction.dtype != "bool":
+                    # TVM's simplifier expands named values into each use, which is exponential
+                    # along a chain. It does not look into memory.
+                    value = code.variable(value).get()
             values.append(code.let(value))
         stored = values[-1]
         if self._operands[-1].dtype == "bool":
