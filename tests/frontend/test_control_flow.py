@@ -134,6 +134,15 @@ def test_an_if_on_data_selects_between_safe_branches(flag):
     net.check(*net.op("If", net.feed([flag]), then_branch=then, else_branch=other, outputs=2))
 
 
+def test_an_if_does_not_run_a_layer_on_lengths_that_it_guards(tmp_path):
+    net = Net()
+    x, w, lengths = net.input(1, 1, 3), net.weight(net.random(1, 3, 3)), net.feed(np.int32([9]))
+    code = f'all, y = RNN<hidden_size=3>({x}, {w}, {w}, "", {lengths})'
+    then, other = body("", "float[1,1,3] y", code), body("", "float[1,1,3] y", f"y = Neg({x})")
+    result = net.op("If", net.feed(False), then_branch=then, else_branch=other)
+    assert "not safe to run" in str(blocked(net, tmp_path, result))
+
+
 def data_dependent(kind):
     """A model, its output, the setting that decides a shape, and that setting's value."""
     net = Net()

@@ -64,7 +64,7 @@ def _are_alike(a: Value, b: Value) -> bool:
 
 def _can_fail(node: Node) -> bool:
     """An index out of range ends the run, and the condition may be there to prevent that."""
-    if node.op in ("take", "imported") or "scatter" in node.op:
+    if node.op in ("take", "imported", "recurrent") or "scatter" in node.op:
         return any(v.data is None and "int" in v.dtype for v in node.inputs[1:])
     return False
 
