@@ -150,3 +150,10 @@ def test_both_plans_are_checked(cnn, tmp_path):
     damaged, kernel = samples.with_damaged_weight(package, "Conv3", tmp_path / "bad.tar")
     with pytest.raises(tvmdeploy.CheckError, match=f"the opencl plan .* is {kernel} "):
         check(cnn[0], damaged)
+
+
+def test_a_cast_that_overflows_for_ordinary_inputs_is_checked_on_small_ones(tmp_path):
+    net = Net()
+    y = net.op("Cast", net.op("Exp", net.op("Mul", net.input(99), 40.0)), to=3)
+    model = net.save(tmp_path, y)
+    assert check(model, tvmdeploy.compile(model, tmp_path / "n.tar", verify=False)).checked
