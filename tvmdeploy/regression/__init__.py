@@ -1,0 +1,1 @@
+"""Nightly jobs that measure a suite, keep a history and find regressions."""
