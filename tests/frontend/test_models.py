@@ -110,3 +110,12 @@ def test_external_data_behind_the_links_of_a_hub_cache(external):
         (snapshot / name).symlink_to(path.with_name(name).rename(blobs / blob))
     package = tvmdeploy.compile(snapshot / "net.onnx", path.with_suffix(".tar"))
     assert_close(tvmdeploy.run(package, net.feeds).outputs[result], net.expected(result)[0])
+
+
+def test_a_cut_too_long_to_show_keeps_its_deepest_tensors():
+    net = Net()
+    x = net.input(2)
+    deep = net.op("Abs", net.op("Neg", x))
+    noise = net.op("RandomUniformLike", deep)
+    with pytest.raises(tvmdeploy.InputError, match=f"deepest 24 of 31 .* {deep}$"):
+        net.run(net.op("Sum", noise, *(net.op("Relu", x) for _ in range(30))))

@@ -27,8 +27,11 @@ class BlockedError(InputError):
             lines.append(f"  {reason} (at {names[0]!r}{more})")
         lines.append("Check the input shapes, or export the model again without these nodes.")
         if cut:
-            flags = shlex.join(output_flags(cut[:_LONGEST_CUT]))
-            lines[-1] += f" Or compile what comes before them, with {flags}"
+            flags = shlex.join(output_flags(cut[-_LONGEST_CUT:]))
+            part = f" (the deepest {_LONGEST_CUT} of {len(cut)} tensors)" * (
+                len(cut) > _LONGEST_CUT
+            )
+            lines[-1] += f" Or compile what comes before them{part}, with {flags}"
         super().__init__("\n".join(lines))
         self.blockers = blockers
 
@@ -77,7 +80,10 @@ class Origins:
 
 
 def working_cut(graph: onnx.GraphProto, values: Mapping[str, Value | None]) -> list[str]:
-    """The last tensors that can be computed: all that the rest of the model would need."""
+    """The last tensors that can be computed: all that the rest of the model would need.
+
+    Those with the longest chain of nodes behind them come last.
+    """
     producers = {name: node for node in graph.node for name in node.output}
     pending, seen, cut = [info.name for info in graph.output], set(), set()
     while pending:
@@ -90,4 +96,8 @@ def working_cut(graph: onnx.GraphProto, values: Mapping[str, Value | None]) -> l
             pending.extend(names_read(producers[name]))
         elif value.data is None:
             cut.add(name)
-    return [name for name in producers if name in cut]
+    depths: dict[str, int] = {}
+    for node in graph.node:
+        depth = 1 + max((depths.get(name, 0) for name in node.input), default=0)
+        depths.update(dict.fromkeys(node.output, depth))
+    return sorted((name for name in producers if name in cut), key=depths.__getitem__)
