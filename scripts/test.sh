@@ -8,6 +8,7 @@ build=(cmake g++ make python3-venv)
 arm=(g++-aarch64-linux-gnu libc6-armhf-cross qemu-user)
 opencl=(oclgrind ocl-icd-libopencl1 opencl-c-headers pocl-opencl-icd)
 rig=(iproute2 openssh-client)
-install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" "${rig[@]}"
+browser=(chromium)
+install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" "${rig[@]}" "${browser[@]}"
 install_project dev,models
 exec pytest -n 2 "$@"

@@ -1,0 +1,87 @@
+"""Turn a history of nightly runs into an HTML page, CSV or JSON."""
+
+import argparse
+import contextlib
+import math
+import sys
+from datetime import UTC, date, datetime
+from pathlib import Path
+
+from tvmdeploy.errors import UsageError
+from tvmdeploy.files import atomic_write, check_writable
+
+_DAY_S = 86400
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--history", required=True, metavar="FILE", help="the history that `tvmdeploy bench` wrote"
+    )
+    outputs = parser.add_argument_group("outputs", "A FILE of - is the standard output.")
+    outputs.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="the HTML page (default: report.html, unless --csv or --json is given)",
+    )
+    outputs.add_argument("--csv", metavar="FILE", help="save a row for each case and run")
+    outputs.add_argument("--json", metavar="FILE", help="save everything, raw samples included")
+    filters = parser.add_argument_group("filters")
+    filters.add_argument(
+        "--case",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="only this case, or those that match a pattern such as 'resnet*'; may be repeated",
+    )
+    for flag, which in (("--since", "first"), ("--until", "last")):
+        filters.add_argument(
+            flag, type=_midnight, metavar="YYYY-MM-DD", help=f"the {which} day to cover, in UTC"
+        )
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    from tvmdeploy.regression.export import write_csv, write_json
+    from tvmdeploy.regression.history import History
+    from tvmdeploy.regression.report.page import write_page
+    from tvmdeploy.regression.selection import Selection
+
+    start = -math.inf if arguments.since is None else arguments.since
+    end = math.inf if arguments.until is None else arguments.until + _DAY_S
+    if start >= end:
+        raise UsageError("--since is later than --until. Swap them.")
+    selection = Selection(tuple(arguments.case), start, end)
+    asked = {write_page: arguments.output, write_csv: arguments.csv, write_json: arguments.json}
+    outputs = {write: path for write, path in asked.items() if path is not None}
+    outputs = outputs or {write_page: "report.html"}
+    _check_outputs(list(outputs.values()), arguments.history)
+    with History(arguments.history, check=True) as history:
+        for write, path in outputs.items():
+            stream = contextlib.nullcontext(sys.stdout.buffer)
+            with stream if path == "-" else atomic_write(path) as file:
+                write(history, selection, file)
+            if path != "-":
+                print(f"Wrote {path}", file=sys.stderr)
+
+
+def _midnight(text: str) -> float:
+    try:
+        day = date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date such as 2026-01-31") from None
+    return datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp()
+
+
+def _check_outputs(paths: list[str], history: str) -> None:
+    # SQLite takes a file named like its journal for one, and deletes it.
+    own = {Path(f"{Path(history).resolve()}{suffix}") for suffix in ("", "-journal", "-wal")}
+    taken = set()
+    for path in paths:
+        if path != "-":
+            check_writable(path)
+        place = path if path == "-" else Path(path).resolve()
+        if place in own:
+            raise UsageError(f"writing {path} would replace the history. Choose another path.")
+        if place in taken:
+            raise UsageError(f"two outputs go to {path}. Give each its own path.")
+        taken.add(place)

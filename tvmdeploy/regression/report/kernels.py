@@ -1,0 +1,52 @@
+"""Kernel times of one run against those of the last good run before it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvmdeploy.regression.history import History, Point
+from tvmdeploy.regression.outcome import Kernel, KernelChange
+from tvmdeploy.regression.report.states import GOOD
+
+
+def compare(history: History, points: Sequence[Point], point: Point) -> dict[str, Any] | None:
+    """None if `point` has no kernel times. Without a good run, they stand alone."""
+    after = history.evidence(point.id).kernels
+    if not after:
+        return None
+    good = _last_good(history, points, point)
+    before = history.evidence(good.id).kernels if good else ()
+    return {
+        "before": _run(good) if good and before else None,
+        "after": _run(point),
+        "rows": [
+            (row.name, row.sources, float(f"{row.before_ms:.4g}"), float(f"{row.after_ms:.4g}"))
+            for row in _changes(before, after)
+        ],
+    }
+
+
+def _run(point: Point) -> tuple[int, str]:
+    return int(point.run.started), point.run.label
+
+
+def _last_good(history: History, points: Sequence[Point], point: Point) -> Point | None:
+    earlier = [each for each in points if each.id < point.id and each.metrics]
+    good = [each for each in earlier if each.status in GOOD or each.accepted is not None]
+    # Drift began on nights that passed.
+    since = history.outcome(point.id).since if point.status.is_failure else None
+    sound = [each for each in good if since and each.run.id < since.id]
+    return next(reversed(sound or good), None)
+
+
+def _changes(before: Sequence[Kernel], after: Sequence[Kernel]) -> list[KernelChange]:
+    """Kernels are matched by their source nodes, as a new compiler may number them otherwise."""
+    times: dict[object, list[float]] = {}
+    named: dict[object, Kernel] = {}
+    for side, kernels in enumerate((before, after)):
+        for kernel in kernels:
+            key = frozenset(kernel.sources) or kernel.name
+            times.setdefault(key, [0.0, 0.0])[side] += kernel.median_ms
+            if key not in named or kernel.median_ms * 2 >= times[key][side]:
+                named[key] = kernel
+    changes = [KernelChange(named[key].name, named[key].sources, *ms) for key, ms in times.items()]
+    return sorted(changes, key=lambda change: -abs(change.after_ms - change.before_ms))

@@ -1,0 +1,42 @@
+"""What state a series is in after each run, by the names that parts.js knows."""
+
+from collections.abc import Iterator, Sequence
+
+from tvmdeploy.regression.history import Point
+from tvmdeploy.regression.outcome import Status
+
+KINDS = {
+    Status.NEW: "first",
+    Status.OK: "ok",
+    Status.IMPROVED: "improvement",
+    Status.DEVICE_SLOWER: "slow",
+    Status.INCONCLUSIVE: "inconclusive",
+    Status.REGRESSION: "regression",
+    Status.DRIFT: "drift",
+    Status.OVER_BUDGET: "budget",
+    Status.WRONG: "wrong",
+    Status.DEVICE_ERROR: "device",
+    Status.ERROR: "failed",
+}
+SLOWER = (Status.REGRESSION, Status.DRIFT)
+GOOD = (Status.NEW, Status.OK, Status.IMPROVED)
+UNJUDGED = (Status.INCONCLUSIVE, Status.DEVICE_ERROR, Status.ERROR)
+
+
+def onsets(points: Sequence[Point]) -> Iterator[Point | None]:
+    """For each run, the run that began the failure which it has, or could not rule out."""
+    onset = None
+    for point in points:
+        if point.status.is_failure:
+            if onset is None or onset.status != point.status:
+                onset = point
+        elif point.status not in UNJUDGED:
+            onset = None
+        yield onset
+        if onset and is_settled_by(onset, point):
+            onset = None
+
+
+def is_settled_by(failure: Point, point: Point) -> bool:
+    """Accepting moves the baseline. It makes no output right, and raises no budget."""
+    return point.accepted is not None and failure.status in SLOWER
