@@ -28,7 +28,13 @@ def load_suite(path: StrPath) -> Suite:
     shared = read_matrix(source, ("matrix",), document.get("matrix", {}))
 
     cases: dict[tuple[str, str], Case] = {}
-    for place, table in _case_tables(source):
+    tables = list(_case_tables(source))
+    if "model" in shared and tables and all(_has_subject(table) for _, table in tables):
+        source.fault(
+            ("matrix", "model"),
+            "every case names its own model, so these would never run. Add a [[case]] without one.",
+        )
+    for place, table in tables:
         matrix = read_matrix(source, (*place, "matrix"), table.pop("matrix", {}))
         own = read_options(source, place, table)
         for case in expand(source, place, defaults, shared, own, matrix):
@@ -55,6 +61,10 @@ def _check_version(source: Source, version: Any) -> None:
         source.raise_faults()
 
 
+def _has_subject(table: dict[str, Any]) -> bool:
+    return "model" in table or "package" in table
+
+
 def _case_tables(source: Source) -> Iterator[tuple[Place, dict[str, Any]]]:
     tables = source.document.get("case", [])
     if not isinstance(tables, list):
@@ -65,5 +75,5 @@ def _case_tables(source: Source) -> Iterator[tuple[Place, dict[str, Any]]]:
                 yield ("case", index), dict(table)
     elif source.document.keys() & {"matrix", "defaults"}:
         yield ("matrix" if "matrix" in source.document else "defaults",), {}
-    else:
+    elif source.document.keys() <= set(_TOP_KEYS):
         source.fault((), 'there are no cases. Add [[case]], and under it model = "net.onnx".')

@@ -123,6 +123,7 @@ def _read_table(
     for key, value in table.items() if is_table(source, place, table) else ():
         if key not in checks:
             unknown_key(source, (*place, key), [*checks, *others])
+            read[key] = REFUSED
         elif value is False and can_unset:
             read[key] = None
         else:

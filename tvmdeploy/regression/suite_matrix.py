@@ -5,7 +5,7 @@ spells out the matrix values that differ from what the case would have without t
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,6 @@ _SUBJECTS = ("model", "package")
 _AXES = [key for key in (*CASE_KEYS, "budgets") if key != "name"]
 # The device is the other half of a series' identity.
 _UNNAMED = ("on", "ssh_config")
-_IMPLIED = {"opt_level": MAX_OPT_LEVEL}
 _OPENCL_TARGET = "opencl, llvm"
 
 
@@ -50,10 +49,8 @@ def read_matrix(source: Source, place: Place, table: Any) -> Matrix:
             continue
         for index, item in enumerate(items):
             # A table that holds the axis's own key brings other options along with the value.
-            if isinstance(item, dict) and key in item:
-                options = read_options(source, (*place, key, index), item)
-            else:
-                options = read_options(source, place, {key: item})
+            written = item if isinstance(item, dict) and key in item else {key: item}
+            options = read_options(source, (*place, key, index), written)
             values = matrix.setdefault(_axis(key), [])
             if options in values and options[key] is not REFUSED:
                 source.fault((*place, key, index), f"{item!r} is listed twice. Keep one.")
@@ -82,8 +79,13 @@ def expand(
         if not any(options.get(key) for key in _SUBJECTS):
             source.fault(place, 'nothing to run. Add model = "net.onnx" or package = "net.tar".')
             continue
+        if options.get("expected_outputs") and not options.get("inputs"):
+            source.fault(
+                (*place, "expected_outputs"), "there are no inputs. Add the npz that gave them."
+            )
+        name = _name(base, options, keys)
         _fit_to_processor(source, place, options)
-        case = _case(_name(base, options, keys), options)
+        case = _case(name, options)
         # An axis that does not apply, such as a compile option to a package, gives repeats.
         if case not in seen:
             seen.append(case)
@@ -108,31 +110,36 @@ def _has_opencl(options: Options) -> bool:
     return isinstance(target, str | Path) and "opencl" in read_kinds(target, None, any_tag)
 
 
+def _inapplicable(options: Options) -> Iterable[str]:
+    if options.get("package"):
+        return COMPILE_KEYS
+    return () if options.get("device") == "cl" or _has_opencl(options) else OPENCL_COMPILE_KEYS
+
+
 def _fit_to_processor(source: Source, place: Place, options: Options) -> None:
     """Drop inherited compile options that do not apply, and add the target that OpenCL needs."""
-    if options.get("package"):
-        options |= dict.fromkeys(COMPILE_KEYS)
-    elif options.get("device") == "cl" and not options.get("target"):
-        options["target"] = _OPENCL_TARGET
-    elif not _has_opencl(options):
-        options |= dict.fromkeys(OPENCL_COMPILE_KEYS)
-        if options.get("device") == "cl":
-            wanted = f"opencl, {options['target']}"
-            source.fault(place, f'device = "cl" needs a target with OpenCL, such as {wanted!r}.')
+    options |= dict.fromkeys(_inapplicable(options))
+    if options.get("device") != "cl" or options.get("package") or _has_opencl(options):
+        return
+    if target := options.get("target"):
+        wanted = f"opencl, {target}"
+        source.fault(place, f'device = "cl" needs a target with OpenCL, such as {wanted!r}.')
+    options["target"] = _OPENCL_TARGET
 
 
 def _name(base: Options, options: Options, axes: list[str]) -> str:
     subject = options.get("model") or options["package"]
     parts = [options.get("name") or subject.stem]
-    usual = dict(_IMPLIED, model=base.get("package"))
+    implied: Options = {"opt_level": MAX_OPT_LEVEL}
     if not options.get("package"):
-        usual["device"] = "cl" if _has_opencl(base) else "cpu"
+        implied["device"] = "cl" if _has_opencl(base) else "cpu"
+    usual = dict(implied, model=base.get("package"))
     usual |= {key: value for key, value in base.items() if value is not None}
     for key in axes:
         value = subject if key == "model" else options.get(key)
         if value is None:
-            value = _IMPLIED.get(key)
-        if key in _UNNAMED or (key in COMPILE_KEYS and options.get("package")):
+            value = implied.get(key)
+        if key in (*_UNNAMED, *_inapplicable(options)):
             continue
         if key == "model":
             if value != usual["model"] and parts[0] == base.get("name"):

@@ -1,6 +1,7 @@
 """A suite's text: parsing it, and saying on which line each fault lies."""
 
 import difflib
+import itertools
 import json
 import re
 import tomllib
@@ -57,6 +58,8 @@ class Source:
             (text for start, text in _SYNTAX_REMEDIES.items() if error.startswith(start)),
             "Correct the TOML there.",
         )
+        if re.search(r"[^\S \t]|[\u200b\ufeff]", lines[number - 1]):
+            remedy = "The line holds an invisible character. Type it again."
         shown = f" in {line[:100]!r}" if (line := lines[number - 1].strip()) else ""
         return f"{self.path}:{number}: {error}{shown}. {remedy}"
 
@@ -81,6 +84,8 @@ def _read(path: Path) -> str:
 
 def _spell(place: Place) -> str:
     keys = [key if _BARE_KEY.fullmatch(key) else repr(key) for key in place if isinstance(key, str)]
+    # An axis's value is read under the axis's key once more.
+    keys = [key for key, _ in itertools.groupby(keys)]
     table = []
     if place[:1] == ("case",) and place[1:] and isinstance(place[1], int):
         table, keys = [f"[[case]] {place[1] + 1}"], keys[1:]
