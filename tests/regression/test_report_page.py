@@ -5,7 +5,7 @@ from tests.regression.report_history import AWKWARD, FIRST_NIGHT, steady, write_
 from tvmdeploy.regression.history import History
 from tvmdeploy.regression.outcome import Status
 from tvmdeploy.regression.report.page import write_page
-from tvmdeploy.regression.selection import Selection
+from tvmdeploy.regression.report.selection import Selection
 
 UNREACHABLE = [(Status.DEVICE_ERROR, None)]
 CASES = {

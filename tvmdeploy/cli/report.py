@@ -44,7 +44,7 @@ def execute(arguments: argparse.Namespace) -> None:
     from tvmdeploy.regression.export import write_csv, write_json
     from tvmdeploy.regression.history import History
     from tvmdeploy.regression.report.page import write_page
-    from tvmdeploy.regression.selection import Selection
+    from tvmdeploy.regression.report.selection import Selection
 
     start = -math.inf if arguments.since is None else arguments.since
     end = math.inf if arguments.until is None else arguments.until + _DAY_S

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from tvmdeploy.regression.history import History, Point, Series
 from tvmdeploy.regression.outcome import Metrics, Run
-from tvmdeploy.regression.selection import Selection
+from tvmdeploy.regression.report.selection import Selection
 
 SCHEMA = 1
 

@@ -8,8 +8,8 @@ from string import Template
 from typing import BinaryIO
 
 from tvmdeploy.regression.history import History
+from tvmdeploy.regression.report.selection import Selection
 from tvmdeploy.regression.report.series import describe
-from tvmdeploy.regression.selection import Selection
 
 _SCRIPTS = ("parts.js", "overview.js", "chart.js", "series.js", "main.js")
 

@@ -8,8 +8,8 @@ from typing import Any
 from tvmdeploy.regression.history import History, Point, Series
 from tvmdeploy.regression.report import kernels
 from tvmdeploy.regression.report.events import find_events, shortened
+from tvmdeploy.regression.report.selection import Selection
 from tvmdeploy.regression.report.states import KINDS, SLOWER, UNJUDGED, is_settled_by, onsets
-from tvmdeploy.regression.selection import Selection
 
 Data = dict[str, Any]
 
