@@ -10,7 +10,19 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from tvmdeploy.cli import clean, demo, devices, doctor, inspect, run, serve, tune, verify
+from tvmdeploy.cli import (
+    accept,
+    bench,
+    clean,
+    demo,
+    devices,
+    doctor,
+    inspect,
+    run,
+    serve,
+    tune,
+    verify,
+)
 from tvmdeploy.cli import compile as compile_verb
 from tvmdeploy.cli.config import add_config_argument, configured_options
 from tvmdeploy.cli.tvmc_flags import TvmcParser
@@ -23,6 +35,8 @@ _VERBS = {
     "verify": verify,
     "inspect": inspect,
     "tune": tune,
+    "bench": bench,
+    "accept": accept,
     "serve": serve,
     "demo": demo,
     "devices": devices,
@@ -121,7 +135,7 @@ def _execute(argv: Sequence[str] | None) -> int:
     on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         arguments = _parse(argv, logger)
-        arguments.execute(arguments)
+        return arguments.execute(arguments) or 0
     except Error as error:
         logger.debug("raised from:", exc_info=True)
         print(f"Error: {error}", file=sys.stderr)
@@ -135,4 +149,3 @@ def _execute(argv: Sequence[str] | None) -> int:
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
         logger.removeHandler(handler)
-    return 0

@@ -76,8 +76,13 @@ class Shell(Protocol):
 
 def read_temperature(link: Shell) -> float | None:
     """The same as `probe` finds, at less cost."""
-    sections = _sections(link.run(f"top=\n{_HELPERS}{_THERMAL}"))
-    return _temperature(sections["zones"], sections["thermalservice"])
+    return read_sections(link, "")[1]
+
+
+def read_sections(link: Shell, script: str, top: str = "") -> tuple[dict[str, str], float | None]:
+    """The sections that `script` prints with this module's helpers, and the temperature."""
+    sections = _sections(link.run(f"top={shlex.quote(top)}\n{_HELPERS}{_THERMAL}{script}"))
+    return sections, _temperature(sections["zones"], sections["thermalservice"])
 
 
 def probe(link: Shell, top: str = "") -> DeviceInfo:

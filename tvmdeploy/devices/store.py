@@ -81,14 +81,17 @@ class Store:
         self._install([_Wanted(program.name, content, content.sha256())], lambda name: None)
         return f"{self._job.folder}/{program.name}"
 
-    def install_package(self, package: Package) -> str:
-        """Make a package available to the job, and return its path on the device."""
+    def install_package(self, package: Package, subfolder: str = "") -> str:
+        """Make a package available to the job, and return its path on the device.
+
+        Each package of a job after the first needs a `subfolder` of its own.
+        """
         if self._job.is_local:
             return str(package.path.absolute())
         members = package.members.items()
         files = [_Wanted(name, content, package.sha256(name)) for name, content in members]
-        self._install(files, package.verify)
-        return self._job.folder
+        self._install(files, package.verify, subfolder)
+        return posixpath.normpath(f"{self._job.folder}/{subfolder}")
 
     def reserve(self, name: str) -> str:
         """The path of a file that the runner keeps here itself. `name` is 64 hex digits."""
@@ -118,7 +121,9 @@ class Store:
         self._remove(old)
         return Cleaned(self._job.name, len(old), freed, self._size(self._files))
 
-    def _install(self, files: Sequence[_Wanted], verify: Callable[[str], None]) -> None:
+    def _install(
+        self, files: Sequence[_Wanted], verify: Callable[[str], None], subfolder: str = ""
+    ) -> None:
         self._in_use |= {file.sha256 for file in files}
         missing = []
         for file in files:
@@ -137,6 +142,8 @@ class Store:
         paths = [f"{self._folder}/{file.sha256}" for file in files]
         # A file's time of change records its last use.
         steps = [["touch", "-c", *paths]]
+        if subfolder:
+            steps += [["mkdir", "-p", subfolder], ["cd", subfolder]]
         steps += [["ln", "-sf", path, file.name] for path, file in zip(paths, files, strict=True)]
         self._job.require("link stored files", " && ".join(map(shlex.join, steps)))
 

@@ -66,13 +66,13 @@ def _hold(
     progress: Progress,
 ) -> Iterator[_T]:
     # A first cross build takes minutes, during which others can have the device.
-    program = _build_runner(target, info, progress)
+    program = build_runner(target, info, progress)
 
     def attempt() -> tuple[_T, contextlib.ExitStack]:
         with contextlib.ExitStack() as stack:
             job = stack.enter_context(Job(link, lock_timeout_s=lock_timeout_s, progress=progress))
             store = Store(job)
-            runner = Runner(job, store, store.install_program(program), target, info)
+            runner = Runner(job, store, store.install_program(program), target, info, program)
             # It may still work, through emulation or 32-bit support. Ask before sending weights.
             if target.arch != info.arch:
                 runner.check_executable()
@@ -82,13 +82,13 @@ def _hold(
         prepared, held = retry_if_lost(link, attempt)
     except NoLibcError:
         # The device's glibc is for its own architecture only. The static runner needs none.
-        program = _build_runner(target, replace(info, libc="unknown"), progress)
+        program = build_runner(target, replace(info, libc="unknown"), progress)
         prepared, held = retry_if_lost(link, attempt)
     with held:
         yield prepared
 
 
-def _build_runner(target: PackageTarget, info: DeviceInfo, progress: Progress) -> Path:
+def build_runner(target: PackageTarget, info: DeviceInfo, progress: Progress) -> Path:
     return runner_for(
         target,
         device_libc=info.libc,

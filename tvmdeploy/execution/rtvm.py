@@ -7,6 +7,7 @@ import signal
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from pathlib import Path
 from typing import NamedTuple
 
 from tvmdeploy import errors
@@ -133,6 +134,7 @@ class Runner:
     path: str
     target: PackageTarget
     device: DeviceInfo
+    program: Path | None = None  # the file on this machine that `path` is a copy of
 
     def run(self, flags: Sequence[str], timeout_s: float) -> str:
         """Run it to its end and return what it printed, or raise the matching Error."""

@@ -128,8 +128,8 @@ class Outcome:
 
     `change` is that of the latency, whatever the status. `regressions` has each metric that is
     confirmed worse, which may include the latency. `since` is the run in which the present
-    trouble began. `kernel_changes` has the largest slowdown first. `message` is plain text that
-    can stand alone, and is empty if there is nothing to say.
+    trouble began. `kernel_changes` has the largest slowdown first. `message` is plain text,
+    and is empty if there is nothing to say.
     """
 
     case: str

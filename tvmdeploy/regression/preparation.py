@@ -1,0 +1,165 @@
+"""The host's heavy work for a case, which is all done before anything is timed."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvmdeploy.devices import DeviceInfo, Job, connect
+from tvmdeploy.errors import DeviceError, InputError
+from tvmdeploy.execution.deploy import build_runner
+from tvmdeploy.execution.inputs import input_shapes_of, named_arrays, prepare_inputs
+from tvmdeploy.execution.npz import read_npz, write_npz
+from tvmdeploy.package import Package
+from tvmdeploy.progress import Progress, Step
+from tvmdeploy.regression import correctness, kept
+from tvmdeploy.regression.correctness import Expectation
+from tvmdeploy.regression.suite import Case, Settings
+from tvmdeploy.version import __version__
+
+_COMPILER_FOLDERS = ("frontend", "graph", "compiler", "kernels", "toolchain")
+_SHOWN_DIGITS = 12
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`folder` is the case's own, and holds `inputs`."""
+
+    case: Case
+    folder: Path
+    package: Package
+    inputs: Path
+    expectation: Expectation | None
+    context: dict[str, str]
+
+
+class Workshop:
+    """Cases that differ only in how they run share one package."""
+
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        self._settings, self._progress = settings, progress
+        self._packages: dict[str, Package] = {}
+
+    def prepare(self, case: Case, info: DeviceInfo, folder: Path) -> Prepared:
+        folder.mkdir()
+        given = named_arrays(case.inputs)
+        inputs, expectation = folder / "inputs.npz", None
+        if case.model is None:
+            assert case.package is not None
+            package = self._take(case.package, folder)
+            context = {"compiler": str(package.graph["metadata"].get("producer", ""))}
+        else:
+            options = dict(case.compile_options)
+            options["input_shapes"] = input_shapes_of(given) | dict(
+                options.get("input_shapes") or {}
+            )
+            with self._quiet_host(case):
+                package = self._compile(case, case.model, options, folder)
+                if case.expected_outputs is None:
+                    expectation = correctness.from_model(case, package, given, inputs)
+            context = _compile_context(case, case.model)
+        if expectation is None:
+            write_npz(inputs, prepare_inputs(package.inputs, given, "random"))
+        if case.expected_outputs is not None:
+            names = [spec.name for spec in package.outputs]
+            expected = read_npz(case.expected_outputs)
+            if not expected or expected.keys() - set(names):
+                raise InputError(
+                    f"{case.expected_outputs} holds {list(expected)}, and the outputs are {names}. "
+                    "Save the expected outputs under those names."
+                )
+            expectation = Expectation(case.expected_outputs, str(case.expected_outputs))
+        build_runner(package.target, info, self._progress)
+        return Prepared(case, folder, package, inputs, expectation, context)
+
+    def _take(self, path: Path, folder: Path) -> Package:
+        """A copy, since a build job may replace the file during the night."""
+        if str(path) not in self._packages:
+            original = Package(path)
+            for name in original.members:
+                original.verify(name)
+            kept.copy(path, folder / "package")
+            self._packages[str(path)] = Package(folder / "package")
+        return self._packages[str(path)]
+
+    def _compile(self, case: Case, model: Path, options: dict, folder: Path) -> Package:
+        from tvmdeploy.compiler.driver import compile_model
+
+        options |= {
+            "on": case.on,
+            "ssh_config": case.ssh_config,
+            "opencl_library": case.opencl_library,
+            "opencl_device": case.opencl_device,
+        }
+        key = repr((model, sorted(options.items())))
+        if key not in self._packages:
+            self._progress(Step(f"Compiling {case.name} for {case.on}"))
+            # Its outputs are checked on the device instead.
+            self._packages[key] = compile_model(
+                model,
+                folder / "package.tar",
+                **options,
+                verify=False,
+                lock_timeout_s=self._settings.lock_timeout_s,
+                progress=self._progress,
+            )
+        return self._packages[key]
+
+    @contextlib.contextmanager
+    def _quiet_host(self, case: Case) -> Iterator[None]:
+        """Hold this machine's lock, so as not to disturb another job's measurement on it."""
+        with contextlib.ExitStack() as stack:
+            # The compiler takes that lock itself to ask this machine's OpenCL driver.
+            if case.on != "local" or "opencl" not in str(case.compile_options.get("target")):
+                job = Job(connect("local"), lock_timeout_s=self._settings.lock_timeout_s)
+                try:
+                    stack.enter_context(job)
+                except DeviceError as error:
+                    _log.warning("compiling without this machine's lock: %s", error)
+            yield
+
+
+def short(digest: str) -> str:
+    return digest[:_SHOWN_DIGITS]
+
+
+def _compile_context(case: Case, model: Path) -> dict[str, str]:
+    options = dict(case.compile_options)
+    records = options.pop("tuning_records", None)
+    return {
+        "model": _content(model),
+        "compiler": _compiler(),
+        "compile options": json.dumps(options, sort_keys=True, default=_described),
+        "tuning records": _content(Path(records)) if records else "none",
+    }
+
+
+def _described(value: object) -> str:
+    """A checkout may lie elsewhere each night, so a file is known by its content."""
+    return _content(value) if isinstance(value, Path) and value.exists() else str(value)
+
+
+def _content(path: Path) -> str:
+    if not path.is_dir():
+        return short(kept.file_digest(path))
+    return _digest_of(sorted(file for file in path.rglob("*") if file.is_file()))
+
+
+def _digest_of(files: list[Path]) -> str:
+    return short(hashlib.sha256("".join(map(kept.file_digest, files)).encode()).hexdigest())
+
+
+@functools.cache
+def _compiler() -> str:
+    """The source's digest tells commits apart that share a version."""
+    root = Path(__file__).parent.parent
+    files = sorted(file for name in _COMPILER_FOLDERS for file in (root / name).rglob("*.py"))
+    tvm = importlib.metadata.version("apache-tvm")
+    return f"tvmdeploy {__version__} ({_digest_of(files)}), TVM {tvm}"

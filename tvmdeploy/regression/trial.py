@@ -1,0 +1,170 @@
+"""One case's night on a device that is held: check, measure, decide and record."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.execution.deploy import Deployment
+from tvmdeploy.execution.npz import read_npz, write_npz
+from tvmdeploy.regression import trend
+from tvmdeploy.regression.baseline import Baseline, Mark, read_baseline, write_baseline
+from tvmdeploy.regression.correctness import Expectation, find_fault
+from tvmdeploy.regression.detection import Verdict, decide, withheld
+from tvmdeploy.regression.history import History, Point
+from tvmdeploy.regression.kept import Kept, file_digest
+from tvmdeploy.regression.measurement import conditions_between, summarize
+from tvmdeploy.regression.messages import explain
+from tvmdeploy.regression.outcome import Cause, Evidence, Metrics, Outcome, Overrun, Run, Status
+from tvmdeploy.regression.preparation import Prepared
+from tvmdeploy.regression.stage import Stage
+from tvmdeploy.regression.suite import Settings
+
+_log = logging.getLogger(__name__)
+
+
+def run_trial(
+    prepared: Prepared,
+    held: Deployment,
+    stage: Stage,
+    history: History,
+    run: Run,
+    settings: Settings,
+) -> Outcome:
+    """The device's lock also keeps other jobs from deciding on this series meanwhile."""
+    case, started = prepared.case, time.monotonic()
+    series = history.find(case.name, case.on)
+    baseline = read_baseline(history, series)
+    past = history.points(series, trend.NIGHTS_READ) if series else []
+    fault, outputs = _check_outputs(prepared, held, stage, baseline.good, Kept(history), settings)
+
+    start = stage.cool_down()
+    launches = [stage.launch(stage.tonight, settings.runs) for _ in range(settings.launches)]
+    conditions = conditions_between(start, stage.thermal_state(), settings)
+    metrics, context = summarize(launches, prepared.package.size), stage.context(start)
+    samples = tuple(launch.samples_ms for launch in launches)
+    evidence = Evidence(stage.build.package, context, samples, stage.tonight.kernels(settings.runs))
+    tonight = Mark(stage.build, run, metrics, outputs, context)
+
+    if fault:
+        verdict = Verdict(Status.WRONG, baseline, against=baseline.good, note=fault)
+    elif conditions.throttled:
+        verdict = withheld(baseline, "The device was throttled or too hot, so times do not count.")
+    else:
+        verdict = decide(baseline, tonight, past, stage.launchers, settings.min_change)
+    overruns = _overruns(case.budgets, metrics, conditions.throttled)
+    status = Status.OVER_BUDGET if overruns and not verdict.status.is_failure else verdict.status
+    since = verdict.since
+    if status in (Status.WRONG, Status.OVER_BUDGET):
+        since = _first_of_streak(history, past, status) or run
+    against = verdict.against
+    earlier = against.context if against else context
+    if status == Status.DEVICE_SLOWER and since:
+        earlier = _last_context(history, [p for p in past if p.run.id < since.id]) or earlier
+    is_slower = verdict.change in verdict.regressions
+    outcome = Outcome(
+        case.name,
+        case.on,
+        status,
+        explain(verdict, overruns),
+        metrics,
+        verdict.change,
+        verdict.regressions,
+        since,
+        _causes(earlier, context),
+        stage.kernel_changes(against) if against and is_slower else (),
+        overruns,
+        conditions,
+        time.monotonic() - started,
+    )
+    changed = [cause.what for cause in _causes(_last_context(history, past) or context, context)]
+    with history.transaction():
+        history.record(run, outcome, evidence, changed)
+        _advance(history, stage, baseline, verdict, tonight, settings, outcome)
+    return outcome
+
+
+def _advance(
+    history: History,
+    stage: Stage,
+    read: Baseline,
+    verdict: Verdict,
+    tonight: Mark,
+    settings: Settings,
+    outcome: Outcome,
+) -> None:
+    series = history.find(outcome.case, outcome.device)
+    assert series is not None
+    # An acceptance that came during the measurement stands.
+    current = read_baseline(history, series)
+    following = verdict.baseline if current == read else current
+    Kept(history).add(stage.files)
+    write_baseline(history, series, following.remembering(tonight, settings.keep_packages))
+
+
+def _check_outputs(
+    prepared: Prepared,
+    held: Deployment,
+    stage: Stage,
+    good: Mark | None,
+    kept: Kept,
+    settings: Settings,
+) -> tuple[str, str]:
+    """What is wrong with the outputs, if anything, and the digest under which they are kept."""
+    from tvmdeploy.verification.subject import DeployedSubject
+
+    # The subject writes files of its own, whose names must not be those of the case's.
+    folder = prepared.folder / "check"
+    folder.mkdir(exist_ok=True)
+    build, flags = stage.build, stage.tonight.flags[1:]
+    subject = DeployedSubject(held, prepared.package, build.plan, flags, folder, settings.timeout_s)
+    actual = subject.run(read_npz(prepared.inputs))
+    write_npz(folder / "kept.npz", actual)
+    digest = file_digest(folder / "kept.npz")
+    stage.files[digest] = folder / "kept.npz"
+    expectation = prepared.expectation
+    if expectation is None and good and good.outputs != digest:
+        try:
+            if good.build.inputs != build.inputs:
+                raise InputError("the inputs are not those of the last good night.")
+            expectation = Expectation(kept.fetch(good.outputs, folder), "the last good night's")
+        except InputError as error:
+            _log.warning("the outputs of %s are not checked: %s", prepared.case.name, error)
+    if expectation is None:
+        return "", digest
+    return find_fault(prepared.case, subject, prepared.inputs, actual, expectation), digest
+
+
+def _overruns(
+    budgets: Mapping[str, float], metrics: Metrics, throttled: bool
+) -> tuple[Overrun, ...]:
+    return tuple(
+        Overrun(metric, limit, getattr(metrics, metric))
+        for metric, limit in budgets.items()
+        if getattr(metrics, metric) > limit and not (throttled and metric.endswith("_ms"))
+    )
+
+
+def _first_of_streak(history: History, points: Sequence[Point], status: Status) -> Run | None:
+    """When the last measured night's trouble began, if it was the same and still stands."""
+    last = next((point for point in reversed(points) if point.metrics), None)
+    if last is None or last.status != status or last.accepted is not None:
+        return None
+    return history.outcome(last.id).since
+
+
+def _last_context(history: History, points: Sequence[Point]) -> dict[str, str] | None:
+    last = next((point for point in reversed(points) if point.metrics), None)
+    return history.evidence(last.id).context if last else None
+
+
+def _causes(before: Mapping[str, str], after: Mapping[str, str]) -> tuple[Cause, ...]:
+    causes = [
+        Cause(what, before.get(what, "none"), after.get(what, "none"))
+        for what in {**after, **before}
+        if before.get(what) != after.get(what)
+    ]
+    # A new package is only the effect, where one of its sources has changed.
+    sources = ("model", "compile options", "tuning records")
+    is_explained = any(cause.what in sources for cause in causes)
+    return tuple(cause for cause in causes if not (is_explained and cause.what == "package"))
