@@ -74,7 +74,7 @@ class SyntheticCase:
         before, after = sum(self._good), sum(self._kernels) * noise
         ratio = after / before
         change = Change("median_ms", before, after, ratio, ratio - 0.01, ratio + 0.01, True)
-        message = f"The median latency went from {before:.3g} to {after:.3g} ms."
+        message = f"Latency went from {before:.3g} to {after:.3g} ms."
         outcome = Outcome(
             self._name,
             self._device,

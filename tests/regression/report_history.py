@@ -8,6 +8,7 @@ from tvmdeploy.regression.outcome import (
     Change,
     Evidence,
     Kernel,
+    KernelChange,
     Metrics,
     Outcome,
     Status,
@@ -48,6 +49,7 @@ def steady(nights, ms=10.0, status=Status.OK):
 def _outcome(case, status, ms, text):
     metrics = Metrics(ms, ms + 1, ms + 2, ms - 0.25, ms + 0.25, 30.0, 20.0, 64 << 20, 8 << 20)
     change = Change("median_ms", 10.0, ms, ms / 10, 0.5, float("inf"), True)
+    slowed = KernelChange(f"{text}dense", (f"{text}Gemm",), 4.1, 6.2)
     is_slower = status is Status.REGRESSION
     return Outcome(
         case,
@@ -56,6 +58,7 @@ def _outcome(case, status, ms, text):
         "" if status is Status.OK else f"{text}it is {status}",
         metrics,
         change,
+        kernel_changes=(slowed,) if is_slower else (),
         regressions=(change,) if is_slower else (),
         causes=(Cause("compiler", f"{text}old", f"{text}new"),) if is_slower else (),
     )

@@ -69,7 +69,7 @@ def test_overview_puts_failures_first_and_sorts_and_filters(browser, page):
         ("calm", "OK"),
         ("dropped", "Retired"),
     ]
-    assert browser.texts("#rows tr:nth-child(2) td")[3:7] == ["12.0 ms", "+20.0%", "", "2026-04-01"]
+    assert browser.texts("#rows tr:nth-child(2) td")[3:5] == ["12.0 ms", "+20.0%2026-04-01"]
     assert browser.evaluate("document.querySelector('.spark path').getBBox().width") > 100
     browser.click("th button", "Median")
     assert browser.texts(NAMES)[::6] == ["allowed", "offline"]
@@ -89,13 +89,17 @@ def test_series_shows_its_trend_marks_and_kernels(browser, page):
     assert marks(browser) == ["regression", "cause", "device"]
     assert browser.evaluate("document.querySelector('.chart .band').getBBox().height") > 100
     assert "not judged: no answer" in browser.texts(".notice")[0]
-    assert "2026-03-31 (n89)" in browser.texts("#kernels p")[0]
+    assert "in turns" in browser.texts("#kernels p")[0]
+    assert browser.texts("#kernels td")[:4] == ["denseGemm", "4.10 ms", "6.20 ms", "+2.10 ms"]
+    browser.evaluate("document.querySelector('select').focus()")
+    browser.press("End")
+    assert browser.texts("#kernels p")[0].startswith(
+        "2026-04-01 (n90) against the last good run, 2026-03-31 (n89)."
+    )
     assert browser.texts("#kernels td") == [
         *("denseGemm", "4.00 ms", "6.00 ms", "+2.00 ms", "+50.0%", ""),
         *("conv_1Conv, Relu", "6.00 ms", "6.00 ms", "0.00 ms", "0.0%", ""),
     ]
-    browser.click("#series button", "Regression of 2026-04-01")
-    assert browser.texts("#kernels p")[0].startswith("2026-04-01 (n90) against")
     assert drawn_runs(browser) == 90
     browser.click("#series button", "30 days")
     assert drawn_runs(browser) == 30
@@ -148,6 +152,16 @@ def test_a_period_keeps_what_came_before_it_in_mind(browser, tmp_path):
     assert browser.texts("#rows .date") == ["2026-04-01"]
     browser.click(NAMES)
     assert marks(browser) == ["device"]
+
+
+def test_accepting_settles_wrong_outputs_but_no_budget(browser, tmp_path):
+    last = {"budget": Status.OVER_BUDGET, "slow": Status.DEVICE_SLOWER, "wrong": Status.WRONG}
+    cases = {name: steady(1) + steady(1, status=status) for name, status in last.items()}
+    cases |= {status.value: steady(2, status=status) for status in Status}
+    browser.open(page_of(tmp_path, cases, accepted={(name, 1) for name in last}))
+    states = dict(zip(browser.texts(NAMES), browser.texts("#rows .badge"), strict=True))
+    assert [states[name] for name in last] == ["Over budget", "Accepted", "Accepted"]
+    assert len({states[status.value] for status in Status}) == len(Status)
 
 
 def test_names_stay_text(browser, tmp_path):

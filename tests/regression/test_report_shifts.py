@@ -25,6 +25,13 @@ def test_a_step_is_found_once_wherever_it_lies(night):
     assert ratio == pytest.approx(1.05, abs=0.01)
 
 
+@pytest.mark.parametrize("nights", range(1, 7))
+def test_a_step_that_has_not_lasted_is_not_placed_earlier(nights):
+    values = noisy(100, nights)
+    values[-nights:] *= 1.2
+    assert list(find_shifts(values)) == []
+
+
 @pytest.mark.parametrize("nights", [0, 1, 13, 14, 401])
 def test_a_constant_series_has_none(nights):
     assert list(find_shifts([3.0] * nights)) == []

@@ -48,7 +48,10 @@ function bandPath(runs, band, x, y) {
     if (band[0][run] == null) stretches.push([]);
     else stretches.at(-1).push(run);
   }
-  const edge = (stretch, side) => stretch.map((run) => [x(run), y(side[run])]);
+  // A lone run's band would have no width.
+  const offsets = (stretch) => (stretch.length === 1 ? [-3, 3] : [0]);
+  const edge = (stretch, side) =>
+    stretch.flatMap((run) => offsets(stretch).map((offset) => [x(run) + offset, y(side[run])]));
   const outline = (stretch) => [...edge(stretch, band[0]), ...edge(stretch, band[1]).reverse()];
   return stretches.map((stretch) => polyline(outline(stretch))).join("");
 }
@@ -72,10 +75,10 @@ function drawChart(detail, metric, runs, width) {
     const level = { x1: left, x2: width - right, y1: y(value), y2: y(value) };
     parts.push(svg("line", { class: "grid", ...level }), text(left - 8, y(value) + 4, "end", name));
   }
-  for (const [time, name] of timeTicks(start, end, Math.max(3, (width - left) / 90))) {
+  for (const [time, name] of timeTicks(start, end, Math.max(3, (width - left) / 80))) {
     const at = across(time);
     parts.push(svg("line", { class: "grid", ...upright(at), y1: height - bottom - 5 }));
-    parts.push(text(at, height - 9, at > width - 30 ? "end" : "middle", name));
+    parts.push(text(Math.min(at, width - 28), height - 9, "middle", name));
   }
   for (const [first, last] of detail.red) {
     if (last < runs[0]) continue;
@@ -91,8 +94,10 @@ function drawChart(detail, metric, runs, width) {
     parts.push(svg("path", { class: "dots", d: polyline(points.flatMap((dot) => [dot, null])) }));
   }
   const inLane = new Map();
-  for (const [run, kind] of detail.events.filter(([run]) => run >= runs[0])) {
-    if (GUIDED.includes(kind)) {
+  const events = detail.events.filter(([run]) => run >= runs[0]);
+  const isCrowded = events.filter(([, kind]) => kind === "cause").length * 100 > width;
+  for (const [run, kind] of events) {
+    if (GUIDED.includes(kind) && !(kind === "cause" && isCrowded)) {
       parts.push(svg("line", { class: `guide ${tone(kind)}`, ...upright(x(run)) }));
     }
     if (ON_LINE.includes(kind) && values[run] != null) {
@@ -116,7 +121,7 @@ function tooltip(detail, metric, run) {
     html("small", {}, detail.labels[run]),
     html("div", {}, `${name} `, html("b", {}, amount(values[run], unit))),
     hasBand && html("small", {}, `Band ${band.map((side) => amount(side[run], unit)).join(" to ")}`),
-    ...events.map(([, kind, text]) => html("div", {}, badge(kind), " ", text)),
+    ...events.map(([, kind, text]) => html("div", { class: "event" }, badge(kind), " ", text)),
   ].filter(Boolean);
 }
 
@@ -133,8 +138,9 @@ function trendChart(detail) {
     if (run == null) return;
     const x = chart.x(run);
     chart.cursor.setAttribute("transform", `translate(${x})`);
-    const fits = x + 12 + tip.offsetWidth <= element.clientWidth;
-    tip.style.left = `${fits ? x + 12 : Math.max(0, x - 12 - tip.offsetWidth)}px`;
+    // To the left if it fits, where it hides older runs.
+    const [before, most] = [x - 12 - tip.offsetWidth, element.clientWidth - tip.offsetWidth];
+    tip.style.left = `${before >= 0 ? before : Math.min(x + 12, most)}px`;
   }
 
   function follow(event) {

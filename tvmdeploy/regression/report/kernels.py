@@ -1,39 +1,43 @@
 """Kernel times of one run against those of the last good run before it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tvmdeploy.regression.history import History, Point
-from tvmdeploy.regression.outcome import Kernel, KernelChange
+from tvmdeploy.regression.outcome import Kernel, KernelChange, Run
 from tvmdeploy.regression.report.states import GOOD
 
 
-def compare(history: History, points: Sequence[Point], point: Point) -> dict[str, Any] | None:
-    """None if `point` has no kernel times. Without a good run, they stand alone."""
-    after = history.evidence(point.id).kernels
-    if not after:
-        return None
-    good = _last_good(history, points, point)
-    before = history.evidence(good.id).kernels if good else ()
-    return {
-        "before": _run(good) if good and before else None,
-        "after": _run(point),
-        "rows": [
-            (row.name, row.sources, float(f"{row.before_ms:.4g}"), float(f"{row.after_ms:.4g}"))
-            for row in _changes(before, after)
-        ],
-    }
+def compare(history: History, points: Sequence[Point], point: Point) -> Iterator[dict[str, Any]]:
+    """The kernels that confirmed a regression, if any did, and then all of them."""
+    outcome, after = history.outcome(point.id), history.evidence(point.id).kernels
+    if outcome.kernel_changes:
+        yield {"interleaved": True, "after": _run(point), "rows": _rows(outcome.kernel_changes)}
+    if after:
+        good = _last_good(points, point, outcome.since if point.status.is_failure else None)
+        before = history.evidence(good.id).kernels if good else ()
+        yield {
+            "before": _run(good) if good and before else None,
+            "after": _run(point),
+            "rows": _rows(_changes(before, after)),
+        }
+
+
+def _rows(changes: Sequence[KernelChange]) -> list[tuple[object, ...]]:
+    return [
+        (each.name, each.sources, float(f"{each.before_ms:.4g}"), float(f"{each.after_ms:.4g}"))
+        for each in changes
+    ]
 
 
 def _run(point: Point) -> tuple[int, str]:
     return int(point.run.started), point.run.label
 
 
-def _last_good(history: History, points: Sequence[Point], point: Point) -> Point | None:
+def _last_good(points: Sequence[Point], point: Point, since: Run | None) -> Point | None:
     earlier = [each for each in points if each.id < point.id and each.metrics]
     good = [each for each in earlier if each.status in GOOD or each.accepted is not None]
     # Drift began on nights that passed.
-    since = history.outcome(point.id).since if point.status.is_failure else None
     sound = [each for each in good if since and each.run.id < since.id]
     return next(reversed(sound or good), None)
 

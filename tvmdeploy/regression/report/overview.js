@@ -45,7 +45,8 @@ function sparkline(series) {
 
 function overviewRow(series) {
   const link = html("a", { href: series.address }, series.case);
-  const isMoved = series.worse.includes("median_ms") || series.state === "improvement";
+  const since = series.since == null ? "" : day(series.since);
+  const isMoved = (isRed(series) && series.worse.includes("median_ms")) || series.state === "improvement";
   return html(
     "tr",
     { onclick: (event) => event.target !== link && getSelection().isCollapsed && link.click() },
@@ -53,9 +54,13 @@ function overviewRow(series) {
     cell("name", link, html("small", { class: "narrow" }, series.device)),
     cell("name wide", series.device),
     cell("number wide", amount(series.median, "ms")),
-    cell(`number ${isMoved ? `toned ${tone(series.state)}` : "faint"}`, percent(series.change)),
+    cell(
+      `number ${isMoved ? `toned ${tone(series.state)}` : "faint"}`,
+      percent(series.change),
+      html("small", { class: "narrow" }, since),
+    ),
     cell("wide", sparkline(series)),
-    cell("date wide", series.since == null ? "" : day(series.since)),
+    cell("date wide", since),
     cell("note roomy", html("div", { title: series.note }, series.note)),
   );
 }

@@ -83,8 +83,12 @@ const minute = (time) => `${day(time)} ${new Date(time * 1000).toISOString().sli
 const counted = (count, one, many = `${one}s`) =>
   `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 const signed = (value, text) => (/[1-9]/.test(text) ? (value < 0 ? "−" : "+") : "") + text;
-const percent = (ratio) =>
-  ratio == null ? "–" : signed(ratio, `${Math.abs(ratio * 100).toFixed(1)}%`);
+
+function percent(change) {
+  if (change == null) return "–";
+  if (change >= 2) return `×${(change + 1).toFixed(1)}`;
+  return signed(change, `${Math.abs(change * 100).toFixed(1)}%`);
+}
 
 function amount(value, unit) {
   if (value == null) return "–";

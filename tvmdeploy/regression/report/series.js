@@ -18,7 +18,7 @@ const runName = ([time, name]) => (name ? `${day(time)} (${name})` : day(time));
 function stateCard(series, detail) {
   const fact = (name, value, more) =>
     html("div", { class: "name" }, html("small", {}, name), html("b", {}, value), html("small", {}, more));
-  const causes = detail.causes.map(([what, before, after]) => `${what}: ${before} → ${after}`);
+  const causes = detail.causes.map(([what, before, after]) => `${what} ${before} → ${after}`);
   const notes = [series.note, causes.length && `Possible causes: ${causes.join("; ")}`];
   const text = notes.filter(Boolean).join("\n");
   return card(
@@ -34,25 +34,25 @@ function stateCard(series, detail) {
   );
 }
 
-function legend(detail) {
+function legend(chart) {
   const swatch = (style, text) => {
     const box = { width: 16, height: 10 };
     const patch = svg("svg", { "aria-hidden": true, ...box }, svg("rect", { class: style, ...box }));
     return html("span", {}, patch, text);
   };
-  const kinds = Object.keys(KINDS).filter((kind) => detail.events.some(([, is]) => is === kind));
-  return html(
-    "div",
-    { class: "legend" },
-    swatch("band", "Noise band of the median"),
-    detail.red.length > 0 && swatch("red-span", "Failing"),
-    kinds.map((kind) => html("span", {}, symbol(kind), label(kind))),
-  );
+  const has = (selector) => chart.querySelector(selector) !== null;
+  const kinds = Object.keys(KINDS).filter((kind) => has(`[data-kind=${kind}]`));
+  return [
+    has(".band") && swatch("band", "Noise: 10th to 90th percentile of launches"),
+    has(".red-span") && swatch("red-span", "Failing"),
+    ...kinds.map((kind) => html("span", {}, symbol(kind), label(kind))),
+  ].filter(Boolean);
 }
 
 // Returns the card, and a function that draws its chart at the present width.
 function trendCard(series, detail) {
   const [chart, draw] = trendChart(detail);
+  const keys = html("div", { class: "legend" });
   const age = (time) => (series.last - time) / DAY;
   const ranges = RANGES.filter(([days]) => days === Infinity || days < age(detail.times[0]));
   // It opens on the metric at fault, and far enough back to show where the trouble began.
@@ -62,30 +62,32 @@ function trendCard(series, detail) {
     const [[name, unit], { columns }] = [METRICS[key], detail];
     const band = key === "median_ms" ? [columns.low_ms, columns.high_ms] : null;
     draw({ name, unit, values: columns[key], band }, days);
+    keys.replaceChildren(...legend(chart));
   };
   const metrics = Object.entries(METRICS).map(([value, [name]]) => [value, name]);
   const controls = bar(
     choices("Metric", metrics, key, (value) => redraw((key = value))),
     ranges.length > 1 && choices("Time range", ranges, days, (value) => redraw((days = value))),
   );
-  return [card(controls, chart, legend(detail)), redraw];
+  return [card(controls, chart, keys), redraw];
 }
 
-function kernelTable({ before, after, rows }) {
+function kernelTable({ before, after, rows, interleaved }) {
   const identity = (name, sources) =>
     cell("name", html("code", {}, name), html("small", {}, sources.join(", ")));
   const first = ["Kernel and source nodes", ""];
-  if (!before) {
+  if (!before && !interleaved) {
     const row = ([name, sources, , ms]) =>
       html("tr", {}, identity(name, sources), cell("number", amount(ms, "ms")));
-    const caption = html("p", { class: "faint" }, `${runName(after)}. No good run comes before it.`);
+    const caption = html("p", { class: "faint caption" }, `${runName(after)}, with nothing to compare it to.`);
     return [caption, ...shortTable([first, ["Time", "number"]], rows, row, 6)];
   }
   const total = (side) => rows.reduce((sum, row) => sum + row[side], 0);
   // Bars stay short unless a kernel moved by a real share of the whole.
   const widest = Math.max(Math.abs(rows[0][3] - rows[0][2]), total(2) * 0.05);
+  const digits = Math.min(6, Math.max(0, 2 - Math.floor(Math.log10(widest))));
   const row = ([name, sources, old, now]) => {
-    const colour = Math.abs(now - old) < total(2) * 0.01 ? "plain" : now > old ? "bad" : "good";
+    const colour = Math.abs(now - old) < total(2) * 0.005 ? "plain" : now > old ? "bad" : "good";
     const length = html("i", { class: colour });
     length.style.width = `${(100 * Math.abs(now - old)) / widest}%`;
     const halves = [now < old, now > old].map((isHere) => html("span", {}, isHere && length));
@@ -96,7 +98,7 @@ function kernelTable({ before, after, rows }) {
       identity(name, sources),
       cell("number wide", amount(old || null, "ms")),
       cell("number wide", amount(now || null, "ms")),
-      cell(style, signed(now - old, amount(Math.abs(now - old), "ms"))),
+      cell(style, signed(now - old, `${Math.abs(now - old).toFixed(digits)} ms`)),
       cell(style, old && now ? percent(now / old - 1) : now ? "added" : old ? "removed" : "–"),
       cell("roomy", html("div", { class: "share" }, halves)),
     );
@@ -109,9 +111,10 @@ function kernelTable({ before, after, rows }) {
     ["Change", "number"],
     ["Faster or slower", "roomy gauge"],
   ];
-  const caption =
-    `${runName(after)} against the last good run, ${runName(before)}. ` +
-    `All kernels: ${amount(total(2), "ms")} → ${amount(total(3), "ms")}.`;
+  const caption = interleaved
+    ? `${runName(after)}: the kernels that slowed most, timed in turns with the last good package.`
+    : `${runName(after)} against the last good run, ${runName(before)}. ` +
+      `All kernels: ${amount(total(2), "ms")} → ${amount(total(3), "ms")}.`;
   return [html("p", { class: "faint caption" }, caption), ...shortTable(columns, rows, row, 6)];
 }
 
@@ -119,10 +122,13 @@ function kernelCard({ kernels }) {
   const title = html("h3", {}, "Kernels");
   if (!kernels.length) return card(bar(title, html("span", { class: "faint" }, "None were timed.")));
   const body = html("div", { id: "kernels" }, kernelTable(kernels[0]));
-  const name = (each) => (each.latest ? "Latest" : `Regression of ${day(each.after[0])}`);
-  const options = kernels.map((each) => [each, name(each)]);
-  const choose = (each) => body.replaceChildren(...kernelTable(each));
-  return card(bar(title, kernels.length > 1 && choices("Run", options, kernels[0], choose)), body);
+  const name = ({ latest, after, interleaved }) =>
+    (latest ? "Latest run" : `Regression of ${day(after[0])}`) + (interleaved ? ", in turns" : "");
+  const options = kernels.map((each) => html("option", {}, name(each)));
+  const onchange = ({ target }) =>
+    body.replaceChildren(...kernelTable(kernels[target.selectedIndex]));
+  const choice = html("select", { "aria-label": "Run to compare", onchange }, options);
+  return card(bar(title, kernels.length > 1 && choice), body);
 }
 
 function eventCard(detail) {
@@ -136,7 +142,7 @@ function eventCard(detail) {
       cell("name", text),
     );
   const columns = [["Date", ""], ["Event", ""], ["Label", "wide"], ["Detail", ""]];
-  const table = shortTable(columns, [...detail.events].reverse(), row, 8);
+  const table = shortTable(columns, [...detail.events].sort(([a], [b]) => b - a), row, 8);
   return card(bar(html("h3", {}, "Events")), html("div", { id: "events" }, table));
 }
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tvmdeploy.regression.history import History, Point, Series
 from tvmdeploy.regression.report import kernels
 from tvmdeploy.regression.report.events import find_events, shortened
@@ -58,7 +60,7 @@ def describe(
         "kernels": [
             {"latest": point in latest, **found}
             for point in compared
-            if (found := kernels.compare(history, points, point))
+            for found in kernels.compare(history, points, point)
         ],
     }
     return summary, detail
@@ -73,16 +75,17 @@ def _state(
     outcome = history.outcome(judged.id)
     kind, note = KINDS[judged.status], outcome.message
     since = outcome.since or (onset.run if onset else None)
-    if onset and is_settled_by(onset, latest):
+    if is_settled_by(onset or latest, latest):
         kind, note, since = "accepted", latest.accepted or note, latest.run
     elif judged is not latest:
         note += f"\nThe latest run was not judged: {history.outcome(latest.id).message}"
     elif since is None and judged.status.is_error:
         since = [*itertools.takewhile(lambda p: p.status is judged.status, points[::-1])][-1].run
+    change = math.nan if judged.ratio is None else judged.ratio - 1
     state = {
         "state": kind,
         "note": shortened(note.strip(), _LONGEST_NOTE),
-        "change": None if judged.ratio is None else _rounded(judged.ratio - 1),
+        "change": round(change, 4) if math.isfinite(change) else None,
         "worse": [change.metric for change in outcome.regressions],
         "overrun": [overrun.metric for overrun in outcome.overruns],
         "since": int(since.started) if since else None,
@@ -92,13 +95,11 @@ def _state(
 
 
 def _column(points: Sequence[Point], name: str) -> list[float | None]:
-    divisor = _DIVISORS[name]
-    values = (getattr(point.metrics, name, None) for point in points)
-    return [None if value is None else _rounded(value / divisor) for value in values]
-
-
-def _rounded(value: float) -> float | None:
-    return float(f"{value:.4g}") if math.isfinite(value) else None
+    """Four significant digits, which keeps the page small."""
+    values = np.array([getattr(point.metrics, name, None) for point in points], float)
+    values /= _DIVISORS[name]
+    scale = 10 ** np.maximum(0, 3 - np.floor(np.log10(np.fmax(values, 1e-9))))
+    return np.where(np.isfinite(values), np.round(values * scale) / scale, np.array(None)).tolist()
 
 
 def _spans(flags: Sequence[bool]) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,10 +21,15 @@ def find_shifts(values: Sequence[float]) -> Iterator[tuple[int, float]]:
         return
     logs = np.log(values)
     cuts = [cut for start in range(0, len(logs), _WINDOW) for cut in _cuts(logs, start)]
-    levels = [np.median(part) for part in np.split(logs, cuts)]
-    for cut, step in zip(cuts, np.diff(levels), strict=True):
-        if abs(math.expm1(step)) >= _LEAST_MOVE:
-            yield cut, math.exp(step)
+    # Short levels are dropped afterwards. Forbidding them would move a recent step to fit.
+    levels = [
+        (first, float(np.median(logs[first:end])))
+        for first, end in pairwise([0, *cuts, len(logs)])
+        if end - first >= _LEAST_RUNS
+    ]
+    for (_, before), (cut, after) in pairwise(levels):
+        if abs(math.expm1(after - before)) >= _LEAST_MOVE:
+            yield cut, math.exp(after - before)
 
 
 def _cuts(logs: np.ndarray, start: int) -> list[int]:
@@ -36,6 +42,6 @@ def _cuts(logs: np.ndarray, start: int) -> list[int]:
     noise = max(float(np.median(np.abs(np.diff(window)))) / _MEDIAN_GAP, 1e-3)
     # The filter removes one or two stray nights, and keeps steps where they are.
     signal = (median_filter(window, size=5, mode="mirror") - window[0]) / noise
-    search = ruptures.KernelCPD("linear", min_size=_LEAST_RUNS).fit(signal)
+    search = ruptures.KernelCPD("linear", min_size=2).fit(signal)
     ends = search.predict(pen=_PENALTY * math.log(len(window)))
     return [first + int(end) for end in ends[:-1] if start <= first + end < start + _WINDOW]

@@ -38,5 +38,5 @@ def onsets(points: Sequence[Point]) -> Iterator[Point | None]:
 
 
 def is_settled_by(failure: Point, point: Point) -> bool:
-    """Accepting moves the baseline. It makes no output right, and raises no budget."""
-    return point.accepted is not None and failure.status in SLOWER
+    """Accepting moves the baseline. It raises no budget."""
+    return point.accepted is not None and failure.status is not Status.OVER_BUDGET
