@@ -111,6 +111,11 @@ def test_summary_is_printable_and_fits_80_columns(text, times):
         assert cell_len(line) <= 80 or line.startswith("    tvmdeploy accept")
 
 
+def test_only_what_can_be_accepted_gets_the_command():
+    offered = {status for status in Status if accept_command(replace(SLOWER, status=status), "h")}
+    assert offered == {Status.REGRESSION, Status.DRIFT, Status.DEVICE_SLOWER, Status.WRONG}
+
+
 def test_summary_prints_markup_as_it_is():
     assert "  [red]a[/] " in format_summary(night_of("[red]a[/]"), "h.db")
 

@@ -58,7 +58,7 @@ def _test(outcome: Outcome, history: StrPath) -> Element:
     status = wording.status_text(outcome.status)
     lines = list(wording.explanation(outcome))
     if command := wording.accept_command(outcome, history):
-        lines += ["If this is intended, accept it:", f"  {command}"]
+        lines += [wording.accept_lead(outcome), f"  {command}"]
     output = [f"Status: {status}", *wording.measurements(outcome)]
     if tag := _tag(outcome.status):
         verdict = SubElement(test, tag, message=lines[0] if lines else status)

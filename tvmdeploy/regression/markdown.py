@@ -71,7 +71,7 @@ def _details(outcome: Outcome, history: StrPath) -> str:
         cut = ["…"] if lines[_MOST_LINES:] else []
         blocks.append(_fenced("\n".join(lines[:_MOST_LINES] + cut), "text"))
     if command := wording.accept_command(outcome, history):
-        blocks += ["If this is intended, accept it:", _fenced(command, "sh")]
+        blocks += [wording.accept_lead(outcome), _fenced(command, "sh")]
     return "\n\n".join(blocks)
 
 

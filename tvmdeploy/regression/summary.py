@@ -27,7 +27,7 @@ def format_summary(night: Night, history: StrPath, width: int = 80) -> str:
         for line in wording.explanation(outcome):
             lines += _wrapped(f"  {line}", width)
         if command := wording.accept_command(outcome, history):
-            lines += ["  If this is intended, accept it:", f"    {command}"]
+            lines += [*_wrapped(f"  {wording.accept_lead(outcome)}", width), f"    {command}"]
         blocks.append(lines)
     blocks.append(_wrapped(wording.tally(night), width))
     return "\n\n".join("\n".join(lines) for lines in blocks) + "\n"

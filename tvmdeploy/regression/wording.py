@@ -18,7 +18,7 @@ _METRICS = {
     "peak_rss_bytes": "Peak memory",
     "package_bytes": "Package size",
 }
-_ACCEPTABLE = (Status.REGRESSION, Status.DRIFT)
+_ACCEPTABLE = (Status.REGRESSION, Status.DRIFT, Status.DEVICE_SLOWER, Status.WRONG)
 _MOST_KERNELS = 5
 _MOST_SOURCES = 4
 
@@ -111,8 +111,14 @@ def explanation(outcome: Outcome) -> Iterator[str]:
         yield visible(f"  {cause.what}: {cause.before or 'none'} -> {cause.after or 'none'}")
 
 
+def accept_lead(outcome: Outcome) -> str:
+    if outcome.status is Status.WRONG:
+        return "If the reference is the last good night, you can accept the new outputs:"
+    return "If this is intended, accept it:"
+
+
 def accept_command(outcome: Outcome, history: StrPath) -> str | None:
-    """None where accepting is no remedy: for wrong outputs, budgets and errors."""
+    """None where accepting is no remedy, as for budgets and errors."""
     if outcome.status not in _ACCEPTABLE:
         return None
     path = os.fspath(history)
