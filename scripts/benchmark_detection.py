@@ -61,12 +61,12 @@ def build(folder: Path, name: str, layers: int, prefix: str) -> Path:
     return tvmdeploy.compile(folder / f"{name}.onnx", folder / f"{name}.tar").path
 
 
-def true_ratio(old: Path, new: Path, pairs: int) -> str:
+def true_ratio(old: Path, new: Path, pairs: int, threads: int) -> str:
     """From many launches of the runner itself."""
     report = old.with_name("report.json")
 
     def fastest(package: Path) -> float:
-        flags = ["--device=cpu", "--threads=1", "--quiet", "--profile", "--no-copies"]
+        flags = ["--device=cpu", f"--threads={threads}", "--quiet", "--profile", "--no-copies"]
         flags += ["--dry-run=3", "--run-count=10", "--no-kernel-times", f"--json={report}"]
         subprocess.run([host_runner(), f"--model={package}", *flags], check=True)
         return min(parse_report(report.read_bytes()).samples_ms)
@@ -78,8 +78,8 @@ def true_ratio(old: Path, new: Path, pairs: int) -> str:
     return "{:.3f} ({:.3f} to {:.3f})".format(*median_interval(ratios))
 
 
-def night(package: Path, history_file: Path) -> Outcome:
-    suite = Suite(package, (Case("net", package=package, threads=1),))
+def night(package: Path, history_file: Path, threads: int) -> Outcome:
+    suite = Suite(package, (Case("net", package=package, threads=threads),))
     with History(history_file, create=True) as history:
         (outcome,) = run_night(suite, history).outcomes
     if outcome.status.is_error:
@@ -98,7 +98,9 @@ def neighbours(count: int) -> Iterator[None]:
             process.wait()
 
 
-def run_condition(base: Path, packages: dict[str, Path], counts: dict[str, int]) -> None:
+def run_condition(
+    base: Path, packages: dict[str, Path], counts: dict[str, int], threads: int
+) -> None:
     statuses: dict[str, Counter[str]] = {kind: Counter() for kind in KINDS}
     alarms: Counter[str] = Counter()
     ratios: dict[str, list[float]] = {kind: [] for kind in KINDS}
@@ -107,12 +109,12 @@ def run_condition(base: Path, packages: dict[str, Path], counts: dict[str, int])
         with tempfile.TemporaryDirectory() as folder:
             first = Path(folder, "first")
             first.mkdir()
-            metrics = night(base, first / "history.db").metrics
+            metrics = night(base, first / "history.db", threads).metrics
             assert metrics is not None
             levels.append(metrics.median_ms)
             for kind in (kind for kind in KINDS if turn < counts[kind]):
                 copy = shutil.copytree(first, Path(folder, kind))
-                outcome = night(packages[kind], copy / "history.db")
+                outcome = night(packages[kind], copy / "history.db", threads)
                 statuses[kind][outcome.status.value] += 1
                 alarms[kind] += outcome.status.is_failure
                 ratios[kind] += [outcome.change.ratio] if outcome.change else []
@@ -136,6 +138,7 @@ def main() -> None:
     parser.add_argument("--slower", type=int, default=100, help="with 10%% more work")
     parser.add_argument("--condition", choices=["quiet", "busy"], help="only this one")
     parser.add_argument("--neighbours", type=int, default=1, help="busy processes")
+    parser.add_argument("--threads", type=int, default=1, help="of the model")
     parser.add_argument("--pairs", type=int, default=100, help="launches for the true ratios")
     arguments = parser.parse_args()
     counts = {kind: getattr(arguments, kind) for kind in KINDS}
@@ -151,11 +154,12 @@ def main() -> None:
         }
         assert packages["rebuilt"].read_bytes() != base.read_bytes()
         for kind in KINDS[1:]:
-            print(f"True ratio, {kind}: {true_ratio(base, packages[kind], arguments.pairs)}")
+            ratio = true_ratio(base, packages[kind], arguments.pairs, arguments.threads)
+            print(f"True ratio, {kind}: {ratio}")
         for condition in [arguments.condition] if arguments.condition else ["quiet", "busy"]:
             print(f"{condition}:", flush=True)
             with neighbours(arguments.neighbours if condition == "busy" else 0):
-                run_condition(base, packages, counts)
+                run_condition(base, packages, counts, arguments.threads)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Making a series' last measurement its baseline."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tvmdeploy.errors import UsageError
 from tvmdeploy.regression import trend
-from tvmdeploy.regression.baseline import read_baseline, write_baseline
+from tvmdeploy.regression.baseline import Baseline, read_baseline, write_baseline
 from tvmdeploy.regression.history import History, Point, Series
 from tvmdeploy.regression.outcome import Status
 from tvmdeploy.regression.patterns import select
@@ -31,7 +32,7 @@ def accept(
             if not (measured and baseline.recent):
                 continue
             if measured[-1].status in _ACCEPTABLE and measured[-1].accepted is None:
-                write_baseline(history, series, baseline.restarted_at(baseline.recent[-1]))
+                write_baseline(history, series, _after(baseline, measured[-1].status))
                 history.mark_accepted(measured[-1].id, reason)
                 accepted.append((series, measured[-1]))
     if not accepted:
@@ -40,3 +41,11 @@ def accept(
             "outputs. A budget is changed in the suite."
         )
     return accepted
+
+
+def _after(baseline: Baseline, status: Status) -> Baseline:
+    last, good = baseline.recent[-1], baseline.good
+    if status != Status.WRONG:
+        return baseline.restarted_at(last)
+    # Its speed has not been judged yet, and must not slip in with its outputs.
+    return replace(baseline, good=good and replace(good, outputs=last.outputs))

@@ -88,15 +88,19 @@ class _Night:
         with connect(case.on, ssh_config=case.ssh_config) as link:
 
             def attempt() -> None:
-                with deploy(
-                    link,
-                    self._device(case),
-                    prepared.package,
-                    prepared.inputs,
-                    lock_timeout_s=settings.lock_timeout_s,
-                    progress=self._progress,
-                ) as held:
-                    stage = Stage(prepared, held, settings, Kept(self._history), self._stop)
+                with (
+                    deploy(
+                        link,
+                        self._device(case),
+                        prepared.package,
+                        prepared.inputs,
+                        lock_timeout_s=settings.lock_timeout_s,
+                        progress=self._progress,
+                    ) as held,
+                    tempfile.TemporaryDirectory(dir=prepared.folder) as folder,
+                ):
+                    kept = Kept(self._history)
+                    stage = Stage(prepared, held, settings, kept, self._stop, Path(folder))
                     self._outcomes[case] = run_trial(
                         prepared, held, stage, self._history, self._run, settings
                     )

@@ -32,6 +32,8 @@ class Stopped(BaseException):
 
 
 class Stage:
+    """`folder` is an empty one on this machine, for as long as the device is held."""
+
     def __init__(
         self,
         prepared: Prepared,
@@ -39,9 +41,10 @@ class Stage:
         settings: Settings,
         kept: Kept,
         stop: threading.Event,
+        folder: Path,
     ) -> None:
         self._prepared, self._held, self._settings = prepared, held, settings
-        self._kept, self._stop = kept, stop
+        self._kept, self._stop, self.folder = kept, stop, folder
         case, package = prepared.case, prepared.package
         self._options = RunnerOptions(
             case.device,
@@ -122,7 +125,7 @@ class Stage:
 
     def _bring(self, build: Build) -> Contestant:
         """Deploy an earlier build with its own runner, inputs and options."""
-        runner, job, folder = self._held.runner, self._held.job, self._prepared.folder
+        runner, job, folder = self._held.runner, self._held.job, self.folder
         try:
             package = Package(self._kept.fetch(build.package, folder, is_package=True))
             if build.runner != self.build.runner:

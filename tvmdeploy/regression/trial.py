@@ -113,9 +113,7 @@ def _check_outputs(
     """What is wrong with the outputs, if anything, and the digest under which they are kept."""
     from tvmdeploy.verification.subject import DeployedSubject
 
-    # The subject writes files of its own, whose names must not be those of the case's.
-    folder = prepared.folder / "check"
-    folder.mkdir(exist_ok=True)
+    folder = stage.folder
     build, flags = stage.build, stage.tonight.flags[1:]
     subject = DeployedSubject(held, prepared.package, build.plan, flags, folder, settings.timeout_s)
     actual = subject.run(read_npz(prepared.inputs))

@@ -1,0 +1,192 @@
+"""Whole nights through the command line. Only changes far beyond any noise are asserted."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tvmdeploy
+from tests.reference import Net
+from tvmdeploy.regression.history import History
+
+SETTINGS = "[settings]\nlaunches = 3\nruns = 5\nmin_change_percent = 100\nkeep_packages = 1\n"
+PACKAGE = '[[case]]\nname = "net"\npackage = "net.tar"\nthreads = 1\n'
+MODEL = PACKAGE.replace('package = "net.tar"', 'model = "net.onnx"')
+
+
+@pytest.fixture(scope="module")
+def builds(tmp_path_factory):
+    """`slow` has the outputs of `fast` for 30 times the work, and `wrong` has others."""
+    folders = {}
+    for name, layers, scale in [("fast", 1, 1), ("slow", 30, 1), ("wrong", 1, 2)]:
+        net = Net()
+        x, weight = net.input(64, 128), net.weight(scale * np.eye(128, dtype="float32"))
+        for _ in range(layers):
+            x = net.op("Relu", net.op("MatMul", x, weight))
+        net.nodes[-1].output[0] = "y"
+        folders[name] = folder = tmp_path_factory.mktemp(name)
+        tvmdeploy.compile(net.save(folder, "y"), folder / "net.tar")
+    return folders
+
+
+@pytest.fixture
+def bench(cli, builds):
+    def night(build, cases=PACKAGE, *options):
+        shutil.copytree(builds[build], ".", dirs_exist_ok=True)
+        Path("suite.toml").write_text(SETTINGS + cases)
+        ran = cli("bench", "suite.toml", "--history", "h.db", "--json", "out.json", *options)
+        assert "Traceback" not in ran.stderr, ran.stderr
+        return ran.status, *json.loads(Path("out.json").read_text())["outcomes"]
+
+    return night
+
+
+def causes(outcome):
+    return [cause["what"] for cause in outcome["causes"]]
+
+
+def test_a_regression_is_confirmed_explained_and_accepted(bench, cli, on):
+    cases = f'{MODEL}on = "{on}"\n'
+    status, first = bench("fast", cases)
+    assert (status, first["status"]) == (0, "new"), first["message"]
+    status, slow = bench("slow", cases, "--label", "abc", "--junit", "j.xml", "--markdown", "m.md")
+    assert (status, slow["status"], slow["since"]["label"]) == (1, "regression", "abc")
+    assert slow["change"]["interleaved"]
+    assert causes(slow) == ["model"]
+    assert any("MatMul" in node for each in slow["kernel_changes"] for node in each["sources"])
+    assert "<failure" in Path("j.xml").read_text()
+    assert "abc" in Path("m.md").read_text()
+
+    assert cli("accept", "net", "--history", "h.db", "--on", on, "--reason", "ok").status == 0
+    status, after = bench("slow", cases)
+    assert (status, causes(after), after["change"]["interleaved"]) == (0, [], False)
+    # One package, with its runner, inputs and outputs.
+    assert len(list(Path("h.db.packages").iterdir())) == 4
+    with History("h.db") as history:
+        points = history.points(history.series()[0])
+        assert [(p.changed, p.accepted) for p in points] == [
+            ((), None),
+            (("model",), "ok"),
+            ((), None),
+        ]
+        assert [len(launch) for launch in history.evidence(points[0].id).samples_ms] == [5] * 3
+
+
+def test_red_lasts_until_the_fix(bench, cli):
+    bench("fast")
+    cli("accept", "--all", "--history", "h.db").assert_refused(2, "nothing to accept")
+    cli("accept", "nett", "--history", "h.db").assert_refused(2, "'net'")
+    for _ in range(2):
+        status, outcome = bench("slow")
+        assert (status, outcome["since"]["id"]) == (1, 2)
+    assert bench("fast")[0] == 0
+
+
+def test_an_earlier_runner_runs_the_earlier_package(bench, monkeypatch, on, tmp_path):
+    from tvmdeploy.execution import deploy
+
+    cases, built = f'{PACKAGE}on = "{on}"\n', deploy.runner_for
+
+    def other_runner(*arguments, **options):
+        copy = Path(shutil.copy(built(*arguments, **options), tmp_path / "rtvm"))
+        copy.write_bytes(copy.read_bytes() + b"\0")
+        return copy
+
+    bench("fast", cases)
+    monkeypatch.setattr(deploy, "runner_for", other_runner)
+    status, outcome = bench("fast", cases)
+    assert (status, causes(outcome), outcome["change"]["interleaved"]) == (0, ["runner"], True)
+
+
+def test_a_package_is_held_to_its_last_good_outputs(bench, cli):
+    bench("fast")
+    for _ in range(2):
+        status, outcome = bench("wrong")
+        assert (status, outcome["status"], outcome["since"]["id"]) == (1, "wrong-outputs", 2)
+    assert cli("accept", "--all", "--history", "h.db").status == 0
+    status, outcome = bench("wrong")
+    assert (status, outcome["change"]["interleaved"]) == (0, True)
+
+
+def test_expected_outputs_are_checked(bench):
+    x = np.ones((64, 128), "float32")
+    np.savez("in.npz", input0=x)
+    np.savez("y.npz", y=x)
+    cases = f'{PACKAGE}inputs = "in.npz"\nexpected_outputs = "y.npz"\n'
+    assert "y.npz" in bench("wrong", cases)[1]["message"]
+    assert bench("fast", cases)[1]["status"] == "new"
+
+
+def test_a_miscompiled_model_names_its_kernel(bench, builds, monkeypatch):
+    wrong = tvmdeploy.Package(builds["wrong"] / "net.tar")
+    monkeypatch.setattr("tvmdeploy.compiler.driver.compile_model", lambda *_, **__: wrong)
+    status, outcome = bench("fast", MODEL)
+    assert (status, outcome["status"]) == (1, "wrong-outputs")
+    assert "MatMul" in outcome["message"]
+
+
+def test_a_damaged_kept_package_convicts_nobody(bench):
+    bench("fast")
+    with History("h.db") as history:
+        (point,) = history.points(history.series()[0])
+    Path("h.db.packages", point.package).write_text("damaged")
+    _, outcome = bench("slow")
+    assert "damaged" in outcome["message"]
+    assert "median_ms" not in [each["metric"] for each in outcome["regressions"]]
+
+
+def test_failures_stop_no_other_case_and_have_an_order(bench, phone, board):
+    Path("bad.onnx").write_text("no model")
+    cases = "".join(f'{PACKAGE}on = "{on}"\n' for on in ("adb:absent", "adb", "ssh://board"))
+    cases += '[[case]]\nname = "bad"\nmodel = "bad.onnx"\n'
+    cases += PACKAGE.replace('"net"', '"big"') + "budgets = { package_mb = 0.001 }\n"
+    status, *outcomes = bench("fast", cases)
+    statuses = [outcome["status"] for outcome in outcomes]
+    assert (status, statuses) == (1, ["device-error", "new", "new", "error", "over-budget"])
+    assert (
+        bench("fast", cases, "--case", "ba?", "--case", "net", "--on", "local", "--on", "adb:*")[0]
+        == 4
+    )
+    assert bench("fast", cases, "--on", "adb:absent")[0] == 3
+
+
+def test_opencl_records_its_driver(bench):
+    cases = f'{MODEL}device = "cl"\n'
+    assert bench("fast", cases)[1]["status"] == "new"
+    _, outcome = bench("wrong", cases)
+    assert outcome["change"]["interleaved"]
+    with History("h.db") as history:
+        assert history.evidence(1).context["driver"]
+
+
+def test_a_killed_job_leaves_the_history_and_the_device_to_the_others(bench):
+    bench("fast")
+    Path("long.toml").write_text("[settings]\nlaunches = 1000\nruns = 10000\n" + PACKAGE)
+
+    def start(suite):
+        command = [sys.executable, "-m", "tvmdeploy", "bench", suite, "--history", "h.db"]
+        return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+
+    with start("long.toml") as victim:
+        assert b"Measuring" in victim.stderr.readline()
+        others = [start("suite.toml") for _ in range(2)]
+        victim.kill()
+    for job in others:
+        assert job.wait() == 0, job.stderr.read()
+        job.stderr.close()
+    with History("h.db", check=True) as history:
+        assert len(history.points(history.series()[0])) == 3
+
+
+def test_mistakes_are_refused_before_any_work(cli, builds):
+    shutil.copy(builds["fast"] / "net.tar", ".")
+    Path("suite.toml").write_text(PACKAGE)
+    command = ["bench", "suite.toml", "--history", "h.db"]
+    cli(*command, "--case", "nett").assert_refused(2, "'net'")
+    cli(*command, "--json", "h.db").assert_refused(2, "would replace the history")
+    cli(*command, "--junit", "absent/j.xml").assert_refused(4, "absent")
+    assert not Path("h.db").exists()
