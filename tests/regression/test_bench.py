@@ -112,6 +112,45 @@ def test_a_package_is_held_to_its_last_good_outputs(bench, cli):
     assert (status, outcome["change"]["interleaved"]) == (0, True)
 
 
+def test_neither_new_inputs_nor_lost_files_excuse_new_outputs(bench, cli):
+    np.savez("in.npz", input0=np.ones((64, 128), "float32"))
+    cases = f'{PACKAGE}inputs = "in.npz"\n'
+    bench("fast")
+    assert bench("wrong", cases)[1]["status"] == "wrong-outputs"
+    assert cli("accept", "--all", "--history", "h.db").status == 0
+    assert bench("fast")[1]["status"] == "wrong-outputs"
+    shutil.rmtree("h.db.packages")
+    assert "cannot be checked again" in bench("fast")[1]["message"]
+
+
+def test_a_package_that_crashes_is_not_device_trouble(bench, monkeypatch):
+    from tvmdeploy.errors import DeviceError
+    from tvmdeploy.verification.subject import DeployedSubject
+
+    def crash(*_):
+        raise DeviceError("the runner ended with SIGSEGV.")
+
+    bench("fast")
+    monkeypatch.setattr(DeployedSubject, "run", crash)
+    status, outcome = bench("slow")
+    assert (status, "SIGSEGV" in outcome["message"]) == (1, True)
+    assert bench("fast")[0] == 3
+
+
+def test_accepting_all_leaves_an_unjudged_build_out(bench, cli, monkeypatch):
+    bench("fast")
+    monkeypatch.setattr("tvmdeploy.devices.thermal.ThermalState.throttled_since", lambda *_: True)
+    assert bench("slow")[1]["status"] == "inconclusive"
+    cli("accept", "--all", "--history", "h.db").assert_refused(2, "nothing to accept")
+    assert cli("accept", "net", "--history", "h.db").status == 0
+
+
+def test_an_opencl_target_in_a_file_does_not_wait_for_its_own_lock(bench):
+    Path("t.json").write_text('{"kind": "opencl", "host": {"kind": "llvm"}}')
+    _, outcome = bench("fast", f'lock_timeout_s = 1\n{MODEL}target = "t.json"\n')
+    assert outcome["status"] == "new", outcome["message"]
+
+
 def test_expected_outputs_are_checked(bench):
     x = np.ones((64, 128), "float32")
     np.savez("in.npz", input0=x)

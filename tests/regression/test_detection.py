@@ -175,9 +175,42 @@ def test_without_the_old_package_a_suspect_is_neither_convicted_nor_cleared():
     series = Series()
     series.night("old")
     series.has_kept_files = False
-    assert series.night("slow", 12.0).status == Status.INCONCLUSIVE
+    assert series.night("slow", 12.0).status == Status.ERROR
     assert series.night("large", size=2e6).status == Status.REGRESSION
     assert series.night("fine").status == Status.OK
+
+
+@pytest.mark.parametrize("change", [{"ms": 11.0}, {"load_ms": 80}])
+def test_losing_the_old_package_clears_no_regression(change):
+    series = Series()
+    series.night("old")
+    series.night("bad", **change)
+    series.has_kept_files = False
+    assert series.night("rebuilt", device=0.9, **change).status == Status.REGRESSION
+
+
+def test_losing_the_anchor_clears_no_drift():
+    series = Series(noise=0.002)
+    statuses = [series.night(name, ms).status for name, ms in [("a", 10), ("b", 10.4), ("c", 10.7)]]
+    assert statuses[-1] == Status.DRIFT
+
+    def arena(old):
+        if old.build.package == "a":
+            raise UnavailableError("it is gone.")
+        return lambda: series.launch("b", 1), lambda: series.launch("c", 1)
+
+    mark = Mark(Build("c", "runner", "inputs"), Run(3, 0.0, ""), series.points[-1].metrics)
+    assert decide(series.baseline, mark, series.points, arena, 0.05).status == Status.DRIFT
+
+
+def test_a_regression_dates_from_its_package_s_first_night():
+    series = Series()
+    series.night("old")
+    series.has_kept_files = False
+    series.night("bad", 12.0)
+    series.has_kept_files = True
+    verdict = series.night("bad", 12.0)
+    assert (verdict.status, verdict.since.id) == (Status.REGRESSION, 1)
 
 
 def test_the_interval_is_the_sign_test_s():

@@ -15,7 +15,7 @@ _ACCEPTABLE = (
     Status.DRIFT,
     Status.WRONG,
     Status.DEVICE_SLOWER,
-    Status.INCONCLUSIVE,
+    Status.ERROR,  # measured, but the last good package is gone
 )
 
 
@@ -23,6 +23,8 @@ def accept(
     history: History, cases: Sequence[str], devices: Sequence[str] = (), reason: str = ""
 ) -> list[tuple[Series, Point]]:
     """Accept those of the chosen series that have something to accept, and return them."""
+    # `--all` must not let a build that nobody has judged slip in beside another's regression.
+    acceptable = (*_ACCEPTABLE, Status.INCONCLUSIVE) if cases else _ACCEPTABLE
     accepted = []
     with history.transaction():
         chosen = select(history.series(), cases, lambda series: series.case, "case")
@@ -31,7 +33,7 @@ def accept(
             measured = [p for p in history.points(series, trend.NIGHTS_READ) if p.metrics]
             if not (measured and baseline.recent):
                 continue
-            if measured[-1].status in _ACCEPTABLE and measured[-1].accepted is None:
+            if measured[-1].status in acceptable and measured[-1].accepted is None:
                 write_baseline(history, series, _after(baseline, measured[-1].status))
                 history.mark_accepted(measured[-1].id, reason)
                 accepted.append((series, measured[-1]))
@@ -48,4 +50,5 @@ def _after(baseline: Baseline, status: Status) -> Baseline:
     if status != Status.WRONG:
         return baseline.restarted_at(last)
     # Its speed has not been judged yet, and must not slip in with its outputs.
-    return replace(baseline, good=good and replace(good, outputs=last.outputs))
+    good = good and replace(good, outputs=last.outputs, outputs_for=last.build.inputs)
+    return replace(baseline, good=good)

@@ -22,17 +22,22 @@ class Build:
 
 @dataclass(frozen=True)
 class Mark:
-    """A build as it was measured on one night. `outputs` is the digest of a kept file."""
+    """A build as it was measured on one night. `outputs` is the digest of a kept file.
+
+    `outputs_for` is that of the inputs which gave them, where those may not be the build's.
+    """
 
     build: Build
     run: Run
     metrics: Metrics
     outputs: str = ""
     context: dict[str, str] = dataclasses.field(default_factory=dict)
+    outputs_for: str = ""
 
     @property
     def files(self) -> set[str]:
-        return {self.build.package, self.build.runner, self.build.inputs, self.outputs}
+        build = self.build
+        return {build.package, build.runner, build.inputs, self.outputs, self.outputs_for} - {""}
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,8 @@ def _build(stored: dict[str, Any]) -> Build:
 
 def _mark(stored: dict[str, Any]) -> Mark:
     run, metrics = Run(**stored["run"]), Metrics(**stored["metrics"])
-    return Mark(_build(stored["build"]), run, metrics, stored["outputs"], stored["context"])
+    build, outputs_for = _build(stored["build"]), stored.get("outputs_for", "")
+    return Mark(build, run, metrics, stored["outputs"], stored["context"], outputs_for)
 
 
 def _alarm(stored: dict[str, Any]) -> Alarm:

@@ -9,6 +9,8 @@ from tvmdeploy.regression.duel import Duel, Launcher, limit_of, recorded_change,
 from tvmdeploy.regression.history import Point
 from tvmdeploy.regression.outcome import Change, Run, Status
 
+_SIZES = ("peak_rss_bytes", "package_bytes")
+
 
 class UnavailableError(Exception):
     """An earlier build cannot be launched. The message says why."""
@@ -67,12 +69,15 @@ def decide(
     except UnavailableError as error:
         return _unconfirmed(baseline, good, tonight, usual, min_change, str(error))
     if step.worse:
-        return _alarmed(baseline, Status.REGRESSION, step.worse, step.latency, good, tonight)
+        first = replace(tonight, run=_arrival(past, good, tonight))
+        return _alarmed(baseline, Status.REGRESSION, step.worse, step.latency, good, first)
     total, note = step, ""
     if anchor.build != good.build:
         try:
             total = duel(anchor, Status.DRIFT)
         except UnavailableError as error:
+            if baseline.alarm and baseline.alarm.status == Status.DRIFT:
+                return withheld(baseline, f"Its anchor cannot run: {error}", step.latency)
             note = f"Drift is counted from here on, because its anchor cannot run: {error}"
             passed = replace(passed, anchor=good)
         if total.worse:
@@ -104,6 +109,17 @@ def withheld(baseline: Baseline, reason: str, change: Change | None = None) -> V
     return Verdict(alarm.status, baseline, change, alarm.regressions, alarm.since, against, note)
 
 
+def _arrival(past: Sequence[Point], good: Mark, tonight: Mark) -> Run:
+    """The run that brought tonight's package, which nights that proved nothing may follow."""
+    first, package = tonight.run, tonight.build.package
+    for point in reversed(past if package != good.build.package else ()):
+        if point.metrics:
+            if point.package != package:
+                break
+            first = point.run
+    return first
+
+
 def _alarmed(
     baseline: Baseline,
     status: Status,
@@ -122,13 +138,22 @@ def _unconfirmed(
     baseline: Baseline, good: Mark, tonight: Mark, usual: Change, min_change: float, reason: str
 ) -> Verdict:
     """Without the old build, only the sizes are steady enough for the history to convict."""
-    sizes = [recorded_change(name, good, tonight) for name in ("peak_rss_bytes", "package_bytes")]
+    sizes = [recorded_change(name, good, tonight) for name in _SIZES]
     note = f"The last good package cannot run: {reason}"
     if worse := tuple(change for change in sizes if change.ratio > limit_of(change, min_change)):
         verdict = _alarmed(baseline, Status.REGRESSION, worse, usual, good, tonight)
         return replace(verdict, note=note)
-    if usual.ratio >= 1 + min_change or (baseline.alarm and baseline.alarm.build == tonight.build):
-        return withheld(baseline, f"{note} `tvmdeploy accept` starts a new baseline.", usual)
+    alarm = baseline.alarm
+    is_open = alarm and (
+        alarm.build == tonight.build
+        or alarm.status == Status.DRIFT
+        or any(change.metric not in _SIZES for change in alarm.regressions)
+    )
+    if usual.ratio >= 1 + min_change or is_open:
+        verdict = withheld(baseline, f"{note} `tvmdeploy accept` starts a new baseline.", usual)
+        # No later night can settle this either, so a job that passed would hide it for good.
+        is_stuck = not alarm and usual.low > 1
+        return replace(verdict, status=Status.ERROR) if is_stuck else verdict
     note = f"{note} Tonight's package is no slower than the history, and is the new baseline."
     return Verdict(Status.OK, baseline.restarted_at(tonight), usual, against=good, note=note)
 

@@ -15,6 +15,7 @@ from tvmdeploy.regression.baseline import read_baseline
 from tvmdeploy.regression.history import History
 from tvmdeploy.regression.kept import Kept
 from tvmdeploy.regression.outcome import Evidence, Night, Outcome, Status
+from tvmdeploy.regression.output_check import BrokenBuildError
 from tvmdeploy.regression.preparation import Prepared, Workshop
 from tvmdeploy.regression.stage import Stage
 from tvmdeploy.regression.suite import Case, Suite
@@ -47,7 +48,10 @@ class _Night:
                         future.result()
                 finally:
                     self._stop.set()
-        Kept(self._history).prune()
+        try:
+            Kept(self._history).prune()
+        except (Error, OSError) as error:
+            _log.warning("the kept packages were not pruned: %s", error)
         return Night(self._run, tuple(self._outcomes[case] for case in self._suite.cases))
 
     def _prepare(self, folder: Path) -> list[list[Prepared]]:
@@ -116,6 +120,8 @@ class _Night:
             _log.error("%s failed; please report this bug", case.name, exc_info=error)
             message = f"{error!r}. This is a bug in tvmdeploy."
         status = Status.DEVICE_ERROR if isinstance(error, DeviceError) else Status.ERROR
+        if isinstance(error, BrokenBuildError):
+            status = Status.WRONG
         history = self._history
         if alarm := read_baseline(history, history.find(case.name, case.on)).alarm:
             message += f" Its {alarm.status} is still open."

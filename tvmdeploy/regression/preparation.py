@@ -20,6 +20,7 @@ from tvmdeploy.progress import Progress, Step
 from tvmdeploy.regression import correctness, kept
 from tvmdeploy.regression.correctness import Expectation
 from tvmdeploy.regression.suite import Case, Settings
+from tvmdeploy.regression.suite_matrix import has_opencl
 from tvmdeploy.version import __version__
 
 _COMPILER_FOLDERS = ("frontend", "graph", "compiler", "kernels", "toolchain")
@@ -117,7 +118,7 @@ class Workshop:
         """Hold this machine's lock, so as not to disturb another job's measurement on it."""
         with contextlib.ExitStack() as stack:
             # The compiler takes that lock itself to ask this machine's OpenCL driver.
-            if case.on != "local" or "opencl" not in str(case.compile_options.get("target")):
+            if case.on != "local" or not has_opencl(dict(case.compile_options)):
                 job = Job(connect("local"), lock_timeout_s=self._settings.lock_timeout_s)
                 try:
                     stack.enter_context(job)

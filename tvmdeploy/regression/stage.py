@@ -113,6 +113,13 @@ class Stage:
         launch = functools.partial(self.launch, runs=runs)
         return functools.partial(launch, earlier), functools.partial(launch, self.tonight)
 
+    def can_run(self, old: Mark) -> bool:
+        try:
+            self._bring(old.build)
+        except UnavailableError:
+            return False
+        return True
+
     def kernel_changes(self, old: Mark) -> tuple[KernelChange, ...]:
         """Empty unless the two have met tonight."""
         if old.build not in self._earlier:

@@ -105,7 +105,7 @@ def _merged(*layers: Options) -> Options:
     return merged
 
 
-def _has_opencl(options: Options) -> bool:
+def has_opencl(options: Options) -> bool:
     target = options.get("target")
     return isinstance(target, str | Path) and "opencl" in read_kinds(target, None, any_tag)
 
@@ -113,13 +113,13 @@ def _has_opencl(options: Options) -> bool:
 def _inapplicable(options: Options) -> Iterable[str]:
     if options.get("package"):
         return COMPILE_KEYS
-    return () if options.get("device") == "cl" or _has_opencl(options) else OPENCL_COMPILE_KEYS
+    return () if options.get("device") == "cl" or has_opencl(options) else OPENCL_COMPILE_KEYS
 
 
 def _fit_to_processor(source: Source, place: Place, options: Options) -> None:
     """Drop inherited compile options that do not apply, and add the target that OpenCL needs."""
     options |= dict.fromkeys(_inapplicable(options))
-    if options.get("device") != "cl" or options.get("package") or _has_opencl(options):
+    if options.get("device") != "cl" or options.get("package") or has_opencl(options):
         return
     if target := options.get("target"):
         wanted = f"opencl, {target}"
@@ -132,7 +132,7 @@ def _name(base: Options, options: Options, axes: list[str]) -> str:
     parts = [options.get("name") or subject.stem]
     implied: Options = {"opt_level": MAX_OPT_LEVEL}
     if not options.get("package"):
-        implied["device"] = "cl" if _has_opencl(base) else "cpu"
+        implied["device"] = "cl" if has_opencl(base) else "cpu"
     usual = dict(implied, model=base.get("package"))
     usual |= {key: value for key, value in base.items() if value is not None}
     for key in axes:

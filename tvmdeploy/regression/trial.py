@@ -1,26 +1,21 @@
 """One case's night on a device that is held: check, measure, decide and record."""
 
-import logging
 import time
 from collections.abc import Mapping, Sequence
 
-from tvmdeploy.errors import InputError
 from tvmdeploy.execution.deploy import Deployment
-from tvmdeploy.execution.npz import read_npz, write_npz
 from tvmdeploy.regression import trend
 from tvmdeploy.regression.baseline import Baseline, Mark, read_baseline, write_baseline
-from tvmdeploy.regression.correctness import Expectation, find_fault
 from tvmdeploy.regression.detection import Verdict, decide, withheld
 from tvmdeploy.regression.history import History, Point
-from tvmdeploy.regression.kept import Kept, file_digest
+from tvmdeploy.regression.kept import Kept
 from tvmdeploy.regression.measurement import conditions_between, summarize
 from tvmdeploy.regression.messages import explain
 from tvmdeploy.regression.outcome import Cause, Evidence, Metrics, Outcome, Overrun, Run, Status
+from tvmdeploy.regression.output_check import OutputCheck
 from tvmdeploy.regression.preparation import Prepared
 from tvmdeploy.regression.stage import Stage
 from tvmdeploy.regression.suite import Settings
-
-_log = logging.getLogger(__name__)
 
 
 def run_trial(
@@ -36,7 +31,9 @@ def run_trial(
     series = history.find(case.name, case.on)
     baseline = read_baseline(history, series)
     past = history.points(series, trend.NIGHTS_READ) if series else []
-    fault, outputs = _check_outputs(prepared, held, stage, baseline.good, Kept(history), settings)
+    was_wrong = _first_of_streak(history, past, Status.WRONG) is not None
+    check = OutputCheck(prepared, held, stage, Kept(history), settings.timeout_s)
+    fault, outputs = check.judge(baseline.good, was_wrong)
 
     start = stage.cool_down()
     launches = [stage.launch(stage.tonight, settings.runs) for _ in range(settings.launches)]
@@ -100,37 +97,6 @@ def _advance(
     following = verdict.baseline if current == read else current
     Kept(history).add(stage.files)
     write_baseline(history, series, following.remembering(tonight, settings.keep_packages))
-
-
-def _check_outputs(
-    prepared: Prepared,
-    held: Deployment,
-    stage: Stage,
-    good: Mark | None,
-    kept: Kept,
-    settings: Settings,
-) -> tuple[str, str]:
-    """What is wrong with the outputs, if anything, and the digest under which they are kept."""
-    from tvmdeploy.verification.subject import DeployedSubject
-
-    folder = stage.folder
-    build, flags = stage.build, stage.tonight.flags[1:]
-    subject = DeployedSubject(held, prepared.package, build.plan, flags, folder, settings.timeout_s)
-    actual = subject.run(read_npz(prepared.inputs))
-    write_npz(folder / "kept.npz", actual)
-    digest = file_digest(folder / "kept.npz")
-    stage.files[digest] = folder / "kept.npz"
-    expectation = prepared.expectation
-    if expectation is None and good and good.outputs != digest:
-        try:
-            if good.build.inputs != build.inputs:
-                raise InputError("the inputs are not those of the last good night.")
-            expectation = Expectation(kept.fetch(good.outputs, folder), "the last good night's")
-        except InputError as error:
-            _log.warning("the outputs of %s are not checked: %s", prepared.case.name, error)
-    if expectation is None:
-        return "", digest
-    return find_fault(prepared.case, subject, prepared.inputs, actual, expectation), digest
 
 
 def _overruns(

@@ -119,7 +119,9 @@ def accept_lead(outcome: Outcome) -> str:
 
 def accept_command(outcome: Outcome, history: StrPath) -> str | None:
     """None where accepting is no remedy, as for budgets and errors."""
-    if outcome.status not in _ACCEPTABLE:
+    if outcome.status not in _ACCEPTABLE or (
+        outcome.status is Status.WRONG and not outcome.metrics
+    ):
         return None
     path = os.fspath(history)
     options = ["--history", f"./{path}" if path.startswith("-") else path, "--on", outcome.device]
