@@ -2,7 +2,8 @@
 """Prepare the benchmark models as ONNX files, in a cache outside the checkout.
 
 The cache is $TVMDEPLOY_MODELS, or tvmdeploy/models under the user's cache folder. MobileNetV2,
-the LSTM and the light models have seeded weights, and the others their published ones.
+the LSTM and the light models have seeded weights, and the others their published ones. The QDQ
+models are quantized here by ONNX Runtime, on seeded inputs.
 """
 
 import argparse
@@ -10,9 +11,10 @@ import functools
 import importlib
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
@@ -22,6 +24,15 @@ from tvmdeploy.errors import Error, InputError, MissingDependencyError
 from tvmdeploy.files import atomic_write
 
 MINILM_SHAPE = (1, 128)
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+# Each quantized model's float32 original.
+ORIGINALS = {
+    "resnet50_qdq": "resnet50",
+    "mobilenetv2_qdq": "mobilenetv2",
+    "minilm_quantized": "minilm",
+}
+# Far from the seeds that accuracy is measured on.
+_CALIBRATION_SEEDS = range(1000, 1016)
 
 # In BERT's vocabulary: the tokens that open and close a text, and the range of ordinary ones.
 _START_TOKEN, _END_TOKEN = 101, 102
@@ -31,7 +42,7 @@ _BUILDERS: dict[str, Callable[[], bytes]] = {
     "resnet18": lambda: _timm_resnet("timm/resnet18.a1_in1k", (2, 2, 2, 2), bottleneck=False),
     "resnet50": lambda: _timm_resnet("timm/resnet50.a1_in1k", (3, 4, 6, 3), bottleneck=True),
     "mobilenetv2": lambda: mobilenet_v2(seeded_parameters(0)).SerializeToString(),
-    "minilm": lambda: _download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx").read_bytes(),
+    "minilm": lambda: _download(_MINILM, "onnx/model.onnx").read_bytes(),
 }
 DEFAULT_MODELS = tuple(_BUILDERS)
 
@@ -50,7 +61,8 @@ LIGHT_MODELS = tuple(f"light_{name}" for name in _light.NAMES)
 TORCH_MODELS = ("vit", "whisper_encoder", "detr", "distilbert", "lstm")
 _BUILDERS |= {name: functools.partial(_export, name) for name in TORCH_MODELS}
 _BUILDERS |= {f"light_{n}": functools.partial(_light.with_seeded_weights, n) for n in _light.NAMES}
-MODELS = tuple(_BUILDERS)
+_BUILDERS["minilm_quantized"] = lambda: _download(_MINILM, "onnx/model_quantized.onnx").read_bytes()
+MODELS = tuple({**_BUILDERS, **ORIGINALS})
 
 _FLOAT_INPUTS = {
     "vit": ("pixel_values", IMAGENET_SHAPE),
@@ -74,17 +86,17 @@ def prepare(name: str, cache: Path | None = None) -> Path:
     _check_name(name)
     path = (cache or default_cache()) / f"{name}.onnx"
     if not path.exists():
-        content = _BUILDERS[name]()
+        content = _BUILDERS[name]() if name in _BUILDERS else _qdq(ORIGINALS[name], cache)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             file.write(content)
     return path
 
 
-def example_inputs(name: str) -> dict[str, np.ndarray]:
+def example_inputs(name: str, seed: int = 0) -> dict[str, np.ndarray]:
     """Seeded inputs. Their shapes are the ones to compile for."""
     _check_name(name)
-    random = np.random.default_rng(0)
+    name, random = ORIGINALS.get(name, name), np.random.default_rng(seed)
     if name not in _TEXT_INPUTS:
         key, shape = _FLOAT_INPUTS.get(name, ("input", IMAGENET_SHAPE))
         if name in LIGHT_MODELS:
@@ -110,6 +122,26 @@ def _timm_resnet(repository: str, depths: Sequence[int], bottleneck: bool) -> by
 
     weights = load_file(_download(repository, "model.safetensors"))
     return resnet(depths, bottleneck, lambda name, _: weights[name]).SerializeToString()
+
+
+def _qdq(name: str, cache: Path | None) -> bytes:
+    """Unsigned activations and signed weights, which ONNX Runtime runs fastest on x86."""
+    from onnxruntime import quantization
+
+    samples = (example_inputs(name, seed) for seed in _CALIBRATION_SEEDS)
+    with tempfile.TemporaryDirectory() as folder:
+        prepared, quantized = Path(folder, "prepared.onnx"), Path(folder, "quantized.onnx")
+        quantization.quant_pre_process(prepare(name, cache), prepared, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            prepared,
+            quantized,
+            SimpleNamespace(get_next=lambda: next(samples, None)),
+            quant_format=quantization.QuantFormat.QDQ,
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+        )
+        return quantized.read_bytes()
 
 
 def _download(repository: str, file: str) -> Path:
