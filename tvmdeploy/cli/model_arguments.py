@@ -38,10 +38,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="end the model at these tensors",
     )
     parser.add_argument("--model-format", metavar="FORMAT", help="default: by the file's suffix")
+    parser.add_argument("--quantize", choices=["int8"], help="compute with 8-bit integers")
+    parser.add_argument(
+        "--calibration",
+        metavar="DATA",
+        help="typical inputs for --quantize: an .npz file, or a folder of them",
+    )
 
 
 def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("input_shapes", "input_values", "outputs", "model_format")
+    names = ("input_shapes", "input_values", "outputs", "model_format", "quantize", "calibration")
     return {name: getattr(arguments, name) for name in names}
 
 
@@ -53,7 +59,10 @@ def model_flags(arguments: argparse.Namespace) -> list[str]:
     flags = ["--input-values", values] if values else []
     # Joined to the option, a name may start with a dash, and what follows is not taken for one.
     flags += [f"--outputs={name}" for name in arguments.outputs or ()]
-    return flags + (["--model-format", arguments.model_format] if arguments.model_format else [])
+    for name in ("model_format", "quantize", "calibration"):
+        if value := getattr(arguments, name):
+            flags += [f"--{name.replace('_', '-')}", value]
+    return flags
 
 
 def input_values(text: str) -> dict[str, Any] | str:

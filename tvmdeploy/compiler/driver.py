@@ -22,6 +22,7 @@ from tvmdeploy.execution.opencl import OpenClPeer, build_programs
 from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath, atomic_write, check_writable, draft_of
 from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.frontend.source import open_model
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import Package
@@ -42,6 +43,8 @@ def compile_model(
     input_values: Mapping[str, ArrayLike] | StrPath | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
+    quantize: str | None = None,
+    calibration: CalibrationData | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
     on: str | None = None,
@@ -94,6 +97,8 @@ def compile_model(
             input_values=input_values,
             outputs=outputs,
             model_format=model_format,
+            quantize=quantize,
+            calibration=calibration,
         )
         graph = import_model(source)
 

@@ -16,7 +16,7 @@ from tvmdeploy.files import StrPath, atomic_write
 _REMEDY = "Write one with numpy.savez(path, NAME=array)."
 
 # What zipfile and numpy's header parser raise on malformed content.
-_FORMAT_ERRORS = (
+FORMAT_ERRORS = (
     EOFError,
     MemoryError,
     OverflowError,
@@ -38,7 +38,7 @@ def read_npz(path: StrPath) -> dict[str, np.ndarray]:
             return load_arrays(file)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}. {_REMEDY}") from error
-    except _FORMAT_ERRORS as error:
+    except FORMAT_ERRORS as error:
         raise InputError(
             f"{path} is truncated, damaged or not an npz file of numbers ({error}). {_REMEDY}"
         ) from error

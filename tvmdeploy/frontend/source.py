@@ -5,7 +5,7 @@ The compiler and the reference runtimes all start from this, so that they see th
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,10 @@ from tvmdeploy.execution.inputs import named_arrays, prepare_inputs
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.formats import onnx_file_of
 from tvmdeploy.frontend.onnx_file import dtype_name, read_model
-from tvmdeploy.frontend.onnx_inputs import declared_shape
+from tvmdeploy.frontend.onnx_inputs import declared_shape, model_inputs
 from tvmdeploy.frontend.onnx_order import given_names, names_read, needed_nodes
+from tvmdeploy.frontend.quantizing.samples import Samples
+from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.graph.builder import check_tensor
 from tvmdeploy.package import TensorSpec
 
@@ -31,6 +33,8 @@ class ModelSource:
     origin: Path  # what the user named; `file` too, unless that is a conversion
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     frozen: Mapping[str, np.ndarray] = field(default_factory=dict)
+    unquantized: "ModelSource | None" = None  # what `quantize` made this one from
+    samples: Samples | None = None  # what it was calibrated on
 
 
 def open_model(
@@ -40,7 +44,10 @@ def open_model(
     input_values: Mapping[str, ArrayLike] | StrPath | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
+    quantize: str | None = None,
+    calibration: CalibrationData | None = None,
 ) -> ModelSource:
+    _check_quantize(quantize, calibration)
     origin, shapes = Path(model), dict(input_shapes or {})
     file = onnx_file_of(origin, model_format, shapes)
     proto = read_model(file)
@@ -50,7 +57,33 @@ def open_model(
         proto.ir_version = max(proto.ir_version, 4)
     dropped = set() if outputs is None else _cut(proto.graph, outputs, origin)
     shapes = {name: shape for name, shape in shapes.items() if name not in {*frozen, *dropped}}
-    return ModelSource(proto, file, origin, shapes, frozen)
+    source = ModelSource(proto, file, origin, shapes, frozen)
+    return source if calibration is None else _quantized(source, calibration, {*frozen, *dropped})
+
+
+def _check_quantize(quantize: str | None, calibration: CalibrationData | None) -> None:
+    if quantize not in (None, "int8"):
+        raise UsageError(f"cannot quantize to {quantize!r}. Use --quantize int8.")
+    if quantize and calibration is None:
+        raise UsageError(
+            "--quantize needs typical inputs, to find each tensor's range. "
+            "Add --calibration DATA.npz."
+        )
+    if calibration is not None and not quantize:
+        raise UsageError("--calibration is for quantizing. Add --quantize int8, or leave it out.")
+
+
+def _quantized(source: ModelSource, calibration: CalibrationData, gone: set[str]) -> ModelSource:
+    # These import TVM and the quantizer, which are slow to load.
+    from tvmdeploy.frontend.quantizing.draft import Draft
+    from tvmdeploy.frontend.quantizing.driver import quantize_model, refuse_quantized
+
+    refuse_quantized(source.proto, source.origin)
+    inputs = model_inputs(source.proto.graph, source.input_shapes)
+    specs = [TensorSpec(name, value.dtype, value.shape) for name, value in inputs.items()]
+    samples = Samples(calibration, specs, gone)
+    proto = quantize_model(Draft(source.proto, source.file, source.origin, inputs), samples)
+    return replace(source, proto=proto, unquantized=source, samples=samples)
 
 
 def _open_zero_dimensions(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -16,6 +16,7 @@ from tvmdeploy.execution.inputs import input_shapes_of, named_arrays
 from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath, check_writable
 from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.frontend.source import ModelSource, open_model
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.toolchain.link import find_cross_compiler
@@ -50,6 +51,8 @@ def tune_model(
     input_values: Mapping[str, ArrayLike] | StrPath | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
+    quantize: str | None = None,
+    calibration: CalibrationData | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
     on: str | Sequence[str] | None = None,
@@ -107,6 +110,8 @@ def tune_model(
         input_values=input_values,
         outputs=outputs,
         model_format=model_format,
+        quantize=quantize,
+        calibration=calibration,
     )
     graph = import_model(source)
     given = {name: array for name, array in given.items() if name in graph.inputs}

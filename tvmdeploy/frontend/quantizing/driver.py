@@ -1,0 +1,109 @@
+"""The whole way from a float model to a quantized one."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnxruntime.quantization import QDQQuantizer, QuantType, TensorData
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.frontend.onnx_order import all_nodes, given_names, needed_nodes
+from tvmdeploy.frontend.quantizing.draft import Draft
+from tvmdeploy.frontend.quantizing.ranges import Range, measure_ranges
+from tvmdeploy.frontend.quantizing.samples import Samples
+from tvmdeploy.frontend.quantizing.selection import select
+from tvmdeploy.frontend.quantizing.weights import (
+    balance,
+    fold_into_convolutions,
+    quantize_tables,
+    weight_axes,
+)
+
+_FIRST_PER_CHANNEL_OPSET = 13
+_QUANTIZED_MARKS = ("quantize", "qlinear", "integer", "nbits", "qgemm", "qattention")
+
+_log = logging.getLogger(__name__)
+
+
+def refuse_quantized(model: onnx.ModelProto, name: object) -> None:
+    for node in all_nodes(model.graph.node):
+        if any(mark in node.op_type.lower() for mark in _QUANTIZED_MARKS):
+            raise InputError(
+                f"{name} is already quantized: it has a {node.op_type} node. "
+                "Leave out --quantize and --calibration, or give the float model."
+            )
+
+
+def quantize_model(draft: Draft, samples: Samples) -> onnx.ModelProto:
+    fold_into_convolutions(draft)
+    axes, chosen = weight_axes(draft), select(draft)
+    if not quantize_tables(draft) and not axes:
+        raise InputError(
+            f"{draft.origin} has nothing to quantize: no convolution, product or embedding table "
+            "with float32 weights. Leave out --quantize and --calibration, or export it as float32."
+        )
+    products = {x: nodes for x, nodes in chosen.products.items() if x not in chosen.tensors}
+    ranges = _usable(measure_ranges(draft, samples, chosen.tensors, products))
+    for x, nodes in products.items():
+        if x in ranges:
+            low, high = ranges.pop(x)
+            factors = balance(draft, x, nodes, np.maximum(-low, high))
+            ranges[nodes[0].input[0]] = (low * factors).min(), (high * factors).max()
+    for name in ranges:
+        leader = name
+        while chosen.follows.get(leader) in ranges:
+            leader = chosen.follows[leader]
+        ranges[name] = ranges[leader]
+    return _insert_pairs(draft, ranges, axes)
+
+
+def _usable(ranges: Mapping[str, Range]) -> dict[str, Range]:
+    infinite = [name for name, ends in ranges.items() if not np.isfinite(ends).all()]
+    zero = [name for name, ends in ranges.items() if not np.any(ends)]
+    for names, fault in ((infinite, "NaN or infinite for some"), (zero, "zero for all")):
+        if names:
+            more = f" (like {len(names) - 1} more)" if names[1:] else ""
+            _log.warning(
+                "%r%s is %s calibration samples, so it has no range and stays float32",
+                *(names[0], more, fault),
+            )
+    return {name: ends for name, ends in ranges.items() if name not in (*infinite, *zero)}
+
+
+def _insert_pairs(
+    draft: Draft, ranges: Mapping[str, Range], axes: Mapping[str, int]
+) -> onnx.ModelProto:
+    model = draft.model(draft.outputs)
+    for info in model.graph.output:
+        if info.name in ranges:
+            info.CopyFrom(draft.info(info.name))
+    model.graph.value_info.extend(map(draft.info, ranges))
+    # Without this mark, the quantizer writes the model to a file to infer its types.
+    onnx.helper.set_model_props(model, {"onnx.infer": "onnxruntime.quant"})
+    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    quantizer = QDQQuantizer(
+        model,
+        per_channel=True,
+        reduce_range=False,
+        weight_qType=QuantType.QInt8,
+        activation_qType=QuantType.QUInt8,
+        tensors_range={
+            name: TensorData(lowest=np.asarray(low), highest=np.asarray(high))
+            for name, (low, high) in ranges.items()
+        },
+        nodes_to_quantize=[],
+        nodes_to_exclude=[],
+        op_types_to_quantize=[],  # the tensors are named below instead
+        # Its own pair has scales by channel in any opset, which spares converting an old model.
+        extra_options={"UseQDQContribOps": opset < _FIRST_PER_CHANNEL_OPSET},
+    )
+    for name in ranges:
+        quantizer.quantize_activation_tensor(name)
+    for name, axis in axes.items():
+        quantizer.quantize_weight_tensor_per_channel(name, axis)
+    model = quantizer.quantize_model()
+    nodes = needed_nodes(model.graph, given_names(model.graph).__contains__, draft.origin)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
