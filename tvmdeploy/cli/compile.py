@@ -16,6 +16,7 @@ from tvmdeploy.cli.arguments import (
 )
 from tvmdeploy.cli.model_arguments import add_model_arguments, model_keywords
 from tvmdeploy.cli.pass_arguments import add_pass_arguments, pass_keywords, print_pass_times
+from tvmdeploy.cli.precision_arguments import add_precision_arguments, precision_keywords
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
 from tvmdeploy.cli.tvmc_flags import add_old_compile_arguments, check_old_compile_arguments
 from tvmdeploy.compiler.passes import Trace
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-f", "--output-format", choices=["so"], default="so", help="accepted for tvmc's scripts"
     )
     add_verify_argument(parser)
+    add_precision_arguments(parser)
     add_target_arguments(parser)
     opencl = parser.add_argument_group('OpenCL (with --target "opencl, llvm")')
     add_pin_argument(opencl)
@@ -91,6 +93,7 @@ def execute(arguments: argparse.Namespace) -> None:
             _trace=trace,
             **pass_keywords(arguments),
             **model_keywords(arguments),
+            **precision_keywords(arguments),
             **target_keywords(arguments),
         )
     if arguments.print_pass_times:

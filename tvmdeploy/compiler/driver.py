@@ -10,12 +10,15 @@ from numpy.typing import ArrayLike
 
 from tvmdeploy.compiler.build import Build, Offload
 from tvmdeploy.compiler.dump import dump_paths, write_dumps
+from tvmdeploy.compiler.half import lower_precision
 from tvmdeploy.compiler.llvm_target import find_tag, tvm_target
 from tvmdeploy.compiler.opencl_target import describe_gpu, find_device, fit_to_driver
 from tvmdeploy.compiler.pass_config import pass_context
 from tvmdeploy.compiler.passes import MAX_OPT_LEVEL, Passes, Trace
+from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.recorded_choices import RecordedChoices
 from tvmdeploy.compiler.records import read_records
+from tvmdeploy.compiler.rewrite import simplify
 from tvmdeploy.devices import probe_device
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.opencl import OpenClPeer, build_programs
@@ -45,6 +48,8 @@ def compile_model(
     model_format: str | None = None,
     quantize: str | None = None,
     calibration: CalibrationData | None = None,
+    mixed_precision: bool = False,
+    weight_dtype: str | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
     on: str | None = None,
@@ -75,6 +80,7 @@ def compile_model(
     machine by default. `tuning_records` is a file from `tvmdeploy.tune`. The options from
     `opt_level` on are those of docs/compiling.md, and from `pin_cpu` on those of docs/opencl.md.
     """
+    precision = Precision(mixed_precision, weight_dtype, quantize)
     passes = Passes.at_level(opt_level, disabled_pass, _trace)
     context, timing = pass_context(pass_config or {}), passes.trace.timing
     parsed = parse_target(
@@ -115,6 +121,9 @@ def compile_model(
         names = {} if on is None else {"cpu": probe_device(on, ssh_config=ssh_config).model}
         names |= {"opencl": device.name} if device else {}
         choices = RecordedChoices(records, str(tuning_records), parsed, names)
+    if precision.mixed_precision:
+        passes.apply("rewrite", simplify, graph)
+        lower_precision(graph, precision, {}, has_half=offload is not None)
     with context:
         build = Build(graph, parsed, linker, offload, choices, passes)
     if offload and not build.uses_opencl:

@@ -38,6 +38,11 @@ _RANDOM = (
     "RandomUniformLike",
 )
 
+_HALVES: dict[int, str] = {
+    onnx.TensorProto.FLOAT16: "float16",
+    onnx.TensorProto.BFLOAT16: "bfloat16",
+}
+
 _Expand = Callable[[OnnxNode, onnx.FunctionProto], list[Value | None]]
 
 
@@ -75,26 +80,35 @@ class NodeConverter:
             check_supported(node.proto, node.opset)
         if node.proto.domain in STANDARD_DOMAINS and node.op in MOVES_DATA_ONLY:
             return self._convert(node)
-        if all(value is None or value.data is not None for value in node.inputs):
+        is_constant = all(value is None or value.data is not None for value in node.inputs)
+        # ONNX Runtime computes little in bfloat16.
+        if is_constant and not any(value and value.dtype == "bfloat16" for value in node.inputs):
             return self._folder.fold(node)
-        if node.op in _TABLES:
+        if node.op in _TABLES and not is_constant:
             raise NotConstantError("its shape", *node.all_inputs())
         return self._convert_in_single_precision(node)
 
     def _convert_in_single_precision(self, node: OnnxNode) -> list[Value | None]:
-        """Half-precision operators compute in float32 and round their results."""
-        if not any(value is not None and value.dtype == "float16" for value in node.inputs):
+        """Half-precision operators compute in float32; the compiler drops casts between them."""
+        own = next((v.dtype for v in node.inputs if v and v.dtype in _HALVES.values()), None)
+        if own is None:
             return self._convert(node)
-
-        def recast(values: list[Value | None], old: str, new: str) -> list[Value | None]:
-            return [self.builder.cast(v, new) if v and v.dtype == old else v for v in values]
-
-        results = self._convert(replace(node, inputs=recast(node.inputs, "float16", "float32")))
-        halves = _half_outputs(node)
-        return [
-            recast([value], "float32", "float16")[0] if position in halves else value
-            for position, value in enumerate(results)
+        inputs = [
+            self.builder.cast(v, "float32") if v and v.dtype in _HALVES.values() else v
+            for v in node.inputs
         ]
+        wide = replace(node, inputs=inputs)
+        if all(value is None or value.data is not None for value in inputs):
+            results = self._folder.fold(wide)
+        else:
+            results = self._convert(wide)
+        for position, dtype in _half_outputs(node, own).items():
+            value = results[position] if position < len(results) else None
+            if value is not None and value.dtype == "float32":
+                results[position] = rounded = self.builder.cast(value, dtype)
+                if rounded.producer is not None:
+                    rounded.producer.attrs["implicit"] = True
+        return results
 
     def _convert(self, node: OnnxNode) -> list[Value | None]:
         for value in node.inputs:
@@ -133,11 +147,12 @@ def _refuse_unknown_lengths(node: OnnxNode) -> None:
             raise ValueError(f"the size of its input {name!r} depends on the data")
 
 
-def _half_outputs(node: OnnxNode) -> set[int]:
-    """The outputs that are float16 by ONNX's type rules; all of them if it has no rule."""
+def _half_outputs(node: OnnxNode, own: str) -> dict[int, str]:
+    """The outputs that have 16 bits by ONNX's type rules. Without a rule, all have type `own`."""
     inferred = onnx.shape_inference.infer_shapes(isolate(node, with_shapes=True)).graph.output
-    half_or_unknown = (onnx.TensorProto.FLOAT16, onnx.TensorProto.UNDEFINED)
-    return {int(o.name[1:]) for o in inferred if o.type.tensor_type.elem_type in half_or_unknown}
+    names = _HALVES | {onnx.TensorProto.UNDEFINED: own}
+    types = {int(output.name[1:]): output.type.tensor_type.elem_type for output in inferred}
+    return {position: names[each] for position, each in types.items() if each in names}
 
 
 def check_supported(proto: onnx.NodeProto, opset: int) -> None:

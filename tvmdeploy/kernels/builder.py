@@ -32,7 +32,7 @@ _ON_STACK = {"disable_lower_builtin": tirx.IntImm("int32", 1)}
 
 
 def _stored_type(dtype: str) -> str:
-    return "uint8" if dtype == "bool" else dtype
+    return {"bool": "uint8", "bfloat16": "uint16"}.get(dtype, dtype)
 
 
 def _declare(name: str, dtype: str, count: int, alignment: int) -> Buffer:

@@ -10,7 +10,19 @@ from tvm import tirx
 from tvmdeploy.kernels import functions
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.builder import Buffer, KernelBuilder
-from tvmdeploy.kernels.expressions import Expr, cast, constant, lanes_of, shuffle, spread
+from tvmdeploy.kernels.expressions import (
+    Expr,
+    cast,
+    constant,
+    element_type,
+    lanes_of,
+    shuffle,
+    spread,
+)
+from tvmdeploy.kernels.halves import HALF_DTYPES, rounded, widened
+
+# What a processor with float16 arithmetic does without widening.
+_HALF_FUNCTIONS = ("add", "subtract", "multiply", "max", "min", "abs")
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,7 @@ class Store:
         code = self._code
         lanes = lanes or lanes_of(result)
         # A value that is the same in every lane stays scalar until it meets a vector.
+        # One of a 16-bit float type may be held as float32, and is rounded when it is stored.
         values: list[Expr] = []
         for instruction in self._instructions:
             arguments = [values[position] for position in instruction.arguments]
@@ -115,14 +128,18 @@ class Store:
                 value = result
             elif instruction.function == "constant":
                 number = np.frombuffer(instruction.literal, instruction.dtype).item()
-                value = constant(number, instruction.dtype)
+                is_wide = instruction.dtype == "bfloat16" or (
+                    instruction.dtype == "float16" and not self._has_half
+                )
+                value = constant(number, "float32" if is_wide else instruction.dtype)
             elif instruction.operand is not None:
                 value = (given or {}).get(instruction.operand)
                 if value is None:
                     value = self._read(instruction, instruction.operand, arguments, index, lanes)
-                value = cast(value, instruction.dtype)
+                if instruction.dtype not in HALF_DTYPES:
+                    value = cast(value, instruction.dtype)
             else:
-                value = functions.apply(code, instruction.function, arguments, instruction.dtype)
+                value = self._apply(instruction, arguments)
                 if instruction.dtype != "bool":
                     # TVM's simplifier expands named values into each use, which is exponential
                     # along a chain. It does not look into memory.
@@ -131,8 +148,34 @@ class Store:
         stored = values[-1]
         if self._operands[-1].dtype == "bool":
             stored = cast(stored, "uint8")
+        elif self._operands[-1].dtype in HALF_DTYPES and element_type(stored) == "float32":
+            stored = rounded(code, stored, self._operands[-1].dtype)
         offset, stride = self._place(-1, index)
         code.store(self._buffers[-1], offset, spread(stored, lanes), stride)
+
+    @property
+    def _has_half(self) -> bool:
+        return getattr(self._code.machine, "has_half_arithmetic", False)
+
+    def _apply(self, instruction: Instruction, arguments: list[Expr]) -> Expr:
+        code, function, dtype = self._code, instruction.function, instruction.dtype
+        types = [self._instructions[position].dtype for position in instruction.arguments]
+        if function == "bit_cast":
+            (value,) = arguments
+            if types[0] in HALF_DTYPES and element_type(value) == "float32":
+                value = rounded(code, value, types[0])
+            return functions.apply(code, function, [value], dtype.replace("bfloat", "uint"))
+        is_narrow = all(element_type(argument) == "float16" for argument in arguments)
+        if is_narrow and self._has_half and function in _HALF_FUNCTIONS:
+            return functions.apply(code, function, arguments, dtype)
+        arguments = [
+            code.let(widened(code, argument)) if own in HALF_DTYPES else argument
+            for argument, own in zip(arguments, types, strict=True)
+        ]
+        if dtype not in HALF_DTYPES:
+            return functions.apply(code, function, arguments, dtype)
+        value = functions.apply(code, function, arguments, "float32")
+        return rounded(code, value, dtype) if function == "cast" else value
 
     def _place(self, operand: int, index: Sequence[Expr]) -> tuple[Expr, int]:
         axes = self.axes[operand]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tvmdeploy.compiler.passes import MAX_OPT_LEVEL
+from tvmdeploy.compiler.precision import WEIGHT_DTYPES
 from tvmdeploy.errors import Error
 from tvmdeploy.regression import suite_values as values
 from tvmdeploy.regression.suite_source import Place, Source, suggest
@@ -15,6 +16,10 @@ COMPILE_KEYS: dict[str, Check] = {
     "input_values": values.constants,
     "outputs": values.texts,
     "model_format": values.text,
+    "mixed_precision": values.flag,
+    "weight_dtype": values.choice(WEIGHT_DTYPES),
+    "quantize": values.choice(["int8"]),
+    "calibration": values.path,
     "target": values.target,
     "cross_compiler": values.program,
     "cross_compiler_options": values.text,
