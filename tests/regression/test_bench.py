@@ -12,6 +12,7 @@ import pytest
 import tvmdeploy
 from tests.reference import Net
 from tvmdeploy.regression.history import History
+from tvmdeploy.regression.stage import Stage
 
 SETTINGS = "[settings]\nlaunches = 3\nruns = 5\nmin_change_percent = 100\nkeep_packages = 1\n"
 PACKAGE = '[[case]]\nname = "net"\npackage = "net.tar"\nthreads = 1\n'
@@ -135,6 +136,19 @@ def test_a_package_that_crashes_is_not_device_trouble(bench, monkeypatch):
     status, outcome = bench("slow")
     assert (status, "SIGSEGV" in outcome["message"]) == (1, True)
     assert bench("fast")[0] == 3
+
+
+def test_a_lost_device_hides_no_finding(bench, monkeypatch):
+    def lost(*_):
+        raise tvmdeploy.DeviceError("unplugged")
+
+    bench("fast")
+    monkeypatch.setattr(Stage, "kernel_changes", lost)
+    assert bench("slow")[1]["status"] == "regression"
+    monkeypatch.setattr(Stage, "cool_down", lost)
+    status, outcome = bench("slow")
+    assert (status, outcome["status"]) == (1, "device-error")
+    assert bench("wrong")[1]["status"] == "wrong-outputs"
 
 
 def test_accepting_all_leaves_an_unjudged_build_out(bench, cli, monkeypatch):

@@ -49,7 +49,7 @@ def resolve_route(address: str, config: StrPath | None) -> list[SshHost]:
     while pending:
         if len(route) == _MOST_HOPS:
             raise InputError(f"the ProxyJump settings for {address} form a loop. Correct them.")
-        alias, user, port = _parse_address(pending.pop())
+        alias, user, port = parse_address(pending.pop())
         read = _ask_openssh if shutil.which("ssh") else _ask_paramiko
         options = read(alias, user, port, config)
         route.insert(0, _host(alias, options))
@@ -59,7 +59,7 @@ def resolve_route(address: str, config: StrPath | None) -> list[SshHost]:
     return route
 
 
-def _parse_address(address: str) -> tuple[str, str | None, str | None]:
+def parse_address(address: str) -> tuple[str, str | None, str | None]:
     match = _ADDRESS.fullmatch(address)
     if not match or not 0 < int(match["port"] or 22) < 65536:
         raise UsageError(f"cannot read {address!r}. Write it as ssh://[user@]host[:port].")

@@ -171,7 +171,9 @@ class Night:
     def exit_code(self) -> int:
         """A failed check comes first, so that a flaky device cannot hide a regression."""
         statuses = {outcome.status for outcome in self.outcomes}
-        if any(status.is_failure for status in statuses):
+        # A case that could not be measured has a `since` if its regression is still open.
+        is_open = any(each.status.is_error and each.since for each in self.outcomes)
+        if is_open or any(status.is_failure for status in statuses):
             return CheckError.exit_code
         if Status.ERROR in statuses:
             return InputError.exit_code

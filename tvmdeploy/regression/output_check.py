@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class BrokenBuildError(CheckError):
-    """Tonight's build fails on a device that runs the last good one."""
+    """Tonight's build is at fault, although it could not be measured."""
 
 
 class OutputCheck:

@@ -100,9 +100,9 @@ def where(value: Any, folder: Path) -> str:
         return str(value)
     if value.startswith("ssh://"):
         # Imported here because paramiko is slow to load.
-        from tvmdeploy.devices.ssh_config import _parse_address
+        from tvmdeploy.devices.ssh_config import parse_address
 
-        _parse_address(value)
+        parse_address(value)
         return str(value)
     forms = "Choose local, adb, adb:SERIAL or ssh://[user@]host[:port]."
     if value in PROCESSORS:

@@ -1,8 +1,10 @@
 """One case's night on a device that is held: check, measure, decide and record."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 
+from tvmdeploy.errors import DeviceError
 from tvmdeploy.execution.deploy import Deployment
 from tvmdeploy.regression import trend
 from tvmdeploy.regression.baseline import Baseline, Mark, read_baseline, write_baseline
@@ -11,8 +13,8 @@ from tvmdeploy.regression.history import History, Point
 from tvmdeploy.regression.kept import Kept
 from tvmdeploy.regression.measurement import conditions_between, summarize
 from tvmdeploy.regression.messages import explain
-from tvmdeploy.regression.outcome import Cause, Evidence, Metrics, Outcome, Overrun, Run, Status
-from tvmdeploy.regression.output_check import OutputCheck
+from tvmdeploy.regression.outcome import Cause, Evidence, KernelChange, Metrics, Outcome, Overrun, Run, Status
+from tvmdeploy.regression.output_check import BrokenBuildError, OutputCheck
 from tvmdeploy.regression.preparation import Prepared
 from tvmdeploy.regression.stage import Stage
 from tvmdeploy.regression.suite import Settings
@@ -35,12 +37,18 @@ def run_trial(
     check = OutputCheck(prepared, held, stage, Kept(history), settings.timeout_s)
     fault, outputs = check.judge(baseline.good, was_wrong)
 
-    start = stage.cool_down()
-    launches = [stage.launch(stage.tonight, settings.runs) for _ in range(settings.launches)]
-    conditions = conditions_between(start, stage.thermal_state(), settings)
-    metrics, context = summarize(launches, prepared.package.size), stage.context(start)
+    try:
+        start = stage.cool_down()
+        launches = [stage.launch(stage.tonight, settings.runs) for _ in range(settings.launches)]
+        conditions = conditions_between(start, stage.thermal_state(), settings)
+        metrics, context = summarize(launches, prepared.package.size), stage.context(start)
+        kernels = stage.tonight.kernels(settings.runs)
+    except DeviceError as error:
+        if fault:
+            raise BrokenBuildError(f"{fault} It could not be timed: {error}") from error
+        raise
     samples = tuple(launch.samples_ms for launch in launches)
-    evidence = Evidence(stage.build.package, context, samples, stage.tonight.kernels(settings.runs))
+    evidence = Evidence(stage.build.package, context, samples, kernels)
     tonight = Mark(stage.build, run, metrics, outputs, context)
 
     if fault:
@@ -58,7 +66,11 @@ def run_trial(
     earlier = against.context if against else context
     if status == Status.DEVICE_SLOWER and since:
         earlier = _last_context(history, [p for p in past if p.run.id < since.id]) or earlier
-    is_slower = verdict.change in verdict.regressions
+    changes: tuple[KernelChange, ...] = ()
+    if against and verdict.change in verdict.regressions:
+        # The verdict stands, even if the device is lost while it is being explained.
+        with contextlib.suppress(DeviceError):
+            changes = stage.kernel_changes(against)
     outcome = Outcome(
         case.name,
         case.on,
@@ -69,7 +81,7 @@ def run_trial(
         verdict.regressions,
         since,
         _causes(earlier, context),
-        stage.kernel_changes(against) if against and is_slower else (),
+        changes,
         overruns,
         conditions,
         time.monotonic() - started,
