@@ -15,6 +15,7 @@ import numpy as np
 from tvmdeploy.compiler.choices import Choices, WithoutWinograd
 from tvmdeploy.compiler.codegen import Compiled, generate_code
 from tvmdeploy.compiler.fuse import fuse
+from tvmdeploy.compiler.integers import use_integers
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
 from tvmdeploy.compiler.lower import lower
 from tvmdeploy.compiler.opencl_program import write_program
@@ -84,6 +85,9 @@ class Build:
         self._compiled: dict[Hashable, Compiled] = {}
         self.plans: dict[str, tuple[Program, list[Call]]] = {}
         graph.remove_dead_nodes()
+        self._cpu = Machine.of(target.arch, frozenset(self._target.cpu_features))
+        with self._passes.trace.timing("integers"):
+            use_integers(graph, self._cpu.byte_dtype)
         self._passes.apply("rewrite", simplify, graph)
         self._generate(choices or Choices())
 
@@ -101,7 +105,7 @@ class Build:
 
     def _generate(self, choices: Choices) -> None:
         graph, (target, linker, offload) = self._graph, self._options
-        cpu = Machine.of(target.arch, frozenset(self._target.cpu_features))
+        cpu = self._cpu
         placement = place(graph, offload.gpu, offload.pins) if offload else all_on_cpu(graph)
         self.placement = placement.report(graph)
 

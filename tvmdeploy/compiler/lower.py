@@ -16,13 +16,14 @@ from tvmdeploy.compiler.lower_reductions import (
     lower_top_k,
 )
 from tvmdeploy.compiler.lower_sequential import SEQUENTIAL, lower_sequential
-from tvmdeploy.compiler.lower_windows import lower_conv, lower_pool
+from tvmdeploy.compiler.lower_windows import lower_conv, lower_integer_conv, lower_pool
 from tvmdeploy.compiler.steps import Head, ImportedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.errors import InputError
 from tvmdeploy.graph.ir import Graph, Node, Shape, Value
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
+from tvmdeploy.kernels.cpu.integer import IntegerGemm
 from tvmdeploy.kernels.machine import Machine
 
 
@@ -94,7 +95,9 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
         case "take":
             return emitter.take(x, dict(zip(attrs["axes"], operands[1:], strict=True)), shape)
         case "matmul":
-            return _lower_matmul(emitter, x, operands[1], shape)
+            return _lower_matmul(emitter, x, operands[1], shape, node.output.dtype)
+        case "conv" if "zero" in attrs:
+            return lower_integer_conv(emitter, emitter.forward(x), operands[1], shape, **attrs)
         case "conv":
             return lower_conv(emitter, x, operands[1], attrs["window"], attrs["groups"], shape)
         case "pool":
@@ -114,10 +117,14 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
     raise AssertionError(f"no lowering for {node.op}")
 
 
-def _lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape) -> View:
+def _lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape, dtype: str) -> View:
     *batch, _, columns = shape
     depth = left.shape[-1]
-    left = emitter.forward(left).broadcast((*shape[:-1], depth))
+    left = emitter.forward(left)
+    is_integer = left.dtype != dtype and dtype == "int32"
+    if is_integer and not left.is_contiguous_on(len(left.shape) - 1):
+        left = emitter.row_major(left)
+    left = left.broadcast((*shape[:-1], depth))
     *batch_axes, row_axis, depth_axis = left.axes
     # Number the distinct right matrices. Batch axes that share one are just more rows.
     numbering = View.new("int32", right.shape[:-2]).broadcast(tuple(batch))
@@ -125,9 +132,12 @@ def _lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape) -
     rows = [*(axis for axis in batch_axes if axis not in own), row_axis]
     matrices = Matrices(left.access(own), left.access(rows), left.access([depth_axis]))
     which: Access = numbering.access(own)
-    output, walk = View.new(left.dtype, shape), [*own, *rows, depth_axis]
+    output, walk = View.new(dtype, shape), [*own, *rows, depth_axis]
     if isinstance(right, np.ndarray):
         weight = right.reshape(math.prod(right.shape[:-2]), depth, columns)
+        if is_integer:
+            product = IntegerGemm.of(emitter.machine, matrices, which, weight, "gemm")
+            return emitter.run(product, [left], output, walk, weight)
         return emitter.run(Gemm(left.dtype, matrices, columns, which), [left], output, walk, weight)
     right = emitter.forward(right)
     strided = Matrices(*map(right.access, (right.axes[:-2], right.axes[-2:-1], right.axes[-1:])))

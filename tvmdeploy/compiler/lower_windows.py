@@ -1,6 +1,7 @@
 """Chooses the template, and the layout, for convolutions and pooling."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from tvmdeploy.graph.ir import Shape
 from tvmdeploy.graph.window import Window
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
+from tvmdeploy.kernels.cpu.integer import IntegerDepthwise, IntegerGemm
+from tvmdeploy.kernels.cpu.integer_dots import GROUP
 from tvmdeploy.kernels.cpu.sliding import Depthwise, Pool
 from tvmdeploy.kernels.cpu.winograd import Winograd
 
@@ -77,7 +80,25 @@ def lower_conv(
     return _direct(emitter, x, weight, window, groups, output)
 
 
-def _depthwise(emitter: Emitter, x: View, weight: Tensor, window: Window, output: View) -> View:
+def lower_integer_conv(
+    emitter: Emitter, x: View, weight: Tensor, shape: Shape, window: Window, groups: int, zero: int
+) -> View:
+    assert isinstance(weight, np.ndarray)
+    output = View.new("int32", shape, _channels_last(len(shape)))
+    if weight.dtype == np.int16:
+        return _depthwise(emitter, x, weight, window, output, zero)
+    last = window[-1]
+    is_planar = x.shape[1] <= _MAX_PLANAR_CHANNELS and x.memory_order()[-1] != 1
+    if is_planar and last.dilation == 1:
+        # Taps of weight 0 round each row of the window up to whole groups of bytes.
+        weight = np.pad(weight, [*[(0, 0)] * (weight.ndim - 1), (0, -last.taps % GROUP)])
+        window = (*window[:-1], replace(last, taps=weight.shape[-1]))
+    return _direct(emitter, x, weight, window, groups, output, zero)
+
+
+def _depthwise(
+    emitter: Emitter, x: View, weight: Tensor, window: Window, output: View, zero: int | None = None
+) -> View:
     batch, channels, *spatial = x.shape
     filters, order = output.shape[1], _channels_last(len(x.shape))
     if filters != channels:  # each channel feeds several filters
@@ -87,6 +108,8 @@ def _depthwise(emitter: Emitter, x: View, weight: Tensor, window: Window, output
         x = emitter.reshape(repeated, (batch, filters, *spatial))
     x = _with_channels_last(emitter, x)
     template = Depthwise(x.dtype, batch, window, filters, _outer_strides(x))
+    if zero is not None:
+        template = IntegerDepthwise("int32", batch, window, filters, _outer_strides(x), zero=zero)
     taps_first = weight.transpose([*range(1, len(weight.shape)), 0])
     if isinstance(taps_first, np.ndarray):
         return emitter.run(template, [x], output, order, taps_first)
@@ -107,19 +130,28 @@ def _suits_winograd(emitter: Emitter, weight: np.ndarray, window: Window, batch:
     return bool(emitter.choices.pick(convolution))
 
 
-def _padded(emitter: Emitter, x: View, window: Window) -> View:
+def _padded(emitter: Emitter, x: View, window: Window, fill: int) -> View:
     """The input with real zeros around it, which its producer usually writes in place."""
     planar = x.shape[1] <= _MAX_PLANAR_CHANNELS
     widths = _pad_widths(window)
     if not any(before or after for before, after in widths):
         return x if planar else _with_channels_last(emitter, x)
-    return emitter.pad(x, widths, 0, x.memory_order() if planar else _channels_last(len(x.shape)))
+    return emitter.pad(
+        x, widths, fill, x.memory_order() if planar else _channels_last(len(x.shape))
+    )
 
 
 def _direct(
-    emitter: Emitter, x: View, weight: Tensor, window: Window, groups: int, output: View
+    emitter: Emitter,
+    x: View,
+    weight: Tensor,
+    window: Window,
+    groups: int,
+    output: View,
+    zero: int | None = None,
 ) -> View:
-    x = _padded(emitter, x, window)
+    """A `zero` makes it a product of integers."""
+    x = _padded(emitter, x, window, zero or 0)
     batch, filters, *spatial = output.shape
     channels, columns = weight.shape[1], filters // groups
     along = list(zip(window, x.strides[2:], strict=True))
@@ -139,8 +171,11 @@ def _direct(
     which = Access.of([(groups, 1)])
     if isinstance(weight, np.ndarray):
         matrices = weight.reshape(grouped_shape).transpose(0, *depth_axes, 1)
+        matrices = matrices.reshape(groups, -1, columns)
         template = Gemm(x.dtype, left, columns, which, name="conv")
-        emitter.run(template, [x], by_group, walk, matrices.reshape(groups, -1, columns))
+        if zero is not None:
+            template = IntegerGemm.of(emitter.machine, left, which, matrices, "conv")
+        emitter.run(template, [x], by_group, walk, matrices)
     else:
         weight = emitter.reshape(emitter.forward(weight), grouped_shape)
         right = Matrices(weight.access([0]), weight.access(depth_axes), weight.access([1]))

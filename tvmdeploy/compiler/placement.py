@@ -101,6 +101,8 @@ def _obstacle(node: Node, gpu: Gpu, pinned: set[str]) -> str | None:
         return "its indices come from the data, and only the CPU can refuse a bad one"
     if node.op == "top_k":
         return "there is no OpenCL kernel for sorting"
+    if node.op in ("conv", "matmul") and node.output.dtype == "int32" != node.inputs[0].dtype:
+        return "the kernels for 8-bit products are the CPU's"
     if node.op in SEQUENTIAL:
         return "each of its steps waits for the one before"
     return why_not_on_opencl(node.attrs["function"], gpu) if node.op == "imported" else None

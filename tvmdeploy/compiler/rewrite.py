@@ -79,7 +79,9 @@ def _recognise_layer_norm(node: Node, readers: Readers) -> None:
 def _absorb_padding(node: Node, readers: Readers) -> None:
     """Zeros padded just before a convolution become its own padding."""
     pad = _made_by(node.inputs[0], "pad") if node.op == "conv" else None
-    if not pad or pad.attrs["fill"] != 0 or pad.attrs["widths"][:2] != ((0, 0), (0, 0)):
+    if not pad or pad.attrs["fill"] != node.attrs.get("zero", 0):
+        return
+    if pad.attrs["widths"][:2] != ((0, 0), (0, 0)):
         return
     node.inputs[0] = pad.inputs[0]
     node.attrs["window"] = tuple(

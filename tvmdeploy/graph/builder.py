@@ -11,6 +11,7 @@ import numpy as np
 
 from tvmdeploy.graph.cell import Cell
 from tvmdeploy.graph.ir import DTYPES, Node, Shape, Value
+from tvmdeploy.graph.quantized import Quantized
 from tvmdeploy.graph.window import Window
 
 Operand = Value | float | int
@@ -51,7 +52,9 @@ class GraphBuilder:
         self, op: str, x: Value, apply: Callable[[np.ndarray], np.ndarray], **attrs: Any
     ) -> Value:
         if x.data is not None:
-            return Value.constant(apply(x.data))
+            result = Value.constant(apply(x.data))
+            result.quantized = x.quantized and x.quantized.viewed(apply)
+            return result
         # numpy checks the arguments and finds the shape, on an array that takes no memory.
         shape = apply(np.broadcast_to(np.uint8(0), x.shape)).shape
         return self._add(op, [x], shape, **attrs)
@@ -116,6 +119,44 @@ class GraphBuilder:
         (result,) = self.add_node("map", [x], [(x.shape, dtype)], function="cast")
         result.length = x.length
         return result
+
+    def bit_cast(self, x: Value, dtype: str) -> Value:
+        return self.add_node("map", [x], [(x.shape, dtype)], function="bit_cast")[0]
+
+    def quantize(self, x: Value, zero: Value, scale: Value) -> Value:
+        """round(x / scale) + zero, saturated to the type of `zero`. Those two broadcast."""
+        return self.add_node("quantize", [x, zero, scale], [(x.shape, zero.dtype)])[0]
+
+    def dequantize(self, x: Value, zero: Value, scale: Value | None) -> Value:
+        """(x - zero) * scale in float32; without a scale, x - zero in int32."""
+        dtype = "float32" if scale else "int32"
+        factor = scale.data if scale else np.int32(1)
+        if x.data is None or zero.data is None or factor is None:
+            return self.add_node(
+                "dequantize", [x, zero, *filter(None, [scale])], [(x.shape, dtype)]
+            )[0]
+        with np.errstate(all="ignore"):
+            result = Value.constant((x.data.astype(dtype) - zero.data.astype(dtype)) * factor)
+        if x.dtype in ("int8", "uint8"):
+            parts = (np.broadcast_to(each, x.shape) for each in (x.data, zero.data, factor))
+            result.quantized = Quantized(*parts)
+        return result
+
+    def integer_product(self, like: Node, x: Value, weight: np.ndarray, **attrs: Any) -> Value:
+        """The "conv" or "matmul" `like`, on integers and in int32. A "conv" pads with its `zero`,
+        which a depthwise one also takes off its input."""
+        shape = list(like.output.shape)
+        if like.op == "conv":
+            shape[1] = weight.shape[0]
+        else:
+            shape = [
+                *np.broadcast_shapes(x.shape[:-2], weight.shape[:-2]),
+                x.shape[-2],
+                weight.shape[-1],
+            ]
+        return self.add_node(
+            like.op, [x, Value.constant(weight)], [(tuple(shape), "int32")], **attrs
+        )[0]
 
     def take(self, x: Value, indices: dict[int, Value]) -> Value:
         """numpy's take_along_axis, on several axes at once. Negative indices count from the end."""

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from tvmdeploy.graph.quantized import Quantized
+
 Shape = tuple[int, ...]
 
 FLOAT_DTYPES = ("float16", "float32", "float64")
@@ -29,6 +31,7 @@ class Value:
     producer: "Node | None" = field(default=None, repr=False)
     # If the data decide the size of an axis: that axis, and its true extent. `shape` is the bound.
     length: "tuple[int, Value] | None" = field(default=None, repr=False)
+    quantized: Quantized | None = field(default=None, repr=False)  # of a constant only
 
     @staticmethod
     def constant(data: Any, dtype: str | None = None) -> "Value":

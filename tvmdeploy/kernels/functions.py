@@ -13,6 +13,7 @@ from tvmdeploy.kernels.expressions import (
     element_type,
     intrinsic,
     lanes_of,
+    multiply_add,
     reinterpret,
     shuffle,
     spread,
@@ -32,6 +33,7 @@ _DIRECT: dict[str, Callable[..., Expr]] = {
     "bitwise_or": tirx.BitwiseOr,
     "bitwise_xor": tirx.BitwiseXor,
     "bitwise_not": tirx.BitwiseNot,
+    "multiply_add": multiply_add,
 }
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
 _VECTOR_MATH = {

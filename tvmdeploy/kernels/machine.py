@@ -1,6 +1,6 @@
 """What the templates need to know about a CPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -13,11 +13,25 @@ class Machine:
     registers: int
     l1_bytes: int
     l2_bytes: int
+    # The best of `integer_dots.DOTS`, and its int32 lanes.
+    integer_dot: str = field(default="", kw_only=True)
+    integer_lanes: int = field(default=4, kw_only=True)
 
     device: ClassVar[str] = "cpu"
 
     @staticmethod
     def of(arch: str, features: frozenset[str]) -> "Machine":
+        if arch == "x86_64":
+            is_vnni = features & {"avx512vnni", "avxvnni"}
+            dot = "vnni" if is_vnni else "byte_pairs" if "ssse3" in features else "words"
+            wide = "avx512vnni" in features or ("avx512bw" in features and not is_vnni)
+            lanes = 16 if wide else 8 if "avx2" in features else 4
+        else:
+            dot, lanes = "sdot" if "dotprod" in features else "widening", 4
+        return replace(Machine._sized(arch, features), integer_dot=dot, integer_lanes=lanes)
+
+    @staticmethod
+    def _sized(arch: str, features: frozenset[str]) -> "Machine":
         """Cache sizes are those of the smaller common cores with each instruction set."""
         if arch == "aarch64":
             return Machine(arch, 16, 32, 32 << 10, 256 << 10)
@@ -35,6 +49,11 @@ class Machine:
     def multiplies_by_lane(self) -> bool:
         """Whether one lane of a register is a cheaper factor than a value in memory."""
         return self.is_arm
+
+    @property
+    def byte_dtype(self) -> str:
+        """The type of the tensors that its integer products multiply by int8 weights."""
+        return "int8" if self.is_arm else "uint8"
 
     def lanes(self, dtype: str) -> int:
         return self.vector_bytes // np.dtype(dtype).itemsize

@@ -13,7 +13,16 @@ from tvmdeploy.regression.history import History, Point
 from tvmdeploy.regression.kept import Kept
 from tvmdeploy.regression.measurement import conditions_between, summarize
 from tvmdeploy.regression.messages import explain
-from tvmdeploy.regression.outcome import Cause, Evidence, KernelChange, Metrics, Outcome, Overrun, Run, Status
+from tvmdeploy.regression.outcome import (
+    Cause,
+    Evidence,
+    KernelChange,
+    Metrics,
+    Outcome,
+    Overrun,
+    Run,
+    Status,
+)
 from tvmdeploy.regression.output_check import BrokenBuildError, OutputCheck
 from tvmdeploy.regression.preparation import Prepared
 from tvmdeploy.regression.stage import Stage

@@ -114,7 +114,9 @@ def target_for_device(system: str, arch: str, libc: str, features: frozenset[str
     triple = f"{arch}-linux-{environment}"
     if arch == "x86_64":
         levels = (name for name, needed in _X86_LEVELS.items() if needed <= features)
-        return Target(triple, next(levels, "x86-64"))
+        level = next(levels, "x86-64")
+        dot = {"x86-64-v4": "avx512vnni", "x86-64-v3": "avxvnni"}.get(level)
+        return Target(triple, level, (f"+{dot}",) if dot in features else ())
     # The kernels are written for NEON's 128 bits, so SVE would only narrow where they run.
     extras = (features & CHECKED_FEATURES[arch]) - {"neon", "sve", "sve2"}
     return Target(triple, "generic", ("+neon", *(f"+{name}" for name in sorted(extras))))

@@ -9,6 +9,7 @@ from tvmdeploy.frontend.converters import (
     microsoft,
     ngrams,
     products,
+    quantized,
     rearranging,
     recurrent,
     reductions,
@@ -29,6 +30,7 @@ CONVERTERS = (
     | sampling.CONVERTERS
     | indexing.CONVERTERS
     | products.CONVERTERS
+    | quantized.CONVERTERS
     | recurrent.CONVERTERS
     | reductions.CONVERTERS
     | selection.CONVERTERS
@@ -41,6 +43,8 @@ CONVERTERS = (
 
 MICROSOFT_CONVERTERS = microsoft.CONVERTERS
 
-# These do no arithmetic, take every type, and fold constant inputs themselves.
-MOVES_DATA_ONLY = frozenset(shapes.CONVERTERS | sequences.CONVERTERS)
-TAKES_SEQUENCES = frozenset({*sequences.CONVERTERS, "Identity"})
+# These take every type, and fold constant inputs themselves. A dequantized constant has to remember
+# its integers; the others do no arithmetic.
+MOVES_DATA_ONLY = frozenset({*shapes.CONVERTERS, *sequences.CONVERTERS, "DequantizeLinear"})
+# These check for themselves that their inputs are tensors of a supported type.
+TAKES_SEQUENCES = frozenset({*sequences.CONVERTERS, "Identity", "DequantizeLinear"})

@@ -11,7 +11,7 @@ from tvmdeploy.graph.ir import Value
 _Labelled = tuple[Value, list[str]]  # a tensor and the label of each of its axes
 
 
-def _numpy_matmul(graph: GraphBuilder, left: Value, right: Value) -> Value:
+def numpy_matmul(graph: GraphBuilder, left: Value, right: Value) -> Value:
     product = graph.matmul(
         graph.reshape(left, (1, left.size)) if left.rank == 1 else left,
         graph.reshape(right, (right.size, 1)) if right.rank == 1 else right,
@@ -19,20 +19,6 @@ def _numpy_matmul(graph: GraphBuilder, left: Value, right: Value) -> Value:
     *batch, rows, columns = product.shape
     kept = [n for n, operand in ((rows, left), (columns, right)) if operand.rank > 1]
     return graph.reshape(product, batch + kept)
-
-
-def _matmul_integer(graph: GraphBuilder, node: OnnxNode) -> Value:
-    def centred(position: int) -> Value:
-        x, zero = graph.cast(node[position], "int32"), node.optional(position + 2)
-        if zero is None:
-            return x
-        if position == 0 and zero.rank == 1 and x.rank > 1:  # one for each row
-            zero = graph.reshape(zero, (zero.size, 1))
-        if x.data is not None and zero.data is not None:
-            return Value.constant(x.data - zero.data.astype("int32"))
-        return graph.apply("subtract", x, graph.cast(zero, "int32"))
-
-    return _numpy_matmul(graph, centred(0), centred(1))
 
 
 def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -46,7 +32,7 @@ def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
         factor = node.attrs.get(name, 1)
         return value if factor == 1 else graph.apply("multiply", value, factor)
 
-    product = scaled(_numpy_matmul(graph, operand(0, "transA"), operand(1, "transB")), "alpha")
+    product = scaled(numpy_matmul(graph, operand(0, "transA"), operand(1, "transB")), "alpha")
     if node.optional(2) is None or node.attrs.get("beta") == 0:
         return product
     return graph.apply("add", product, scaled(node[2], "beta"))
@@ -110,8 +96,7 @@ def _einsum(graph: GraphBuilder, node: OnnxNode) -> Value | Sequence[Value | Non
 
 
 CONVERTERS: dict[str, Converter] = {
-    "MatMul": lambda g, n: _numpy_matmul(g, n[0], n[1]),
-    "MatMulInteger": _matmul_integer,
+    "MatMul": lambda g, n: numpy_matmul(g, n[0], n[1]),
     "Gemm": _gemm,
     "Einsum": _einsum,
 }

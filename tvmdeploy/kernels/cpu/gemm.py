@@ -4,6 +4,7 @@ The left matrix is read in place through any strides. A convolution is therefore
 sliding-window view of its input with its weights, and needs no im2col copy.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,11 +74,18 @@ class Gemm(Template):
     def flops(self) -> int:
         return 2 * self.left.batch.size * self.left.rows.size * self.columns * self.depth
 
+    def tile_shapes(self, machine: Machine) -> Iterator[TileShape]:
+        return tile_shapes(machine, self.dtype, self.left.rows.size, self.columns)
+
+    def multiply(
+        self, code: KernelBuilder, operands: TileOperands, vectors: int, lanes: int
+    ) -> list[list[Expr]]:
+        return multiply_tile(code, operands, vectors, lanes)
+
     def estimated_configs(self, machine: Machine) -> list[GemmConfig]:
-        shapes = tile_shapes(machine, self.dtype, self.left.rows.size, self.columns)
         return [
             GemmConfig(tile, self._block_tiles(tile, machine), self._streams_weights(tile, machine))
-            for tile in shapes
+            for tile in self.tile_shapes(machine)
         ]
 
     def configs(self, machine: Machine) -> list[GemmConfig]:
@@ -175,7 +183,7 @@ class Gemm(Template):
                 )
                 for columns in code.cases(panel, panels.runs):
                     widths = panels.widths(columns)
-                    sums = multiply_tile(code, operands, len(widths), shape.lanes)
+                    sums = self.multiply(code, operands, len(widths), shape.lanes)
                     corner = (batch, first_row, panel * shape.columns)
                     self._store_tile(code, store, sums, corner, widths, shape.lanes)
 

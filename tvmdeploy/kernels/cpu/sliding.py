@@ -48,6 +48,13 @@ class Sliding(Template):
     def _add_tap(self, code: KernelBuilder, total: Expr, value: Expr, weight: Expr) -> Expr:
         raise NotImplementedError
 
+    def tap_input(self, code: KernelBuilder, value: Expr) -> Expr:
+        """What is done once to a loaded input, however many outputs it serves."""
+        return value
+
+    def tap_weight(self, code: KernelBuilder, weight: Expr) -> Expr:
+        return weight
+
     def domain(self, epilogue: Epilogue | None = None) -> tuple[int, ...]:
         return (self.batch, *(axis.outputs for axis in self.window), self.channels)
 
@@ -144,7 +151,9 @@ class Sliding(Template):
         """Load each input of one row once, and add it to every output that needs it."""
         x = self.window[-1]
         weights = {
-            tap: code.let(code.load(buffer, starts[1] + tap * self.channels, lanes))
+            tap: code.let(
+                self.tap_weight(code, code.load(buffer, starts[1] + tap * self.channels, lanes))
+            )
             for buffer in buffers[1:]
             for tap in sorted(set().union(*taps))
         }
@@ -154,7 +163,8 @@ class Sliding(Template):
             for tap in own
         )
         for position, group in itertools.groupby(uses, key=lambda use: use[0]):
-            value = code.let(code.load(buffers[0], starts[0] + position * self.strides[-1], lanes))
+            value = code.load(buffers[0], starts[0] + position * self.strides[-1], lanes)
+            value = code.let(self.tap_input(code, value))
             for _, output, tap in group:
                 totals[output].set(
                     self._add_tap(code, totals[output].get(), value, weights.get(tap))

@@ -22,7 +22,7 @@ from tvmdeploy.kernels.machine import Machine
 
 _DEPTH_UNROLL = 4
 # Rows a power of two apart share a cache set, and x86 has few registers for row addresses.
-_MAX_ROWS = 8
+MAX_ROWS = 8
 _MAX_VECTORS = 8
 
 
@@ -43,7 +43,7 @@ def tile_shapes(machine: Machine, dtype: str, rows: int, columns: int) -> Iterat
     """The tiles that fit in the registers."""
     lanes = min(machine.lanes(dtype), 1 << (columns - 1).bit_length())
     for vectors in range(1, min(_MAX_VECTORS, ceil_div(columns, lanes)) + 1):
-        for height in range(1, min(_MAX_ROWS, rows) + 1):
+        for height in range(1, min(MAX_ROWS, rows) + 1):
             spare = height + vectors if machine.multiplies_by_lane else vectors + 1
             if height * vectors + spare <= machine.registers:
                 yield TileShape(height, vectors, lanes)

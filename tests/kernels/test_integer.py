@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tvmdeploy
+from tests.quantized import Quantized, assert_exact, integer_workloads
+from tests.reference import runnable_targets
+
+BYTES = st.sampled_from(["uint8", "int8"])
+X86 = [*runnable_targets(), "llvm -mcpu=x86-64"]
+X86 += ["llvm -mcpu=x86-64-v4"] * ("llvm -mcpu=x86-64-v3" in X86)
+
+
+@pytest.mark.parametrize("target", X86)
+def test_sums_are_exact_for_the_most_extreme_operands(target):
+    net = Quantized()
+    outputs = integer_workloads(net)
+    assert_exact(net, outputs, net.run(*outputs, target=target))
+    assert {"int_gemm", "int_conv", "int_depthwise"} <= {k["template"] for k in net.kernels}
+
+
+@settings(max_examples=14)
+@given(st.data())
+def test_integer_convolutions_are_exact(data):
+    net, draw = Quantized(), data.draw
+    rank, groups = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([1, 2, 19]))
+    channels, filters = (draw(st.sampled_from(sizes)) for sizes in ([1, 3, 8, 21], [1, 2, 37]))
+
+    def per_axis(*choices):
+        return [draw(st.sampled_from(choices)) for _ in range(rank)]
+
+    x_dtype, w_dtype = draw(BYTES), draw(BYTES)
+    x = net.feed(net.bytes(x_dtype, draw(st.integers(1, 2)), groups * channels, *per_axis(5, 8)))
+    weight = net.bytes(w_dtype, groups * filters, channels, *per_axis(3, 1, 2))
+    zero = net.bytes(x_dtype)
+    zeros = [net.feed(zero) if draw(st.booleans()) else zero, net.bytes(w_dtype)]
+    options = {"strides": per_axis(1, 2), "dilations": per_axis(1, 2), "group": groups}
+    options["pads"] = per_axis(1, 0) + per_axis(0, 2)
+    y = net.op("ConvInteger", x, weight, *zeros[: draw(st.sampled_from([2, 1, 0]))], **options)
+    assert_exact(net, [y], net.run(y, target=draw(st.sampled_from(X86))))
+    assert not {"conv", "depthwise"} & {kernel["template"] for kernel in net.kernels}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_residual_block_is_only_its_convolutions(dtype):
+    """The scales have no simple ratios, which would put many sums exactly on a tie."""
+    net = Quantized()
+    x = net.dequantized(net.feed(net.bytes(dtype, 1, 24, 9, 9)), 0.05137, np.array(3, dtype))
+    y = net.requantized(net.op("Relu", net.conv(x, 24, 40, 1)), 0.04, dtype)
+    y = net.requantized(net.op("Clip", net.conv(y, 40, 40, 3, group=40), 0.0, 6.0), 0.03, dtype)
+    y = net.requantized(net.conv(y, 40, 24, 1), 0.06173, dtype)
+    y = net.requantized(
+        net.op("MaxPool", net.requantized(net.op("Add", x, y), 0.1, dtype), kernel_shape=[2, 2]),
+        0.1,
+        dtype,
+    )
+    (got,), (wanted,) = net.run(y), net.expected(y)
+    assert np.abs(got - wanted).max() < 0.11 and (got != wanted).mean() < 0.01
+    heavy = [k["template"] for k in net.kernels if k["template"] != "elementwise"]
+    assert heavy == ["int_conv", "int_depthwise", "int_conv", "pool"]
+    between = net.manifest["attrs"]["dltype"][1], net.manifest["node_row_ptr"]
+    assert all(between[0][between[1][k["node"]]].endswith("int8") for k in net.kernels[:-1])
+
+
+def test_quantizing_rounds_ties_to_even_and_saturates():
+    net = Quantized()
+    x = net.feed(np.float32([*np.arange(-300, 300) / 4, 1e30, -1e30, np.inf, -np.inf]))
+    outputs = [
+        net.op("QuantizeLinear", x, np.float32(0.5), where(np.array(zero, dtype)))
+        for dtype in ("uint8", "int8", "int16", "uint16")
+        for zero in (0, 7, 100)
+        for where in (net.feed, net.weight)
+    ]
+    net.check(*outputs)
+
+
+@pytest.mark.parametrize("spread", [0, 3])
+def test_dynamic_quantization(spread):
+    net = Quantized()
+    x, scale, zero = net.op(
+        "DynamicQuantizeLinear", net.feed(net.random(2, 7, 33) * spread), outputs=3
+    )
+    sums = net.op("MatMulInteger", x, net.bytes("int8", 33, 20) // 2, zero)
+    assert "int_gemm" in net.check(x, zero, net.op("Mul", net.op("Cast", sums, to=1), scale))
+
+
+def test_a_quantized_embedding_table_stays_small():
+    net = Quantized()
+    scales = np.abs(net.random(1000)) + np.float32(0.1)
+    table = net.op("DequantizeLinear", net.bytes("int8", 1000, 64), scales, axis=0)
+    net.check(net.op("Gather", table, net.feed(np.int64([[5, -1, 77]]))))
+    assert net.manifest["metadata"]["checksums"]["mod.params"]["bytes"] < 70_000
+
+
+def test_a_zero_scale_is_refused_by_name():
+    net = Quantized()
+    with pytest.raises(tvmdeploy.InputError, match=r"scale is zero.*QuantizeLinear0"):
+        net.run(net.op("QuantizeLinear", net.input(4), np.float32(0)))
+
+
+def test_integer_products_stay_on_the_cpu_under_opencl():
+    net = Quantized()
+    sums = net.op(
+        "MatMulInteger", net.feed(net.bytes("uint8", 5, 12)), net.bytes("int8", 12, 9) // 2
+    )
+    y = net.op("MatMul", net.op("Cast", sums, to=1), net.random(9, 4))
+    assert "int_gemm" in net.check(y, target="opencl, llvm")

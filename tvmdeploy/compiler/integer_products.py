@@ -1,0 +1,104 @@
+"""Builds a convolution or matrix product of 8-bit operands, with its zero points taken off."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.ir import Node, Value
+from tvmdeploy.graph.quantized import Quantized, compacted
+from tvmdeploy.graph.window import Window
+
+BYTE_DTYPES = ("int8", "uint8")
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """The node's result is (sums - zero) * scale, times the scale of its input."""
+
+    sums: Value
+    zero: np.ndarray
+    scale: np.ndarray
+
+
+def integer_product(graph: GraphBuilder, node: Node, x: Value, zero: Value) -> Product | None:
+    """`x` with its one `zero` replaces the node's input. None if the weights are not 8-bit, or
+    their scale changes along the sum."""
+    weights = node.inputs[1].quantized
+    if weights is None or weights.values.dtype.name not in BYTE_DTYPES:
+        return None
+    depth = (
+        tuple(range(1, weights.values.ndim)) if node.op == "conv" else (weights.values.ndim - 2,)
+    )
+    weights = replace(weights, zero=compacted(weights.zero), scale=compacted(weights.scale))
+    if any(each.shape[axis] > 1 for each in (weights.zero, weights.scale) for axis in depth):
+        return None
+
+    def by_filter(array: np.ndarray) -> np.ndarray:
+        """From the weights' axes to the result's."""
+        return array[:, 0] if node.op == "conv" else array
+
+    centred = weights.values.astype(np.int16) - weights.zero.astype(np.int16)
+    scale, nothing = by_filter(weights.scale).astype(np.float64), np.zeros((), np.int64)
+    if node.op == "conv" and node.attrs["groups"] > 1 and centred.shape[1] == 1:
+        return Product(_depthwise(graph, node, x, zero, centred), nothing, scale)
+
+    sums, excess = _dense(graph, node, x, zero, weights, centred)
+    if excess is not None:
+        sums = graph.apply(
+            "subtract",
+            sums,
+            graph.apply("multiply", excess[0], Value.constant(by_filter(excess[1]), "int32")),
+        )
+    totals = by_filter(centred.sum(depth, np.int64, keepdims=True))
+    if zero.scalar is not None:
+        return Product(sums, totals * zero.scalar, scale)
+    share = graph.apply("multiply", graph.cast(zero, "int32"), Value.constant(totals, "int32"))
+    return Product(graph.apply("subtract", sums, share), nothing, scale)
+
+
+def _depthwise(graph: GraphBuilder, node: Node, x: Value, zero: Value, weight: np.ndarray) -> Value:
+    if zero.scalar is None:
+        x = graph.apply("subtract", graph.cast(x, "int16"), graph.cast(zero, "int16"))
+    window, groups = node.attrs["window"], node.attrs["groups"]
+    return graph.integer_product(
+        node, x, weight, window=window, groups=groups, zero=zero.scalar or 0
+    )
+
+
+def _dense(
+    graph: GraphBuilder, node: Node, x: Value, zero: Value, weights: Quantized, centred: np.ndarray
+) -> tuple[Value, tuple[Value, np.ndarray] | None]:
+    """The sums with int8 weights. If those had to keep a zero point: the input's sums, and it."""
+    attrs = dict(node.attrs)
+    if node.op == "conv":
+        if zero.scalar is None:
+            x, attrs["window"] = _padded_with(graph, x, zero, attrs["window"])
+        attrs["zero"] = zero.scalar or 0
+    if centred.min() >= -128 and centred.max() <= 127:
+        return graph.integer_product(node, x, centred.astype(np.int8), **attrs), None
+    middle = 128 if weights.values.dtype == np.uint8 else 0
+    shifted = (weights.values.astype(np.int16) - middle).astype(np.int8)
+    if node.op == "matmul":
+        ones = np.ones((centred.shape[-2], 1), np.int8)
+    else:
+        ones = np.ones_like(shifted if attrs["groups"] > 1 else shifted[:1])
+    # The input's sums come first, so that the main kernel can take them in its epilogue.
+    input_sums = graph.integer_product(node, x, ones, **attrs)
+    excess = weights.zero.astype(np.int32) - middle
+    return graph.integer_product(node, x, shifted, **attrs), (input_sums, excess)
+
+
+def _padded_with(
+    graph: GraphBuilder, x: Value, fill: Value, window: Window
+) -> tuple[Value, Window]:
+    widths = [(axis.pad_before, max(axis.pad_after, 0)) for axis in window]
+    inside = np.pad(np.ones(x.shape[2:], bool), widths)
+    if inside.all():
+        return x, window
+    x = graph.apply(
+        "select", Value.constant(inside), graph.pad(x, [(0, 0), (0, 0), *widths], 0), fill
+    )
+    return x, tuple(
+        replace(axis, inputs=n, pad_before=0) for axis, n in zip(window, inside.shape, strict=True)
+    )

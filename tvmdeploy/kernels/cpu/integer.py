@@ -1,0 +1,174 @@
+"""Products of 8-bit tensors and constant weights, summed exactly in int32."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.builder import CACHE_LINE_BYTES, Buffer, KernelBuilder
+from tvmdeploy.kernels.cpu.gemm import Gemm, GemmConfig, Matrices
+from tvmdeploy.kernels.cpu.integer_dots import (
+    DOTS,
+    GROUP,
+    add_widened,
+    add_word_pairs,
+    as_type,
+    pairs_cannot_saturate,
+)
+from tvmdeploy.kernels.cpu.sliding import Depthwise
+from tvmdeploy.kernels.cpu.tile import MAX_ROWS, Panels, TileOperands, TileShape
+from tvmdeploy.kernels.cpu.transpose import widen
+from tvmdeploy.kernels.expressions import (
+    Expr,
+    cast,
+    ceil_div,
+    constant,
+    constant_like,
+    lanes_of,
+)
+from tvmdeploy.kernels.machine import Machine
+
+_NARROWEST = 4
+_MAX_VECTORS = 6
+_UNROLLED_GROUPS = {"vnni": 4, "sdot": 4, "widening": 2, "byte_pairs": 2, "words": 1}
+
+
+def _innermost(depth: Access) -> tuple[int, int]:
+    return depth.dims[-1] if depth.dims else (1, 1)
+
+
+def _in_groups(weight: np.ndarray, depth: Access) -> np.ndarray:
+    """[batch, depth, columns] to [batch, group, columns, byte]. Each run is padded with zeros."""
+    batch, _, columns = weight.shape
+    run, _ = _innermost(depth)
+    runs = np.pad(weight.reshape(-1, run, columns), [(0, 0), (0, -run % GROUP), (0, 0)])
+    return np.ascontiguousarray(runs.reshape(batch, -1, GROUP, columns).swapaxes(2, 3))
+
+
+@dataclass(frozen=True)
+class IntegerGemm(Gemm):
+    """A step of its depth is four bytes, so it is blocked like a float32 product of that depth."""
+
+    dot: str = ""
+
+    @staticmethod
+    def of(
+        machine: Machine, left: Matrices, which: Access, weight: np.ndarray, name: str
+    ) -> "IntegerGemm":
+        """The left matrix has to be of `machine.byte_dtype`, and `weight` of int8."""
+        dot = machine.integer_dot
+        if dot == "byte_pairs" and not pairs_cannot_saturate(_in_groups(weight, left.columns)):
+            dot = "words"
+        return IntegerGemm("int32", left, weight.shape[-1], which, name=f"int_{name}", dot=dot)
+
+    @property
+    def depth(self) -> int:
+        run, _ = _innermost(self.left.columns)
+        return self.left.columns.size // run * ceil_div(run, GROUP)
+
+    @property
+    def flops(self) -> int:
+        return super().flops // self.depth * self.left.columns.size
+
+    def tile_shapes(self, machine: Machine) -> Iterator[TileShape]:
+        lanes = min(machine.integer_lanes, max(1 << (self.columns - 1).bit_length(), _NARROWEST))
+        for vectors in range(1, min(_MAX_VECTORS, ceil_div(self.columns, lanes)) + 1):
+            for rows in range(1, min(MAX_ROWS, self.left.rows.size) + 1):
+                if (
+                    rows * vectors + DOTS[self.dot].spare_registers(rows, vectors)
+                    <= machine.registers
+                ):
+                    yield TileShape(rows, vectors, lanes)
+
+    def estimate(self, config: GemmConfig, machine: Machine) -> float:
+        # Requantising weighs as much as a short product, so it decides when threads pay.
+        results = self.left.batch.size * self.left.rows.size * self.columns / machine.integer_lanes
+        return super().estimate(config, machine) * DOTS[self.dot].cost + 4 * results
+
+    def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray:
+        words = _in_groups(weight, self.left.columns).view(np.int32)[..., 0]
+        packed = Panels(self.columns, config.tile).pack(words)
+        return DOTS[self.dot].arrange(packed, config.tile.lanes)
+
+    def multiply(
+        self, code: KernelBuilder, operands: TileOperands, vectors: int, lanes: int
+    ) -> list[list[Expr]]:
+        dot, zero = DOTS[self.dot], constant(0, "int32", lanes)
+        sums = [[code.variable(zero) for _ in range(vectors)] for _ in operands.row_offsets]
+        run, stride = _innermost(operands.depth)
+        with ExitStack() as loops:
+            offset: Expr = 0
+            done: Expr = 0
+            for length, outer_stride in operands.depth.dims[:-1]:
+                counter = loops.enter_context(code.loop(length))
+                offset, done = offset + counter * outer_stride, done * length + counter
+            for start, count in code.chunks(run, _UNROLLED_GROUPS[self.dot] * GROUP):
+                steps = ceil_div(count, GROUP)
+                depth = code.let(done * ceil_div(run, GROUP) + _groups_before(start))
+                if ahead := operands.prefetch:
+                    for extra in range(0, ahead.step * steps, CACHE_LINE_BYTES // GROUP):
+                        code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
+                starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
+                by_lane = code.machine.multiplies_by_lane and stride == 1 and count in (8, 16)
+                held = [_groups(code, operands.left, at, count, 1) for at in starts if by_lane]
+                panel = code.let(operands.panel_offset + depth * (vectors * lanes))
+                for step in range(steps):
+                    places = (panel + (step * vectors + v) * lanes for v in range(vectors))
+                    loaded = (code.let(code.load(operands.packed, at, lanes)) for at in places)
+                    weights = [dot.prepare_weights(code, each) for each in loaded]
+                    for row, totals in enumerate(sums):
+                        if by_lane:
+                            left = dot.prepare_row(code, held[row], step, lanes)
+                        else:
+                            at, size = (
+                                starts[row] + step * GROUP * stride,
+                                min(GROUP, count - step * GROUP),
+                            )
+                            left = dot.prepare_row(
+                                code, _groups(code, operands.left, at, size, stride), 0, lanes
+                            )
+                        for total, right in zip(totals, weights, strict=True):
+                            total.set(dot.add(code, total.get(), left, right))
+        return [[code.let(total.get()) for total in totals] for totals in sums]
+
+
+def _groups_before(byte: Expr) -> Expr:
+    return byte // GROUP if isinstance(byte, int) else byte >> 2
+
+
+def _groups(code: KernelBuilder, buffer: Buffer, at: Expr, count: int, stride: int) -> Expr:
+    """`count` bytes as int32, with zeros to fill the last lane."""
+    octets = code.load(buffer, at, count, stride)
+    return code.let(as_type(widen(octets, ceil_div(count, GROUP) * GROUP), "int32"))
+
+
+@dataclass(frozen=True)
+class IntegerDepthwise(Depthwise):
+    """Sums (input - zero) * weight. The weights are int16, so their own zero is taken off ahead."""
+
+    name = "int_depthwise"
+
+    zero: int
+
+    def tap_input(self, code: KernelBuilder, value: Expr) -> Expr:
+        wide = cast(value, "int16" if code.machine.is_arm else "int32")
+        return wide - constant_like(wide, self.zero) if self.zero else wide
+
+    def tap_weight(self, code: KernelBuilder, weight: Expr) -> Expr:
+        if not _pairs_words(code.machine, lanes_of(weight)):
+            return weight
+        # With its upper half at zero, a lane's second product vanishes.
+        return cast(as_type(weight, "uint16"), "int32")
+
+    def _add_tap(self, code: KernelBuilder, total: Expr, value: Expr, weight: Expr) -> Expr:
+        if _pairs_words(code.machine, lanes_of(total)):
+            return add_word_pairs(total, value, weight)
+        if code.machine.is_arm and lanes_of(total) == 4:
+            return add_widened(code.machine, total, value, weight)
+        return total + cast(value, "int32") * cast(weight, "int32")
+
+
+def _pairs_words(machine: Machine, lanes: int) -> bool:
+    return not machine.is_arm and lanes in (4, 8, 16) and lanes <= machine.integer_lanes

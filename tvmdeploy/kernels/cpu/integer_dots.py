@@ -1,0 +1,190 @@
+"""The ways in which instruction sets add four products of bytes to each 32-bit lane.
+
+Each is exact. `prepare_row` and `prepare_weights` do what the tile's rows and vectors can share.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import tirx
+
+from tvmdeploy.kernels.builder import KernelBuilder
+from tvmdeploy.kernels.expressions import (
+    Expr,
+    cast,
+    constant,
+    constant_like,
+    lanes_of,
+    shuffle,
+    spread,
+    vector_type,
+)
+from tvmdeploy.kernels.machine import Machine
+
+GROUP = 4  # bytes in a lane
+
+
+def as_type(value: Expr, dtype: str) -> Expr:
+    """The same bits, in as many lanes of `dtype` as they fill."""
+    size = int(value.ty.dtype.bits) * lanes_of(value)
+    return tirx.reinterpret(vector_type(dtype, size // (8 * np.dtype(dtype).itemsize)), value)
+
+
+def _call(dtype: str, lanes: int, name: str, *arguments: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), f"llvm.{name}", *arguments)
+
+
+def add_word_pairs(total: Expr, left: Expr, right: Expr) -> Expr:
+    """x86's pmaddwd: each lane gains the products of its two int16 halves."""
+    lanes = lanes_of(total)
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    words = (as_type(each, "int16") for each in (left, right))
+    return total + _call("int32", lanes, f"x86.{name}", *words)
+
+
+def add_widened(machine: Machine, total: Expr, left: Expr, right: Expr) -> Expr:
+    """NEON's smlal, on four int16 lanes."""
+    name = "aarch64.neon.smull" if machine.arch == "aarch64" else "arm.neon.vmulls"
+    return total + _call("int32", 4, name, left, right)
+
+
+class Dot(ABC):
+    cost = 1.0  # relative to a float multiply-add of the same width
+
+    @abstractmethod
+    def spare_registers(self, rows: int, vectors: int) -> int: ...
+
+    @abstractmethod
+    def add(
+        self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
+    ) -> Expr: ...
+
+    def prepare_row(self, code: KernelBuilder, groups: Expr, which: int, lanes: int) -> list[Expr]:
+        """`groups` holds one or more groups of bytes as int32, and `which` is the one to use."""
+        if lanes_of(groups) == 1:
+            return [code.let(spread(groups, lanes))]
+        return [code.let(shuffle([groups], [which] * lanes))]
+
+    def prepare_weights(self, code: KernelBuilder, weights: Expr) -> list[Expr]:
+        return [weights]
+
+    def arrange(self, packed: np.ndarray, lanes: int) -> np.ndarray:
+        """The packed int32 weights, in the order that `add` wants within each vector."""
+        return packed
+
+
+class _Vnni(Dot):
+    def spare_registers(self, rows: int, vectors: int) -> int:
+        return vectors + 1
+
+    def add(
+        self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
+    ) -> Expr:
+        lanes = lanes_of(total)
+        factors = (as_type(each[0], "int8") for each in (row, weights))
+        return _call("int32", lanes, f"x86.avx512.vpdpbusd.{32 * lanes}", total, *factors)
+
+
+class _BytePairs(Dot):
+    """pmaddubsw, whose 16-bit sums saturate unless `pairs_cannot_saturate`."""
+
+    cost = 2.0
+
+    def spare_registers(self, rows: int, vectors: int) -> int:
+        return vectors + 3
+
+    def add(
+        self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
+    ) -> Expr:
+        lanes = lanes_of(total)
+        name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[
+            lanes
+        ]
+        factors = (as_type(each[0], "int8") for each in (row, weights))
+        pairs = _call("int16", 2 * lanes, f"x86.{name}", *factors)
+        return add_word_pairs(total, pairs, constant(1, "int16", 2 * lanes))
+
+
+class _Words(Dot):
+    """pmaddwd on the even bytes and then on the odd ones, widened in place."""
+
+    cost = 3.0
+
+    def spare_registers(self, rows: int, vectors: int) -> int:
+        return 2 * vectors + 4
+
+    def prepare_row(self, code: KernelBuilder, groups: Expr, which: int, lanes: int) -> list[Expr]:
+        words = code.let(as_type(super().prepare_row(code, groups, which, lanes)[0], "uint16"))
+        even = tirx.BitwiseAnd(words, constant_like(words, 0xFF))
+        return [code.let(even), code.let(tirx.RShift(words, constant_like(words, 8)))]
+
+    def prepare_weights(self, code: KernelBuilder, weights: Expr) -> list[Expr]:
+        unsigned = as_type(weights, "uint16")
+        raised = code.let(tirx.LShift(unsigned, constant_like(unsigned, 8)))
+        signed = [as_type(each, "int16") for each in (raised, weights)]
+        return [code.let(tirx.RShift(each, constant_like(each, 8))) for each in signed]
+
+    def add(
+        self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
+    ) -> Expr:
+        for left, right in zip(row, weights, strict=True):
+            total = code.let(add_word_pairs(total, left, right))
+        return total
+
+
+class _Sdot(Dot):
+    def spare_registers(self, rows: int, vectors: int) -> int:
+        return rows + vectors
+
+    def add(
+        self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
+    ) -> Expr:
+        factors = (as_type(each[0], "int8") for each in (weights, row))
+        return _call("int32", 4, "aarch64.neon.sdot", total, *factors)
+
+
+class _Widening(Dot):
+    """Plain NEON: both sides become int16, and each byte of a row multiplies four columns."""
+
+    cost = 4.0
+
+    def spare_registers(self, rows: int, vectors: int) -> int:
+        return 2 * vectors + rows + 1
+
+    def prepare_row(self, code: KernelBuilder, groups: Expr, which: int, lanes: int) -> list[Expr]:
+        words = code.let(cast(as_type(groups, "int8"), "int16"))
+        return [shuffle([words], [which * GROUP + byte] * lanes) for byte in range(GROUP)]
+
+    def prepare_weights(self, code: KernelBuilder, weights: Expr) -> list[Expr]:
+        octets = code.let(as_type(weights, "int8"))
+        halves = [code.let(cast(shuffle([octets], range(at, at + 8)), "int16")) for at in (0, 8)]
+        return [shuffle([half], range(at, at + 4)) for half in halves for at in (0, 4)]
+
+    def add(
+        self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
+    ) -> Expr:
+        for left, right in zip(row, weights, strict=True):
+            total = code.let(add_widened(code.machine, total, right, left))
+        return total
+
+    def arrange(self, packed: np.ndarray, lanes: int) -> np.ndarray:
+        by_byte = packed.view(np.int8).reshape(-1, lanes, GROUP).swapaxes(1, 2)
+        return np.ascontiguousarray(by_byte).reshape(-1).view(np.int32)
+
+
+DOTS: dict[str, Dot] = {
+    "vnni": _Vnni(),
+    "byte_pairs": _BytePairs(),
+    "words": _Words(),
+    "sdot": _Sdot(),
+    "widening": _Widening(),
+}
+
+
+def pairs_cannot_saturate(groups: np.ndarray) -> bool:
+    """Whether any two neighbouring weights, each times 0 to 255, add up within int16."""
+    pairs = groups.reshape(-1, 2).astype(np.int16)
+    high, low = (side(pairs, 0) for side in (np.maximum, np.minimum))
+    largest = max(int((high[:, 0] + high[:, 1]).max()), -int((low[:, 0] + low[:, 1]).min()))
+    return 255 * largest <= np.iinfo(np.int16).max
