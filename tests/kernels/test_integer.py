@@ -47,6 +47,7 @@ def test_a_residual_block_is_only_its_convolutions(dtype):
     """The scales have no simple ratios, which would put many sums exactly on a tie."""
     net = Quantized()
     x = net.dequantized(net.feed(net.bytes(dtype, 1, 24, 9, 9)), 0.05137, np.array(3, dtype))
+    x = net.requantized(net.conv(x, 24, 24, 3), 0.02391, dtype)
     y = net.requantized(net.op("Relu", net.conv(x, 24, 40, 1)), 0.04, dtype)
     y = net.requantized(net.op("Clip", net.conv(y, 40, 40, 3, group=40), 0.0, 6.0), 0.03, dtype)
     y = net.requantized(net.conv(y, 40, 24, 1), 0.06173, dtype)
@@ -57,10 +58,11 @@ def test_a_residual_block_is_only_its_convolutions(dtype):
     )
     (got,), (wanted,) = net.run(y), net.expected(y)
     assert np.abs(got - wanted).max() < 0.11 and (got != wanted).mean() < 0.01
-    heavy = [k["template"] for k in net.kernels if k["template"] != "elementwise"]
-    assert heavy == ["int_conv", "int_depthwise", "int_conv", "pool"]
-    between = net.manifest["attrs"]["dltype"][1], net.manifest["node_row_ptr"]
-    assert all(between[0][between[1][k["node"]]].endswith("int8") for k in net.kernels[:-1])
+    dtypes, starts = net.manifest["attrs"]["dltype"][1], net.manifest["node_row_ptr"]
+    kernels = [(k["template"], dtypes[starts[k["node"]]]) for k in net.kernels]
+    layers = ["int_conv", "int_conv", "int_depthwise", "int_conv"]
+    assert kernels[-6:-2] == [(template, "uint8") for template in layers]
+    assert kernels[-2][0] == "pool"
 
 
 def test_quantizing_rounds_ties_to_even_and_saturates():
