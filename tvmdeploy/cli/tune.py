@@ -14,8 +14,14 @@ from tvmdeploy.cli.arguments import (
     positive_int,
 )
 from tvmdeploy.cli.model_arguments import add_model_arguments, model_flags, model_keywords
+from tvmdeploy.cli.precision_arguments import (
+    add_precision_arguments,
+    precision_flags,
+    precision_keywords,
+)
 from tvmdeploy.cli.target_arguments import add_target_arguments, target_keywords
 from tvmdeploy.cli.tvmc_flags import add_old_tune_arguments, check_old_tune_arguments
+from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.errors import UsageError
 from tvmdeploy.toolchain.target_options import typed_option
 from tvmdeploy.tuning import options
@@ -56,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_driver_arguments(parser.add_argument_group("OpenCL driver"))
     _add_search_arguments(parser.add_argument_group("search"))
     _add_timing_arguments(parser.add_argument_group("timing a candidate"))
+    add_precision_arguments(parser)
     add_target_arguments(parser)
     add_pin_argument(parser.add_argument_group('OpenCL (with --target "opencl, llvm")'))
     add_old_tune_arguments(parser)
@@ -182,6 +189,7 @@ def execute(arguments: argparse.Namespace) -> None:
     keywords = {name: getattr(arguments, name) for name in _PASSED_ON}
     keywords["lock_timeout_s"] = arguments.lock_timeout
     keywords |= model_keywords(arguments) | _hinted_target_keywords(arguments)
+    keywords |= precision_keywords(arguments)
     with shown_status() as progress:
         result = tune_model(arguments.model, arguments.output, progress=progress, **keywords)
     print_result(result)
@@ -197,6 +205,7 @@ def execute(arguments: argparse.Namespace) -> None:
         shapes = (f"{name}:{list(shape)}" for name, shape in fixed.items())
         command += ["--input-shapes", " ".join(shapes)]
     command += [*model_flags(arguments), *(f"--pin-cpu={pin}" for pin in arguments.pin_cpu)]
+    command += precision_flags(keywords)
     print(f"Next: {shlex.join([*command, '--tuning-records', arguments.output])}")
 
 
@@ -206,12 +215,13 @@ def _print_tasks(arguments: argparse.Namespace) -> None:
     from tvmdeploy.tuning.driver import list_tasks
     from tvmdeploy.tuning.site import Site
 
+    precision = Precision(**precision_keywords(arguments), quantize=arguments.quantize)
     place = (arguments.on, arguments.ssh_config, arguments.rpc_tracker, arguments.rpc_key)
     driver = DriverChoice(arguments.opencl_library, arguments.opencl_device)
     site = Site.of(*place, None, driver, arguments.lock_timeout)
     target = _hinted_target_keywords(arguments)["target"]
     source = open_model(arguments.model, **model_keywords(arguments))
-    tasks = list_tasks(source, site, target, arguments.pin_cpu)
+    tasks = list_tasks(source, site, target, arguments.pin_cpu, precision)
     print("Available Tasks for tuning:")
     for number, task in enumerate(tasks):
         print(f"  {number}. {str(task)[:_MAX_DESCRIPTION]} (len={task.space.size})")

@@ -15,6 +15,7 @@ import numpy as np
 from tvmdeploy.compiler.choices import Choices, WithoutWinograd
 from tvmdeploy.compiler.codegen import Compiled, generate_code
 from tvmdeploy.compiler.fuse import fuse
+from tvmdeploy.compiler.half import lower_precision
 from tvmdeploy.compiler.integers import use_integers
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
 from tvmdeploy.compiler.lower import lower
@@ -22,7 +23,9 @@ from tvmdeploy.compiler.opencl_program import write_program
 from tvmdeploy.compiler.passes import Passes
 from tvmdeploy.compiler.placement import all_on_cpu, place
 from tvmdeploy.compiler.plan import Plan
+from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.rewrite import simplify
+from tvmdeploy.compiler.rounding import declared_types, skip_rounding
 from tvmdeploy.compiler.steps import Call, Program
 from tvmdeploy.compiler.transfers import add_transfers
 from tvmdeploy.compiler.weights import Weights
@@ -78,17 +81,23 @@ class Build:
         offload: Offload | None = None,
         choices: Choices | None = None,
         passes: Passes | None = None,
+        precision: Precision | None = None,
     ) -> None:
+        self._precision = precision or Precision()
         self._graph, self._passes = graph, passes or Passes()
         self._target = package_target(target)
         self._options = target, linker, offload
         self._compiled: dict[Hashable, Compiled] = {}
         self.plans: dict[str, tuple[Program, list[Call]]] = {}
         graph.remove_dead_nodes()
+        declared = declared_types(graph)
+        skip_rounding(graph)
         self._cpu = Machine.of(target.arch, frozenset(self._target.cpu_features))
         with self._passes.trace.timing("integers"):
             use_integers(graph, self._cpu.byte_dtype)
         self._passes.apply("rewrite", simplify, graph)
+        has_half = offload is not None or self._cpu.has_half_arithmetic
+        lower_precision(graph, self._precision, declared, has_half=has_half)
         self._generate(choices or Choices())
 
     def with_choices(self, choices: Choices) -> "Build":
@@ -177,6 +186,7 @@ class Build:
             "outputs": _signature(self._graph.outputs),
             "plans": [first, *others],
             "placement": self.placement,
+            "precision": asdict(self._precision),
         }
         if self._graph.frozen:
             metadata["frozen_inputs"] = [_frozen(*each) for each in self._graph.frozen.items()]

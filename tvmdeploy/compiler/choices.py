@@ -59,13 +59,16 @@ class Convolution:
     channels: int
     filters: int
     machine: Machine
+    stored_as: str | None = None  # the weights' type, if it has 16 bits
 
     @cached_property
     def default(self) -> bool:
         rows = Access.of([(self.batch * self.y.outputs * self.x.outputs, 1)])
         left = Matrices(Access(), rows, Access.of([(9 * self.channels, 1)]))
         direct = Gemm("float32", left, self.filters, Access())
-        winograd = Winograd(self.batch, self.y, self.x, self.channels, self.filters, (0, 0, 0))
+        winograd = Winograd(
+            self.batch, self.y, self.x, self.channels, self.filters, (0, 0, 0), self.stored_as
+        )
         direct_cycles, winograd_cycles = (
             template.estimate(template.default_config(self.machine), self.machine)
             for template in (direct, winograd)

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from tvmdeploy.compiler.build import Build, Offload
 from tvmdeploy.compiler.dump import dump_paths, write_dumps
-from tvmdeploy.compiler.half import lower_precision
 from tvmdeploy.compiler.llvm_target import find_tag, tvm_target
 from tvmdeploy.compiler.opencl_target import describe_gpu, find_device, fit_to_driver
 from tvmdeploy.compiler.pass_config import pass_context
@@ -18,7 +17,6 @@ from tvmdeploy.compiler.passes import MAX_OPT_LEVEL, Passes, Trace
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.recorded_choices import RecordedChoices
 from tvmdeploy.compiler.records import read_records
-from tvmdeploy.compiler.rewrite import simplify
 from tvmdeploy.devices import probe_device
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.opencl import OpenClPeer, build_programs
@@ -117,15 +115,16 @@ def compile_model(
     if parsed.opencl is not None:
         device = find_device(parsed, peer, optional=cpu_fallback and not precompile)
         offload = Offload(describe_gpu(parsed, device), pins, cpu_fallback)
+        if weight_dtype and not mixed_precision:
+            _log.warning(
+                "--weight-dtype is for the CPU's nodes. For OpenCL's, use --mixed-precision"
+            )
     if records is not None:
         names = {} if on is None else {"cpu": probe_device(on, ssh_config=ssh_config).model}
         names |= {"opencl": device.name} if device else {}
         choices = RecordedChoices(records, str(tuning_records), parsed, names)
-    if precision.mixed_precision:
-        passes.apply("rewrite", simplify, graph)
-        lower_precision(graph, precision, {}, has_half=offload is not None)
     with context:
-        build = Build(graph, parsed, linker, offload, choices, passes)
+        build = Build(graph, parsed, linker, offload, choices, passes, precision)
     if offload and not build.uses_opencl:
         _log.warning("no part of %s runs on OpenCL; --dump-offloads tells why", model)
     elif peer is not None and device is not None:

@@ -6,6 +6,7 @@ A float32 node with the attribute `weight_dtype` has only its weight stored so.
 
 import logging
 import math
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,6 +21,8 @@ WEIGHT_INPUT = {"conv": 1, "matmul": 1, "take": 0, "recurrent": 2}
 _PRODUCTS = ("conv", "matmul")
 # These neither magnify an error nor leave the range of their operands by much.
 _CHEAP_FUNCTIONS = ("add", "subtract", "multiply", "max", "min", "abs", "sigmoid", "tanh", "erf")
+# Their products and tables are exact integers or coefficients, not learnt weights.
+_EXACT_OPERATORS = re.compile(r".*Integer.*|QLinear.*|QGemm|DFT|STFT|Resize|Upsample|GridSample")
 _MAX_SUMMED_TAPS = 9
 # Smaller weights are not worth their rounding.
 _MIN_WEIGHT_ELEMENTS = 1024
@@ -46,6 +49,8 @@ def lower_precision(
         own = next((declared[name] for name in node.sources if name in declared), None)
         dtype = asked or own
         if not dtype or node.op not in WEIGHT_INPUT or node.output.dtype != "float32":
+            continue
+        if any(_EXACT_OPERATORS.fullmatch(graph.operators.get(name, "")) for name in node.sources):
             continue
         weight = node.inputs[WEIGHT_INPUT[node.op]]
         is_large = weight.data is not None and weight.size >= _MIN_WEIGHT_ELEMENTS

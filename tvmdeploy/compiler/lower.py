@@ -8,6 +8,7 @@ import numpy as np
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.contents import NotingEmitter
 from tvmdeploy.compiler.emitter import Emitter, Tensor
+from tvmdeploy.compiler.lower_half import lower_in_precision
 from tvmdeploy.compiler.lower_reductions import (
     lower_normalize,
     lower_reduce,
@@ -24,6 +25,7 @@ from tvmdeploy.graph.ir import Graph, Node, Shape, Value
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.cpu.integer import IntegerGemm
+from tvmdeploy.kernels.halves import narrower
 from tvmdeploy.kernels.machine import Machine
 
 
@@ -45,7 +47,7 @@ def lower(
             if node.op == "imported":
                 results = _lower_imported(emitter, node, operands)
             else:
-                results = [_lower_node(emitter, node, operands)]
+                results = [lower_in_precision(emitter, node, operands, _lower_node)]
         except ValueError as error:
             raise InputError(
                 f"cannot compile node {node.sources[0]!r}: {error}. Use smaller input shapes."
@@ -138,7 +140,10 @@ def _lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape, d
         if is_integer:
             product = IntegerGemm.of(emitter.machine, matrices, which, weight, "gemm")
             return emitter.run(product, [left], output, walk, weight)
-        return emitter.run(Gemm(left.dtype, matrices, columns, which), [left], output, walk, weight)
+        template = Gemm(
+            left.dtype, matrices, columns, which, stored_as=narrower(weight, left.dtype)
+        )
+        return emitter.run(template, [left], output, walk, weight)
     right = emitter.forward(right)
     strided = Matrices(*map(right.access, (right.axes[:-2], right.axes[-2:-1], right.axes[-1:])))
     template = Gemm(left.dtype, matrices, columns, which, strided)

@@ -17,6 +17,7 @@ from tvmdeploy.kernels.cpu.integer import IntegerDepthwise, IntegerGemm
 from tvmdeploy.kernels.cpu.integer_dots import GROUP
 from tvmdeploy.kernels.cpu.sliding import Depthwise, Pool
 from tvmdeploy.kernels.cpu.winograd import Winograd
+from tvmdeploy.kernels.halves import narrower
 
 # An image with this few channels is read as it comes, as transposing it would cost more.
 _MAX_PLANAR_CHANNELS = 8
@@ -39,7 +40,11 @@ def _outer_strides(x: View) -> tuple[int, ...]:
 
 def lower_pool(emitter: Emitter, x: Tensor, window: Window, function: str, shape: Shape) -> View:
     x = emitter.forward(x)
-    if shape[1] < _MIN_VECTOR_CHANNELS and window[-1].stride == 1 and x.dtype.startswith("float"):
+    if (
+        shape[1] < _MIN_VECTOR_CHANNELS
+        and window[-1].stride == 1
+        and x.dtype in ("float32", "float64")
+    ):
         return _pool_along_rows(emitter, x, window, function)
     x = _with_channels_last(emitter, x)
     order = _channels_last(len(shape))
@@ -72,10 +77,19 @@ def lower_conv(
     if (
         groups == 1
         and isinstance(weight, np.ndarray)
+        and x.dtype == "float32"
         and _suits_winograd(emitter, weight, window, shape[0])
     ):
         x = _with_channels_last(emitter, x)
-        template = Winograd(shape[0], window[0], window[1], x.shape[1], shape[1], _outer_strides(x))
+        template = Winograd(
+            shape[0],
+            window[0],
+            window[1],
+            x.shape[1],
+            shape[1],
+            _outer_strides(x),
+            narrower(weight, x.dtype),
+        )
         return emitter.run(template, [x], output, _channels_last(4), weight)
     return _direct(emitter, x, weight, window, groups, output)
 
@@ -120,12 +134,16 @@ def _suits_winograd(emitter: Emitter, weight: np.ndarray, window: Window, batch:
     filters, channels = weight.shape[:2]
     if (
         emitter.machine.device != "cpu"
-        or weight.dtype != np.float32
         or [(axis.taps, axis.stride, axis.dilation) for axis in window] != [(3, 1, 1)] * 2
         or min(filters, channels) < _MIN_WINOGRAD_CHANNELS
     ):
         return False
-    convolution = Convolution(batch, window[0], window[1], channels, filters, emitter.machine)
+    stored_as = narrower(weight, "float32")
+    if stored_as and not Winograd.can_store(weight):
+        return False
+    convolution = Convolution(
+        batch, window[0], window[1], channels, filters, emitter.machine, stored_as
+    )
     emitter.convolutions.append((convolution, emitter.sources))
     return bool(emitter.choices.pick(convolution))
 
@@ -172,7 +190,9 @@ def _direct(
     if isinstance(weight, np.ndarray):
         matrices = weight.reshape(grouped_shape).transpose(0, *depth_axes, 1)
         matrices = matrices.reshape(groups, -1, columns)
-        template = Gemm(x.dtype, left, columns, which, name="conv")
+        template = Gemm(
+            x.dtype, left, columns, which, name="conv", stored_as=narrower(weight, x.dtype)
+        )
         if zero is not None:
             template = IntegerGemm.of(emitter.machine, left, which, matrices, "conv")
         emitter.run(template, [x], by_group, walk, matrices)

@@ -9,13 +9,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes  # noqa: F401 (teaches numpy the name bfloat16)
 import numpy as np
 
 from tvmdeploy.graph.quantized import Quantized
 
 Shape = tuple[int, ...]
 
-FLOAT_DTYPES = ("float16", "float32", "float64")
+FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 INTEGER_DTYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = ("bool", *INTEGER_DTYPES, *FLOAT_DTYPES)
 

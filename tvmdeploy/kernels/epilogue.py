@@ -155,7 +155,7 @@ class Store:
 
     @property
     def _has_half(self) -> bool:
-        return getattr(self._code.machine, "has_half_arithmetic", False)
+        return self._code.machine.has_half_arithmetic
 
     def _apply(self, instruction: Instruction, arguments: list[Expr]) -> Expr:
         code, function, dtype = self._code, instruction.function, instruction.dtype

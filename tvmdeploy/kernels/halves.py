@@ -1,11 +1,14 @@
 """Conversions of the 16-bit floats. In a kernel, a bfloat16 is its bits, as a uint16."""
 
+import numpy as np
 from tvm import tirx
 
-from tvmdeploy.kernels.builder import KernelBuilder
+from tvmdeploy.kernels.builder import Buffer, KernelBuilder
 from tvmdeploy.kernels.expressions import Expr, cast, constant_like, element_type, reinterpret
 
 HALF_DTYPES = ("float16", "bfloat16")
+# The most products that are added up in float16. Longer sums are collected in float32.
+MAX_HALF_TERMS = 64
 
 
 def widened(code: KernelBuilder, value: Expr) -> Expr:
@@ -13,7 +16,32 @@ def widened(code: KernelBuilder, value: Expr) -> Expr:
     if element_type(value) == "uint16":
         bits = cast(value, "uint32")
         return reinterpret(tirx.LShift(bits, constant_like(bits, 16)), "float32")
+    if element_type(value) == "float16" and not code.machine.converts_half:
+        return _widened_by_bits(code, value)
     return cast(value, "float32")
+
+
+def _widened_by_bits(code: KernelBuilder, value: Expr) -> Expr:
+    """In vector code, where LLVM would call a function for each element."""
+    bits = code.let(cast(reinterpret(value, "uint16"), "int32"))
+
+    def number(n: int) -> Expr:
+        return constant_like(bits, n)
+
+    size = code.let(tirx.BitwiseAnd(bits, number(0x7FFF)))
+    bias = tirx.Select(size >= number(0x7C00), number(224 << 23), number(112 << 23))
+    normal = tirx.LShift(size, number(13)) + bias
+    small = cast(size, "float32")
+    small = reinterpret(small * constant_like(small, 2.0**-24), "int32")
+    sign = tirx.LShift(tirx.RShift(bits, number(15)), number(31))
+    result = tirx.BitwiseOr(tirx.Select(size < number(0x400), small, normal), sign)
+    return reinterpret(result, "float32")
+
+
+def load_as(code: KernelBuilder, dtype: str, buffer: Buffer, index: Expr, lanes: int) -> Expr:
+    """Weights for arithmetic in `dtype`. Those of a float32 kernel may be stored in 16 bits."""
+    value = code.load(buffer, index, lanes)
+    return code.let(widened(code, value) if dtype == "float32" else value)
 
 
 def rounded(code: KernelBuilder, value: Expr, dtype: str) -> Expr:
@@ -28,3 +56,8 @@ def rounded(code: KernelBuilder, value: Expr, dtype: str) -> Expr:
     size = tirx.BitwiseAnd(bits, constant_like(bits, 0x7FFFFFFF))
     is_nan = size > constant_like(bits, 0x7F800000)
     return cast(tirx.Select(is_nan, constant_like(bits, 0x7FC0), nearest), "uint16")
+
+
+def narrower(weight: np.ndarray, dtype: str) -> str | None:
+    """The weight's type, if it is stored narrower than the arithmetic in `dtype`."""
+    return None if weight.dtype.name == dtype else weight.dtype.name

@@ -16,6 +16,9 @@ class Machine:
     # The best of `integer_dots.DOTS`, and its int32 lanes.
     integer_dot: str = field(default="", kw_only=True)
     integer_lanes: int = field(default=4, kw_only=True)
+    has_half_arithmetic: bool = field(default=False, kw_only=True)
+    # Whether it converts float16 to float32 without a call for each element.
+    converts_half: bool = field(default=True, kw_only=True)
 
     device: ClassVar[str] = "cpu"
 
@@ -28,7 +31,13 @@ class Machine:
             lanes = 16 if wide else 8 if "avx2" in features else 4
         else:
             dot, lanes = "sdot" if "dotprod" in features else "widening", 4
-        return replace(Machine._sized(arch, features), integer_dot=dot, integer_lanes=lanes)
+        return replace(
+            Machine._sized(arch, features),
+            integer_dot=dot,
+            integer_lanes=lanes,
+            has_half_arithmetic="fullfp16" in features,
+            converts_half=arch == "aarch64" or bool(features & {"f16c", "vfp4"}),
+        )
 
     @staticmethod
     def _sized(arch: str, features: frozenset[str]) -> "Machine":

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
+from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.records import Record, RecordWriter, read_records
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.inputs import input_shapes_of, named_arrays
@@ -53,6 +54,8 @@ def tune_model(
     model_format: str | None = None,
     quantize: str | None = None,
     calibration: CalibrationData | None = None,
+    mixed_precision: bool = False,
+    weight_dtype: str | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
     on: str | Sequence[str] | None = None,
@@ -87,6 +90,7 @@ def tune_model(
     are in seconds. Give the records to `compile` as `tuning_records`.
     """
     start = time.monotonic()
+    precision = Precision(mixed_precision, weight_dtype, quantize)
     budget = Budget(
         DEFAULT_TRIALS if trials is None and time_budget is None else trials,
         time_budget,
@@ -117,7 +121,7 @@ def tune_model(
     given = {name: array for name, array in given.items() if name in graph.inputs}
     parsed = site.resolve_target(target, target_host)
     compiling = time.monotonic()
-    build = site.build(graph, parsed, linker, pin_cpu)
+    build = site.build(graph, parsed, linker, pin_cpu, precision)
     build_s = time.monotonic() - compiling
     program, _ = next(iter(build.plans.values()))
     nodes = {node for task in select_tasks(find_tasks(program), tasks) for node in task.nodes}
@@ -166,11 +170,15 @@ def tune_model(
 
 
 def list_tasks(
-    source: ModelSource, site: Site, target: TargetLike | None = None, pin_cpu: Sequence[str] = ()
+    source: ModelSource,
+    site: Site,
+    target: TargetLike | None = None,
+    pin_cpu: Sequence[str] = (),
+    precision: Precision | None = None,
 ) -> list[Task]:
     """The tasks that `tune_model` numbers from 0."""
     graph = import_model(source)
-    build = site.build(graph, site.resolve_target(target), None, pin_cpu)
+    build = site.build(graph, site.resolve_target(target), None, pin_cpu, precision)
     program, _ = next(iter(build.plans.values()))
     return find_tasks(program)
 

@@ -13,6 +13,7 @@ from tvmdeploy.compiler.build import Build, Offload, package_target
 from tvmdeploy.compiler.driver import target_of
 from tvmdeploy.compiler.llvm_target import find_tag
 from tvmdeploy.compiler.opencl_target import describe_gpu, fit_to_driver
+from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.records import DeviceModel
 from tvmdeploy.errors import DeviceError, UsageError
 from tvmdeploy.execution.opencl import OpenClDevice, OpenClPeer, probe_opencl
@@ -92,23 +93,30 @@ class Site:
         target: Target,
         linker: CrossCompiler | None,
         pin_cpu: Sequence[str] = (),
+        precision: Precision | None = None,
     ) -> Build:
         """The untuned model."""
         pins = [pin_cpu] if isinstance(pin_cpu, str) else list(pin_cpu)
         if target.opencl is None:
             if pins:
                 raise UsageError('--pin-cpu needs OpenCL. Add --target "opencl, llvm".')
-            return Build(graph, target, linker)
+            return Build(graph, target, linker, precision=precision)
         if self.farm is not None:
             entry = _opencl_entry(self._description)
             device = OpenClDevice(
                 **{field.name: entry[field.name] for field in dataclasses.fields(OpenClDevice)}
             )
-            return Build(graph, target, linker, Offload(describe_gpu(target, device), pins))
+            return Build(
+                graph,
+                target,
+                linker,
+                Offload(describe_gpu(target, device), pins),
+                precision=precision,
+            )
         peer = OpenClPeer(self.on[0], self.ssh_config, self.driver, self.lock_timeout_s)
         device = probe_opencl(peer, package_target(target))
         gpu = describe_gpu(target, device)
-        build = Build(graph, target, linker, Offload(gpu, pins))
+        build = Build(graph, target, linker, Offload(gpu, pins), precision=precision)
         if not build.uses_opencl:
             return build
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:

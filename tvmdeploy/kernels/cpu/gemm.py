@@ -5,7 +5,7 @@ sliding-window view of its input with its weights, and needs no im2col copy.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from tvmdeploy.kernels.cpu.tile import (
 )
 from tvmdeploy.kernels.cpu.transpose import transpose, widen
 from tvmdeploy.kernels.epilogue import Epilogue, Store
-from tvmdeploy.kernels.expressions import Expr, ceil_div, narrow, round_up
+from tvmdeploy.kernels.expressions import Expr, ceil_div, element_type, narrow, round_up
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import Argument, Template
 
@@ -62,6 +62,8 @@ class Gemm(Template):
     which: Access
     right: Matrices | None = None  # None for a constant [count, depth, columns], packed ahead
     name: str = "gemm"
+    # The type of a constant right matrix that has 16 bits, and is widened as it is loaded.
+    stored_as: str | None = field(default=None, kw_only=True)
 
     def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
         return (self.left.batch.size, self.left.rows.size, self.columns)
@@ -217,7 +219,7 @@ class Gemm(Template):
             for row, vectors in enumerate(sums):
                 store_row(row, vectors)
             return
-        held = code.stack_array(self.dtype, len(sums) * len(widths), lanes)
+        held = code.stack_array(element_type(sums[0][0]), len(sums) * len(widths), lanes)
         for position, vector in enumerate(vector for vectors in sums for vector in vectors):
             code.store(held, position, vector)
         with code.loop(len(sums)) as row:

@@ -19,6 +19,7 @@ from tvmdeploy.kernels.builder import Buffer, KernelBuilder, Variable
 from tvmdeploy.kernels.cpu.reductions import combine, identity
 from tvmdeploy.kernels.epilogue import Epilogue, Store
 from tvmdeploy.kernels.expressions import Expr, as_index, ceil_div, multiply_add, quotient
+from tvmdeploy.kernels.halves import widened
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import Template
 
@@ -53,7 +54,7 @@ class Sliding(Template):
         return value
 
     def tap_weight(self, code: KernelBuilder, weight: Expr) -> Expr:
-        return weight
+        return widened(code, weight) if self.dtype == "float32" else weight
 
     def domain(self, epilogue: Epilogue | None = None) -> tuple[int, ...]:
         return (self.batch, *(axis.outputs for axis in self.window), self.channels)

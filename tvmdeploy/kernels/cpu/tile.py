@@ -1,7 +1,7 @@
 """The register tile of a matrix product, shared by GEMM and Winograd convolution."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +12,15 @@ from tvmdeploy.kernels.builder import CACHE_LINE_BYTES, Buffer, KernelBuilder
 from tvmdeploy.kernels.expressions import (
     Expr,
     as_index,
+    cast,
     ceil_div,
     constant,
+    element_type,
     multiply_add,
     round_up,
     shuffle,
 )
+from tvmdeploy.kernels.halves import MAX_HALF_TERMS, load_as
 from tvmdeploy.kernels.machine import Machine
 
 _DEPTH_UNROLL = 4
@@ -150,20 +153,23 @@ def multiply_tile(
     lanes: int,
     unroll: int = _DEPTH_UNROLL,
 ) -> list[list[Expr]]:
-    """The products of some rows with one packed panel, as [row][vector]."""
+    """The products of some rows with one packed panel, as [row][vector].
+
+    A long float16 product comes back as float32.
+    """
+    is_half = operands.dtype == "float16"
     zero = constant(0, operands.dtype, lanes)
     sums = [[code.variable(zero) for _ in range(vectors)] for _ in operands.row_offsets]
     *outer, (length, stride) = operands.depth.dims or ((1, 1),)
-    line = CACHE_LINE_BYTES // np.dtype(operands.dtype).itemsize
+    line = CACHE_LINE_BYTES // np.dtype(element_type(code.load(operands.packed, 0))).itemsize
     pitch = vectors * lanes if operands.pitch is None else operands.pitch
-    with ExitStack() as loops:
-        offset: Expr = 0
-        done: Expr = 0
-        for outer_length, outer_stride in outer:
-            counter = loops.enter_context(code.loop(outer_length))
-            offset, done = offset + counter * outer_stride, done * outer_length + counter
-        for start, steps in code.chunks(length, length if length < 2 * unroll else unroll):
-            depth = code.let(done * length + start)
+    # Shorter runs are unrolled whole. A float16 register holds the factors of eight steps.
+    short, unroll = 2 * unroll, max(unroll, lanes) if is_half else unroll
+
+    def add_run(offset: Expr, done: Expr, count: int) -> None:
+        """`count` steps along the innermost axis of the depth, after `done` earlier ones."""
+        for start, steps in code.chunks(count, count if count < short else unroll):
+            depth = code.let(done + start)
             if ahead := operands.prefetch:
                 for extra in range(0, ahead.step * steps, line):
                     code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
@@ -172,10 +178,8 @@ def multiply_tile(
             held = [code.let(code.load(operands.left, s, steps)) for s in starts if by_lane]
             panel = code.let(operands.panel_offset + depth * pitch)
             for step in range(steps):
-                right = [
-                    code.let(code.load(operands.packed, panel + (step * pitch + v * lanes), lanes))
-                    for v in range(vectors)
-                ]
+                places = (panel + (step * pitch + v * lanes) for v in range(vectors))
+                right = [load_as(code, operands.dtype, operands.packed, p, lanes) for p in places]
                 for row, row_sums in enumerate(sums):
                     left = code.let(
                         shuffle([held[row]], [step] * lanes)
@@ -184,4 +188,47 @@ def multiply_tile(
                     )
                     for total, column in zip(row_sums, right, strict=True):
                         total.set(multiply_add(left, column, total.get()))
-    return [[code.let(total.get()) for total in row_sums] for row_sums in sums]
+
+    def walk(dims: Sequence[tuple[int, int]], offset: Expr, done: Expr) -> None:
+        if len(dims) == 1:
+            add_run(offset, done, dims[0][0])
+            return
+        with code.loop(dims[0][0]) as counter:
+            walk(dims[1:], offset + counter * dims[0][1], done + counter * _size(dims[1:]))
+
+    dims = [*outer, (length, stride)]
+    if not is_half or _size(dims) <= MAX_HALF_TERMS:
+        walk(dims, 0, 0)
+        return [[code.let(total.get()) for total in row_sums] for row_sums in sums]
+
+    # In memory, since the registers are full.
+    totals = [total for row_sums in sums for total in row_sums]
+    wide = code.stack_array("float32", len(totals), lanes)
+    with code.loop(len(totals)) as position:
+        code.store(wide, position, constant(0, "float32", lanes))
+    for part, offset, done in _short_parts(code, dims, 0, 0):
+        walk(part, offset, done)
+        for position, total in enumerate(totals):
+            code.store(wide, position, code.load(wide, position) + cast(total.get(), "float32"))
+            total.set(zero)
+    return [
+        [code.load(wide, row * vectors + v) for v in range(vectors)] for row in range(len(sums))
+    ]
+
+
+def _size(dims: Sequence[tuple[int, int]]) -> int:
+    return math.prod(length for length, _ in dims)
+
+
+def _short_parts(
+    code: KernelBuilder, dims: Sequence[tuple[int, int]], offset: Expr, done: Expr
+) -> Iterator[tuple[list[tuple[int, int]], Expr, Expr]]:
+    """Loop over parts of the depth that float16 can sum: their axes, offset and first step."""
+    (length, stride), *inner = dims
+    size = _size(inner)
+    if size > MAX_HALF_TERMS:
+        with code.loop(length) as at:
+            yield from _short_parts(code, inner, offset + at * stride, done + at * size)
+        return
+    for start, count in code.chunks(length, MAX_HALF_TERMS // size):
+        yield [(count, stride), *inner], offset + start * stride, done + start * size

@@ -66,6 +66,14 @@ class Winograd(Template):
     channels: int
     filters: int
     strides: tuple[int, ...]
+    stored_as: str | None = None  # the transformed weights' type, if it has 16 bits
+
+    @staticmethod
+    def can_store(weight: np.ndarray) -> bool:
+        """Whether a 16-bit weight stays in range: F(2x2, 3x3) scales it by up to 2.25."""
+        with np.errstate(all="ignore"):
+            largest = np.abs(weight.astype(np.float32)).max() * 2.25
+            return bool(np.isfinite(largest.astype(weight.dtype)))
 
     def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
         return (self.batch, self.y.outputs, self.x.outputs, self.filters)
@@ -89,7 +97,8 @@ class Winograd(Template):
 
     def configs(self, machine: Machine) -> list[WinogradConfig]:
         configs = []
-        for step in (2, 4):
+        # F(4x4, 3x3) would magnify the rounding of 16-bit weights about tenfold.
+        for step in (2,) if self.stored_as else (2, 4):
             patches = self._patches(step)
             for tile in tile_shapes(machine, "float32", patches, self.filters):
                 blocks = {tile.rows * n for n in (1, 2, 3, 4, 6, 8) if tile.rows * n <= patches}
@@ -124,9 +133,9 @@ class Winograd(Template):
         """[panel, position, channel, columns of the panel]: the order in which it is read."""
         matrix = Transforms.of(config.step).weight
         both_axes = np.kron(matrix, matrix).astype(np.float32)
-        taps = np.ascontiguousarray(weight.transpose(2, 3, 1, 0)).reshape(9, -1)
+        taps = np.ascontiguousarray(weight.transpose(2, 3, 1, 0), np.float32).reshape(9, -1)
         transformed = (both_axes @ taps).reshape(1, -1, self.filters)
-        return Panels(self.filters, config.tile).pack(transformed)
+        return Panels(self.filters, config.tile).pack(transformed.astype(weight.dtype, copy=False))
 
     def scratch(self, config: WinogradConfig) -> list[Argument]:
         count = self._blocks(config) * (config.step + 2) ** 2 * self._plane(config)
