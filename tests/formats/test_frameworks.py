@@ -1,12 +1,14 @@
 """Each format against its own framework's result."""
 
 import platform
+import tarfile
 
 import numpy as np
 import onnx
 import pytest
 
 import tvmdeploy
+from tests.quantizable import manifest_of, products_of, stored_floats
 from tvmdeploy.frontend.formats import onnx_file_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("conversions")]
@@ -68,6 +70,17 @@ def test_quantized_tflite(cli, made, name):
     assert_matches(compile_and_run(cli, model), model, share=0.01)
     nodes = onnx.load(onnx_file_of(model, None, {})).graph.node
     assert "DequantizeLinear" in {node.op_type for node in nodes}
+
+
+@pytest.mark.parametrize("name", ["mobile_int8", "mobile_uint8"])
+def test_quantized_tflite_runs_in_integers(cli, made, name):
+    model = made("quantized_tflite") / f"{name}.tflite"
+    assert_matches(compile_and_run(cli, model), model)
+    manifest = manifest_of(tvmdeploy.Package("module.tar"))
+    assert products_of(manifest) == ["int_conv", "int_depthwise", *["int_conv"] * 2, "int_gemm"]
+    assert stored_floats(manifest) == []
+    with tarfile.open("module.tar") as archive:
+        assert archive.getmember("mod.params").size < 1.3 * model.stat().st_size
 
 
 @pytest.mark.parametrize(

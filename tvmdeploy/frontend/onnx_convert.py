@@ -78,7 +78,8 @@ class NodeConverter:
     def convert(self, node: OnnxNode) -> list[Value | None]:
         if node.proto.domain not in _TVM_DOMAINS:
             check_supported(node.proto, node.opset)
-        if node.proto.domain in STANDARD_DOMAINS and node.op in MOVES_DATA_ONLY:
+        is_like_onnx = node.proto.domain in STANDARD_DOMAINS or node.op == "DequantizeLinear"
+        if is_like_onnx and node.op in MOVES_DATA_ONLY:
             return self._convert(node)
         is_constant = all(value is None or value.data is not None for value in node.inputs)
         # ONNX Runtime computes little in bfloat16.

@@ -7,6 +7,7 @@ from tvmdeploy.frontend.converters import (
     fourier,
     indexing,
     microsoft,
+    microsoft_quantized,
     ngrams,
     products,
     quantized,
@@ -41,7 +42,7 @@ CONVERTERS = (
     | windows.CONVERTERS
 )
 
-MICROSOFT_CONVERTERS = microsoft.CONVERTERS
+MICROSOFT_CONVERTERS = microsoft.CONVERTERS | microsoft_quantized.CONVERTERS
 
 # These take every type, and fold constant inputs themselves. A dequantized constant has to remember
 # its integers; the others do no arithmetic.

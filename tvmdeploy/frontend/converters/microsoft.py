@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import helper
 
-from tvmdeploy.frontend.converters import elementwise, products, reductions, windows
+from tvmdeploy.frontend.converters import elementwise, products, reductions, shapes, windows
 from tvmdeploy.frontend.converters.checked_imports import embed_layer_norm
 from tvmdeploy.frontend.converters.microsoft_attention import attention, multi_head_attention
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
@@ -13,7 +13,11 @@ from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
 
 _STANDARD = (
-    elementwise.CONVERTERS | products.CONVERTERS | reductions.CONVERTERS | windows.CONVERTERS
+    elementwise.CONVERTERS
+    | products.CONVERTERS
+    | reductions.CONVERTERS
+    | shapes.CONVERTERS
+    | windows.CONVERTERS
 )
 # Each activation, and the names of its parameters.
 _ACTIVATIONS = {
@@ -25,7 +29,7 @@ _ACTIVATIONS = {
 }
 
 
-def _standard(graph: GraphBuilder, op: str, *inputs: Value | None, **attrs: Any) -> Value:
+def standard(graph: GraphBuilder, op: str, *inputs: Value | None, **attrs: Any) -> Value:
     result = _STANDARD[op](
         graph, OnnxNode(helper.make_node(op, [], ["y"]), list(inputs), attrs, 21)
     )
@@ -34,7 +38,7 @@ def _standard(graph: GraphBuilder, op: str, *inputs: Value | None, **attrs: Any)
     return first
 
 
-def _plus(graph: GraphBuilder, x: Value, addend: Value | None) -> Value:
+def plus(graph: GraphBuilder, x: Value, addend: Value | None) -> Value:
     return graph.apply("add", x, addend) if addend else x
 
 
@@ -49,12 +53,12 @@ def _activated(graph: GraphBuilder, node: OnnxNode, x: Value) -> Value:
         if key.startswith("activation_")
     }
     attrs |= dict(zip(_ACTIVATIONS[name], node.attrs.get("activation_params", ()), strict=False))
-    return _standard(graph, name, x, **attrs)
+    return standard(graph, name, x, **attrs)
 
 
 def _fused_conv(graph: GraphBuilder, node: OnnxNode) -> Value:
-    result = _standard(graph, "Conv", *node.inputs[:3], **node.attrs)
-    return _activated(graph, node, _plus(graph, result, node.optional(3)))
+    result = standard(graph, "Conv", *node.inputs[:3], **node.attrs)
+    return _activated(graph, node, plus(graph, result, node.optional(3)))
 
 
 def _fused_matmul(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -66,19 +70,19 @@ def _fused_matmul(graph: GraphBuilder, node: OnnxNode) -> Value:
             order[-2:] = order[-2:][::-1]
         return graph.transpose(x, order)
 
-    product = _standard(graph, "MatMul", operand(node[0], "A"), operand(node[1], "B"))
+    product = standard(graph, "MatMul", operand(node[0], "A"), operand(node[1], "B"))
     alpha = node.attrs.get("alpha", 1)
     return product if alpha == 1 else graph.apply("multiply", product, alpha)
 
 
 def _gelu(graph: GraphBuilder, node: OnnxNode) -> Value:
     form = "tanh" if node.op == "FastGelu" else "none"
-    return _standard(graph, "Gelu", _plus(graph, node[0], node.optional(1)), approximate=form)
+    return standard(graph, "Gelu", plus(graph, node[0], node.optional(1)), approximate=form)
 
 
 def _skip_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
     is_rms = node.op == "SkipSimplifiedLayerNormalization"
-    total = graph.apply("add", _plus(graph, node[0], node.optional(3 if is_rms else 4)), node[1])
+    total = graph.apply("add", plus(graph, node[0], node.optional(3 if is_rms else 4)), node[1])
     inputs = [total, node[2], None if is_rms else node.optional(3)]
     norm = replace(node, inputs=list(inputs), attrs={"epsilon": node.attrs.get("epsilon", 1e-12)})
     if is_rms:
@@ -90,9 +94,9 @@ def _skip_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), _gelu),
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_norm),
-    "QuickGelu": lambda g, n: _standard(g, "Swish", n[0], alpha=n.attrs.get("alpha", 1.702)),
+    "QuickGelu": lambda g, n: standard(g, "Swish", n[0], alpha=n.attrs.get("alpha", 1.702)),
     "FusedConv": _fused_conv,
-    "FusedGemm": lambda g, n: _activated(g, n, _standard(g, "Gemm", *n.inputs, **n.attrs)),
+    "FusedGemm": lambda g, n: _activated(g, n, standard(g, "Gemm", *n.inputs, **n.attrs)),
     "FusedMatMul": _fused_matmul,
     "Attention": attention,
     "MultiHeadAttention": multi_head_attention,

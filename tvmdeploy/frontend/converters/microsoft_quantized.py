@@ -1,0 +1,156 @@
+"""ONNX Runtime's own quantized operators. Each is dequantize, compute and quantize."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tvmdeploy.frontend.converters import quantized
+from tvmdeploy.frontend.converters.microsoft import plus, standard
+from tvmdeploy.frontend.converters.microsoft_attention import attention
+from tvmdeploy.frontend.converters.products import numpy_matmul
+from tvmdeploy.frontend.converters.quantized import dequantize, dynamic_quantize, quantize
+from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
+from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.ir import Value
+
+_Single = Callable[[GraphBuilder, OnnxNode], Value]
+
+
+def _operand(graph: GraphBuilder, node: OnnxNode, at: int, axis: int | None = None) -> Value:
+    """The input `at`, which its scale and zero point follow."""
+    return dequantize(graph, node[at], node[at + 1], node.optional(at + 2), axis)
+
+
+def _result(graph: GraphBuilder, node: OnnxNode, x: Value, at: int, like: int = 0) -> Value:
+    """`x` with the scale `at` and the zero point after it, in the type of the input `like`."""
+    zero = node.optional(at + 1) or Value.constant(0, node[like].dtype)
+    return quantize(graph, x, node[at], zero)
+
+
+def _unary(graph: GraphBuilder, node: OnnxNode) -> Value:
+    op = node.op.removeprefix("QLinear")
+    return _result(graph, node, standard(graph, op, _operand(graph, node, 0), **node.attrs), 3)
+
+
+def _binary(graph: GraphBuilder, node: OnnxNode) -> Value:
+    operands = (_operand(graph, node, at) for at in (0, 3))
+    return _result(graph, node, standard(graph, node.op.removeprefix("QLinear"), *operands), 6)
+
+
+def _softmax(graph: GraphBuilder, node: OnnxNode) -> Value:
+    axis = node.axis(-1)
+    axes = range(axis, node[0].rank) if node.attribute("opset") < 13 else [axis]
+    return _result(graph, node, graph.softmax(_operand(graph, node, 0), axes), 3)
+
+
+def _concat(graph: GraphBuilder, node: OnnxNode) -> Value:
+    parts = [_operand(graph, node, at) for at in range(2, max(len(node.inputs), 3), 3)]
+    return _result(graph, node, standard(graph, "Concat", *parts, **node.attrs), 0, like=2)
+
+
+def _where(graph: GraphBuilder, node: OnnxNode) -> Value:
+    choices = (_operand(graph, node, at) for at in (1, 4))
+    return _result(graph, node, standard(graph, "Where", node[0], *choices), 7, like=1)
+
+
+def _in_either_layout(convert: _Single, *, channels_last: bool = False) -> _Single:
+    def converter(graph: GraphBuilder, node: OnnxNode) -> Value:
+        if not node.attrs.get("channels_last", channels_last):
+            return convert(graph, node)
+        last = node[0].rank - 1
+        x = graph.transpose(node[0], (0, last, *range(1, last)))
+        result = convert(graph, replace(node, inputs=[x, *node.inputs[1:]]))
+        return graph.transpose(result, (0, *range(2, last + 1), 1))
+
+    return converter
+
+
+def _max_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
+    return standard(graph, "MaxPool", node[0], **node.attrs)
+
+
+def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
+    left = _operand(graph, node, 0)
+    right = _operand(graph, node, 3, 0 if node.attrs.get("transB") else 1)
+    if bias := node.optional(6):  # it is added to the integer sums, so it has their scale
+        first, second = node[1], node[4]
+        if first.data is not None and second.data is not None:
+            scale = Value.constant(first.data * second.data)
+        else:
+            scale = graph.apply("multiply", first, second)
+        shape = np.broadcast_shapes(bias.shape, scale.shape)
+        bias = dequantize(graph, graph.broadcast(bias, shape), scale, None)
+    attrs = node.attrs | {"beta": node.attrs.get("alpha", 1)}
+    result = standard(graph, "Gemm", left, right, bias, **attrs)
+    return _result(graph, node, result, 7) if node.optional(7) else result
+
+
+def _rounded(graph: GraphBuilder, x: Value) -> Value:
+    return dequantize(graph, *dynamic_quantize(graph, x))  # type: ignore[arg-type]
+
+
+def _dynamic_matmul(graph: GraphBuilder, node: OnnxNode) -> Value:
+    product = numpy_matmul(graph, _rounded(graph, node[0]), _operand(graph, node, 1, -1))
+    return plus(graph, product, node.optional(4))
+
+
+def _matmul_to_float(graph: GraphBuilder, node: OnnxNode) -> Value:
+    left, right = (
+        dequantize(graph, node[at], node[at + 2], node.optional(at + 4), axis)
+        for at, axis in ((0, None), (1, -1))
+    )
+    return plus(graph, numpy_matmul(graph, left, right), node.optional(6))
+
+
+def _attention(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
+    x = dequantize(graph, node[0], node[3], node.optional(6))
+    weights = dequantize(graph, node[1], node[4], node.optional(7), 1)
+    inputs = [x, weights, node[2], node.optional(5), node.optional(8)]
+    return attention(graph, replace(node, inputs=inputs))
+
+
+def _unpacked(packed: Value, bits: int, rows: int) -> np.ndarray:
+    """Each byte holds several numbers, the first in its lowest bits."""
+    assert packed.data is not None
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return (packed.data[..., None] >> shifts & (1 << bits) - 1).reshape(rows, -1)
+
+
+def _matmul_n_bits(graph: GraphBuilder, node: OnnxNode) -> Value:
+    depth, columns, block = map(node.attribute, ("K", "N", "block_size"))
+    bits, scales, zero = node.attrs.get("bits", 4), node[2].data, node.optional(3)
+    if scales is None or node[1].data is None or (zero and zero.data is None):
+        raise ValueError("its weights, scales and zero points must be constants")
+    if bits not in (2, 4, 8) or node.optional(4):
+        raise ValueError("only 2, 4 and 8 bits are supported, without a group index")
+    blocks = np.arange(depth) // block
+    if zero is None:
+        zeros = np.float32(1 << bits - 1)
+    elif zero.dtype == "uint8":
+        zeros = _unpacked(zero, bits, columns)[:, blocks]
+    else:
+        zeros = np.asarray(zero.data).reshape(columns, -1)[:, blocks]
+    levels = _unpacked(node[1], bits, columns)[:, :depth].astype(np.float32)
+    weights = Value.constant(
+        ((levels - zeros) * scales.reshape(columns, -1)[:, blocks]).T, "float32"
+    )
+    return plus(graph, numpy_matmul(graph, node[0], weights), node.optional(5))
+
+
+CONVERTERS: dict[str, Converter] = {
+    **{op: quantized.CONVERTERS[op] for op in ("QuantizeLinear", "DequantizeLinear")},
+    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearReduceMean"), _unary),
+    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), _in_either_layout(_unary)),
+    **dict.fromkeys(("QLinearAdd", "QLinearMul"), _binary),
+    "DynamicQuantizeMatMul": _dynamic_matmul,
+    "MatMulIntegerToFloat": _matmul_to_float,
+    "MatMulNBits": _matmul_n_bits,
+    "NhwcMaxPool": _in_either_layout(_max_pool, channels_last=True),
+    "QAttention": _attention,
+    "QGemm": _gemm,
+    "QLinearConcat": _concat,
+    "QLinearConv": _in_either_layout(quantized.qlinear_conv),
+    "QLinearSoftmax": _softmax,
+    "QLinearWhere": _where,
+}
