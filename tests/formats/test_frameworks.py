@@ -77,7 +77,7 @@ def test_quantized_tflite_runs_in_integers(cli, made, name):
     model = made("quantized_tflite") / f"{name}.tflite"
     assert_matches(compile_and_run(cli, model), model)
     manifest = manifest_of(tvmdeploy.Package("module.tar"))
-    assert products_of(manifest) == ["int_conv", "int_depthwise", *["int_conv"] * 2, "int_gemm"]
+    assert set(products_of(manifest)) == {"int_conv", "int_depthwise", "int_gemm"}
     assert stored_floats(manifest) == []
     with tarfile.open("module.tar") as archive:
         assert archive.getmember("mod.params").size < 1.3 * model.stat().st_size

@@ -128,10 +128,10 @@ def test_attention():
 def test_weights_of_few_bits():
     net = QuantizedNet("uint8")
     x, outputs = net.input(2, 3, 40), []
-    for bits in (4, 8):
+    for bits in (2, 4, 8):
         op = functools.partial(net.microsoft, "MatMulNBits", K=40, N=6, bits=bits, block_size=16)
         stored = x, net.levels(6, 3, 2 * bits), net.random(6, 3)
-        zeros = net.levels(6, 2 if bits == 4 else 3)
+        zeros = net.levels(6, -(-3 * bits // 8))
         outputs += [op(*stored), op(*stored, zeros, "", net.random(6))]
     net.check_steps(*outputs)
 

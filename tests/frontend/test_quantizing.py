@@ -64,6 +64,16 @@ def test_embeddings_and_channels_of_unequal_size(tmp_path):
     assert package.path.stat().st_size < 0.33 * model.stat().st_size
 
 
+def test_a_table_that_is_a_weight_too_and_names_that_are_taken():
+    net = Net()
+    table = net.weight(net.random(128, 32))
+    net.feeds[f"{table}_scale"] = net.random(32)
+    x = net.op("Add", net.op("Gather", table, net.feed([5, 9])), f"{table}_scale")
+    y = net.op("Gemm", x, table, transB=1)
+    assert run_quantized(net, y, **net.feeds) < 0.03
+    assert products_of(net.manifest) == ["int_gemm"]
+
+
 def test_it_keeps_names_repeats_itself_and_leaves_nothing(tmp_path, monkeypatch, caplog, capfd):
     net, y = cnn(norms=True)
     path, scratch = tmp_path / "net.onnx", tmp_path / "tmp"

@@ -126,7 +126,7 @@ def _matmul_n_bits(graph: GraphBuilder, node: OnnxNode) -> Value:
         raise ValueError("only 2, 4 and 8 bits are supported, without a group index")
     blocks = np.arange(depth) // block
     if zero is None:
-        zeros = np.float32(1 << bits - 1)
+        zeros = np.array(1 << bits - 1, np.float32)
     elif zero.dtype == "uint8":
         zeros = _unpacked(zero, bits, columns)[:, blocks]
     else:

@@ -21,6 +21,7 @@ from tvmdeploy.frontend.quantizing.weights import (
 )
 
 _FIRST_PER_CHANNEL_OPSET = 13
+_SUFFIXES = ("_scale", "_zero_point", "_quantized")
 _QUANTIZED_MARKS = ("quantize", "qlinear", "integer", "nbits", "qgemm", "qattention")
 
 _log = logging.getLogger(__name__)
@@ -81,6 +82,12 @@ def _insert_pairs(
     model.graph.value_info.extend(map(draft.info, ranges))
     # Without this mark, the quantizer writes the model to a file to infer its types.
     onnx.helper.set_model_props(model, {"onnx.infer": "onnxruntime.quant"})
+    # The quantizer does not check that the names it makes up are free.
+    made_up = {name + suffix for name in (*ranges, *axes) for suffix in _SUFFIXES}
+    aliases = {
+        name: draft.add(name, draft.values[name]) for name in sorted(made_up & {*draft.values})
+    }
+    _swap_names(model.graph, aliases)
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
     quantizer = QDQQuantizer(
         model,
@@ -89,7 +96,7 @@ def _insert_pairs(
         weight_qType=QuantType.QInt8,
         activation_qType=QuantType.QUInt8,
         tensors_range={
-            name: TensorData(lowest=np.asarray(low), highest=np.asarray(high))
+            aliases.get(name, name): TensorData(lowest=np.asarray(low), highest=np.asarray(high))
             for name, (low, high) in ranges.items()
         },
         nodes_to_quantize=[],
@@ -99,11 +106,22 @@ def _insert_pairs(
         extra_options={"UseQDQContribOps": opset < _FIRST_PER_CHANNEL_OPSET},
     )
     for name in ranges:
-        quantizer.quantize_activation_tensor(name)
+        quantizer.quantize_activation_tensor(aliases.get(name, name))
     for name, axis in axes.items():
-        quantizer.quantize_weight_tensor_per_channel(name, axis)
+        quantizer.quantize_weight_tensor_per_channel(aliases.get(name, name), axis)
     model = quantizer.quantize_model()
+    _swap_names(model.graph, aliases)
     nodes = needed_nodes(model.graph, given_names(model.graph).__contains__, draft.origin)
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     return model
+
+
+def _swap_names(graph: onnx.GraphProto, pairs: Mapping[str, str]) -> None:
+    other = {**pairs, **{second: first for first, second in pairs.items()}}
+    for entries in (graph.input, graph.output, graph.value_info, graph.initializer):
+        for entry in entries:
+            entry.name = other.get(entry.name, entry.name)
+    for node in all_nodes(graph.node):
+        for names in (node.input, node.output):
+            names[:] = [other.get(name, name) for name in names]
