@@ -12,7 +12,8 @@ from tests.reference import Net, assert_close, runnable_targets
 from tvmdeploy.cli.main import main
 from tvmdeploy.errors import UsageError
 
-ARMV82 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76"
+ARMV82 = "llvm -mtriple=aarch64-linux-android -mcpu=cortex-a76"
+TARGETS = [pytest.param(t, marks=pytest.mark.slow) if t else t for t in runnable_targets()]
 
 
 def layers(net, dtype="float32"):
@@ -40,7 +41,7 @@ def stored_types(net):
     return set(net.manifest["attrs"]["dltype"][1])
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), ("bfloat16", 2e-2)])
 def test_weights_are_stored_in_16_bits(target, dtype, tolerance):
     net = Net()
@@ -85,20 +86,29 @@ def test_recurrent_weights_in_16_bits():
     net.check(states, tolerance=2e-3, weight_dtype="float16")
 
 
-@pytest.mark.parametrize("options", [{}, {"opt_level": 0}, {"target": "android-arm64"}], ids=str)
-def test_float16_kernels_on_arm(options, board, phone, tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"opt_level": 0}, marks=pytest.mark.slow),
+        pytest.param({"target": "android-arm64"}, marks=pytest.mark.slow),
+        pytest.param({"target": "android-armv7"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_float16_kernels_on_arm(options, phone, tmp_path):
     net = Net()
     outputs = layers(net)
     # In float16 alone, this sum would stop growing at 2048, and the next would overflow.
     ones = net.feed(np.ones((3, 5000), np.float32))
     outputs.append(net.op("MatMul", ones, np.ones((5000, 9), np.float32)))
-    swing = np.repeat([[50.0], [-49.0]], 2500, axis=0).astype(np.float32)
+    swing = np.repeat([[32.0], [-31.0]], 2500, axis=0).astype(np.float32)
     outputs.append(net.op("MatMul", ones, swing))
     model, package = net.save(tmp_path, *outputs), tmp_path / "net.tar"
     tvmdeploy.compile(model, package, mixed_precision=True, **{"target": ARMV82} | options)
-    results = tvmdeploy.run(package, net.feeds, on=(phone if "target" in options else board).on)
+    results = tvmdeploy.run(package, net.feeds, on=phone.on)
     for name, wanted in zip(outputs, net.expected(*outputs), strict=True):
-        assert_close(results.outputs[name], wanted, 1e-2 if name == outputs[-1] else 5e-3)
+        assert_close(results.outputs[name], wanted, 0 if name in outputs[-2:] else 5e-3)
 
 
 def test_the_float16_loops_do_not_spill(tmp_path):
@@ -129,6 +139,7 @@ def test_a_cpu_without_float16_arithmetic_keeps_float32(caplog):
     assert "float16" in stored_types(net)
 
 
+@pytest.mark.slow
 def test_float16_nodes_that_are_pinned_to_such_a_cpu():
     net = Net()
     options = {"target": "opencl, llvm", "pin_cpu": ["*"], "mixed_precision": True}
