@@ -9,20 +9,27 @@ from tvmdeploy.kernels.opencl.builder import OpenClBuilder
 from tvmdeploy.kernels.opencl.device import Gpu
 from tvmdeploy.kernels.opencl.generic import emit_generic
 from tvmdeploy.kernels.opencl.source import kernel_source
+from tvmdeploy.kernels.opencl.source_half import HALF_EXTENSION, half_preamble
 from tvmdeploy.kernels.template import Kernel
 
 
-def write_program(calls: Iterable[Call]) -> dict[str, str]:
+def write_program(calls: Iterable[Call]) -> dict[str, Any]:
     """Give each call its symbol and launches. The result is mod.json's `metadata.opencl`."""
     written: dict[Hashable, Call] = {}
     parts = []
+    computes_in_half = False
     for call in calls:
         first = written.setdefault(call.code_key, call)
         if first is call:
             call.symbol = call.symbol_for(len(written) - 1)
-            parts += _write_kernels(call)
+            assert isinstance(call.machine, Gpu)
+            code = OpenClBuilder(call.machine)
+            parts += _write_kernels(code, call)
+            computes_in_half |= code.computes_in_half
         call.symbol, call.launches = first.symbol, first.launches
-    return program_entry("\n".join(parts))
+    kernels = "\n".join(parts)
+    entry = program_entry(half_preamble(kernels, computes_in_half) + kernels)
+    return {**entry, "extensions": [HALF_EXTENSION]} if computes_in_half else entry
 
 
 def program_entry(source: str) -> dict[str, str]:
@@ -30,9 +37,7 @@ def program_entry(source: str) -> dict[str, str]:
     return {"source": source, "options": "-w", "crc32": f"{zlib.crc32(source.encode()):08x}"}
 
 
-def _write_kernels(call: Call) -> list[str]:
-    assert isinstance(call.machine, Gpu)
-    code = OpenClBuilder(call.machine)
+def _write_kernels(code: OpenClBuilder, call: Call) -> list[str]:
     if isinstance(call.kernel, Kernel):
         call.kernel.write(code)
     else:
@@ -47,6 +52,6 @@ def _write_kernels(call: Call) -> list[str]:
     ]
     call.launches = launches
     return [
-        kernel_source(entry["function"], code.parameters, launch.body)
+        kernel_source(entry["function"], code.parameters, launch.body, code.computes_in_half)
         for entry, launch in zip(launches, code.launches, strict=True)
     ]

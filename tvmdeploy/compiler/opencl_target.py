@@ -13,6 +13,7 @@ from tvmdeploy.execution.opencl import OpenClDevice, OpenClPeer, kernel_limits, 
 from tvmdeploy.files import atomic_write
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.opencl.device import FAMILIES, Gpu
+from tvmdeploy.kernels.opencl.source_half import HALF_EXTENSION
 from tvmdeploy.toolchain.cache import cache_folder
 from tvmdeploy.toolchain.target import Target, host_target
 
@@ -46,6 +47,9 @@ def describe_gpu(target: Target, device: OpenClDevice | None) -> Gpu:
         _log.warning("the OpenCL device %r gets the defaults for %s GPUs", options.device, family)
     cpu = Machine.of(target.arch, frozenset(package_target(target).cpu_features))
     gpu = Gpu.for_family(family, cpu.lanes("float32"))
+    gpu = replace(
+        gpu, multiplies_halves=_has_half_arithmetic(options.supports_float16, device, gpu)
+    )
     limits = [options.max_threads_per_block, options.max_num_threads]
     local_bytes = options.max_shared_memory_per_block
     if device is not None:
@@ -54,6 +58,22 @@ def describe_gpu(target: Target, device: OpenClDevice | None) -> Gpu:
         gpu = replace(gpu, has_int64=device.has_int64)
     limits.append(local_bytes // (_LOCAL_VECTORS_PER_ITEM * gpu.vector_bytes))
     return gpu.limited_to(max(min(limits), 1))
+
+
+def _has_half_arithmetic(asked: bool | None, device: OpenClDevice | None, family: Gpu) -> bool:
+    if device is None:
+        return family.multiplies_halves if asked is None else asked
+    if HALF_EXTENSION in device.extensions:
+        # A driver for the CPU may offer the extension and convert around every operation.
+        return device.type != "cpu" if asked is None else asked
+    if asked:
+        _log.warning(
+            "the target has -supports_float16, but %r lacks %s: halves are stored, and computed "
+            "in float32",
+            device.name,
+            HALF_EXTENSION,
+        )
+    return False
 
 
 def fit_to_driver(build: Build, peer: OpenClPeer, device: OpenClDevice, draft: Path) -> None:

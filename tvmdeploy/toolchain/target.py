@@ -62,6 +62,7 @@ class OpenClTarget:
     texture_spatial_limit: int = 16384
     texture_depth_limit: int = 2048
     image_base_address_alignment: int = 64
+    supports_float16: bool | None = None  # None leaves it to the device or its family
 
     def __str__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in fields(self))
@@ -212,4 +213,5 @@ def _opencl_target(options: Options) -> OpenClTarget:
             raise UsageError(f"the target has -{name}={value}. Give it at least 1.")
     families = (key for key in options.get("keys", ()) if key in ("adreno", "mali"))
     device = options.get("device") or next(families, "")
-    return OpenClTarget(device, options.get("model", ""), **limits)
+    half = options.get("supports_float16")
+    return OpenClTarget(device, options.get("model", ""), supports_float16=half, **limits)

@@ -32,6 +32,8 @@ OPTION_TYPES: dict[str, dict[str, type]] = {
     },
     "opencl": {**dict.fromkeys(OPENCL_LIMITS, int), **_COMMON},
 }
+# TVM has this one for its vulkan kind only.
+_ADDED_TYPES: dict[str, dict[str, type]] = {"opencl": {"supports_float16": bool}}
 
 PRESETS: dict[str, Options] = {
     "android-arm64": {"mtriple": "aarch64-linux-android"},
@@ -51,11 +53,11 @@ _DESCRIPTIONS = {str: "a name", list: "a list", int: "a whole number", bool: "tr
 
 def typed_option(kind: str, name: str, value: object) -> Any:
     """Checks an option from text or JSON, and gives it the type that it has in TVM."""
-    wanted = OPTION_TYPES[kind].get(name)
+    types = OPTION_TYPES[kind] | _ADDED_TYPES.get(kind, {})
+    wanted = types.get(name)
     if wanted is None:
         raise UsageError(
-            f"the target kind {kind} has no option {name!r}. "
-            f"Use one of: {', '.join(OPTION_TYPES[kind])}."
+            f"the target kind {kind} has no option {name!r}. Use one of: {', '.join(types)}."
         )
     if wanted is bool:
         value = _BOOLEANS.get(str(value).lower(), value)

@@ -47,6 +47,16 @@ Owned<MemoryId> Context::CreateBuffer(uint64_t flags, size_t size, const void* h
   return {buffer, api().ReleaseMemObject};
 }
 
+void Context::CheckExtensions(const std::vector<std::string>& needed) const {
+  const std::vector<std::string>& offered = device().extensions;
+  for (const std::string& name : needed) {
+    if (std::find(offered.begin(), offered.end(), name) != offered.end()) continue;
+    Fail(ErrorKind::kDevice, "The package needs the OpenCL extension ", Quote(name), ", which ",
+         Quote(device().name), " lacks. Compile the model with --on for this device",
+         name == "cl_khr_fp16" ? ", or with -supports_float16=0 in its opencl target." : ".");
+  }
+}
+
 Owned<ProgramId> Context::BuildSource(const std::string& source, const std::string& options) const {
   const char* text = source.c_str();
   Status status = kSuccess;

@@ -24,6 +24,8 @@ class Context {
   // `host` goes with kMemCopyHostPtr or kMemUseHostPtr. An empty buffer is allowed.
   Owned<MemoryId> CreateBuffer(uint64_t flags, size_t size, const void* host = nullptr) const;
 
+  // Throws an Error if the device lacks one. A driver might build the program all the same.
+  void CheckExtensions(const std::vector<std::string>& needed) const;
   // The error holds the build log.
   Owned<ProgramId> BuildSource(const std::string& source, const std::string& options) const;
   // Null if the driver refuses the binary. Drivers may crash on a damaged one, so check it first.

@@ -15,6 +15,7 @@ std::map<std::string, size_t> ReadKernelLimits(const Package& package,
     for (const Plan::Launch& launch : step.launches) limits[launch.function] = 0;
   }
   if (limits.empty()) return limits;
+  context.CheckExtensions(manifest.opencl_extensions);
   const auto program = context.BuildSource(manifest.opencl_source, manifest.opencl_options);
   ReadPackageFile(package.name, "mod.json", [&] {
     for (auto& [function, limit] : limits) {

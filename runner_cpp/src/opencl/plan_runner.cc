@@ -31,6 +31,7 @@ class PlanRunner final : public Accelerator {
         timed_queue_(nullptr, api_.ReleaseCommandQueue),
         queue_(plain_queue_.get()) {
     status.opencl_device = context_.device().name;
+    context_.CheckExtensions(manifest.opencl_extensions);
     CheckDeviceLimits();
     const auto launches = [](const Plan::Step& step) { return !step.launches.empty(); };
     if (std::any_of(plan_.steps.begin(), plan_.steps.end(), launches)) {

@@ -41,6 +41,11 @@ Checksum ReadChecksum(const Json& entry) {
 void ReadProgram(const Json& entry, Manifest& manifest) {
   manifest.opencl_source = entry["source"].AsString();
   manifest.opencl_options = entry["options"].AsString();
+  if (const Json* extensions = entry.Find("extensions")) {
+    for (const Json& name : extensions->AsArray()) {
+      manifest.opencl_extensions.push_back(name.AsString());
+    }
+  }
   if (Crc32Text(AsBytes(manifest.opencl_source)) != entry["crc32"].AsString()) {
     Malformed("the OpenCL source does not match its checksum");
   }

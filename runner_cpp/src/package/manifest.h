@@ -32,6 +32,7 @@ struct Manifest {
   // Only for an OpenCL plan.
   std::string opencl_source;
   std::string opencl_options;
+  std::vector<std::string> opencl_extensions;
 };
 
 // Reads mod.json with the first plan for `device`. Throws Error.

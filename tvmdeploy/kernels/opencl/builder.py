@@ -9,10 +9,16 @@ from typing import Any
 from tvm import tirx
 
 from tvmdeploy.kernels.builder import Buffer, KernelBuilder, sequence
-from tvmdeploy.kernels.expressions import Expr, ceil_div, round_up
+from tvmdeploy.kernels.expressions import Expr, cast, ceil_div, round_up, spread
+from tvmdeploy.kernels.halves import HALF_DTYPES, widened
 from tvmdeploy.kernels.opencl.device import Gpu
 
 _LOCAL_MEMORY_FENCE = 1
+
+
+def computed_type(dtype: str) -> str:
+    """The type in which `OpenClBuilder.load` gives a tensor's elements."""
+    return "float32" if dtype in HALF_DTYPES else dtype
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,29 @@ class OpenClBuilder(KernelBuilder):
         super().__init__(gpu)
         self.gpu = gpu
         self.launches: list[Launch] = []
+        self.computes_in_half = False
+        self._narrow_tensors: set[Buffer] = set()
+
+    def parameter(self, dtype: str, count: int) -> Buffer:
+        buffer = super().parameter(dtype, count)
+        if dtype in HALF_DTYPES:
+            self._narrow_tensors.add(buffer)
+        return buffer
+
+    def load(self, buffer: Buffer, index: Expr, lanes: int = 1, stride: int = 1) -> Expr:
+        """A tensor of 16-bit floats is read as float32."""
+        value = super().load(buffer, index, lanes, stride)
+        return widened(self, value) if buffer in self._narrow_tensors else value
+
+    def load_stored(self, buffer: Buffer, index: Expr, lanes: int = 1, stride: int = 1) -> Expr:
+        if stride == 0:
+            return spread(super().load(buffer, index), lanes)
+        return super().load(buffer, index, lanes, stride)
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr, stride: int = 1) -> None:
+        if str(buffer.ty.dtype.dtype) == "float16":
+            value = cast(value, "float16")
+        super().store(buffer, index, value, stride)
 
     @contextmanager
     def launch(self, grid: Sequence[int], group: Sequence[int]) -> Iterator[list[Expr]]:

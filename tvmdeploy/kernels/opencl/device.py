@@ -18,6 +18,7 @@ class Gpu(Machine):
     busy_items: int  # the work-items that keep the whole device occupied
     max_work_group: int = 256
     has_int64: bool = True
+    multiplies_halves: bool = False  # with cl_khr_fp16; otherwise halves are only stored
 
     device = "opencl"
 
@@ -32,7 +33,8 @@ class Gpu(Machine):
             "adreno": (8, 128, 8192),
             "mali": (4, 64, 4096),
         }.get(family, (8, 64, 4096))
-        return Gpu("opencl", 16, registers, 0, 0, family, work_group, busy_items)
+        gpu = Gpu("opencl", 16, registers, 0, 0, family, work_group, busy_items)
+        return replace(gpu, multiplies_halves=family in ("adreno", "mali"))
 
     @property
     def is_cpu(self) -> bool:

@@ -19,13 +19,15 @@ from tvmdeploy.kernels.expressions import (
     Expr,
     as_index,
     ceil_div,
+    element_type,
     narrow,
     quotient,
     round_up,
     shuffle,
 )
-from tvmdeploy.kernels.opencl.builder import OpenClBuilder
+from tvmdeploy.kernels.opencl.builder import OpenClBuilder, computed_type
 from tvmdeploy.kernels.opencl.device import VECTOR_WIDTHS, Gpu
+from tvmdeploy.kernels.opencl.half_tile import multiply_half_tile
 from tvmdeploy.kernels.template import Argument
 
 
@@ -43,8 +45,11 @@ class OpenClGemmConfig:
 
 @dataclass(frozen=True)
 class OpenClGemm(Gemm):
-    def _tiles(self, gpu: Gpu, lanes: int | None = None) -> list[TileShape]:
-        lanes = min(lanes or gpu.lanes(self.dtype), 1 << (self.columns - 1).bit_length())
+    def _in_half(self, gpu: Gpu) -> bool:
+        return self.dtype == "float16" and gpu.multiplies_halves
+
+    def _tiles(self, gpu: Gpu, lanes: int) -> list[TileShape]:
+        lanes = min(lanes, 1 << (self.columns - 1).bit_length())
         return [
             TileShape(rows, vectors, lanes)
             for vectors in range(1, min(4, ceil_div(self.columns, lanes)) + 1)
@@ -77,7 +82,10 @@ class OpenClGemm(Gemm):
         return max(int(np.prod(self._grid(tile))), gpu.busy_items) * step
 
     def default_config(self, machine: Any) -> OpenClGemmConfig:
-        fitting = [t for t in self._tiles(machine) if t.rows * t.vectors <= machine.registers]
+        # A vector holds twice the halves. Their float totals limit the tile to as many results.
+        packing = 2 if self._in_half(machine) else 1
+        tiles = self._tiles(machine, min(packing * machine.lanes(self.dtype), VECTOR_WIDTHS[-1]))
+        fitting = [t for t in tiles if t.rows * t.vectors * packing <= machine.registers]
         tile = min(fitting, key=lambda tile: self._tile_cost(tile, machine))
         across, down, _ = self._grid(tile)
         if machine.is_cpu:
@@ -135,7 +143,7 @@ class OpenClGemm(Gemm):
             else:
                 start, pitch = self._packed_place(code, config, matrix, column)
             operands = TileOperands(
-                self.dtype,
+                computed_type(self.dtype),
                 buffers[0],
                 offsets,
                 self.left.columns,
@@ -145,7 +153,10 @@ class OpenClGemm(Gemm):
             )
             # A GPU loads a vector of each row at once. Otherwise unrolling only slows the driver.
             unroll = tile.lanes if code.gpu.multiplies_by_lane else 1
-            sums = multiply_tile(code, operands, tile.vectors, tile.lanes, min(unroll, 4))
+            if self._in_half(code.gpu):
+                sums = multiply_half_tile(code, operands, tile.vectors, tile.lanes)
+            else:
+                sums = multiply_tile(code, operands, tile.vectors, tile.lanes, min(unroll, 4))
             self._store_sums(code, store, sums, tile, (batch, first_row, across))
 
     def _store_sums(
@@ -172,7 +183,7 @@ class OpenClGemm(Gemm):
                 with code.when(True if is_sure else as_index(first_row + row) < total_rows):
                     store_row(row, vectors)
             return
-        held = code.stack_array(self.dtype, tile.rows * tile.vectors, tile.lanes)
+        held = code.stack_array(element_type(sums[0][0]), tile.rows * tile.vectors, tile.lanes)
         for position, vector in enumerate(itertools.chain(*sums)):
             code.store(held, position, vector)
         with code.loop(tirx.min(as_index(total_rows - first_row), tile.rows)) as row:

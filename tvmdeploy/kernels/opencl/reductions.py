@@ -11,6 +11,7 @@ from tvmdeploy.kernels.cpu.reductions import across_lanes, identity
 from tvmdeploy.kernels.cpu.rows import LayerNorm, Softmax
 from tvmdeploy.kernels.epilogue import Store
 from tvmdeploy.kernels.expressions import Expr, ceil_div, spread
+from tvmdeploy.kernels.opencl.builder import computed_type
 from tvmdeploy.kernels.opencl.device import Gpu
 from tvmdeploy.kernels.opencl.elementwise import SizedByWorkGroup
 from tvmdeploy.kernels.opencl.team import Team
@@ -46,7 +47,7 @@ class OpenClReduce(SizedByWorkGroup, Reduce):
             start = code.let(self.kept.offset(row * self.columns) + vector * lanes)
             total = team.reduce(
                 self.function,
-                identity(self.function, self.dtype, lanes),
+                identity(self.function, computed_type(self.dtype), lanes),
                 self.reduced.size // step,
                 lambda at: code.load(
                     buffers[0], start + self.reduced.offset(at * step), lanes, stride

@@ -1,13 +1,14 @@
 """Depthwise convolution and pooling, with a few neighbouring outputs for each work-item."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvmdeploy.kernels.builder import Buffer
 from tvmdeploy.kernels.cpu.sliding import Depthwise, Pool, Sliding
 from tvmdeploy.kernels.epilogue import Store
 from tvmdeploy.kernels.expressions import ceil_div
+from tvmdeploy.kernels.opencl.builder import computed_type
 from tvmdeploy.kernels.opencl.device import VECTOR_WIDTHS
 from tvmdeploy.kernels.opencl.elementwise import vector_at
 
@@ -58,7 +59,9 @@ class _OpenClSliding(Sliding):
                     return vector_at(code, vector, self.channels, lanes)
                 return code.chunks(self.channels, lanes)
 
-            self.emit_tile(code, config.outputs, tile, channels, buffers, store)
+            # Memory bounds these kernels, so half arithmetic would only lose digits.
+            wide = replace(self, dtype=computed_type(self.dtype))
+            wide.emit_tile(code, config.outputs, tile, channels, buffers, store)
 
 
 @dataclass(frozen=True)

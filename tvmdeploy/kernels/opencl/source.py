@@ -10,7 +10,7 @@ from typing import Any
 from tvm import tirx
 
 from tvmdeploy.kernels.builder import Buffer
-from tvmdeploy.kernels.expressions import element_type, lanes_of
+from tvmdeploy.kernels.expressions import cast, element_type, lanes_of
 from tvmdeploy.kernels.opencl.source_expressions import (
     ExpressionPrinter,
     NotForOpenCl,
@@ -18,15 +18,18 @@ from tvmdeploy.kernels.opencl.source_expressions import (
     contiguous_pieces,
     lane_selector,
 )
+from tvmdeploy.kernels.opencl.source_half import width_suffix
 
 
-def kernel_source(name: str, parameters: Sequence[Buffer], body: Any) -> str:
-    return _KernelPrinter().kernel(name, parameters, body)
+def kernel_source(
+    name: str, parameters: Sequence[Buffer], body: Any, computes_in_half: bool = False
+) -> str:
+    return _KernelPrinter(computes_in_half).kernel(name, parameters, body)
 
 
 class _KernelPrinter(ExpressionPrinter):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, computes_in_half: bool) -> None:
+        super().__init__(computes_in_half)
         self._lines: list[str] = []
         self._shared: list[str] = []  # OpenCL wants these at the top of the kernel
         self._depth = 1
@@ -34,8 +37,10 @@ class _KernelPrinter(ExpressionPrinter):
     def kernel(self, name: str, parameters: Sequence[Buffer], body: Any) -> str:
         declarations = []
         for buffer in parameters:
-            own = self.declare(buffer, "t")
-            declarations.append(f"__global {_element(buffer)}* restrict {own}, int {own}_at")
+            own, dtype = self.declare(buffer, "t"), _stored_type(buffer)
+            if dtype == "float16":
+                self.half_tensors.add(own)
+            declarations.append(f"__global {c_type(dtype)}* restrict {own}, int {own}_at")
             self._line(f"{own} += {own}_at;")
         self._statement(body)
         head = f"__kernel void {name}({', '.join(declarations)}) {{"
@@ -88,11 +93,13 @@ class _KernelPrinter(ExpressionPrinter):
 
     def _bind(self, value: Any, variable: Any) -> str:
         text, name = self.text(value), self.declare(variable, "v")
-        self._line(f"{c_type(element_type(value), lanes_of(value))} {name} = {text};")
+        kind = c_type(self.held_type(element_type(value)), lanes_of(value))
+        self._line(f"{kind} {name} = {text};")
         return name
 
     def _allocate(self, buffer: Buffer) -> None:
-        declaration = f"{_element(buffer)} {self.declare(buffer, 'a')}[{int(buffer.shape[0])}];"
+        kind = c_type(self.held_type(_stored_type(buffer)), int(buffer.ty.dtype.dtype.lanes))
+        declaration = f"{kind} {self.declare(buffer, 'a')}[{int(buffer.shape[0])}];"
         if buffer.ty.storage_scope == "shared":
             self._shared.append(f" __local {declaration}")
         else:
@@ -100,23 +107,28 @@ class _KernelPrinter(ExpressionPrinter):
 
     def _store(self, buffer: Buffer, index: Any, value: Any) -> None:
         name = self.names[buffer]
+        rounds = name in self.half_tensors
+        if rounds:
+            value = cast(value.value if isinstance(value, tirx.Cast) else value, "float32")
+
+        def write(piece: str, place: str, count: int) -> None:
+            if rounds:
+                self._line(f"vstore_half{width_suffix(count)}_rte({piece}, 0, {name} + ({place}));")
+            elif count > 1:
+                self._line(f"vstore{count}({piece}, 0, {name} + ({place}));")
+            else:
+                self._line(f"{name}[{place}] = {piece};")
+
         if not isinstance(index, tirx.Ramp):
-            self._line(f"{name}[{self.text(index)}] = {self.text(value)};")
+            write(self.text(value), self.text(index), 1)
             return
         held = self._bind(value, object())
         base, stride, lanes = self.text(index.base), int(index.stride), lanes_of(value)
         for first, count in contiguous_pieces(lanes, stride):
-            piece, place = (
-                held + lane_selector(range(first, first + count)),
-                f"{base} + {first * stride}",
-            )
-            self._line(
-                f"vstore{count}({piece}, 0, {name} + ({place}));"
-                if count > 1
-                else f"{name}[{place}] = {piece};"
-            )
+            piece = held + lane_selector(range(first, first + count))
+            write(piece, f"{base} + {first * stride}", count)
 
 
-def _element(buffer: Buffer) -> str:
+def _stored_type(buffer: Buffer) -> str:
     dtype = str(buffer.ty.dtype.dtype).partition("x")[0]
-    return c_type("uint8" if dtype == "bool" else dtype, int(buffer.ty.dtype.dtype.lanes))
+    return "uint8" if dtype == "bool" else dtype

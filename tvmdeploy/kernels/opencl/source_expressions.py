@@ -1,6 +1,7 @@
 """Prints TIR expressions as OpenCL C.
 
 A vector is padded to a power of two. A boolean is an int: 0 or 1 alone, and 0 or -1 in a vector.
+A float16 is a half in a kernel that computes in half. Elsewhere it is a float, except in a tensor.
 """
 
 import math
@@ -12,9 +13,10 @@ from tvm import tirx
 from tvm.target.codegen import llvm_get_intrinsic_name
 
 from tvmdeploy.kernels.expressions import element_type, lanes_of
+from tvmdeploy.kernels.opencl.source_half import width_suffix
 
 _SIGNED = {1: "char", 2: "short", 4: "int", 8: "long"}
-_TYPES = {"bool": "int", "float32": "float"}
+_TYPES = {"bool": "int", "float32": "float", "float16": "half"}
 _TYPES |= {f"int{8 * size}": name for size, name in _SIGNED.items()}
 _TYPES |= {f"uint{8 * size}": f"u{name}" for size, name in _SIGNED.items()}
 _ARITHMETIC = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Mod": "%"}
@@ -61,6 +63,8 @@ def contiguous_pieces(lanes: int, stride: int) -> Iterator[tuple[int, int]]:
 
 
 def _literal(value: Any, dtype: str) -> str:
+    if dtype == "float16":
+        return f"((half){_literal(value, 'float32')})"
     if dtype == "float32":
         number = float(np.float32(value))
         if math.isfinite(number):
@@ -74,8 +78,14 @@ def _literal(value: Any, dtype: str) -> str:
 
 
 class ExpressionPrinter:
-    def __init__(self) -> None:
+    def __init__(self, computes_in_half: bool) -> None:
         self.names: dict[Any, str] = {}
+        self.half_tensors: set[str] = set()
+        self._computes_in_half = computes_in_half
+
+    def held_type(self, dtype: str) -> str:
+        """The type that holds such a value in a variable."""
+        return "float32" if dtype == "float16" and not self._computes_in_half else dtype
 
     def declare(self, variable: Any, prefix: str) -> str:
         self.names[variable] = f"{prefix}{len(self.names)}"
@@ -87,7 +97,7 @@ class ExpressionPrinter:
             return self.names[node]
         if kind == "Call":
             return self._call(node)
-        dtype, lanes = element_type(node), lanes_of(node)
+        dtype, lanes = self.held_type(element_type(node)), lanes_of(node)
         own = c_type(dtype, lanes)
         if kind in _ARITHMETIC:
             result = f"({self.text(node.a)} {_ARITHMETIC[kind]} {self.text(node.b)})"
@@ -108,20 +118,20 @@ class ExpressionPrinter:
                 return f"({'!' if dtype == 'bool' and lanes == 1 else '~'}{self.text(node.a)})"
             case "Max" | "Min":
                 a, b = self.text(node.a), self.text(node.b)
-                if dtype != "float32":
+                if not dtype.startswith("float"):
                     return f"{kind.lower()}(({own})({a}), ({own})({b}))"
                 # Not fmax, which drops NaN.
                 return f"({a} {'>' if kind == 'Max' else '<'} {b} ? {a} : {b})"
             case "Select":
                 return self._select(node.condition, node.true_value, node.false_value)
             case "Cast":
-                return self._cast(node.value, dtype)
+                return self._cast(node.value, element_type(node))
             case "Broadcast":
                 return f"(({own})({'-' if dtype == 'bool' else ''}{self.text(node.value)}))"
             case "Shuffle":
                 return self._shuffle(node, own)
             case "TensorLoad":
-                return self._load(node, own)
+                return self._load(node, dtype)
             case "Let":
                 self.names[node.var] = self.text(node.value)
                 return self.text(node.body)
@@ -129,13 +139,21 @@ class ExpressionPrinter:
 
     def _select(self, condition: Any, then: Any, otherwise: Any) -> str:
         test, lanes = self.text(condition), lanes_of(condition)
-        dtype = element_type(then)
+        dtype = self.held_type(element_type(then))
         if lanes > 1 and dtype != "bool":  # the mask has to be as wide as the values
             test = f"convert_{_SIGNED[np.dtype(dtype).itemsize]}{_padded(lanes)}({test})"
         return f"({test} ? {self.text(then)} : {self.text(otherwise)})"
 
     def _cast(self, value: Any, dtype: str) -> str:
-        text, lanes, source = self.text(value), lanes_of(value), element_type(value)
+        if dtype == "float32" and self._is_half_load(value):
+            return self._load(value, dtype)
+        text, lanes = self.text(value), lanes_of(value)
+        source = self.held_type(element_type(value))
+        if self.held_type(dtype) != dtype:
+            n = width_suffix(_padded(lanes))
+            return f"from_half_bits{n}(to_half_bits{n}({self._cast(value, 'float32')}))"
+        if source == dtype:
+            return text
         own = c_type(dtype, lanes)
         if dtype == "bool":
             text = f"({text} != ({c_type(source, lanes)})(0))"
@@ -156,19 +174,35 @@ class ExpressionPrinter:
         ]
         return f"(({own})({', '.join(elements[pick] for pick in picks)}))"
 
-    def _load(self, node: Any, own: str) -> str:
+    def _is_half_load(self, node: Any) -> bool:
+        return type(node).__name__ == "TensorLoad" and self.names[node.source] in self.half_tensors
+
+    def _load(self, node: Any, dtype: str) -> str:
         name, (index,) = self.names[node.source], node.indices
+
+        def piece(place: str, count: int) -> str:
+            if dtype == "float32" and name in self.half_tensors:
+                return f"vload_half{width_suffix(count)}(0, {name} + ({place}))"
+            return f"vload{count}(0, {name} + ({place}))" if count > 1 else f"{name}[{place}]"
+
         if not isinstance(index, tirx.Ramp):
-            return f"{name}[{self.text(index)}]"
+            return piece(self.text(index), 1)
         base, stride, lanes = self.text(index.base), int(index.stride), lanes_of(node)
-        pieces = []
-        for first, count in contiguous_pieces(lanes, stride):
-            place = f"{base} + {first * stride}" if first else base
-            pieces.append(
-                f"vload{count}(0, {name} + ({place}))" if count > 1 else f"{name}[{place}]"
-            )
-        pieces += [f"({c_type(element_type(node))})0"] * (_padded(lanes) - lanes)
-        return pieces[0] if len(pieces) == 1 else f"(({own})({', '.join(pieces)}))"
+        pieces = [
+            piece(f"{base} + {first * stride}" if first else base, count)
+            for first, count in contiguous_pieces(lanes, stride)
+        ]
+        pieces += [f"({c_type(dtype)})0"] * (_padded(lanes) - lanes)
+        return pieces[0] if len(pieces) == 1 else f"(({c_type(dtype, lanes)})({', '.join(pieces)}))"
+
+    def _reinterpret(self, value: Any, dtype: str) -> str:
+        text, lanes = self.text(value), lanes_of(value)
+        n = width_suffix(_padded(lanes))
+        if self.held_type(element_type(value)) != element_type(value):
+            text = f"to_half_bits{n}({text})"
+        if self.held_type(dtype) != dtype:
+            return f"from_half_bits{n}(as_ushort{n}({text}))"
+        return f"as_{c_type(dtype, lanes)}({text})"
 
     def _call(self, node: Any) -> str:
         operation, arguments = node.op.name.rpartition(".")[2], list(node.args)
@@ -177,7 +211,7 @@ class ExpressionPrinter:
         if operation == "likely":
             return self.text(arguments[0])
         if operation == "reinterpret":
-            return f"as_{c_type(element_type(node), lanes_of(node))}({self.text(arguments[0])})"
+            return self._reinterpret(arguments[0], element_type(node))
         if operation == "call_llvm_pure_intrin":
             operation = llvm_get_intrinsic_name(int(arguments.pop(0))).removeprefix("llvm.")
         elif operation in ("call_pure_extern", "call_extern"):
