@@ -2,17 +2,11 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tvmdeploy import options
 from tvmdeploy.cli.arguments import add_device_arguments, add_driver_arguments, add_lock_argument
 from tvmdeploy.cli.model_arguments import input_values
 from tvmdeploy.errors import CheckError, UsageError
-
-if TYPE_CHECKING:
-    from tvmdeploy.verification.cases import Case
-
-_COLUMNS = ("Output", "Max abs", "Max rel", "Cosine", "Top-1", "Top-5", "Differing")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--model-format", metavar="FORMAT", help="default: by the file's suffix")
 
+    loss = parser.add_argument_group("for a package in lower precision")
+    loss.add_argument(
+        "--float-model", metavar="FILE", help="the float32 original, if MODEL is already quantized"
+    )
+    loss.add_argument(
+        "--calibration", metavar="DATA", help="as for compile --quantize, to check the kernels too"
+    )
+    loss.add_argument(
+        "--min-sqnr",
+        type=float,
+        metavar="DB",
+        help="fail below this ratio against float32 (default: 10 for int8, 20 for 16-bit floats)",
+    )
+    loss.add_argument("--per-node", action="store_true", help="show the loss at each node")
+
     add_device_arguments(parser)
     parser.add_argument(
         "--device",
@@ -68,6 +77,7 @@ def execute(arguments: argparse.Namespace) -> None:
     from tvmdeploy.errors import InputError
     from tvmdeploy.files import atomic_write, check_writable
     from tvmdeploy.verification.driver import verify_package
+    from tvmdeploy.verification.tables import case_lines
 
     _refuse_overwriting(arguments)
     if arguments.json is not None:
@@ -75,6 +85,7 @@ def execute(arguments: argparse.Namespace) -> None:
     same_names = (
         *("reference", "rtol", "atol", "input_values", "model_format", "on", "ssh_config"),
         *("device", "threads", "cpus", "opencl_library", "opencl_device"),
+        *("float_model", "calibration", "min_sqnr", "per_node"),
     )
     with shown_progress() as progress:
         result = verify_package(
@@ -99,43 +110,36 @@ def execute(arguments: argparse.Namespace) -> None:
             saved = f"The differing values were not saved: {error}"
 
     for case in result.cases:
-        _print_case(case)
+        print(*case_lines(case, result.kernels_checked), sep="\n")
     subject = f"{arguments.package} ({result.device} on {result.on})"
+    if not result.kernels_checked:
+        print("Only the loss was judged. To check the kernels too, give compile's --calibration.")
     if not result.passed:
-        failed, total = sum(not case.passed for case in result.cases), len(result.cases)
-        share = f" in {failed} of {total} cases" if total > 1 else ""
+        failed, total = [case for case in result.cases if not case.passed], len(result.cases)
+        share = f" in {len(failed)} of {total} cases" if total > 1 else ""
+        if all(case.shortfall and not case.divergence for case in failed):
+            seeded = "Seeded inputs may be untypical, so give real --inputs. "
+            raise CheckError(
+                f"{subject} loses too much accuracy{share}. "
+                f"{seeded * (arguments.inputs is None)}--min-sqnr sets the limit."
+            )
+        if arguments.calibration is not None:
+            saved += " Is --calibration the data that it was compiled with?"
         raise CheckError(f"{subject} does not match {result.reference}{share}. {saved}")
-    print(f"{subject} matches {result.reference}.")
+    verdict = f"matches {result.reference}" if result.kernels_checked else "is close to float32"
+    print(f"{subject} {verdict}.")
 
 
 def _refuse_overwriting(arguments: argparse.Namespace) -> None:
-    read = (arguments.model, arguments.package, arguments.inputs)
+    read = (
+        arguments.model,
+        arguments.package,
+        arguments.inputs,
+        arguments.float_model,
+        arguments.calibration,
+    )
     taken = {Path(path).resolve() for path in read if path is not None}
     for path in filter(None, (arguments.json, arguments.differences)):
         if Path(path).resolve() in taken:
             raise UsageError(f"{path} is named twice, and would be replaced. Choose another path.")
         taken.add(Path(path).resolve())
-
-
-def _print_case(case: "Case") -> None:
-    def shown(figure: float | None, style: str) -> str:
-        return "-" if figure is None else format(figure, style)
-
-    rows = [_COLUMNS] + [
-        (
-            each.name if each.name.isprintable() else repr(each.name),
-            shown(each.max_abs_error, ".2e"),
-            shown(each.max_rel_error, ".2e"),
-            shown(each.cosine, ".7f"),
-            shown(each.top_1, ".1%"),
-            shown(each.top_k, ".1%"),
-            f"{each.differing}/{max(each.actual.size, each.expected.size)}",
-        )
-        for each in case.outputs
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(f"{case.name}: {'passed' if case.passed else 'FAILED'}")
-    for name, *figures in rows:
-        print("", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")
-    if explanation := case.explanation():
-        print(f"  {explanation}")

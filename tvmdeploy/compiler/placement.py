@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tvmdeploy.compiler.lower_sequential import SEQUENTIAL
+from tvmdeploy.compiler.node_precision import node_precisions
 from tvmdeploy.errors import InputError
 from tvmdeploy.graph.ir import Graph, Node, Value
 from tvmdeploy.kernels.opencl.device import Gpu
@@ -41,11 +42,12 @@ class Placement:
         counts: dict[str, Counter[str]] = {
             device: Counter() for device in ("opencl", "cpu", "none")
         }
-        nodes = []
+        nodes, precisions = [], node_precisions(graph)
         for name, operator in graph.operators.items():
             device, reason = places[name]
             counts[device][operator] += 1
-            nodes.append({"name": name, "operator": operator, "device": device, "reason": reason})
+            entry = {"name": name, "operator": operator, "device": device, "reason": reason}
+            nodes.append(entry | precisions.get(name, {}))
         devices = {
             device: {"nodes": operators.total(), "operators": dict(operators.most_common())}
             for device, operators in counts.items()

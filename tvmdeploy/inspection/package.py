@@ -62,6 +62,7 @@ def _describe(package: Package) -> PackageFacts:
         tuning=tuning or None,
         placement=[
             {key: str(node[key]) for key in ("name", "operator", "device", "reason")}
+            | {key: str(node[key]) for key in ("precision", "weights") if key in node}
             for node in metadata.get("placement", {}).get("nodes", [])
         ],
         plans=[

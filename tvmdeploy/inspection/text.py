@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tvmdeploy.inspection.facts import ModelFacts, PackageFacts, PlanFacts, Total
+from tvmdeploy.inspection.precision import precision_label, precision_summary
 from tvmdeploy.inspection.wording import amount, counted, printable, share, tensor_text
 
 _SHOWN_KERNELS = 10
@@ -84,6 +85,11 @@ def package_lines(package: PackageFacts, plans: Sequence[PlanFacts], names: bool
     else:
         yield _field("tuned", "no")
     yield from _placement(package)
+    if summary := precision_summary(package.placement):
+        yield _field("precision", summary)
+        running = [node for node in package.placement if names and "precision" in node]
+        rows = [(n["operator"], n["name"], n["device"], precision_label(n)) for n in running]
+        yield from _table(("Operator", "Node", "Device", "Precision"), "<<<<", rows)
     for plan in plans:
         yield from _plan(plan, names)
 

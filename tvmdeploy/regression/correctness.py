@@ -13,7 +13,13 @@ from tvmdeploy.execution.npz import read_npz, write_npz
 from tvmdeploy.package import Package
 from tvmdeploy.regression.suite import Case
 from tvmdeploy.verification.comparison import compare
-from tvmdeploy.verification.tolerance import Tolerance, precision_of
+from tvmdeploy.verification.tolerance import (
+    MIN_SQNR_QUANTIZED,
+    Tolerance,
+    precision_of,
+    precision_options,
+    reduced_dtypes,
+)
 
 # The reference runtimes are imported only for models, since they are slow to load.
 if TYPE_CHECKING:
@@ -29,6 +35,7 @@ class Expectation:
     source: str
     tolerance: Tolerance | None = None
     runtime: str | None = None
+    is_lossy: bool = False  # the package has less precision than the model
 
 
 def from_model(
@@ -53,7 +60,8 @@ def from_model(
         outputs_file = inputs_file.with_name("expected.npz")
         write_npz(inputs_file, inputs)
         write_npz(outputs_file, expected)
-        return Expectation(outputs_file, runtime, model.precision.output, runtime)
+        is_lossy = model.is_reduced or bool(precision_options(package).get("quantize"))
+        return Expectation(outputs_file, runtime, model.precision.output, runtime, is_lossy)
     raise CannotRunError(f"{refusals[0]} Give the case valid inputs, or expected_outputs.")
 
 
@@ -67,29 +75,69 @@ def find_fault(
     """What is wrong with the outputs, or nothing."""
     expected, package = read_npz(expectation.outputs), subject.package
     dtypes = {spec.dtype for spec in (*package.inputs, *package.outputs)}
-    allowed = expectation.tolerance or precision_of(dtypes).output
+    allowed = expectation.tolerance or precision_of(dtypes | reduced_dtypes(package)).output
     start = f"The outputs differ from {expectation.source}."
     if missing := [name for name in expected if name not in actual]:
         return f"{start} There is no output {missing[0]!r}."
     comparisons = (compare(name, actual[name], expected[name], allowed) for name in expected)
     wrong = next((each for each in comparisons if not each.matches), None)
-    if wrong is None:
+    if wrong is None and not expectation.is_lossy:
         return ""
     if expectation.runtime is None:
+        if wrong and _multiplies_bytes(package):
+            return _noise_fault(start, actual, expected)
         return f"{start} Output {wrong}."
+    from tvmdeploy.verification.accuracy import Accuracy
     from tvmdeploy.verification.cases import judge
     from tvmdeploy.verification.references import Reference
 
     # The full check names the kernel, and excuses rounding that the model itself amplifies.
-    reference = Reference(expectation.runtime, _open(case, package))
+    model = _open(case, package)
+    reference = Reference(expectation.runtime, model)
     judged = judge(case.name, subject, reference, read_npz(inputs), expected)
+    if judged.passed and expectation.is_lossy:
+        original = model if model.is_reduced else _open(case, package, quantized=False)
+        judged = Accuracy(model, Reference(expectation.runtime, original)).judge(judged, subject)
+        start = "Too much accuracy is lost."
     return "" if judged.passed else f"{start} {judged.explanation()}"
 
 
-def _open(case: Case, package: Package) -> "ReferenceModel":
+def _multiplies_bytes(package: Package) -> bool:
+    nodes = package.graph["metadata"].get("placement", {}).get("nodes", [])
+    products = ("Conv", "Gemm", "MatMul")
+    return any(
+        node.get("precision") == "int8" and any(kind in node["operator"] for kind in products)
+        for node in nodes
+    )
+
+
+def _noise_fault(
+    start: str, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]
+) -> str:
+    """One rounding that goes the other way changes every later layer, so stored outputs of a
+    quantized model can only be matched to within its quantization noise."""
+    from tvmdeploy.verification.loss import output_losses
+
+    for name, wanted in expected.items():
+        ours = {name: actual[name]}
+        if wanted.dtype.kind != "f" and wanted.itemsize == 1 and wanted.dtype != np.bool_:
+            # The steps of a quantized output, around their mean.
+            middle = wanted.mean() if wanted.size else 0.0
+            ours, wanted = {name: actual[name] - middle}, wanted - middle
+        (loss,) = output_losses(ours, {name: wanted})
+        if loss.sqnr_db is None or loss.complaint(MIN_SQNR_QUANTIZED):
+            found = compare(name, actual[name], expected[name], precision_of(set()).output)
+            if not found.matches:
+                return f"{start} Output {found}."
+    return ""
+
+
+def _open(case: Case, package: Package, *, quantized: bool = True) -> "ReferenceModel":
     from tvmdeploy.verification.pairing import FrozenInputs, open_for
 
     assert case.model is not None
     frozen = FrozenInputs(package)
     frozen.take_from(named_arrays(case.compile_options.get("input_values")))
-    return open_for(package, case.model, frozen.values(), case.compile_options.get("model_format"))
+    calibration = case.compile_options.get("calibration") if quantized else None
+    model_format = case.compile_options.get("model_format")
+    return open_for(package, case.model, frozen.values(), model_format, calibration)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from tvmdeploy.errors import DeviceError, InputError
 from tvmdeploy.verification.comparison import Comparison, compare, special_values_differ
+from tvmdeploy.verification.loss import Loss, NodeLoss
 from tvmdeploy.verification.model import Arrays
 from tvmdeploy.verification.references import Reference
 from tvmdeploy.verification.replay import Replay
@@ -44,8 +45,13 @@ class Case:
     passed: bool
     divergence: Divergence | None = None
     note: str = ""  # why no kernel is named, or why differing outputs pass
+    loss: tuple[Loss, ...] = ()  # against the float32 model, if the package has less precision
+    node_loss: tuple[NodeLoss, ...] = ()
+    shortfall: str = ""  # why that loss is too large
 
     def explanation(self) -> str:
+        if self.shortfall:
+            return " ".join(filter(None, [self.shortfall, str(self.divergence or "")]))
         wrong = [f"Output {each}." for each in self.outputs if not each.matches]
         return " ".join(filter(None, [*wrong[:1], str(self.divergence or self.note)]))
 
@@ -59,18 +65,23 @@ def judge(
     strict: Tolerance | None = None,
 ) -> Case:
     """Run the package. `strict` replaces the default tolerance, and admits no explanation."""
-    actual = subject.run(inputs)
-    allowed = strict or reference.model.precision.output
+    actual, model = subject.run(inputs), reference.model
+    allowed = strict or model.precision.output
     outputs = tuple(compare(each, actual[each], expected[each], allowed) for each in expected)
     case = Case(name, inputs, outputs, passed=all(each.matches for each in outputs))
-    if case.passed:
+    if model.lacks_quantization:  # only its loss can tell
+        return replace(case, passed=case.passed or strict is None)
+    # A tolerance that admits a short type's rounding in the outputs could hide a wrong kernel.
+    if case.passed and (strict or not model.is_reduced):
         return case
     try:
         divergence = _first_divergence(subject, reference, inputs, actual)
     except (InputError, DeviceError) as error:
         return replace(case, note=f"The first kernel that diverges cannot be found: {error}")
     if divergence is not None:
-        return replace(case, divergence=divergence)
+        return replace(case, passed=False, divergence=divergence)
+    if case.passed:
+        return case
     lost = any(
         special_values_differ(each.actual, each.expected).any()
         for each in outputs

@@ -87,6 +87,13 @@ def special_values_differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarra
     return np.asarray(is_special & (actual != expected) & ~(np.isnan(actual) & np.isnan(expected)))
 
 
+def rms(values: np.ndarray) -> float:
+    largest = float(np.abs(values).max(initial=0))
+    if not 0 < largest < np.inf:
+        return largest
+    return largest * float(np.sqrt(np.mean(np.square(values / largest, dtype=np.float64))))
+
+
 def _cosine(first: np.ndarray, second: np.ndarray) -> float | None:
     if not (first.any() and second.any()):
         return None

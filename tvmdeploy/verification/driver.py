@@ -1,26 +1,30 @@
 """The whole of `verify`: read the model and the inputs, hold the device, and judge each case."""
 
 import logging
+import math
 import os
 import tempfile
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
 from tvmdeploy.devices import connect, retry_if_lost
 from tvmdeploy.devices.probe import probe
-from tvmdeploy.errors import InputError
+from tvmdeploy.errors import InputError, UsageError
 from tvmdeploy.execution.deploy import deploy
 from tvmdeploy.execution.inputs import named_arrays
 from tvmdeploy.execution.npz import write_npz
 from tvmdeploy.execution.program_cache import place_cache
 from tvmdeploy.execution.rtvm import RunnerOptions, check_choice
 from tvmdeploy.files import StrPath
+from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TIMEOUT_S, PROCESSORS
 from tvmdeploy.package import Package
 from tvmdeploy.progress import Progress, Step
 from tvmdeploy.verification import references
+from tvmdeploy.verification.accuracy import Accuracy
 from tvmdeploy.verification.cases import judge
 from tvmdeploy.verification.model import Arrays
 from tvmdeploy.verification.pairing import FrozenInputs, open_for
@@ -28,6 +32,7 @@ from tvmdeploy.verification.references import CannotRunError, Reference
 from tvmdeploy.verification.result import Verification
 from tvmdeploy.verification.seeding import complete_inputs
 from tvmdeploy.verification.subject import DeployedSubject
+from tvmdeploy.verification.tolerance import precision_options
 
 _Inputs = Mapping[str, ArrayLike] | StrPath | None
 
@@ -42,6 +47,10 @@ def verify_package(
     reference: str = "onnxruntime",
     rtol: float | None = None,
     atol: float | None = None,
+    float_model: StrPath | None = None,
+    calibration: CalibrationData | None = None,
+    min_sqnr: float | None = None,
+    per_node: bool = False,
     input_values: _Inputs = None,
     model_format: str | None = None,
     on: str = "local",
@@ -59,8 +68,12 @@ def verify_package(
 
     `inputs` holds arrays by name, or is the path of an npz file or of a folder of them. Inputs
     that are not given are seeded. A mismatch raises nothing: the result's `passed` is False.
-    `rtol` and `atol` replace the tolerances that suit the model's precision. The options from
-    `on` onwards are those of `run`.
+    `rtol` and `atol` replace the tolerances that suit the model's precision.
+
+    A package in lower precision is also measured against the float32 model, which is `model` or
+    else `float_model`, and fails below `min_sqnr` dB. `per_node` adds each node's loss.
+    `calibration` is the data that `compile` quantized with, and lets its kernels be checked.
+    The options from `on` onwards are those of `run`.
     """
     check_choice("reference", reference, references.BY_OPTION)
     if device is not None:
@@ -82,6 +95,7 @@ def verify_package(
     progress = progress or (lambda step: None)
     package, sources = Package(package), _cases_of(inputs)
     (plan,) = options.choose_plans(package.plans)
+    _check_loss_options(package, calibration, min_sqnr, per_node)
 
     frozen = FrozenInputs(package)
     if others := frozen.take_from(named_arrays(input_values)):
@@ -91,7 +105,17 @@ def verify_package(
         )
     first = next(iter(sources))
     given = frozen.take_from(named_arrays(sources[first]))
-    paired = open_for(package, model, frozen.values(), model_format)
+    paired = open_for(package, model, frozen.values(), model_format, calibration)
+    original = paired if paired.is_reduced or paired.lacks_quantization else None
+    if float_model is not None:
+        original = open_for(package, float_model, frozen.values(), None, is_original=True)
+    elif calibration is not None:
+        original = open_for(package, model, frozen.values(), model_format)
+    elif original is None and (per_node or min_sqnr is not None):
+        raise UsageError(
+            f"{package.path} has the precision of {model}, so there is no loss to measure. "
+            "Name the float32 original with --float-model."
+        )
     is_strict = rtol is not None or atol is not None
     strict = paired.precision.output.overridden(rtol, atol) if is_strict else None
 
@@ -99,6 +123,9 @@ def verify_package(
     runtime = Reference(references.BY_OPTION[reference], paired)
     progress(Step(f"Running {runtime.runtime}"))
     runtime, prepared = _start(runtime, first, given)
+    accuracy = original and Accuracy(
+        paired, Reference(runtime.runtime, original), min_sqnr, per_node
+    )
     cases = []
     with (
         tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder,
@@ -117,8 +144,29 @@ def verify_package(
                 progress(Step(f"Comparing on {name}"))
                 if name != first:
                     prepared = _prepare(runtime, name, frozen.take_from(named_arrays(source)))
-                cases.append(judge(name, subject, runtime, *prepared, strict))
-    return Verification(runtime.runtime, link.name, plan, paired.precision.name, tuple(cases))
+                case = judge(name, subject, runtime, *prepared, strict)
+                cases.append(accuracy.judge(case, subject) if accuracy else case)
+    is_integer = paired.is_quantized or paired.lacks_quantization
+    precision = "int8" if is_integer else paired.precision.name
+    checked = not paired.lacks_quantization
+    return Verification(runtime.runtime, link.name, plan, precision, tuple(cases), checked)
+
+
+def _check_loss_options(
+    package: Package, calibration: CalibrationData | None, min_sqnr: float | None, per_node: bool
+) -> None:
+    if min_sqnr is not None and not (isinstance(min_sqnr, Real) and math.isfinite(min_sqnr)):
+        raise UsageError(f"min_sqnr is {min_sqnr!r}. Give a finite number of decibels.")
+    was_quantized = precision_options(package).get("quantize")
+    if calibration is not None and not was_quantized:
+        raise UsageError(
+            f"{package.path} was not compiled with --quantize. Leave --calibration out."
+        )
+    if per_node and was_quantized and calibration is None:
+        raise UsageError(
+            f"--per-node needs the scales that {package.path} was quantized with. "
+            "Give --calibration as you did to compile it."
+        )
 
 
 def _cases_of(inputs: _Inputs) -> dict[str, _Inputs]:

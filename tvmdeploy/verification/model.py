@@ -11,7 +11,13 @@ from tvmdeploy.frontend.onnx_file import read_sparse_tensor, read_tensor
 from tvmdeploy.frontend.onnx_order import given_names, names_read, needed_nodes
 from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.package import Package
-from tvmdeploy.verification.tolerance import precision_of
+from tvmdeploy.verification.quantized import avoid_saturation, is_quantized
+from tvmdeploy.verification.tolerance import (
+    BFLOAT16_WEIGHTS,
+    precision_of,
+    precision_options,
+    reduced_dtypes,
+)
 
 # Larger weights are fed like inputs, which avoids copies and protobuf's limit of 2 GB.
 _MOST_INLINE_BYTES = 1 << 16
@@ -40,11 +46,20 @@ class ReferenceModel:
             if sparse.values.name in self.used:
                 self.weights[sparse.values.name] = read_sparse_tensor(sparse, source.file)
         self.weights |= frozen
+        self.is_quantized = is_quantized(self.nodes)
+        # The package was quantized while it was compiled, and this is the model before that.
+        was_quantized = bool(precision_options(package).get("quantize"))
+        self.lacks_quantization = was_quantized and source.unquantized is None
+        avoid_saturation(self.nodes, self.weights, {spec.name: spec.dtype for spec in self.inputs})
 
         dtypes = {spec.dtype for spec in (*package.inputs, *package.outputs)}
         dtypes.update(array.dtype.name for array in self.weights.values())
         casts = (a.i for node in self.nodes for a in node.attribute if a.name == "to")
-        self.precision = precision_of(dtypes | {_COARSE_TYPES.get(to, "") for to in casts})
+        dtypes.update(_COARSE_TYPES.get(to, "") for to in casts)
+        self.precision = precision_of(dtypes | reduced_dtypes(package))
+        self.is_reduced = self.precision != precision_of(dtypes)  # the package rounds more
+        if self.is_reduced and self.precision.name == "bfloat16":
+            self.precision = BFLOAT16_WEIGHTS
 
     def build(
         self, nodes: Sequence[onnx.NodeProto], inputs: Arrays, outputs: Sequence[str]

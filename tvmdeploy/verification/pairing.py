@@ -14,9 +14,11 @@ from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_inputs import declared_shape
 from tvmdeploy.frontend.onnx_order import given_names
+from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.frontend.source import ModelSource, open_model
 from tvmdeploy.package import Package, TensorSpec
 from tvmdeploy.verification.model import ReferenceModel
+from tvmdeploy.verification.tolerance import precision_options
 
 
 class FrozenInputs:
@@ -67,8 +69,15 @@ class FrozenInputs:
 
 
 def open_for(
-    package: Package, path: StrPath, frozen: Mapping[str, np.ndarray], model_format: str | None
+    package: Package,
+    path: StrPath,
+    frozen: Mapping[str, np.ndarray],
+    model_format: str | None,
+    calibration: CalibrationData | None = None,
+    *,
+    is_original: bool = False,
 ) -> ReferenceModel:
+    """With `calibration`, the model is quantized again as it was for the package."""
     specs = [*package.inputs, *(TensorSpec(n, a.dtype.name, a.shape) for n, a in frozen.items())]
     shapes = {spec.name: spec.shape for spec in specs}
     source = open_model(path, input_shapes=shapes, model_format=model_format)
@@ -78,8 +87,24 @@ def open_for(
         supplied = {*shapes, *model.weights}
         needed = [each.name for each in source.proto.graph.input if each.name in model.used]
         if not (lacking := [name for name in needed if name not in supplied]):
-            return model
+            if calibration is None:
+                return model
+            quantized = open_model(
+                path,
+                input_shapes=shapes,
+                input_values=frozen,
+                outputs=model.outputs,
+                model_format=model_format,
+                quantize=precision_options(package)["quantize"],
+                calibration=calibration,
+            )
+            return ReferenceModel(quantized, package)
         reason = f"the model needs the input {lacking[0]!r}, which the package lacks"
+    if is_original:
+        raise InputError(
+            f"{path} is not the float32 original of {package.path}: {reason}. "
+            "Give a model with the same inputs and outputs."
+        )
     raise InputError(
         f"{package.path} was not compiled from {path}: {reason}. "
         "Give the package's own model, or compile this one."

@@ -9,49 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from tvmdeploy.verification.comparison import Comparison, beyond, compare
+from tvmdeploy.verification.comparison import Comparison, beyond, compare, rms
 from tvmdeploy.verification.model import Arrays
+from tvmdeploy.verification.quantized import QUANTIZERS, RESULT_SCALES, operand, with_signedness
 from tvmdeploy.verification.references import Reference
-from tvmdeploy.verification.tolerance import SATURATION_ATOL, Tolerance
+from tvmdeploy.verification.sensitive import MIXING, SATURATING, is_step_function
+from tvmdeploy.verification.tolerance import RESULT_SCALE_RTOL, SATURATION_ATOL, Tolerance
 
-# The last bit of the first input of these can change their result by a whole step.
-_STEP_FUNCTIONS = frozenset(
-    [
-        "Cast",
-        "CastLike",
-        "Ceil",
-        "DynamicQuantizeLinear",
-        "Floor",
-        "Greater",
-        "GreaterOrEqual",
-        "Less",
-        "LessOrEqual",
-        "Mod",
-        "QuantizeLinear",
-        "Round",
-        "Shrink",
-        "Sign",
-        "ThresholdedRelu",
-    ]
-)
-_SATURATING = frozenset(
-    [
-        "Celu",
-        "Elu",
-        "Erf",
-        "Gelu",
-        "GRU",
-        "LSTM",
-        "Mish",
-        "RNN",
-        "Selu",
-        "Sigmoid",
-        "Softplus",
-        "Tanh",
-    ]
-)
-_FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 _JITTERS, _JITTER_EPSILONS, _NOISE_MARGIN = 3, 2, 8
+_SCATTER_MARGIN = 3
+_LEAST_AVERAGED = 256
 _PREFIX = "tvmdeploy.verify/"
 
 
@@ -63,24 +30,39 @@ class Replay:
         self._precision = model.precision
         computed = {name for node in model.nodes for name in node.output}
         names = [name for name in traced if name in computed]
-        edges = [node.input[0] for node in model.nodes if _is_step_function(node)]
+        edges = [node.input[0] for node in model.nodes if is_step_function(node)]
         edges = [name for name in edges if name in computed and name not in traced]
         own = Reference(reference.runtime, model, [*names, *edges, *model.outputs]).run(inputs)
+        self.unforced = {name: own[name] for name in names}
+        # Quantizing may multiply by the reciprocal, so it has near-ties even on the same floats.
+        known = {**inputs, **own}
+        edges += [
+            n.input[0] for n in model.nodes if n.op_type in QUANTIZERS and n.input[0] in known
+        ]
 
         forced = {
-            name: traced[name].astype(own[name].dtype)
+            name: with_signedness(traced[name], own[name].dtype).astype(own[name].dtype)
             for name in names
             if traced[name].shape == own[name].shape
         }
         self._margins = {
-            f"{_PREFIX}nudge/{name}": np.array(self._precision.kernel.absolute(own[name]), dtype)
-            for name in edges
-            if (dtype := own[name].dtype).kind == "f"
+            f"{_PREFIX}nudge/{name}": np.array(self._precision.kernel.absolute(known[name]), dtype)
+            for name in dict.fromkeys(edges)
+            if (dtype := known[name].dtype).kind == "f"
         }
+        for node in model.nodes:
+            if (at := RESULT_SCALES.get(node.op_type)) is not None:
+                name = operand(node, at)
+                if (scale := model.weights.get(name, inputs.get(name))) is not None:
+                    # A smaller scale gives a larger result.
+                    margin = np.array(-RESULT_SCALE_RTOL * scale, scale.dtype)
+                    self._margins[f"{_PREFIX}nudge/{name}"] = margin
         self._feeds = {**inputs, **{_PREFIX + name: value for name, value in forced.items()}}
         # The tensors that such a function has a part in, since the last traced ones.
         self._saturated: set[str] = set()
         self._stepped: set[str] = set()
+        self._quantized: set[str] = set()
+        self._scattered: set[str] = set()  # mixed after quantizing
         nodes = self._rewire(model.nodes, forced)
         self._reference = Reference(reference.runtime, model, [*names, *model.outputs], nodes)
         self.expected = self._run(self._feeds)
@@ -88,13 +70,18 @@ class Replay:
     def fault(self, name: str, actual: np.ndarray) -> Comparison | None:
         """How `actual` differs, if rounding within its own kernel does not account for it."""
         expected, kernel = self.expected[name], self._precision.kernel
+        actual = with_signedness(actual, expected.dtype)
         floor = SATURATION_ATOL if name in self._saturated else 0.0
         if actual.shape == expected.shape:
+            if limit := self._exceeded_rms(name, actual, floor):
+                return compare(name, actual, expected, Tolerance(0, 0, limit))
             rtol, atol = kernel.rtol, floor + kernel.absolute(expected)
             if not beyond(actual, expected, rtol, atol).any():
                 return None
             floor += _NOISE_MARGIN * self._noise(name)
             if not beyond(actual, self._nearest(name, actual), rtol, atol + floor).any():
+                return None
+            if name in self._scattered and self._is_scatter(name, actual):
                 return None
         return compare(name, actual, expected, Tolerance(kernel.rtol, kernel.share, floor))
 
@@ -106,17 +93,44 @@ class Replay:
         nearest = np.minimum(np.maximum(actual, low), high)
         return np.where(np.isfinite(nearest), nearest, self.expected[name])
 
+    def _exceeded_rms(self, name: str, actual: np.ndarray, floor: float) -> float | None:
+        """The bound on the RMS error, if there is one and `actual` is beyond it."""
+        expected, share = self.expected[name], self._precision.kernel_rms
+        is_smooth = expected.dtype.kind == "f" and name not in self._stepped
+        if share == np.inf or not is_smooth or expected.size < _LEAST_AVERAGED:
+            return None
+        with np.errstate(invalid="ignore", over="ignore"):
+            error, limit = rms(actual - expected), floor + share * rms(expected)
+            if error > limit:  # terms may cancel
+                limit += max(rms(each[name] - expected) for each in self._jittered)
+        return limit if error > limit else None
+
+    def _is_scatter(self, name: str, actual: np.ndarray) -> bool:
+        """Whether the error is like the one that near-ties cause, in RMS and at its largest."""
+        expected = self.expected[name].astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            errors = [
+                np.where(each == expected, 0, np.abs(each - expected))
+                for each in (actual, *(nudged[name] for nudged in self._nudged))
+                if each.shape == expected.shape
+            ]
+        sizes = np.array([(rms(each), each.max(initial=0)) for each in errors])
+        limits = _SCATTER_MARGIN * sizes[1:].max(axis=0, initial=0)
+        return bool((sizes[0] <= limits).all() and np.isfinite(limits).all())
+
     def _noise(self, name: str) -> float:
         """How much the last bits of its inputs move a result. It matters where terms cancel."""
         expected, changes = self.expected[name], [0.0]
-        for jittered in self._jittered if expected.dtype.kind == "f" else ():
+        # A step function's jump is not noise, and would excuse any error of that size.
+        if expected.dtype.kind != "f" or name in self._stepped:
+            return 0.0
+        for jittered in self._jittered:
             if jittered[name].shape == expected.shape:
                 with np.errstate(invalid="ignore"):
                     change = np.abs(jittered[name].astype(np.float64) - expected)
                 if (finite := change[np.isfinite(change)]).size:
                     changes.append(float(np.median(finite)))
-        # A step function's jump is not noise, and would excuse any error of that size.
-        return 0.0 if name in self._stepped else max(changes)
+        return max(changes)
 
     @functools.cached_property
     def _nudged(self) -> list[Arrays]:
@@ -147,21 +161,20 @@ class Replay:
             node = onnx.NodeProto()
             node.CopyFrom(original)
             node.input[:] = [_PREFIX + name if name in forced else name for name in node.input]
-            if node.op_type in _SATURATING or self._saturated.intersection(node.input):
-                self._saturated.update(filter(None, node.output))
-            if _is_step_function(node) or self._stepped.intersection(node.input):
-                self._stepped.update(filter(None, node.output))
-            if (
-                _is_step_function(node)
-                and (by := f"{_PREFIX}nudge/{node.input[0]}") in self._margins
+            kind, is_step = node.op_type, is_step_function(node) or node.op_type in RESULT_SCALES
+            is_rounded = kind in QUANTIZERS or not self._quantized.isdisjoint(node.input)
+            for tensors, starts in (
+                (self._saturated, kind in SATURATING),
+                (self._stepped, is_step),
+                (self._quantized, kind in QUANTIZERS or kind in RESULT_SCALES),
+                (self._scattered, kind in MIXING and is_rounded),
             ):
+                if starts or tensors.intersection(node.input):
+                    tensors.update(filter(None, node.output))
+            at = RESULT_SCALES.get(kind, 0)
+            if is_step and (by := f"{_PREFIX}nudge/{operand(original, at)}") in self._margins:
                 nudged = f"{_PREFIX}nudged/{position}"
-                nodes.append(onnx.helper.make_node("Add", [node.input[0], by], [nudged]))
-                node.input[0] = nudged
+                nodes.append(onnx.helper.make_node("Add", [node.input[at], by], [nudged]))
+                node.input[at] = nudged
             nodes.append(node)
         return nodes
-
-
-def _is_step_function(node: onnx.NodeProto) -> bool:
-    to_float = any(each.name == "to" and each.i in _FLOAT_TYPES for each in node.attribute)
-    return node.op_type in _STEP_FUNCTIONS and not to_float

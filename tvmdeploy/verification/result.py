@@ -9,6 +9,7 @@ from typing import Any
 from tvmdeploy.files import StrPath, atomic_write
 from tvmdeploy.verification.cases import Case
 from tvmdeploy.verification.comparison import Comparison
+from tvmdeploy.verification.loss import as_document
 
 MOST_WRITTEN_DIFFERENCES = 100_000
 _FIGURES = ("max_abs_error", "max_rel_error", "cosine", "top_1", "top_k", "rtol", "atol")
@@ -23,6 +24,7 @@ class Verification:
     device: str
     precision: str
     cases: tuple[Case, ...]
+    kernels_checked: bool = True  # False if only the loss against float32 was judged
 
     @property
     def passed(self) -> bool:
@@ -34,7 +36,7 @@ class Verification:
     @property
     def document(self) -> dict[str, Any]:
         """The JSON report."""
-        names = ("passed", "reference", "on", "device", "precision")
+        names = ("passed", "reference", "on", "device", "precision", "kernels_checked")
         cases = [_case_document(case) for case in self.cases]
         return {"schema": 1, **{name: getattr(self, name) for name in names}, "cases": cases}
 
@@ -68,7 +70,9 @@ def _case_document(case: Case) -> dict[str, Any]:
             "unchecked": list(found.unchecked),
             "tensor": _comparison_document(found.tensor),
         },
-        "note": case.note,
+        "note": case.shortfall or case.note,
+        "loss": list(map(as_document, case.loss)),
+        "node_loss": list(map(as_document, case.node_loss)),
     }
 
 

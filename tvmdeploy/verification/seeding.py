@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from tvmdeploy.execution.inputs import prepare_inputs
 from tvmdeploy.package import TensorSpec
 from tvmdeploy.verification.model import Arrays, ReferenceModel
+from tvmdeploy.verification.quantized import grid_of
 from tvmdeploy.verification.references import CannotRunError, Reference
 from tvmdeploy.verification.undefined import count_undefined, partial_nodes
 
@@ -78,11 +79,22 @@ def _seeded(
     if "mask" in spec.name.lower() and (integers is None or "float" in spec.dtype):
         return _padding_mask(spec.shape)
     if "float" in spec.dtype:
-        return random.uniform(*floats, spec.shape)
+        calibrated = _calibrated_range(model, spec.name) if floats == _RANGES[0][0] else None
+        return random.uniform(*(calibrated or floats), spec.shape)
     if spec.dtype == "bool":
         return np.asarray(random.integers(2, size=spec.shape))
     low, high = integers or _integer_range(model, spec)
     return np.asarray(random.integers(low, min(high, np.iinfo(spec.dtype).max + 1), spec.shape))
+
+
+def _calibrated_range(model: ReferenceModel, name: str) -> tuple[float, float] | None:
+    """The middle third of what a quantized input can hold, since its ends are those of outliers."""
+    for node, position in _uses(model, name):
+        grid = grid_of(node, model.weights) if node.op_type == "QuantizeLinear" else None
+        if grid and position == 0 and np.isfinite(grid.range).all():
+            low, high = grid.range
+            return (2 * low + high) / 3, (low + 2 * high) / 3
+    return None
 
 
 def _padding_mask(shape: tuple[int, ...]) -> np.ndarray:

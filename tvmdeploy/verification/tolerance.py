@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from tvmdeploy.errors import UsageError
+from tvmdeploy.package import Package
 
 # A few huge values, such as those of a mask, must not hide errors in the others.
 _MOST_MEDIANS = 100
@@ -38,6 +40,8 @@ class Precision:
     output: Tolerance  # after the whole model
     kernel: Tolerance  # after one kernel that has the same inputs as the reference
     epsilon: float
+    # A bound on a kernel's relative RMS error, which sees a small fault that is spread wide.
+    kernel_rms: float = math.inf
 
 
 # The most precise comes first.
@@ -46,13 +50,32 @@ PRECISIONS = (
     Precision("float16", Tolerance(1e-2, 5e-3), Tolerance(4e-3, 2e-3), 2**-10),
     Precision("bfloat16", Tolerance(5e-2, 4e-2), Tolerance(3e-2, 1.5e-2), 2**-7),
 )
+# Where only the weights are rounded, once each, and the arithmetic is float32.
+BFLOAT16_WEIGHTS = replace(PRECISIONS[2], kernel_rms=2**-7)
 # Runtimes approximate functions such as the sigmoid to an absolute error, however small the result.
 SATURATION_ATOL = 1e-6
+# An operator that rounds inside itself may give the result for a scale that is off by this share.
+RESULT_SCALE_RTOL = 1e-3
+# The least signal-to-noise ratio against float32, in dB: errors of 32% and 10% of the signal.
+MIN_SQNR_QUANTIZED, MIN_SQNR_HALF = 10.0, 20.0
 
 
 def precision_of(dtypes: set[str]) -> Precision:
     """That of the coarsest type in a computation."""
     return next((each for each in reversed(PRECISIONS) if each.name in dtypes), PRECISIONS[0])
+
+
+def precision_options(package: Package) -> dict[str, Any]:
+    """Those that it was compiled with."""
+    options = package.graph["metadata"].get("precision")
+    return options if isinstance(options, dict) else {}
+
+
+def reduced_dtypes(package: Package) -> set[str]:
+    """The short float types that the package may use where its model does not."""
+    options = precision_options(package)
+    mixed = {"float16"} if options.get("mixed_precision") else set()
+    return mixed | {str(options.get("weight_dtype"))} & {"float16", "bfloat16"}
 
 
 def scale_of(tensor: np.ndarray) -> float:

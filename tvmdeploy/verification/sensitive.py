@@ -1,0 +1,55 @@
+"""Operators that magnify a difference in the last bits of their inputs."""
+
+import onnx
+
+from tvmdeploy.verification.quantized import QUANTIZERS
+
+# The last bit of the first input of these can change their result by a whole step.
+_STEP_FUNCTIONS = QUANTIZERS | frozenset(
+    [
+        "Cast",
+        "CastLike",
+        "Ceil",
+        "Floor",
+        "Greater",
+        "GreaterOrEqual",
+        "Less",
+        "LessOrEqual",
+        "Mod",
+        "Round",
+        "Shrink",
+        "Sign",
+        "ThresholdedRelu",
+    ]
+)
+SATURATING = frozenset(
+    [
+        "Celu",
+        "Elu",
+        "Erf",
+        "Gelu",
+        "GRU",
+        "LSTM",
+        "Mish",
+        "RNN",
+        "Selu",
+        "Sigmoid",
+        "Softplus",
+        "Tanh",
+    ]
+)
+_FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
+# These weigh many elements with either sign, so rounding all up and all down does not bound them.
+MIXING = frozenset(
+    [
+        *("Attention", "Conv", "ConvInteger", "ConvTranspose", "DynamicQuantizeLSTM", "Einsum"),
+        *("DynamicQuantizeMatMul", "Gemm", "GRU", "InstanceNormalization", "LayerNormalization"),
+        *("LogSoftmax", "LSTM", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm"),
+        *("QLinearConv", "QLinearMatMul", "QLinearSoftmax", "ReduceMean", "RNN", "Softmax"),
+    ]
+)
+
+
+def is_step_function(node: onnx.NodeProto) -> bool:
+    to_float = any(each.name == "to" and each.i in _FLOAT_TYPES for each in node.attribute)
+    return node.op_type in _STEP_FUNCTIONS and not to_float
