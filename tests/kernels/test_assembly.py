@@ -2,11 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from tests.reference import Net
 from tvmdeploy.compiler.build import plan_calls
 from tvmdeploy.compiler.codegen import compile_module, lower_kernel
+from tvmdeploy.compiler.integers import use_integers
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
@@ -39,7 +41,9 @@ def assembly(model, options, template):
     target = parse_target(f"llvm {options}")
     resolved = tvm_target(target)
     machine = Machine.of(target.arch, required_features(target, resolved))
-    _, calls = plan_calls(import_model(open_model(model)), {}, machine)
+    graph = import_model(open_model(model))
+    use_integers(graph, machine.byte_dtype)
+    _, calls = plan_calls(graph, {}, machine)
     (call,) = (call for call in calls if call.label == template)
     module, _ = lower_kernel(call, "kernel", resolved)
     return compile_module(module, resolved).inspect_source("asm")
@@ -51,7 +55,7 @@ def innermost_loops(text):
     for label, block in zip(parts[::2], parts[1::2], strict=True):
         body, branch, _ = block.partition(f"{label}\n")
         if branch:
-            yield [line for line in body.splitlines() if re.match(r"\t[a-z]", line)]
+            yield [line for line in body.splitlines() if re.match(r"\t[a-z{]", line)]
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
@@ -75,3 +79,31 @@ def test_inner_loops_are_multiply_adds_with_no_spills(workload, instruction_set,
     for loop in tiles:
         assert count(spill, loop) == 0, "\n".join(loop)
         assert count(multiply_add, loop) >= len(loop) / 2, "\n".join(loop)
+
+
+_X86, _ARM = "-mtriple=x86_64-linux-gnu -mcpu=x86-64", "-mtriple=aarch64-linux-android"
+# The target, the largest weight, and the instruction that multiplies.
+INTEGER_PATHS = {
+    "avx512vnni": (f"{_X86}-v4 -mattr=+avx512vnni", 127, "vpdpbusd.*zmm"),
+    "avxvnni": (f"{_X86}-v3 -mattr=+avxvnni", 127, "vpdpbusd.*ymm"),
+    "avx2": (f"{_X86}-v3", 65, "vpmaddwd.*ymm"),
+    "avx2 with small weights": (f"{_X86}-v3", 64, "vpmaddubsw.*ymm"),
+    "sdot": (f"{_ARM} -mattr=+dotprod", 127, r"sdot\s+v\d+\.4s, .*\.4b\[\d\]"),
+    "neon": (_ARM, 127, r"smlal2?\s+v\d+\.4s, .*\.h\[\d\]"),
+}
+
+
+@pytest.mark.parametrize("path", INTEGER_PATHS)
+def test_integer_products_use_the_targets_instruction(path, tmp_path):
+    options, largest, multiply = INTEGER_PATHS[path]
+    net = Net()
+    weight = np.full((384, 384), largest, np.int8)
+    model = net.save(tmp_path, net.op("MatMulInteger", net.input(120, 384, dtype="uint8"), weight))
+    text = assembly(model, options, "int_gemm")
+    assert ("vpmaddubsw" in text) == ("vpmaddubsw" in multiply)
+    spill = INSTRUCTION_SETS["neon" if options.startswith(_ARM) else "avx2"][2]
+    loops = ["\n".join(loop) for loop in innermost_loops(text)]
+    tiles = [loop for loop in loops if re.search(multiply, loop)]
+    assert tiles
+    for loop in tiles:
+        assert not re.search(spill, loop), loop

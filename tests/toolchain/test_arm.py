@@ -12,6 +12,7 @@ from onnx import TensorProto
 import tvmdeploy
 from scripts.download_models import example_inputs, prepare
 from tests.kernels.test_vector_math import EXACT, assert_accurate, sample_points
+from tests.quantized import Quantized, assert_exact, integer_workloads
 from tests.reference import Net, assert_close
 
 FLOAT, DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
@@ -98,6 +99,22 @@ def test_the_other_templates(arm):
     arm.check(net, outputs, tolerance=5e-5)
     expected = {"winograd", "softmax", "layer_norm", "reduce", "scan", "top_k", "elementwise"}
     assert expected <= arm.templates()
+
+
+def test_integer_products(arm):
+    """The Raspberry Pi 5 has sdot, and the other targets have plain NEON."""
+    net = Quantized()
+    outputs = integer_workloads(net)
+    assert_exact(net, outputs, arm.run(net, outputs))
+    assert {"int_gemm", "int_conv", "int_depthwise"} <= arm.templates()
+    assert ("dotprod" in arm.package.target.cpu_features) == (arm.target == "raspberry-pi-5")
+
+    net = Quantized()
+    x = net.requantized(net.input(1, 5, 8, 8), 0.02719, "uint8")
+    x = net.requantized(net.op("Relu", net.conv(x, 5, 22, 3)), 0.01377, "uint8")
+    y = net.requantized(net.conv(x, 22, 22, 3, group=22), 0.01911, "int8")
+    (got,), (wanted,) = arm.run(net, [y]), net.expected(y)
+    assert np.abs(got - wanted).max() < 0.02 and (got != wanted).mean() < 0.01
 
 
 def test_integer_division_and_conversions(arm):

@@ -32,7 +32,7 @@ from tvmdeploy.kernels.machine import Machine
 
 _NARROWEST = 4
 _MAX_VECTORS = 6
-_UNROLLED_GROUPS = {"vnni": 4, "sdot": 4, "widening": 2, "byte_pairs": 2, "words": 1}
+_UNROLLED_GROUPS = {"vnni": 4, "sdot": 4, "widening": 1, "byte_pairs": 2, "words": 1}
 
 
 def _innermost(depth: Access) -> tuple[int, int]:
@@ -111,7 +111,7 @@ class IntegerGemm(Gemm):
                     for extra in range(0, ahead.step * steps, CACHE_LINE_BYTES // GROUP):
                         code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
                 starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
-                by_lane = code.machine.multiplies_by_lane and stride == 1 and count in (8, 16)
+                by_lane = code.machine.multiplies_by_lane and stride == 1 and count == 4 * GROUP
                 held = [_groups(code, operands.left, at, count, 1) for at in starts if by_lane]
                 panel = code.let(operands.panel_offset + depth * (vectors * lanes))
                 for step in range(steps):
@@ -164,7 +164,7 @@ class IntegerDepthwise(Depthwise):
 
     def _add_tap(self, code: KernelBuilder, total: Expr, value: Expr, weight: Expr) -> Expr:
         if _pairs_words(code.machine, lanes_of(total)):
-            return add_word_pairs(total, value, weight)
+            return add_word_pairs(code.machine, total, value, weight)
         if code.machine.is_arm and lanes_of(total) == 4:
             return add_widened(code.machine, total, value, weight)
         return total + cast(value, "int32") * cast(weight, "int32")

@@ -35,11 +35,13 @@ def _call(dtype: str, lanes: int, name: str, *arguments: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), f"llvm.{name}", *arguments)
 
 
-def add_word_pairs(total: Expr, left: Expr, right: Expr) -> Expr:
+def add_word_pairs(machine: Machine, total: Expr, left: Expr, right: Expr) -> Expr:
     """x86's pmaddwd: each lane gains the products of its two int16 halves."""
     lanes = lanes_of(total)
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
     words = (as_type(each, "int16") for each in (left, right))
+    if machine.integer_dot == "vnni":
+        return _call("int32", lanes, f"x86.avx512.vpdpwssd.{32 * lanes}", total, *words)
     return total + _call("int32", lanes, f"x86.{name}", *words)
 
 
@@ -103,7 +105,7 @@ class _BytePairs(Dot):
         ]
         factors = (as_type(each[0], "int8") for each in (row, weights))
         pairs = _call("int16", 2 * lanes, f"x86.{name}", *factors)
-        return add_word_pairs(total, pairs, constant(1, "int16", 2 * lanes))
+        return add_word_pairs(code.machine, total, pairs, constant(1, "int16", 2 * lanes))
 
 
 class _Words(Dot):
@@ -129,7 +131,7 @@ class _Words(Dot):
         self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
     ) -> Expr:
         for left, right in zip(row, weights, strict=True):
-            total = code.let(add_word_pairs(total, left, right))
+            total = code.let(add_word_pairs(code.machine, total, left, right))
         return total
 
 
