@@ -9,12 +9,12 @@ from onnxruntime.quantization import QDQQuantizer, QuantType, TensorData
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.onnx_order import all_nodes, given_names, needed_nodes
+from tvmdeploy.frontend.quantizing.balancing import balance
 from tvmdeploy.frontend.quantizing.draft import Draft
 from tvmdeploy.frontend.quantizing.ranges import Range, measure_ranges
 from tvmdeploy.frontend.quantizing.samples import Samples
 from tvmdeploy.frontend.quantizing.selection import select
 from tvmdeploy.frontend.quantizing.weights import (
-    balance,
     fold_into_convolutions,
     quantize_tables,
     weight_axes,
@@ -45,11 +45,12 @@ def quantize_model(draft: Draft, samples: Samples) -> onnx.ModelProto:
             "with float32 weights. Leave out --quantize and --calibration, or export it as float32."
         )
     products = {x: nodes for x, nodes in chosen.products.items() if x not in chosen.tensors}
-    ranges = _usable(measure_ranges(draft, samples, chosen.tensors, products))
+    measured, squares = measure_ranges(draft, samples, chosen.tensors, products)
+    ranges = _usable(measured)
     for x, nodes in products.items():
         if x in ranges:
             low, high = ranges.pop(x)
-            factors = balance(draft, x, nodes, np.maximum(-low, high))
+            factors = balance(draft, x, nodes, (low, high), squares[x])
             ranges[nodes[0].input[0]] = (low * factors).min(), (high * factors).max()
     for name in ranges:
         leader = name

@@ -17,10 +17,14 @@ _MOST_INLINE_BYTES = 1 << 16
 
 def measure_ranges(
     draft: Draft, samples: Samples, whole: Collection[str], by_channel: Collection[str]
-) -> dict[str, Range]:
-    """The ranges of `by_channel` are vectors along the last axis. NaN spreads to a range."""
+) -> tuple[dict[str, Range], dict[str, np.ndarray]]:
+    """The ranges, to which NaN spreads, and the mean squares of `by_channel`.
+
+    For `by_channel`, both are vectors along the last axis.
+    """
     names = list(dict.fromkeys([*whole, *by_channel]))
     ranges: dict[str, Range] = {}
+    squares = {name: np.zeros(()) for name in by_channel}
     has_signal = False
     for tensors in _runs(draft, samples, [name for name in names if name not in draft.inputs]):
         has_signal = has_signal or any(tensors[name].any() for name in draft.inputs)
@@ -29,9 +33,11 @@ def measure_ranges(
             axes = tuple(range(array.ndim - 1)) if name in by_channel else None
             low, high = ranges.get(name, (np.float32(0), np.float32(0)))
             ranges[name] = np.minimum(low, array.min(axes)), np.maximum(high, array.max(axes))
+            if name in squares:
+                squares[name] = squares[name] + np.square(array, dtype=float).mean(axes)
     if not has_signal:
         raise InputError("every calibration sample is all zeros. Give typical inputs of the model.")
-    return ranges
+    return ranges, {name: total / len(samples) for name, total in squares.items()}
 
 
 def _runs(draft: Draft, samples: Samples, names: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:

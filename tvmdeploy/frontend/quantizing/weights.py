@@ -76,35 +76,6 @@ def _replace(draft: Draft, name: str, array: np.ndarray, *, is_shared: bool) -> 
     return name
 
 
-def balance(draft: Draft, x: str, products: list[onnx.NodeProto], peaks: np.ndarray) -> np.ndarray:
-    """Give `products` their own copy of `x`, scaled by channel, and return the factors.
-
-    A transformer has a few channels far larger than the rest, which would get all 8 bits. As in
-    SmoothQuant (arXiv:2211.10438), the weights take on half of that difference.
-    """
-    uses = draft.uses()
-    weights = [np.asarray(draft.constant(node.input[1])) for node in products]
-    axes = [1 if attribute(node, "transB", 0) == 0 else 0 for node in products]
-    rows = np.max([np.abs(w).max(axis) for w, axis in zip(weights, axes, strict=True)], axis=0)
-    factors = np.sqrt(_floored(rows) / _floored(peaks)).astype(np.float32)
-    if any(uses[node.input[1]] > 1 for node in products):  # a copy for each would cost more room
-        factors = np.ones_like(factors)
-    scaled = draft.add(f"{x}_balanced", Value(draft.values[x].shape, "float32"))
-    for node, weight, axis in zip(products, weights, axes, strict=True):
-        draft.values[node.input[1]] = Value.constant(weight / np.expand_dims(factors, axis))
-        node.input[0] = scaled
-    first = next(at for at, node in enumerate(draft.nodes) if scaled in node.input)
-    operands = [x, draft.add(f"{x}_balance", factors)]
-    draft.nodes.insert(first, helper.make_node("Mul", operands, [scaled], scaled))
-    return factors
-
-
-def _floored(peaks: np.ndarray) -> np.ndarray:
-    """A channel that the samples hardly used may yet be used, so it must not be magnified."""
-    used = peaks[peaks > 0]
-    return np.maximum(peaks, np.median(used) / 2) if used.size else np.ones_like(peaks)
-
-
 def quantize_tables(draft: Draft) -> int:
     """Store embedding tables as int8 with a scale for each row. Returns how many there are.
 
