@@ -14,7 +14,7 @@ import tvmdeploy
 from tests.quantizable import cnn, manifest_of, products_of, stored_floats
 from tests.reference import Net, assert_close
 
-SIGNS = pytest.mark.parametrize("dtype", ["uint8", "int8"])
+SIGNS = pytest.mark.parametrize("dtype", ["uint8", pytest.param("int8", marks=pytest.mark.slow)])
 
 
 class QuantizedNet(Net):
@@ -165,7 +165,7 @@ def quantized_cnn(folder, form, per_channel, signed):
         (True, True),
         pytest.param(True, False, marks=pytest.mark.slow),
         pytest.param(False, True, marks=pytest.mark.slow),
-        (False, False),
+        pytest.param(False, False, marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])

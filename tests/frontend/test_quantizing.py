@@ -29,7 +29,7 @@ def run_quantized(net, y, **calibration):
     return relative_error(got, net.expected(y)[0])
 
 
-@pytest.mark.parametrize("opset", [9, 21])
+@pytest.mark.parametrize("opset", [9, pytest.param(21, marks=pytest.mark.slow)])
 def test_a_cnn_stays_in_8_bits(opset):
     net, y = cnn(opset, norms=True)
     assert 0 < run_quantized(net, y, input0=net.random(16, 3, 16, 16)) < 0.03
