@@ -9,6 +9,7 @@ import pytest
 from tvm import rpc
 
 import tvmdeploy
+from tests.quantized import Quantized
 from tests.reference import Net
 from tests.rig import PATIENCE_S, wait_until
 from tests.tuning.support import read_lines, rig_contests, serving, small_net, subjects
@@ -203,3 +204,15 @@ def test_a_task_that_is_left_out_gets_no_new_choice(tune, monkeypatch):
     defaults = tune(tasks="0", trials=9).kernels[0].config
     rig_contests(monkeypatch, step=0.5, total=0.5)
     assert defaults in [kernel.config for kernel in tune(tasks="1", trials=2).kernels]
+
+
+def test_every_integer_template_is_tuned_and_stays_exact(tmp_path):
+    net = Quantized()
+    x = net.requantized(net.input(1, 16, 12, 12), 0.0271, "uint8")
+    for size, group in ((1, 1), (3, 16)):
+        x = net.requantized(net.conv(x, 16, 16, size, group), 0.0193, "uint8")
+    rows = net.op("MatMulInteger", net.input(9, 40, dtype="uint8"), net.bytes("int8", 40, 50))
+    records = tmp_path / "int.jsonl"
+    result = tvmdeploy.tune(net.save(tmp_path, x, rows), records, trials=15, threads=1)
+    assert result.trials > 3 and not result.failed_trials
+    assert all(name in records.read_text() for name in ("int_conv", "int_depthwise", "int_gemm"))

@@ -100,6 +100,7 @@ class _Rewriter:
 
         if values not in self._flipped:
             self._flipped[values] = flipped(values)
+            self._flipped[values].name = values.name  # `verify` allows for the signedness
         return self._flipped[values], flipped(zero)
 
     def _dequantize(self, node: Node) -> Affine | Value:
