@@ -213,6 +213,6 @@ def test_every_integer_template_is_tuned_and_stays_exact(tmp_path):
         x = net.requantized(net.conv(x, 16, 16, size, group), 0.0193, "uint8")
     rows = net.op("MatMulInteger", net.input(9, 40, dtype="uint8"), net.bytes("int8", 40, 50))
     records = tmp_path / "int.jsonl"
-    result = tvmdeploy.tune(net.save(tmp_path, x, rows), records, trials=15, threads=1)
+    result = tvmdeploy.tune(net.save(tmp_path, x, rows), records, trials=45, threads=1)
     assert result.trials > 3 and not result.failed_trials
     assert all(name in records.read_text() for name in ("int_conv", "int_depthwise", "int_gemm"))
