@@ -115,10 +115,6 @@ def compile_model(
     if parsed.opencl is not None:
         device = find_device(parsed, peer, optional=cpu_fallback and not precompile)
         offload = Offload(describe_gpu(parsed, device), pins, cpu_fallback)
-        if weight_dtype and not mixed_precision:
-            _log.warning(
-                "--weight-dtype is for the CPU's nodes. For OpenCL's, use --mixed-precision"
-            )
     if records is not None:
         names = {} if on is None else {"cpu": probe_device(on, ssh_config=ssh_config).model}
         names |= {"opencl": device.name} if device else {}

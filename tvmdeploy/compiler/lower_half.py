@@ -19,8 +19,6 @@ def lower_in_precision(
     lower_node: Callable[[Emitter, Node, list[Tensor]], View],
 ) -> View:
     """The casts around the node fuse into the epilogues of the kernels before them."""
-    if emitter.machine.device != "cpu":
-        return lower_node(emitter, node, operands)
     weight = WEIGHT_INPUT.get(node.op)
     if weight is not None and "weight_dtype" in node.attrs:
         operands[weight] = np.asarray(operands[weight]).astype(node.attrs["weight_dtype"])
@@ -37,7 +35,7 @@ def lower_in_precision(
 
 
 def _needs_float32(emitter: Emitter, node: Node) -> bool:
-    if node.op not in ("conv", "matmul", "pool"):
+    if emitter.machine.device != "cpu" or node.op not in ("conv", "matmul", "pool"):
         return False
     if not emitter.machine.has_half_arithmetic:
         return True

@@ -95,7 +95,7 @@ def _obstacle(node: Node, gpu: Gpu, pinned: set[str]) -> str | None:
     if pinned.intersection(node.sources):
         return "it is pinned to the CPU"
     for value in (*node.inputs, *node.outputs):
-        if value.dtype in ("float16", "float64"):
+        if value.dtype == "float64":
             return f"OpenCL devices need not support {value.dtype}"
         if value.dtype.endswith("int64") and not gpu.has_int64:
             return "the OpenCL device has no 64-bit integers"
