@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import onnx
@@ -83,3 +84,14 @@ def test_the_summary_marks_a_length_that_the_data_decide(cli, tmp_path):
     net = Net()
     model = net.save(tmp_path, net.op("NonZero", net.input(2, 3)))
     assert "int64 [2, <=6]" in cli("compile", model, "-o", tmp_path / "n.tar").stdout
+
+
+def test_lower_precision_is_reported_with_its_loss(cli, tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.op("MatMul", net.input(4, 256), net.random(256, 256)))
+    flags = ["--weight-dtype", "bfloat16", "--dump-offloads"]
+    printed = cli("compile", model, *flags, "report.json").stdout
+    assert "bfloat16" in printed and "dB" in printed
+    report = json.loads(cli("compile", model, *flags, "-").stdout)
+    assert report == json.loads(Path("report.json").read_text())
+    assert report["loss"] and report["nodes"][0]["weights"] == "bfloat16"

@@ -74,7 +74,7 @@ def with_one_flipped(array):
 
 @pytest.mark.parametrize(
     ("form", "activations"),
-    [("QDQ", "QUInt8"), ("QOperator", "QUInt8"), ("dynamic", "")],
+    [("QDQ", "QUInt8"), ("QDQ", "QInt8"), ("QOperator", "QUInt8"), ("dynamic", "")],
 )
 def test_quantized_models_pass_and_their_faults_are_named(tmp_path, form, activations):
     original = save_network(tmp_path)

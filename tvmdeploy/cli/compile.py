@@ -73,6 +73,7 @@ def execute(arguments: argparse.Namespace) -> None:
     )
     from tvmdeploy.cli.progress import shown_progress
     from tvmdeploy.compiler.driver import compile_model
+    from tvmdeploy.inspection.precision import precision_summary
 
     with shown_progress() as progress:
         package = compile_model(
@@ -100,7 +101,7 @@ def execute(arguments: argparse.Namespace) -> None:
         print_pass_times(trace.seconds, debug_file)
     placement = package.graph["metadata"]["placement"]
     if prints_report:
-        print(json.dumps(placement, indent=2))
+        print(json.dumps(placement | trace.findings, indent=2))
         return
     seconds = time.perf_counter() - start
     print(f"Compiled {package.path} ({package.size / 1e6:.2f} MB) in {seconds:.1f} s")
@@ -111,6 +112,8 @@ def execute(arguments: argparse.Namespace) -> None:
         bounded = entry.get("length", {}).get("axis")
         dims = ", ".join("<=" * (axis == bounded) + str(n) for axis, n in enumerate(tensor.shape))
         print(f"  output  {tensor.name}: {tensor.dtype} [{dims}]")
+    if precisions := precision_summary(placement["nodes"]):
+        print(f"  types   {precisions}")
     print(f"  check   {trace.verdict}")
     if tuning := package.graph["metadata"].get("tuning"):
         devices = "".join(f", for {device}" for device in tuning["devices"])

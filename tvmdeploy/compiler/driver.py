@@ -136,10 +136,12 @@ def compile_model(
             package = build.write(draft, programs)
         if verify:
             with timing("verify"):
-                passes.trace.verdict = check_compiled(source, package).summary
+                check = check_compiled(source, package)
+            passes.trace.verdict, passes.trace.findings = check.summary, check.report
     if dump_offloads is not None:
         with atomic_write(dump_offloads) as file:
-            file.write(json.dumps(build.placement, indent=2, ensure_ascii=False).encode() + b"\n")
+            report = build.placement | passes.trace.findings
+            file.write(json.dumps(report, indent=2, ensure_ascii=False).encode() + b"\n")
     return Package(output)
 
 

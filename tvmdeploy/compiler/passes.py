@@ -71,6 +71,7 @@ class Trace:
         self._show = show
         self.seconds: dict[str, float] = defaultdict(float)
         self.verdict = "Not checked."  # by the comparison with a reference runtime
+        self.findings: dict[str, Any] = {}  # what that adds to the placement report
 
     def offer(self, when: str, name: str, ir: object) -> None:
         if name in self._wanted[when]:
