@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -93,6 +94,36 @@ def test_a_quantized_embedding_table_stays_small():
     table = net.op("DequantizeLinear", net.bytes("int8", 1000, 64), scales, axis=0)
     net.check(net.op("Gather", table, net.feed(np.int64([[5, -1, 77]]))))
     assert net.manifest["metadata"]["checksums"]["mod.params"]["bytes"] < 70_000
+
+
+def test_a_tiny_scale_keeps_zero_at_the_zero_point():
+    net = Quantized()
+    x = net.dequantized(net.feed(np.uint8([130, 131, 132])), 0.0513, np.uint8(131))
+    scales = np.float32([7.8e-9, 1e-12, 1e-42])
+    outputs = [net.op("QuantizeLinear", x, scale, np.uint8(100)) for scale in scales]
+    np.testing.assert_array_equal(net.run(*outputs), [[0, 100, 255]] * 3)
+
+
+def test_a_scaled_product_does_not_overflow():
+    net = Quantized()
+    x = net.dequantized(net.feed(np.full((1, 70_000), 255, np.uint8)), 2**-7, np.uint8(0))
+    weight = net.dequantized(np.full((70_000, 2), 127, np.int8), 2**-10, np.int8(0))
+    net.check(net.op("MatMul", x, weight), tolerance=1e-2)
+
+
+def test_8_bit_floats_keep_their_fractions_under_a_computed_scale():
+    net = Quantized()
+    x = np.array([0.5, 1.5, -2.25], ml_dtypes.float8_e4m3fn)
+    y = net.op("DequantizeLinear", x, net.feed(np.float32(2)))
+    np.testing.assert_array_equal(net.run(y), [[1, 3, -4.5]])
+
+
+def test_a_transposed_convolution_with_uneven_phases_stays_in_integers():
+    net = Quantized()
+    x = net.dequantized(net.feed(net.bytes("uint8", 1, 8, 5, 5)), 0.05, np.uint8(131))
+    parameters = np.abs(net.random(4)), net.bytes("uint8", 4)
+    weight = net.op("DequantizeLinear", net.bytes("uint8", 8, 4, 3, 3), *parameters, axis=1)
+    assert "int_conv" in net.check(net.op("ConvTranspose", x, weight, strides=[2, 2]))
 
 
 def test_a_zero_scale_is_refused_by_name():

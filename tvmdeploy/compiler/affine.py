@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.graph.ir import Shape, Value
+from tvmdeploy.graph.ir import Value
 
 # Adding this rounds a float32 to the nearest even integer, which is then in its low bits.
 _ROUNDER = 1.5 * 2**23
+# A float32 of up to this many steps is within 1/256 of a step.
+_MAX_FOLDED_STEPS = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,14 +67,15 @@ class Affine:
 
     def quantized(self, graph: GraphBuilder, scale: float, zero: int, dtype: str) -> Value:
         """One multiply-add for each term, so a result near a tie may round the other way."""
-        steps = self.times(np.array(1 / scale))
+        steps, point = self.times(np.array(1 / scale)), Value.constant(zero, dtype)
+        largest = (abs(term.scale) * np.maximum(abs(term.zero), 1) for term in steps.terms)
+        if any(each.max() > _MAX_FOLDED_STEPS for each in largest):
+            return rounded(graph, graph.apply("divide", self.as_float(graph), scale), point)
         total = _constant(steps.shift - sum(term.zero * term.scale for term in steps.terms))
         for term in steps.terms:
             values = graph.cast(term.values, "float32")
             total = graph.apply("multiply_add", values, _constant(term.scale), total)
-        return rounded(
-            graph, total, Value.constant(zero, dtype), self.low / scale, self.high / scale
-        )
+        return rounded(graph, total, point, self.low / scale, self.high / scale)
 
 
 def rounded(
@@ -94,10 +97,6 @@ def rounded(
     )
     result = graph.cast(bits, zero.dtype)
     return result if is_carried else graph.apply("add", result, zero)
-
-
-def keeps_shape(constant: np.ndarray, shape: Shape) -> bool:
-    return np.broadcast_shapes(constant.shape, shape) == shape
 
 
 def _constant(array: np.ndarray, dtype: str = "float32") -> Value:

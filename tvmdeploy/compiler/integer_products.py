@@ -1,5 +1,6 @@
 """Builds a convolution or matrix product of 8-bit operands, with its zero points taken off."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,8 +23,8 @@ class Product:
 
 
 def integer_product(graph: GraphBuilder, node: Node, x: Value, zero: Value) -> Product | None:
-    """`x` with its one `zero` replaces the node's input. None if the weights are not 8-bit, or
-    their scale changes along the sum."""
+    """`x` with its one `zero` replaces the node's input. None if the weights are not 8-bit,
+    their scale changes along the sum, or a float result could overflow int32."""
     weights = node.inputs[1].quantized
     if weights is None or weights.values.dtype.name not in BYTE_DTYPES:
         return None
@@ -39,6 +40,8 @@ def integer_product(graph: GraphBuilder, node: Node, x: Value, zero: Value) -> P
         return array[:, 0] if node.op == "conv" else array
 
     centred = weights.values.astype(np.int16) - weights.zero.astype(np.int16)
+    if node.output.dtype != "int32" and _can_overflow(centred, depth):
+        return None
     scale, nothing = by_filter(weights.scale).astype(np.float64), np.zeros((), np.int64)
     if node.op == "conv" and node.attrs["groups"] > 1 and centred.shape[1] == 1:
         return Product(_depthwise(graph, node, x, zero, centred), nothing, scale)
@@ -55,6 +58,15 @@ def integer_product(graph: GraphBuilder, node: Node, x: Value, zero: Value) -> P
         return Product(sums, totals * zero.scalar, scale)
     share = graph.apply("multiply", graph.cast(zero, "int32"), Value.constant(totals, "int32"))
     return Product(graph.apply("subtract", sums, share), nothing, scale)
+
+
+def _can_overflow(weights: np.ndarray, depth: tuple[int, ...]) -> bool:
+    """The inputs, with or without their zero, lie in a range of 255 that includes 0."""
+    limit = np.iinfo(np.int32).max // 255
+    if 255 * math.prod(weights.shape[axis] for axis in depth) <= limit:
+        return False
+    sums = (side(weights, 0).sum(depth, np.int64) for side in (np.maximum, np.minimum))
+    return any(abs(each).max() > limit for each in sums)
 
 
 def _depthwise(graph: GraphBuilder, node: Node, x: Value, zero: Value, weight: np.ndarray) -> Value:

@@ -112,7 +112,8 @@ class _Rewriter:
             return Affine((term,), ())
         self._operands[node.output] = values, zero, scale
         graph = self.graph
-        result = graph.apply("subtract", graph.cast(values, "int32"), graph.cast(zero, "int32"))
+        wide = "float32" if values.dtype == "float32" else "int32"  # 8-bit floats come widened
+        result = graph.apply("subtract", graph.cast(values, wide), graph.cast(zero, wide))
         return graph.apply("multiply", graph.cast(result, "float32"), scale) if scale else result
 
     def _quantize(self, node: Node) -> Value:

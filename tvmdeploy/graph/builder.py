@@ -95,7 +95,10 @@ class GraphBuilder:
         if not any(before or after for before, after in widths):
             return x
         if x.data is not None:
-            return Value.constant(np.pad(x.data, widths, constant_values=fill))
+            result = Value.constant(np.pad(x.data, widths, constant_values=fill))
+            if x.quantized and x.size and fill == 0:
+                result.quantized = x.quantized.padded(widths)
+            return result
         shape = [n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)]
         return self._add("pad", [x], shape, widths=tuple(widths), fill=fill)
 

@@ -1,6 +1,6 @@
 """A constant's quantized origin, which lets a product use its integers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,12 @@ class Quantized:
 
     def viewed(self, view: Callable[[np.ndarray], np.ndarray]) -> "Quantized":
         return Quantized(view(self.values), view(self.zero), view(self.scale))
+
+    def padded(self, widths: Sequence[tuple[int, int]]) -> "Quantized":
+        """With real zeros around it."""
+        zero, scale = (np.pad(each, widths, "edge") for each in (self.zero, self.scale))
+        inside = np.pad(np.ones(self.values.shape, bool), widths)
+        return Quantized(np.where(inside, np.pad(self.values, widths), zero), zero, scale)
 
 
 def compacted(array: np.ndarray) -> np.ndarray:
