@@ -1,0 +1,190 @@
+/* Runs tvmdeploy packages inside an application. tvm_runner.hpp wraps this for C++.
+ *
+ * Errors     A function that can fail returns a tvmr_status. No exception leaves the library.
+ * Ownership  Release what you create. Arguments are not kept after the call, unless the function
+ *            says so. Strings and arrays that a session returns are valid until it is released.
+ * Threads    An environment may be used from any number of threads at once. A session may be used
+ *            by one thread at a time, which need not be the same one. Sessions are independent.
+ * Growth     A struct starts with its size. Zero it, then set struct_size to its sizeof. Later
+ *            versions only append fields, and zero is the default of every option.
+ * Tensors    Dense and row-major, in this CPU's byte order. Sizes are in bytes.
+ */
+#ifndef TVM_RUNNER_H_
+#define TVM_RUNNER_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TVMR_API __attribute__((visibility("default")))
+
+#define TVMR_API_VERSION 1 /* Grows when something is added. */
+#define TVMR_ALIGNMENT 64  /* Of memory that is bound to an input or output. */
+#define TVMR_KEY_SIZE 32
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct tvmr_env tvmr_env;
+typedef struct tvmr_session tvmr_session;
+
+/* The values are rtvm's exit codes. */
+typedef enum tvmr_status {
+  TVMR_OK = 0,
+  TVMR_ERROR_INTERNAL = 1,
+  TVMR_ERROR_USAGE = 2,    /* A wrong call, or a part that this build leaves out. */
+  TVMR_ERROR_DEVICE = 3,   /* Memory, threads or OpenCL. */
+  TVMR_ERROR_BAD_INPUT = 4 /* The package, its key or a tensor. */
+} tvmr_status;
+
+enum { TVMR_DEVICE_CPU = 0, TVMR_DEVICE_OPENCL = 1 };
+enum { TVMR_LOG_INFO = 0, TVMR_LOG_WARNING = 1 };
+enum { TVMR_FEATURE_OPENCL = 1, TVMR_FEATURE_NPZ = 2, TVMR_FEATURE_SEALING = 4 };
+
+/* The TVMR_API_VERSION of the library, and the TVMR_FEATURE bits of what it was built with. */
+TVMR_API int32_t tvmr_api_version(void);
+TVMR_API uint32_t tvmr_features(void);
+
+/* One line of UTF-8 about the calling thread's last failure, valid until its next one. */
+TVMR_API const char* tvmr_last_error(void);
+
+/* ---- Environments ---- */
+
+/* The callbacks run on threads that are inside a tvmr_ call, perhaps on several at once. They must
+ * not throw or call the library. They are used until the environment and its sessions are gone. */
+typedef struct tvmr_env_options {
+  size_t struct_size;
+  int32_t threads; /* 1 to 64, counting the caller. 0 is one for each CPU but the little cores. */
+  void* user_data; /* The first argument of each callback. */
+  /* Both or neither. They supply tensors and scratch memory; allocate returns NULL on failure. */
+  void* (*allocate)(void* user_data, size_t size, size_t alignment);
+  void (*deallocate)(void* user_data, void* memory, size_t size);
+  /* Without it nothing is printed. */
+  void (*log)(void* user_data, int32_t level, const char* message);
+} tvmr_env_options;
+
+/* Starts the threads that sessions share. `options` may be NULL. */
+TVMR_API tvmr_status tvmr_env_create(const tvmr_env_options* options, tvmr_env** env);
+/* Its sessions keep it alive for as long as they need it. NULL is ignored. */
+TVMR_API void tvmr_env_release(tvmr_env* env);
+
+/* ---- Loading ---- */
+
+typedef struct tvmr_session_options {
+  size_t struct_size;
+  int32_t device;             /* A TVMR_DEVICE. A package's CPU plan stands in if OpenCL fails. */
+  int32_t verify_weights;     /* Non-zero checks their CRC-32, which means reading them all. */
+  const char* opencl_library; /* NULL searches the usual places. */
+  const char* opencl_device;  /* A position or a part of a name. NULL prefers a GPU. */
+  const char* program_cache;  /* A file for OpenCL binaries, written after the first run. */
+  const uint8_t* key;         /* For a sealed package. */
+  size_t key_size;            /* TVMR_KEY_SIZE, or 0 without a key. */
+} tvmr_session_options;
+
+/* In all three, `options` may be NULL, and *session is NULL after a failure. */
+
+/* Maps a package folder or tar, which must not be changed in place while the session lives. */
+TVMR_API tvmr_status tvmr_session_open(tvmr_env* env, const char* path,
+                                       const tvmr_session_options* options, tvmr_session** session);
+/* Borrows a tar, which must outlive the session. Weights are copied only if it is misaligned. */
+TVMR_API tvmr_status tvmr_session_open_memory(tvmr_env* env, const void* tar, size_t size,
+                                              const tvmr_session_options* options,
+                                              tvmr_session** session);
+/* Maps a tar at any offset of a file, such as an uncompressed APK asset. A size of 0 means the rest
+ * of the file. The descriptor stays yours, keeps its position, and may be closed at once. */
+TVMR_API tvmr_status tvmr_session_open_fd(tvmr_env* env, int fd, int64_t offset, int64_t size,
+                                          const tvmr_session_options* options,
+                                          tvmr_session** session);
+/* NULL is ignored. */
+TVMR_API void tvmr_session_release(tvmr_session* session);
+
+/* ---- Metadata ---- */
+
+typedef struct tvmr_session_info {
+  size_t struct_size;
+  size_t input_count;
+  size_t output_count;
+  int32_t device; /* The TVMR_DEVICE in use. */
+  int32_t threads;
+  const char* opencl_device;   /* Its name, or "". */
+  const char* fallback_reason; /* Why the CPU stands in for OpenCL, or "". */
+  const char* manifest;        /* The text of mod.json, which does not end with a zero byte. */
+  size_t manifest_size;
+  double module_ms; /* The stages of loading. */
+  double graph_ms;
+  double params_read_ms;
+  double params_set_ms;
+  double program_ms;
+} tvmr_session_info;
+
+typedef struct tvmr_tensor_info {
+  size_t struct_size;
+  const char* name;
+  const char* dtype; /* NumPy's name, such as "float32". */
+  size_t rank;
+  const int64_t* shape;
+  size_t size;
+  /* -1, or the axis of an output whose extent depends on data. shape and size are then bounds. */
+  int32_t variable_axis;
+} tvmr_tensor_info;
+
+/* Set info->struct_size first. */
+TVMR_API tvmr_status tvmr_session_get_info(const tvmr_session* session, tvmr_session_info* info);
+TVMR_API tvmr_status tvmr_session_input_info(const tvmr_session* session, size_t index,
+                                             tvmr_tensor_info* info);
+TVMR_API tvmr_status tvmr_session_output_info(const tvmr_session* session, size_t index,
+                                              tvmr_tensor_info* info);
+
+TVMR_API tvmr_status tvmr_session_find_input(const tvmr_session* session, const char* name,
+                                             size_t* index);
+TVMR_API tvmr_status tvmr_session_find_output(const tvmr_session* session, const char* name,
+                                              size_t* index);
+
+/* ---- Running ---- */
+
+/* Copies exactly the tensor's bytes. The value stays for later runs. */
+TVMR_API tvmr_status tvmr_session_set_input(tvmr_session* session, size_t index, const void* data,
+                                            size_t size);
+
+/* Returns when the outputs are ready. Every input must have been set or bound. */
+TVMR_API tvmr_status tvmr_session_run(tvmr_session* session);
+
+/* Writes the true shape of an output of the last run. `capacity` is at least its rank. */
+TVMR_API tvmr_status tvmr_session_output_shape(const tvmr_session* session, size_t index,
+                                               int64_t* shape, size_t capacity);
+/* Copies an output of the last run, dense in its true shape. `size` may be NULL. */
+TVMR_API tvmr_status tvmr_session_get_output(const tvmr_session* session, size_t index, void* data,
+                                             size_t capacity, size_t* size);
+
+/* set_input for each input, run, and get_output for each output, in one call. The counts are the
+ * model's. A NULL input keeps its value, and a NULL output is not copied. */
+TVMR_API tvmr_status tvmr_session_run_with(tvmr_session* session, const void* const* inputs,
+                                           const size_t* input_sizes, size_t input_count,
+                                           void* const* outputs, const size_t* output_capacities,
+                                           size_t output_count);
+
+/* Zero-copy: later runs use your memory, which is aligned to TVMR_ALIGNMENT, has exactly the
+ * tensor's size, and stays valid until it is replaced. An output may overlap no other bound memory,
+ * and one with a variable axis is laid out in the shape of its bound. set_input ends an input's
+ * binding, and NULL ends either kind. */
+TVMR_API tvmr_status tvmr_session_bind_input(tvmr_session* session, size_t index, const void* data,
+                                             size_t size);
+TVMR_API tvmr_status tvmr_session_bind_output(tvmr_session* session, size_t index, void* data,
+                                              size_t size);
+
+/* Streaming state: from now on each run's `output` is the next run's `input`, with no copy. They
+ * must have one type and shape. The state starts as zeros, set_input replaces it, get_output reads
+ * it, and a run that fails leaves it as it was. */
+TVMR_API tvmr_status tvmr_session_bind_state(tvmr_session* session, size_t output, size_t input);
+/* Sets every state to zeros. */
+TVMR_API tvmr_status tvmr_session_reset_state(tvmr_session* session);
+
+/* Sets the inputs that an .npz file names, and writes all outputs of the last run to one. */
+TVMR_API tvmr_status tvmr_session_load_inputs(tvmr_session* session, const char* npz_path);
+TVMR_API tvmr_status tvmr_session_save_outputs(const tvmr_session* session, const char* npz_path);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TVM_RUNNER_H_ */
