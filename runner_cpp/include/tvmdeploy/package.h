@@ -9,6 +9,8 @@
 
 namespace tvmdeploy {
 
+class Cipher;
+
 // The bytes of a package's files. Copies are cheap and share them.
 struct Package {
   // Maps a package folder or tar. The files must not be changed in place while a copy lives.
@@ -27,6 +29,8 @@ struct Package {
   bool is_mapped_file = false;
   // Keeps the spans valid. Null when the caller does that.
   std::shared_ptr<const void> owner;
+  // Null unless the package was sealed.
+  std::shared_ptr<const Cipher> cipher;
 };
 
 }  // namespace tvmdeploy

@@ -8,6 +8,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "package/cipher.h"
 #include "package/package_error.h"
 #include "package/tar.h"
 
@@ -69,6 +70,10 @@ Package Package::Open(const std::string& path) {
 }
 
 Package Package::FromTar(ByteSpan tar, const std::string& name) {
+  if (StartsWith(tar.text(), kSealMagic)) {
+    Fail(ErrorKind::kBadInput, "The package ", Quote(name),
+         " is sealed. Give its key: to rtvm, with --key-file.");
+  }
   std::map<std::string, ByteSpan> files;
   try {
     files = ReadTar(tar);
