@@ -14,6 +14,7 @@ from tvmdeploy.cli import (
     accept,
     bench,
     clean,
+    completion,
     demo,
     devices,
     doctor,
@@ -44,6 +45,7 @@ _VERBS = {
     "devices": devices,
     "doctor": doctor,
     "clean": clean,
+    "completion": completion,
 }
 _CONFIGURABLE = ("compile", "tune")
 
@@ -90,6 +92,7 @@ def _build_parser() -> tuple[TvmcParser, dict[str, TvmcParser]]:
     parser.add_argument("--version", action="version", version=f"tvmdeploy {__version__}")
     _add_verbose(parser, "verbose")
     add_config_argument(parser, "config")
+    parser.set_defaults(root_parser=parser)
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, verb in _VERBS.items():
         verb_parser = verbs.add_parser(name, help=verb.__doc__, description=verb.__doc__)
