@@ -1,4 +1,4 @@
-# Builds the host's rtvm into the wheel. runner_cpp/ is a CMake project of its own.
+# Builds the host's rtvm and libtvm_runner into the wheel. runner_cpp/ is a CMake project of its own.
 cmake_minimum_required(VERSION 3.19)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -24,6 +24,7 @@ if(NOT CMAKE_CXX_COMPILER AND NOT CMAKE_TOOLCHAIN_FILE)
     set(CMAKE_CXX_COMPILER "${zig_folder}/zig" c++ -mcpu=baseline -fno-sanitize=undefined)
     # zig takes minutes to build all of libc++. cxx_runtime/ has the parts that the runner uses.
     set(CMAKE_EXE_LINKER_FLAGS_INIT "-nostdlib++ -lunwind -O2 -s")
+    set(CMAKE_SHARED_LINKER_FLAGS_INIT "${CMAKE_EXE_LINKER_FLAGS_INIT}")
     set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)  # Identifying the compiler would link without those.
     set(ZIG_LIBRARIES "${zig_folder}/lib" CACHE INTERNAL "")
     set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
@@ -59,6 +60,7 @@ endif()
 
 if(SKBUILD)
   install(TARGETS rtvm DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  install(TARGETS tvm_runner DESTINATION tvmdeploy/lib)
   # Runners for other devices are built from these. An editable install has the checkout.
   if(NOT SKBUILD_STATE STREQUAL "editable")
     install(DIRECTORY runner_cpp DESTINATION tvmdeploy PATTERN tests EXCLUDE)

@@ -37,6 +37,7 @@ endif()
 
 # An object library needs no `ar`, which a machine without a compiler lacks.
 file(GLOB_RECURSE runner_sources CONFIGURE_DEPENDS src/*.cc)
+list(FILTER runner_sources EXCLUDE REGEX "/src/api/[^/]*$")
 add_library(runner OBJECT ${runner_sources})
 target_include_directories(runner PUBLIC include src)
 target_include_directories(runner SYSTEM PUBLIC "${TVM_FFI_INCLUDE_DIR}")
@@ -54,8 +55,23 @@ else()
                       "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/tools/exports.map")
 endif()
 
+file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.cc)
+add_library(runner_api OBJECT ${api_sources})
+target_link_libraries(runner_api PUBLIC runner)
+
+add_library(tvm_runner SHARED)
+target_link_libraries(tvm_runner PRIVATE runner runner_api)
+target_include_directories(tvm_runner INTERFACE include)
+target_link_options(tvm_runner PRIVATE
+                    "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/api/exports.map")
+
+add_library(tvm_runner_static STATIC EXCLUDE_FROM_ALL)
+target_link_libraries(tvm_runner_static PRIVATE runner runner_api)
+target_include_directories(tvm_runner_static INTERFACE include)
+set_target_properties(tvm_runner_static PROPERTIES OUTPUT_NAME tvm_runner)
+
 if(TVMDEPLOY_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cc)
   add_executable(runner_tests ${test_sources})
-  target_link_libraries(runner_tests PRIVATE runner)
+  target_link_libraries(runner_tests PRIVATE runner runner_api)
 endif()

@@ -179,7 +179,7 @@ TVMR_API tvmr_status tvmr_session_bind_state(tvmr_session* session, size_t outpu
 /* Sets every state to zeros. */
 TVMR_API tvmr_status tvmr_session_reset_state(tvmr_session* session);
 
-/* Sets the inputs that an .npz file names, and writes all outputs of the last run to one. */
+/* Sets every input but the states from an .npz file, and writes the last run's outputs to one. */
 TVMR_API tvmr_status tvmr_session_load_inputs(tvmr_session* session, const char* npz_path);
 TVMR_API tvmr_status tvmr_session_save_outputs(const tvmr_session* session, const char* npz_path);
 

@@ -167,7 +167,8 @@ def test_the_ndk_commands(tmp_path, cache, arch, target):
     *compilations, link = (line.split() for line in (tmp_path / "log").read_text().splitlines())
     sources = {Path(words[words.index("-c") + 1]) for words in compilations}
     root = runner_sources()
-    assert sources == {*root.glob("src/**/*.cc"), *root.glob("tools/*.cc")}
+    shared = {*root.glob("src/**/*.cc")} - {*root.glob("src/api/*.cc")}
+    assert sources == {*shared, *root.glob("tools/*.cc")}
     for words in compilations:
         assert {f"--target={target}", "-std=c++17", "-fPIE", words[-1]} <= {*words}
         assert "-DTVMDEPLOY_STATIC" not in words

@@ -26,7 +26,7 @@ _NDK_TARGETS = {
     "armv7": "armv7a-linux-androideabi",
     "x86_64": "x86_64-linux-android",
 }
-_OPTIMISE = ("-O2", "-g0", "-DNDEBUG", "-ffunction-sections", "-fdata-sections")
+OPTIMISE = ("-O2", "-g0", "-DNDEBUG", "-ffunction-sections", "-fdata-sections")
 
 
 def page_size(arch: str, *, android: bool) -> int:
@@ -63,19 +63,16 @@ class ZigBuild:
         target = zig_target(self.arch, "musl" if self.static else "gnu")
         if not self.static:
             target += "." + ".".join(map(str, OLDEST_GLIBC))
-        common = ["-target", target, "-mcpu=baseline", *_OPTIMISE]
-        zig, libraries = zig_path(), zig_path().with_name("lib")
+        common = ["-target", target, "-mcpu=baseline", *OPTIMISE]
+        zig = zig_path()
         compiler: Command = [zig, "c++", *common]
-        own = _compile_runner([*compiler, *["-DTVMDEPLOY_STATIC"] * self.static], folder)
-        runtime_flags = ["-std=c++23", "-w", "-D_LIBCPP_BUILDING_LIBRARY"]
-        runtime_flags += ["-DLIBCXX_BUILDING_LIBCXXABI"]
-        # zig ignores the list of exports in a program, and would export all that is not hidden.
-        runtime_flags += ["-fvisibility=hidden", "-fvisibility-global-new-delete=force-hidden"]
-        runtime_flags += [f"-I{libraries / p}" for p in ("libcxx/src", "libcxxabi/src")]
-        runtime = _compile([*compiler, *runtime_flags], _sources("cxx_runtime"), folder)
+        own = compile_own(
+            [*compiler, *["-DTVMDEPLOY_STATIC"] * self.static], _rtvm_sources(), folder
+        )
+        runtime = compile_cxx_runtime(compiler, folder)
         # As C, so that zig does not build the whole of libc++.
         page = page_size(self.arch, android=False)
-        linker: Command = [zig, "cc", *common, *_link_flags(page), "-lunwind"]
+        linker: Command = [zig, "cc", *common, *link_flags(page), "-lunwind"]
         # zig builds the C library at its first link. An empty program starts that now.
         (folder / "empty.c").write_text("int main(void) { return 0; }\n")
         libc: Command = [*linker, folder / "empty.c", "-o", folder / "empty"]
@@ -106,13 +103,15 @@ class NdkBuild:
         return f"{self._compiler()} {properties.read_text() if properties.is_file() else ''}"
 
     def commands(self, folder: Path) -> tuple[list[Command], Command]:
-        target = f"--target={_NDK_TARGETS[self.arch]}{_ANDROID_API}"
-        compiler: Command = [self._compiler(), target, *_OPTIMISE, "-fPIE"]
-        objects = _compile_runner(compiler, folder)
-        flags = ["-pie", "-static-libstdc++", *_link_flags(page_size(self.arch, android=True))]
+        compiler: Command = [*self.compiler(), "-fPIE"]
+        objects = compile_own(compiler, _rtvm_sources(), folder)
+        flags = ["-pie", "-static-libstdc++", *link_flags(page_size(self.arch, android=True))]
         flags += _export_flags()
         link: Command = [*compiler, *flags, *objects, "-lm", "-ldl", "-o", folder / "rtvm"]
         return list(objects.values()), link
+
+    def compiler(self) -> Command:
+        return [self._compiler(), f"--target={_NDK_TARGETS[self.arch]}{_ANDROID_API}", *OPTIMISE]
 
     def _compiler(self) -> Path:
         for compiler in sorted(self.ndk.glob("toolchains/llvm/prebuilt/*/bin/clang++")):
@@ -144,10 +143,10 @@ def build_runner(build: RunnerBuild, progress: Progress | None = None) -> Path:
             ) from error
         return folder / "rtvm"
 
-    return cached_file(f"runners/{build.name}-{_content_key(build)}/rtvm", make, progress)
+    return cached_file(f"runners/{build.name}-{content_key(build)}/rtvm", make, progress)
 
 
-def _content_key(build: RunnerBuild) -> str:
+def content_key(build: RunnerBuild, *more: Path) -> str:
     digest = hashlib.sha256(build.compiler_version().encode())
     root, headers = runner_sources(), _ffi_headers()
     sources = [
@@ -158,7 +157,7 @@ def _content_key(build: RunnerBuild) -> str:
     ]
     # This file stands for the compiler's flags.
     others = [Path(__file__), headers / "tvm/ffi/c_api.h", headers / "dlpack/dlpack.h"]
-    for path in sources + others:
+    for path in [*sources, *others, *more]:
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:16]
 
@@ -167,15 +166,29 @@ def _ffi_headers() -> Path:
     return package_folder("tvm_ffi", "apache-tvm-ffi") / "include"
 
 
-def _sources(*parts: str) -> list[Path]:
+def sources_in(*parts: str) -> list[Path]:
     return [path for part in parts for path in sorted((runner_sources() / part).rglob("*.cc"))]
 
 
-def _compile_runner(compiler: Command, folder: Path) -> dict[Path, Command]:
+def _rtvm_sources() -> list[Path]:
+    return [path for path in sources_in("src", "tools") if path.parent.name != "api"]
+
+
+def compile_own(compiler: Command, sources: list[Path], folder: Path) -> dict[Path, Command]:
     root = runner_sources()
     flags = ["-std=c++17", "-fvisibility=hidden", "-D_FILE_OFFSET_BITS=64"]
     flags += [f"-I{root / 'include'}", f"-I{root / 'src'}", f"-I{_ffi_headers()}"]
-    return _compile([*compiler, *flags], _sources("src", "tools"), folder)
+    return _compile([*compiler, *flags], sources, folder)
+
+
+def compile_cxx_runtime(compiler: Command, folder: Path) -> dict[Path, Command]:
+    """The parts of zig's libc++ that the runner uses."""
+    libraries = zig_path().with_name("lib")
+    flags = ["-std=c++23", "-w", "-D_LIBCPP_BUILDING_LIBRARY", "-DLIBCXX_BUILDING_LIBCXXABI"]
+    # zig ignores the list of exports in a program, and would export all that is not hidden.
+    flags += ["-fvisibility=hidden", "-fvisibility-global-new-delete=force-hidden"]
+    flags += [f"-I{libraries / p}" for p in ("libcxx/src", "libcxxabi/src")]
+    return _compile([*compiler, *flags], sources_in("cxx_runtime"), folder)
 
 
 def _compile(compiler: Command, sources: list[Path], folder: Path) -> dict[Path, Command]:
@@ -191,5 +204,5 @@ def _export_flags() -> list[str]:
     return ["-rdynamic", f"-Wl,--version-script={runner_sources() / 'tools' / 'exports.map'}"]
 
 
-def _link_flags(page: int) -> list[str]:
+def link_flags(page: int) -> list[str]:
     return ["-s", "-Wl,--gc-sections", f"-Wl,-z,max-page-size={page}"]

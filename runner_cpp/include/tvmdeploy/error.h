@@ -1,4 +1,4 @@
-// The headers in this folder are not yet a stable API.
+// The headers in this folder are internal. Applications use tvm_runner.h.
 #ifndef TVMDEPLOY_ERROR_H_
 #define TVMDEPLOY_ERROR_H_
 

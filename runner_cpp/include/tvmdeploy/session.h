@@ -1,9 +1,10 @@
-// Not yet a stable API: a C API for applications will be built on it.
+// Internal. Applications use tvm_runner.h.
 #ifndef TVMDEPLOY_SESSION_H_
 #define TVMDEPLOY_SESSION_H_
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct SessionOptions {
   // Checks the CRC-32 of mod.params, which means reading all of it.
   bool verify_weights = false;
   OpenClOptions opencl = {};
+  // Loads mod.so without dlopen, as the static and Android builds always do.
+  bool use_own_loader = false;
 };
 
 enum class ProgramCacheState { kOff, kMiss, kHit, kRebuilt };
@@ -57,6 +60,10 @@ struct StepInfo {
   Device device = Device::kCpu;  // A copy to or from OpenCL counts as on OpenCL.
 };
 
+// These throw Error for an index that is out of range, and a size that is not the tensor's.
+const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index);
+void RequireSize(const TensorInfo& info, size_t size);
+
 // A loaded model. One thread at a time may use a session; different sessions are independent.
 // Failures are thrown as Error. An `index` is a position in inputs() or outputs().
 class Session {
@@ -82,6 +89,8 @@ class Session {
   // tensor's bytes and stay valid until the next SetInput or Bind call for that tensor.
   void BindInput(size_t index, ByteSpan data);
   void BindOutput(size_t index, uint8_t* data, size_t size);
+  void UnbindInput(size_t index);
+  void UnbindOutput(size_t index);
 
   // Allocates nothing, looks nothing up, and returns when the outputs are ready.
   void Run(const StepHook& after_step = nullptr);
@@ -97,6 +106,8 @@ class Session {
   // drivers finish compiling only then. A failure becomes a note in status().
   void SaveProgramCache();
 
+  // The axis of an output whose extent depends on data.
+  std::optional<size_t> VariableAxis(size_t index) const;
   // The true shape of an output of the last run.
   Shape OutputShape(size_t index) const;
   // Copies that output, dense in its true shape, and returns the number of bytes.

@@ -1,4 +1,4 @@
-// Not yet a stable API.
+// Internal. Applications use tvm_runner.h.
 #ifndef TVMDEPLOY_TENSOR_H_
 #define TVMDEPLOY_TENSOR_H_
 

@@ -1,4 +1,4 @@
-// Not yet a stable API.
+// Internal. Applications use tvm_runner.h.
 #ifndef TVMDEPLOY_THREAD_POOL_H_
 #define TVMDEPLOY_THREAD_POOL_H_
 

@@ -2,13 +2,49 @@
 
 #include <sys/mman.h>
 
+#include <cstring>
+#include <utility>
+
 #include "base/text.h"
 
 namespace tvmdeploy {
+namespace {
 
-void Unmapper::operator()(void* address) const { munmap(address, size); }
+thread_local const Allocator* current_allocator = nullptr;
+
+Mapping AllocateZeros(const Allocator& allocator, size_t size) {
+  Mapping memory(allocator.allocate(allocator.user_data, size, kAlignment), {size, &allocator});
+  if (!memory) {
+    Fail(ErrorKind::kDevice, "The application's allocator refused ", size,
+         " bytes. Free some, or compile the model for smaller inputs.");
+  }
+  if (!IsAligned(memory.get())) {
+    Fail(ErrorKind::kUsage,
+         "The application's allocator returned misaligned memory. Start it on a ", kAlignment,
+         "-byte boundary.");
+  }
+  std::memset(memory.get(), 0, size);
+  return memory;
+}
+
+}  // namespace
+
+ScopedAllocator::ScopedAllocator(const Allocator* allocator)
+    : previous_(std::exchange(current_allocator, allocator)) {}
+
+ScopedAllocator::~ScopedAllocator() { current_allocator = previous_; }
+
+void Unmapper::operator()(void* address) const {
+  if (allocator != nullptr) return allocator->deallocate(allocator->user_data, address, size);
+  munmap(address, size);
+}
 
 Buffer::Buffer(size_t size) : size_(size) {
+  if (current_allocator != nullptr) {
+    mapping_ = AllocateZeros(*current_allocator, size == 0 ? 1 : size);
+    data_ = static_cast<uint8_t*>(mapping_.get());
+    return;
+  }
   constexpr size_t kHugePage = 2 << 20;
   // Clearing one huge page takes about as long as faulting in a quarter of it in small pages.
   const bool huge = size >= kHugePage / 4;

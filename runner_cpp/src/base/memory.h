@@ -16,14 +16,35 @@ inline bool IsAligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kAlignment == 0;
 }
 
+// An application's source of memory.
+struct Allocator {
+  void* user_data;
+  void* (*allocate)(void* user_data, size_t size, size_t alignment);
+  void (*deallocate)(void* user_data, void* memory, size_t size);
+};
+
+// While it lives, this thread's new Buffers come from `allocator`, which must outlive them. Null
+// stands for the system.
+class ScopedAllocator {
+ public:
+  explicit ScopedAllocator(const Allocator* allocator);
+  ScopedAllocator(const ScopedAllocator&) = delete;
+  ~ScopedAllocator();
+
+ private:
+  const Allocator* previous_;
+};
+
 struct Unmapper {
   void operator()(void* address) const;
   size_t size;
+  const Allocator* allocator = nullptr;
 };
 using Mapping = std::unique_ptr<void, Unmapper>;
 
 // Zeroed, page-aligned memory that costs nothing until it is touched. A large buffer asks for huge
-// pages, which saves page faults in the first run and TLB misses in every run.
+// pages, which saves page faults in the first run and TLB misses in every run. From
+// an application's allocator it is only zeroed and aligned to kAlignment.
 class Buffer {
  public:
   Buffer() = default;

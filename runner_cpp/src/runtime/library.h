@@ -21,6 +21,9 @@ class Library {
 // image is at fault and Error if the device is.
 std::unique_ptr<Library> LoadLibrary(ByteSpan image);
 
+// The same without dlopen, which would look for libm among the application's global symbols only.
+std::unique_ptr<Library> LoadWithOwnLoader(ByteSpan image);
+
 }  // namespace tvmdeploy
 
 #endif  // TVMDEPLOY_RUNTIME_LIBRARY_H_

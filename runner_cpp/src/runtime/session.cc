@@ -34,6 +34,16 @@ void RequireIndex(const char* kind, size_t index, size_t count) {
   Fail(ErrorKind::kUsage, "There is no ", kind, " number ", index, ". Use one below ", count, ".");
 }
 
+void RequireBindable(const TensorInfo& info, ByteSpan memory) {
+  RequireSize(info, memory.size);
+  if (!IsAligned(memory.data)) {
+    Fail(ErrorKind::kBadInput, "The memory for ", Quote(info.name),
+         " is misaligned. Start it on a ", kAlignment, "-byte boundary.");
+  }
+}
+
+}  // namespace
+
 const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index) {
   RequireIndex("tensor", index, infos.size());
   return infos[index];
@@ -45,16 +55,6 @@ void RequireSize(const TensorInfo& info, size_t size) {
          info.type.byte_count(), " bytes, not ", size, ".");
   }
 }
-
-void RequireBindable(const TensorInfo& info, ByteSpan memory) {
-  RequireSize(info, memory.size);
-  if (!IsAligned(memory.data)) {
-    Fail(ErrorKind::kBadInput, "The memory for ", Quote(info.name),
-         " is misaligned. Start it on a ", kAlignment, "-byte boundary.");
-  }
-}
-
-}  // namespace
 
 class Session::Impl {
  public:
@@ -68,7 +68,7 @@ class Session::Impl {
         context_(pool, manifest_.plan.workspace_bytes) {
     RequireCpu(package_.name, manifest_.arch, manifest_.cpu_features);
     times_.graph_ms = load_stopwatch_.LapMs();
-    LoadKernels();
+    LoadKernels(options.use_own_loader);
     times_.module_ms = load_stopwatch_.LapMs();
     status_.device = options.device;
     if (options.device == Device::kOpenCl) {
@@ -151,11 +151,12 @@ class Session::Impl {
     std::vector<TVMFFIAny> arguments;
   };
 
-  void LoadKernels() {
+  void LoadKernels(bool use_own_loader) {
     ReadPackageFile(package_.name, "mod.so",
                     [&] { manifest_.library.CheckContent(package_.library); });
     try {
-      library_ = LoadLibrary(package_.library);
+      library_ =
+          use_own_loader ? LoadWithOwnLoader(package_.library) : LoadLibrary(package_.library);
     } catch (const FormatError& error) {
       Fail(ErrorKind::kBadInput, "This device cannot load mod.so of the package ",
            Quote(package_.name), ": ", error.what(),
@@ -230,7 +231,9 @@ Session::Session(Package package, ThreadPool& pool, const SessionOptions& option
   } catch (const Error& error) {
     // A damaged package is not the device's fault, and falling back would hide it.
     if (!can_fall_back || error.kind() != ErrorKind::kDevice) throw;
-    load({Device::kCpu, options.verify_weights});
+    SessionOptions on_cpu = options;
+    on_cpu.device = Device::kCpu;
+    load(on_cpu);
     impl_->status().fallback_reason = error.what();
   }
 }
@@ -260,6 +263,16 @@ void Session::BindOutput(size_t index, uint8_t* data, size_t size) {
   impl_->Place(impl_->plan().outputs[index].tensor, data);
 }
 
+void Session::UnbindInput(size_t index) {
+  RequireIndex("tensor", index, inputs().size());
+  impl_->Place(impl_->plan().inputs[index], nullptr);
+}
+
+void Session::UnbindOutput(size_t index) {
+  RequireIndex("tensor", index, outputs().size());
+  impl_->Place(impl_->plan().outputs[index].tensor, nullptr);
+}
+
 void Session::Run(const StepHook& after_step) { impl_->Run(after_step, nullptr); }
 
 std::vector<double> Session::RunTimed() {
@@ -284,6 +297,12 @@ void Session::CopyStepOutput(size_t step, size_t index, uint8_t* destination) {
 }
 
 void Session::SaveProgramCache() { impl_->SaveProgramCache(); }
+
+std::optional<size_t> Session::VariableAxis(size_t index) const {
+  RequireIndex("tensor", index, outputs().size());
+  const auto& length = impl_->plan().outputs[index].length;
+  return length ? std::optional(length->axis) : std::nullopt;
+}
 
 Shape Session::OutputShape(size_t index) const {
   const TensorInfo& info = InfoAt(outputs(), index);

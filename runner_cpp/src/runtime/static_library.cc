@@ -1,7 +1,6 @@
 // A static program has no dlopen, so it loads mod.so itself and lends it its own C library.
 // So does the NDK build, because SELinux lets no Android program reopen a memory file by its path.
-#if defined(TVMDEPLOY_STATIC) || defined(__ANDROID__)
-
+// So does libtvm_runner, which cannot count on what its application has loaded.
 #include <math.h>
 #include <string.h>
 #include <unistd.h>
@@ -56,10 +55,12 @@ void* FindImport(std::string_view wanted, bool soft_float) {
 
 }  // namespace
 
-std::unique_ptr<Library> LoadLibrary(ByteSpan image) {
+std::unique_ptr<Library> LoadWithOwnLoader(ByteSpan image) {
   return LoadElf(ReadElf(image), FindImport, static_cast<size_t>(sysconf(_SC_PAGESIZE)));
 }
 
-}  // namespace tvmdeploy
-
+#if defined(TVMDEPLOY_STATIC) || defined(__ANDROID__)
+std::unique_ptr<Library> LoadLibrary(ByteSpan image) { return LoadWithOwnLoader(image); }
 #endif
+
+}  // namespace tvmdeploy

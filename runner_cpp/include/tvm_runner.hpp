@@ -1,0 +1,159 @@
+// A header-only C++17 wrapper over tvm_runner.h, which states what each call does, who owns what,
+// and which threads may call. Failures are thrown as tvmr::Error.
+#ifndef TVM_RUNNER_HPP_
+#define TVM_RUNNER_HPP_
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "tvm_runner.h"
+
+namespace tvmr {
+
+class Error : public std::runtime_error {
+ public:
+  Error(tvmr_status status, const char* message) : std::runtime_error(message), status_(status) {}
+
+  tvmr_status status() const { return status_; }
+
+ private:
+  tvmr_status status_;
+};
+
+namespace detail {
+
+inline void Check(tvmr_status status) {
+  if (status != TVMR_OK) throw Error(status, tvmr_last_error());
+}
+
+template <class Struct>
+struct Sized : Struct {
+  Sized() : Struct() { this->struct_size = sizeof(Struct); }
+};
+
+struct Release {
+  void operator()(tvmr_env* env) const { tvmr_env_release(env); }
+  void operator()(tvmr_session* session) const { tvmr_session_release(session); }
+};
+
+}  // namespace detail
+
+// The C structs, zeroed and with struct_size set.
+using EnvOptions = detail::Sized<tvmr_env_options>;
+using SessionOptions = detail::Sized<tvmr_session_options>;
+using SessionInfo = detail::Sized<tvmr_session_info>;
+using TensorInfo = detail::Sized<tvmr_tensor_info>;
+
+class Env {
+ public:
+  explicit Env(const EnvOptions& options = {}) {
+    tvmr_env* env = nullptr;
+    detail::Check(tvmr_env_create(&options, &env));
+    env_.reset(env);
+  }
+
+  tvmr_env* get() const { return env_.get(); }
+
+ private:
+  std::unique_ptr<tvmr_env, detail::Release> env_;
+};
+
+class Session {
+ public:
+  static Session Open(const Env& env, const std::string& path, const SessionOptions& options = {}) {
+    return Session(tvmr_session_open, env.get(), path.c_str(), &options);
+  }
+  static Session OpenMemory(const Env& env, const void* tar, size_t size,
+                            const SessionOptions& options = {}) {
+    return Session(tvmr_session_open_memory, env.get(), tar, size, &options);
+  }
+  static Session OpenFd(const Env& env, int fd, int64_t offset, int64_t size,
+                        const SessionOptions& options = {}) {
+    return Session(tvmr_session_open_fd, env.get(), fd, offset, size, &options);
+  }
+
+  tvmr_session* get() const { return session_.get(); }
+
+  SessionInfo Info() const { return Fetch<SessionInfo>(tvmr_session_get_info); }
+  TensorInfo InputInfo(size_t index) const {
+    return Fetch<TensorInfo>(tvmr_session_input_info, index);
+  }
+  TensorInfo OutputInfo(size_t index) const {
+    return Fetch<TensorInfo>(tvmr_session_output_info, index);
+  }
+  size_t FindInput(const std::string& name) const {
+    return Fetch<size_t>(tvmr_session_find_input, name.c_str());
+  }
+  size_t FindOutput(const std::string& name) const {
+    return Fetch<size_t>(tvmr_session_find_output, name.c_str());
+  }
+
+  void SetInput(size_t index, const void* data, size_t size) {
+    detail::Check(tvmr_session_set_input(get(), index, data, size));
+  }
+  template <class Element>
+  void SetInput(size_t index, const std::vector<Element>& values) {
+    SetInput(index, values.data(), values.size() * sizeof(Element));
+  }
+
+  void Run() { detail::Check(tvmr_session_run(get())); }
+
+  std::vector<int64_t> OutputShape(size_t index) const {
+    std::vector<int64_t> shape(OutputInfo(index).rank);
+    detail::Check(tvmr_session_output_shape(get(), index, shape.data(), shape.size()));
+    return shape;
+  }
+  // Returns the number of bytes copied.
+  size_t GetOutput(size_t index, void* data, size_t capacity) const {
+    return Fetch<size_t>(tvmr_session_get_output, index, data, capacity);
+  }
+  // The bytes are not converted, so Element has to match the output's dtype.
+  template <class Element>
+  std::vector<Element> GetOutput(size_t index) const {
+    std::vector<Element> values(OutputInfo(index).size / sizeof(Element));
+    values.resize(GetOutput(index, values.data(), values.size() * sizeof(Element)) /
+                  sizeof(Element));
+    return values;
+  }
+
+  void BindInput(size_t index, const void* data, size_t size) {
+    detail::Check(tvmr_session_bind_input(get(), index, data, size));
+  }
+  void BindOutput(size_t index, void* data, size_t size) {
+    detail::Check(tvmr_session_bind_output(get(), index, data, size));
+  }
+  void BindState(size_t output, size_t input) {
+    detail::Check(tvmr_session_bind_state(get(), output, input));
+  }
+  void ResetState() { detail::Check(tvmr_session_reset_state(get())); }
+
+  void LoadInputs(const std::string& npz_path) {
+    detail::Check(tvmr_session_load_inputs(get(), npz_path.c_str()));
+  }
+  void SaveOutputs(const std::string& npz_path) const {
+    detail::Check(tvmr_session_save_outputs(get(), npz_path.c_str()));
+  }
+
+ private:
+  template <class Function, class... Arguments>
+  Session(Function open, tvmr_env* env, Arguments... arguments) {
+    tvmr_session* session = nullptr;
+    detail::Check(open(env, arguments..., &session));
+    session_.reset(session);
+  }
+
+  template <class Result, class Function, class... Arguments>
+  Result Fetch(Function function, Arguments... arguments) const {
+    Result result{};
+    detail::Check(function(get(), arguments..., &result));
+    return result;
+  }
+
+  std::unique_ptr<tvmr_session, detail::Release> session_;
+};
+
+}  // namespace tvmr
+
+#endif  // TVM_RUNNER_HPP_

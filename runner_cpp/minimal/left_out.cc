@@ -1,0 +1,34 @@
+// The minimal library has this file in the place of src/npz/, src/opencl/, src/seal/ and
+// src/api/features.cc. All its other objects are those of the full library.
+#include "base/text.h"
+#include "npz/npz.h"
+#include "runtime/accelerator.h"
+#include "seal/seal.h"
+#include "tvm_runner.h"
+
+namespace tvmdeploy {
+namespace {
+
+[[noreturn]] void Refuse(const char* part, ErrorKind kind = ErrorKind::kUsage) {
+  Fail(kind, "This is the minimal libtvm_runner, which leaves out ", part,
+       ". Use the library that `tvmdeploy sdk` writes without --minimal.");
+}
+
+}  // namespace
+
+std::unique_ptr<Accelerator> OpenAccelerator(const Package&, const Manifest&, const TensorTable&,
+                                             const OpenClOptions&, SessionStatus&) {
+  Refuse("OpenCL", ErrorKind::kDevice);  // So that a package's CPU plan stands in.
+}
+
+Package OpenSealedPackage(ByteSpan, const std::string&, ByteSpan) { Refuse("sealed packages"); }
+Package OpenSealedPackage(const std::string&, ByteSpan) { Refuse("sealed packages"); }
+
+std::vector<Buffer> ReadNpzInputs(const std::string&, const std::vector<TensorInfo>&) {
+  Refuse("npz files");
+}
+void WriteNpz(const std::string&, const std::vector<NamedArray>&) { Refuse("npz files"); }
+
+}  // namespace tvmdeploy
+
+uint32_t tvmr_features() { return 0; }

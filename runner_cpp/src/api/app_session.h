@@ -1,0 +1,69 @@
+#ifndef TVMDEPLOY_API_APP_SESSION_H_
+#define TVMDEPLOY_API_APP_SESSION_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "api/environment.h"
+#include "tvmdeploy/session.h"
+
+namespace tvmdeploy {
+
+// A Session as an application sees it: it carries state from run to run, reports to the log, and
+// refuses calls that come in the wrong order.
+class AppSession {
+ public:
+  AppSession(std::shared_ptr<const Environment> environment, Package package,
+             const SessionOptions& options);
+
+  const Session& core() const { return core_; }
+  // The same, once its outputs can be read.
+  const Session& results() const;
+  const Package& package() const { return package_; }
+  int threads() const { return environment_->pool().threads(); }
+
+  void SetInput(size_t index, ByteSpan data);
+  // Null memory ends a binding.
+  void BindInput(size_t index, ByteSpan data);
+  void BindOutput(size_t index, uint8_t* data, size_t size);
+  void BindState(size_t output, size_t input);
+  bool IsState(size_t input) const;
+  void ResetState();
+  void Run();
+
+ private:
+  // The two buffers change places between runs.
+  struct State {
+    size_t output;
+    size_t input;
+    Buffer read;
+    Buffer written;
+    bool is_written_newer = false;
+  };
+
+  void RefuseStateInput(size_t input) const;
+  void RefuseStateOutput(size_t output) const;
+  void LogNotes();
+
+  const std::shared_ptr<const Environment> environment_;
+  const Package package_;
+  std::vector<State> states_;  // Outlives core_, whose OpenCL buffers may lie over it.
+  Session core_;
+  std::vector<uint8_t> has_value_;  // For each input.
+  bool has_results_ = false;
+  bool has_ever_run_ = false;
+  size_t logged_notes_ = 0;
+};
+
+}  // namespace tvmdeploy
+
+struct tvmr_session : tvmdeploy::AppSession {
+  using AppSession::AppSession;
+
+  // What tvmr_tensor_info points to.
+  std::vector<std::string> input_dtypes;
+  std::vector<std::string> output_dtypes;
+};
+
+#endif  // TVMDEPLOY_API_APP_SESSION_H_

@@ -1,0 +1,126 @@
+// The C API's ways to open a session.
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "api/app_session.h"
+#include "api/boundary.h"
+#include "base/text.h"
+#include "seal/seal.h"
+
+namespace tvmdeploy {
+namespace {
+
+static_assert(TVMR_KEY_SIZE == kSealKeyBytes && TVMR_ALIGNMENT == kAlignment);
+
+Package ReadPackage(ByteSpan bytes, const std::string& name, ByteSpan key) {
+  return key.size != 0 ? OpenSealedPackage(bytes, name, key) : Package::FromTar(bytes, name);
+}
+
+Package MapPackage(int descriptor, int64_t offset, int64_t size, ByteSpan key) {
+  const std::string name = Concat("descriptor ", descriptor);
+  const auto fail = [&](const std::string& reason) {
+    Fail(ErrorKind::kBadInput, "Cannot map a package from ", name, ": ", reason,
+         ". Give a readable regular file, and the offset and size of an uncompressed tar in it.");
+  };
+  struct stat status = {};
+  if (fstat(descriptor, &status) != 0) fail(std::strerror(errno));
+  if (!S_ISREG(status.st_mode)) fail("it is not a regular file");
+  if (offset < 0 || size < 0 || offset >= status.st_size || size > status.st_size - offset) {
+    fail(Concat(size, " bytes at offset ", offset, " are not within its ", status.st_size));
+  }
+  if (size == 0) size = status.st_size - offset;
+  if (static_cast<uint64_t>(size) > SIZE_MAX / 2) fail("it is too large for this process");
+
+  const auto lead = static_cast<size_t>(offset % sysconf(_SC_PAGESIZE));
+  const size_t mapped = lead + static_cast<size_t>(size);
+  void* address = mmap(nullptr, mapped, PROT_READ, MAP_PRIVATE, descriptor, offset - lead);
+  if (address == MAP_FAILED) fail(std::strerror(errno));
+  const std::shared_ptr<const void> owner = Mapping(address, Unmapper{mapped});
+  Package package = ReadPackage({static_cast<uint8_t*>(address) + lead, mapped - lead}, name, key);
+  if (package.owner) return package;  // Decrypted into memory of its own.
+  package.owner = owner;
+  package.is_mapped_file = true;
+  return package;
+}
+
+SessionOptions CoreOptions(const tvmr_session_options& options) {
+  if (options.device != TVMR_DEVICE_CPU && options.device != TVMR_DEVICE_OPENCL) {
+    Fail(ErrorKind::kUsage, "There is no device ", options.device,
+         ". Use TVMR_DEVICE_CPU or TVMR_DEVICE_OPENCL.");
+  }
+  const auto text = [](const char* value) { return value != nullptr ? value : ""; };
+  SessionOptions core;
+  core.device = options.device == TVMR_DEVICE_CPU ? Device::kCpu : Device::kOpenCl;
+  core.verify_weights = options.verify_weights != 0;
+  core.opencl = {text(options.opencl_library), text(options.opencl_device),
+                 text(options.program_cache)};
+  core.use_own_loader = true;
+  return core;
+}
+
+ByteSpan KeyOf(const tvmr_session_options& options) {
+  if (options.key_size != (options.key != nullptr ? TVMR_KEY_SIZE : 0)) {
+    Fail(ErrorKind::kUsage, "key_size is ", options.key_size, ". Give a key of ", TVMR_KEY_SIZE,
+         " bytes, or neither a key nor a size.");
+  }
+  return {options.key, options.key_size};
+}
+
+std::vector<std::string> DTypeNames(const std::vector<TensorInfo>& infos) {
+  std::vector<std::string> names;
+  for (const TensorInfo& info : infos) names.push_back(info.type.dtype.name());
+  return names;
+}
+
+void Open(tvmr_env* env, const tvmr_session_options* given, tvmr_session** result,
+          const std::function<Package(ByteSpan key)>& read_package) {
+  Need(result, "session") = nullptr;
+  const auto& environment = Need(env, "env").shared;
+  const tvmr_session_options options = ReadOptions(given);
+  const SessionOptions core_options = CoreOptions(options);
+  Package package = read_package(KeyOf(options));
+
+  const ScopedAllocator allocator(environment->allocator());
+  auto session = std::make_unique<tvmr_session>(environment, std::move(package), core_options);
+  session->input_dtypes = DTypeNames(session->core().inputs());
+  session->output_dtypes = DTypeNames(session->core().outputs());
+  *result = session.release();
+}
+
+}  // namespace
+}  // namespace tvmdeploy
+
+using namespace tvmdeploy;
+
+tvmr_status tvmr_session_open(tvmr_env* env, const char* path, const tvmr_session_options* options,
+                              tvmr_session** session) {
+  return Guard([&] {
+    Open(env, options, session, [&](ByteSpan key) {
+      RequireNonNull(path, "path");
+      return key.size != 0 ? OpenSealedPackage(path, key) : Package::Open(path);
+    });
+  });
+}
+
+tvmr_status tvmr_session_open_memory(tvmr_env* env, const void* tar, size_t size,
+                                     const tvmr_session_options* options, tvmr_session** session) {
+  return Guard([&] {
+    Open(env, options, session, [&](ByteSpan key) {
+      RequireNonNull(tar, "tar");
+      return ReadPackage({static_cast<const uint8_t*>(tar), size}, "memory", key);
+    });
+  });
+}
+
+tvmr_status tvmr_session_open_fd(tvmr_env* env, int fd, int64_t offset, int64_t size,
+                                 const tvmr_session_options* options, tvmr_session** session) {
+  return Guard([&] {
+    Open(env, options, session, [&](ByteSpan key) { return MapPackage(fd, offset, size, key); });
+  });
+}
+
+void tvmr_session_release(tvmr_session* session) { delete session; }

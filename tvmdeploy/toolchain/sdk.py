@@ -1,0 +1,37 @@
+"""Writing what an application builds against: headers, libraries and a CMake package."""
+
+import zipfile
+from pathlib import Path
+
+from tvmdeploy.errors import InputError
+from tvmdeploy.files import atomic_write
+from tvmdeploy.toolchain.cache import Progress
+from tvmdeploy.toolchain.library_build import build_libraries
+from tvmdeploy.toolchain.sources import runner_sources
+from tvmdeploy.toolchain.target import Target
+
+_COPIED = {
+    "include/tvm_runner.h": "include",
+    "include/tvm_runner.hpp": "include",
+    "cmake/tvm_runner-config.cmake": "lib/cmake/tvm_runner",
+}
+
+
+def write_sdk(
+    target: Target, folder: Path, *, minimal: bool = False, progress: Progress | None = None
+) -> None:
+    """Replaces the SDK's own files in `folder`, and leaves any others."""
+    try:
+        for part in _COPIED.values():
+            (folder / part).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot make the folder {error.filename}: {error.strerror}. Name a writable folder."
+        ) from error
+    with zipfile.ZipFile(build_libraries(target, minimal=minimal, progress=progress)) as libraries:
+        files = {Path("lib", name): libraries.read(name) for name in libraries.namelist()}
+    for source, part in _COPIED.items():
+        files[Path(part, Path(source).name)] = (runner_sources() / source).read_bytes()
+    for name, content in files.items():
+        with atomic_write(folder / name) as file:
+            file.write(content)
