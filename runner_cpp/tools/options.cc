@@ -12,9 +12,10 @@ Runs a package made by `tvmdeploy compile`. Write values as --flag=value or --fl
 
   --model=PATH         The package: a tar, or the folder it unpacks to
   --device=NAME        cpu (or llvm), opencl (or cl)
+  --key-file=FILE      The 64 hex digits that open a sealed package; - reads standard input
   --input=FILE         An npz with an array for each input (default: seeded random values)
   --output=FILE        Write the outputs to this npz
-  --json=FILE          Write times and peak memory to this JSON file
+  --json=FILE          Write times and peak memory to this JSON file; - prints it
   --threads=N          1 to 64 (default: one per big core that this process may use)
   --cpus=LIST          Run only on these cores, such as 0,2-3, by default with a thread on each
   --dump-meta          Print the inputs and outputs, then run
@@ -52,6 +53,7 @@ RPC server (`tvmdeploy serve` and `tvmdeploy tune` start it for you):
 Without a model:
   --probe              Print this device's CPUs and their features as JSON
   --probe-opencl       Print its OpenCL devices and their limits as JSON
+  --probe-sealing      Print nothing, and fail unless sealed packages can be opened here
   --version            Print the version
   --help               Print this text
 
@@ -78,6 +80,7 @@ constexpr struct {
     {"--kernel-limits", &Options::kernel_limits},
     {"--probe", &Options::probe},
     {"--probe-opencl", &Options::probe_opencl},
+    {"--probe-sealing", &Options::probe_sealing},
     {"--version", &Options::version},
     {"--help", &Options::help},
     {"-h", &Options::help},
@@ -88,6 +91,7 @@ constexpr struct {
   std::string Options::* value;
 } kPaths[] = {
     {"--model", &Options::model},
+    {"--key-file", &Options::key_file},
     {"--input", &Options::input},
     {"--output", &Options::output},
     {"--json", &Options::json},
@@ -151,8 +155,20 @@ std::vector<int> ParseCpus(std::string_view list) {
   return {cpus.begin(), cpus.end()};
 }
 
+void CheckSealedRun(const Options& options) {
+  if (!options.serve.empty()) Misuse("The RPC server runs no sealed packages; drop --key-file");
+  if (!options.dump_steps.empty()) Misuse("--dump-steps is off for a sealed package");
+  for (const std::string& written : {options.output, options.json, options.pre_compiled}) {
+    if (written == options.key_file && written != "-") {
+      Misuse("The key file would be overwritten. Give each output a file of its own");
+    }
+  }
+}
+
 void CheckCombination(const Options& options, bool has_device) {
   if (options.help || options.version || options.probe || options.probe_opencl) return;
+  if (options.probe_sealing) return;
+  if (!options.key_file.empty()) CheckSealedRun(options);
   if (!options.serve.empty()) {
     if (!options.model.empty()) Misuse("--serve and --model exclude each other");
     return;
@@ -224,6 +240,8 @@ Options ParseOptions(const std::vector<std::string_view>& arguments) {
     }
   }
   CheckCombination(options, has_device);
+  // The kernels' names are part of the graph, so they go into a file only on request.
+  if (!options.key_file.empty() && !options.kernel_times) options.no_kernel_times = true;
   return options;
 }
 

@@ -13,6 +13,7 @@ namespace tvmdeploy {
 struct Options {
   std::string model;
   Device device = Device::kCpu;
+  std::string key_file;
   std::string input;
   std::string output;
   std::string json;
@@ -42,6 +43,7 @@ struct Options {
   bool kernel_limits = false;
   bool probe = false;
   bool probe_opencl = false;
+  bool probe_sealing = false;
   bool help = false;
   bool version = false;
 };

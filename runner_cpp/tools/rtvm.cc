@@ -9,6 +9,7 @@
 #include "print.h"
 #include "report.h"
 #include "rpc_server.h"
+#include "secrecy.h"
 #include "tvmdeploy/error.h"
 #include "tvmdeploy/session.h"
 
@@ -18,7 +19,17 @@ namespace {
 // A test keeps this equal to the Python package's version.
 constexpr char kVersion[] = "0.1.0";
 
+constexpr char kStandardOutput[] = "-";
+
+void CheckJsonWritable(const std::string& path) {
+  if (!path.empty() && path != kStandardOutput) AtomicFile::CheckWritable(path);
+}
+
 void WriteText(const std::string& path, const std::string& text) {
+  if (path == kStandardOutput) {
+    std::fputs(text.c_str(), stdout);
+    return;
+  }
   AtomicFile file(path);
   file.Write(AsBytes(text));
   file.Commit();
@@ -28,11 +39,12 @@ void RunModel(const Options& options) {
   // Better to learn of a bad path now than after a long benchmark.
   if (!options.output.empty()) AtomicFile::CheckWritable(options.output);
   if (!options.dump_steps.empty()) AtomicFile::CheckWritable(options.dump_steps);
-  if (!options.json.empty()) AtomicFile::CheckWritable(options.json);
+  CheckJsonWritable(options.json);
 
-  const Report report = MeasureModel(options, [&] { return Package::Open(options.model); });
+  const PackageOpener opener(options);
+  const Report report = MeasureModel(options, [&] { return opener.Open(); });
   if (!options.json.empty()) WriteText(options.json, ReportJson(report));
-  if (options.quiet) return;
+  if (options.quiet || options.json == kStandardOutput) return;
   for (const std::string& note : report.status.notes)
     std::fprintf(stderr, "Note: %s\n", note.c_str());
   options.profile ? PrintProfile(options.model, report) : PrintSingleRun(report);
@@ -40,8 +52,9 @@ void RunModel(const Options& options) {
 }
 
 void WriteKernelLimits(const Options& options) {
-  AtomicFile::CheckWritable(options.json);
-  const auto limits = cl::ReadKernelLimits(Package::Open(options.model), OpenClOptionsOf(options));
+  CheckJsonWritable(options.json);
+  const PackageOpener opener(options);
+  const auto limits = cl::ReadKernelLimits(opener.Open(), OpenClOptionsOf(options));
   WriteText(options.json, KernelLimitsJson(limits));
 }
 
@@ -58,6 +71,8 @@ int Main(const std::vector<std::string_view>& arguments) {
       std::fputs(ProbeJson().c_str(), stdout);
     } else if (options.probe_opencl) {
       std::fputs(OpenClProbeJson(OpenClOptionsOf(options)).c_str(), stdout);
+    } else if (options.probe_sealing) {
+      seal::RequireLibcrypto();
     } else if (!options.serve.empty()) {
       rpc::Serve(options);
     } else if (options.kernel_limits) {

@@ -32,6 +32,12 @@ def add_verify_argument(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_key_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--key-file", metavar="FILE", help="holds the 64 hex digits that open a sealed package"
+    )
+
+
 def add_lock_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lock-timeout",

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tvmdeploy import options
+from tvmdeploy.cli.arguments import add_key_argument
 from tvmdeploy.cli.model_arguments import add_model_arguments, model_keywords
 from tvmdeploy.errors import InputError, UsageError
 from tvmdeploy.files import atomic_write, check_writable
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--svg", metavar="FILE", help="draw the graph; both, side by side")
     add_model_arguments(parser)
     package = parser.add_argument_group("for a package")
+    add_key_argument(package)
     package.add_argument(
         "--profile",
         metavar="REPORT.json",
@@ -44,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
     model_path, package_path = _sort_paths(arguments)
     _check_outputs(arguments)
-    package = _read_package(package_path, arguments.profile) if package_path else None
+    package = _read_package(package_path, arguments) if package_path else None
     plans = _chosen_plans(package, arguments) if package else []
     model = _read_model(model_path, package, arguments) if model_path else None
 
@@ -83,6 +85,8 @@ def _sort_paths(arguments: argparse.Namespace) -> tuple[Path | None, Path | None
     for name, value in model_keywords(arguments).items():
         if value is not None and not models:
             raise UsageError(f"--{name.replace('_', '-')} is for a model. Add the model's path.")
+    if arguments.key_file is not None and not packages:
+        raise InputError(f"{models[0]} is not a sealed package. Leave out --key-file.")
     for name in ("profile", "device"):
         if getattr(arguments, name) and not packages:
             raise UsageError(f"--{name} is for a package. Add the package's path.")
@@ -91,7 +95,8 @@ def _sort_paths(arguments: argparse.Namespace) -> tuple[Path | None, Path | None
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """`--json MODEL PKG` is an easy slip, so a file is replaced only by one of its own kind."""
-    taken = {Path(path).resolve() for path in (*arguments.paths, arguments.profile) if path}
+    read = (*arguments.paths, arguments.profile, arguments.key_file)
+    taken = {Path(path).resolve() for path in read if path}
     for name, start in ((arguments.svg, b"<"), (arguments.json != "-" and arguments.json, b"{")):
         if not name:
             continue
@@ -106,14 +111,14 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         taken.add(path)
 
 
-def _read_package(path: Path, profile: str | None) -> PackageFacts:
+def _read_package(path: Path, arguments: argparse.Namespace) -> PackageFacts:
     from tvmdeploy.inspection.package import describe_package
     from tvmdeploy.inspection.profile import add_times
     from tvmdeploy.package import Package
 
-    package = describe_package(Package(path))
-    if profile:
-        add_times(package, Path(profile))
+    package = describe_package(Package(path, key_file=arguments.key_file))
+    if arguments.profile:
+        add_times(package, Path(arguments.profile))
     return package
 
 

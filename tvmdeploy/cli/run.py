@@ -2,17 +2,20 @@
 
 import argparse
 import logging
+from os.path import realpath
 
 from tvmdeploy import options
 from tvmdeploy.cli.arguments import (
     add_device_arguments,
     add_driver_arguments,
+    add_key_argument,
     add_lock_argument,
     add_tracker_arguments,
     add_verify_argument,
     input_shapes,
     positive_int,
 )
+from tvmdeploy.errors import UsageError
 
 _log = logging.getLogger(__name__)
 
@@ -21,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "package", metavar="PKG|MODEL", help="a package (the tar or its folder), or a model"
     )
+    add_key_argument(parser)
     add_device_arguments(parser)
     parser.add_argument(
         "--device",
@@ -112,6 +116,13 @@ def execute(arguments: argparse.Namespace) -> None:
     for path in (arguments.outputs, arguments.json):
         if path is not None:
             check_writable(path)
+    for path in (arguments.outputs, arguments.json, arguments.pre_compiled):
+        if (
+            arguments.key_file
+            and isinstance(path, str)
+            and realpath(path) == realpath(arguments.key_file)
+        ):
+            raise UsageError(f"{path} is the key file, and would be replaced. Choose another path.")
     asks_for_timing = arguments.repeat or arguments.number or arguments.end_to_end
     is_comparison = arguments.device == options.EVERY_PLAN
     shows_times = arguments.print_time or arguments.profile or arguments.json or is_comparison
@@ -121,6 +132,7 @@ def execute(arguments: argparse.Namespace) -> None:
         result = run_package(
             arguments.package,
             arguments.inputs,
+            key_file=arguments.key_file,
             on=arguments.on,
             ssh_config=arguments.ssh_config,
             rpc_tracker=arguments.rpc_tracker,

@@ -4,7 +4,12 @@ import argparse
 from pathlib import Path
 
 from tvmdeploy import options
-from tvmdeploy.cli.arguments import add_device_arguments, add_driver_arguments, add_lock_argument
+from tvmdeploy.cli.arguments import (
+    add_device_arguments,
+    add_driver_arguments,
+    add_key_argument,
+    add_lock_argument,
+)
 from tvmdeploy.cli.model_arguments import input_values
 from tvmdeploy.errors import CheckError, UsageError
 
@@ -12,6 +17,7 @@ from tvmdeploy.errors import CheckError, UsageError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="the model that PKG was compiled from")
     parser.add_argument("package", metavar="PKG", help="the tar or its folder")
+    add_key_argument(parser)
     parser.add_argument(
         "-i", "--inputs", metavar="PATH", help="an npz file, or a folder of them (default: seeded)"
     )
@@ -85,7 +91,7 @@ def execute(arguments: argparse.Namespace) -> None:
     same_names = (
         *("reference", "rtol", "atol", "input_values", "model_format", "on", "ssh_config"),
         *("device", "threads", "cpus", "opencl_library", "opencl_device"),
-        *("float_model", "calibration", "min_sqnr", "per_node"),
+        *("float_model", "calibration", "min_sqnr", "per_node", "key_file"),
     )
     with shown_progress() as progress:
         result = verify_package(
@@ -137,6 +143,7 @@ def _refuse_overwriting(arguments: argparse.Namespace) -> None:
         arguments.inputs,
         arguments.float_model,
         arguments.calibration,
+        arguments.key_file,
     )
     taken = {Path(path).resolve() for path in read if path is not None}
     for path in filter(None, (arguments.json, arguments.differences)):

@@ -66,11 +66,20 @@ class Job:
     def __exit__(self, *exception: object) -> None:
         self._keeper.close()
 
-    def execute(self, command: Sequence[str], timeout_s: float) -> Completed:
-        """Run a program with literal arguments. At `timeout_s`, end it and raise TimeoutError."""
+    def execute(self, command: Sequence[str], timeout_s: float, secret: bytes = b"") -> Completed:
+        """Run a program with literal arguments. At `timeout_s`, end it and raise TimeoutError.
+
+        `secret` is its standard input, which shows in no log, process list or file.
+        """
+        source = "" if secret else "</dev/null "
         # The shell stays, to turn a signal into a status, but its remark on it is not wanted.
-        script = f"exec 3>&2 2>/dev/null; (exec {shlex.join(command)} </dev/null 2>&3 3>&-)"
+        script = f"exec 3>&2 2>/dev/null; (exec {shlex.join(command)} {source}2>&3 3>&-)"
         with self._start(script) as stream:
+            if secret:
+                # If the program has ended already, its last words explain more.
+                with contextlib.suppress(links.LinkLost):
+                    stream.send(secret)
+                    stream.end_input()
             try:
                 return self._wait(stream, timeout_s)
             except TimeoutError:

@@ -28,6 +28,7 @@ _RESERVE_SHARE = 0.05
 _LARGEST_RESERVE = 500_000_000
 # Keeps a command well within the length that adb allows.
 _NAMES_PER_COMMAND = 50
+_SEALED = "model.sealed"
 _DAY_S = 24 * 60 * 60
 
 _log = logging.getLogger(__name__)
@@ -88,6 +89,10 @@ class Store:
         """
         if self._job.is_local:
             return str(package.path.absolute())
+        if package.seal:
+            content = FileSpan.whole(package.path)
+            self._install([_Wanted(_SEALED, content, content.sha256())], lambda _: None, subfolder)
+            return posixpath.normpath(f"{self._job.folder}/{subfolder}/{_SEALED}")
         members = package.members.items()
         files = [_Wanted(name, content, package.sha256(name)) for name, content in members]
         self._install(files, package.verify, subfolder)

@@ -38,7 +38,7 @@ def deploy(
     """Hold the device for the block. A connection that breaks before it is tried once more."""
 
     def send_files(runner: Runner) -> Deployment:
-        model = runner.store.install_package(package)
+        model = runner.install(package)
         return Deployment(runner.job, runner, model, runner.job.upload(inputs))
 
     return _hold(link, info, package.target, send_files, lock_timeout_s, progress)

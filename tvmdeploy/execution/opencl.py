@@ -12,12 +12,14 @@ from tvmdeploy.devices.probe import probe
 from tvmdeploy.errors import DeviceError
 from tvmdeploy.execution.deploy import deploy_runner
 from tvmdeploy.execution.report import reading_runner_json
-from tvmdeploy.execution.rtvm import DriverChoice, Runner
+from tvmdeploy.execution.rtvm import DriverChoice, Runner, printed_json
 from tvmdeploy.execution.run import run_package
 from tvmdeploy.files import StrPath
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from tvmdeploy.package import Package, PackageTarget
 from tvmdeploy.package.manifest import PROGRAMS
+from tvmdeploy.package.sealing import unseal
+from tvmdeploy.package.writer import sealed_copy
 from tvmdeploy.progress import Progress
 
 _PROBE_TIMEOUT_S = 60
@@ -53,6 +55,7 @@ class OpenClPeer:
     driver: DriverChoice = _ANY
     lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S
     progress: Progress = lambda step: None
+    sealed: bool = False  # whether drafts, and what is built from them, must be sealed there
 
 
 def probe_opencl(peer: OpenClPeer, package_target: PackageTarget) -> OpenClDevice:
@@ -69,22 +72,27 @@ def probe_opencl(peer: OpenClPeer, package_target: PackageTarget) -> OpenClDevic
 
 def kernel_limits(package: Package, peer: OpenClPeer) -> dict[str, int]:
     """The largest work-group that the driver takes for each function. Nothing is run."""
-    with _runner_on(peer, package.target) as runner:
-        model = runner.store.install_package(package)
-        answer_file = f"{runner.job.folder}/limits.json"
-        flags = [f"--model={model}", "--device=opencl", "--kernel-limits", f"--json={answer_file}"]
-        runner.run(flags + peer.driver.flags(), DEFAULT_TIMEOUT_S)
-        text = runner.job.require("read the kernels' limits", "cat limits.json")
-    with reading_runner_json(text) as answer:
+    with _as_sent(package, peer) as sent, _runner_on(peer, package.target) as runner:
+        flags = [
+            f"--model={runner.install(sent)}",
+            "--device=opencl",
+            "--kernel-limits",
+            "--json=-",
+        ]
+        printed = runner.run(flags + peer.driver.flags(), DEFAULT_TIMEOUT_S, sent.seal)
+    with reading_runner_json(printed_json(printed)) as answer:
         return dict(answer["kernel_limits"])
 
 
 def build_programs(package: Package, peer: OpenClPeer) -> bytes:
     """Run the OpenCL plan once, and return the program cache that it leaves."""
-    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder,
+        _as_sent(package, peer) as sent,
+    ):
         cache = Path(folder) / PROGRAMS
         result = run_package(
-            package,
+            sent,
             on=peer.on,
             ssh_config=peer.ssh_config,
             device="opencl",
@@ -95,13 +103,17 @@ def build_programs(package: Package, peer: OpenClPeer) -> bytes:
             progress=peer.progress,
         )
         if cache.exists():
-            return cache.read_bytes()
+            return b"".join(unseal(cache, sent.seal.key)) if sent.seal else cache.read_bytes()
     report = result.report
     if report.program_cache == "hit":
         with package.members[PROGRAMS].open() as embedded:
             return embedded.read()
     reason = report.fallback_reason or " ".join(report.notes) or "The plan has no OpenCL kernels."
     raise DeviceError(f"cannot precompile on {result.on}; leave out --precompile. {reason}")
+
+
+def _as_sent(package: Package, peer: OpenClPeer) -> contextlib.AbstractContextManager[Package]:
+    return sealed_copy(package) if peer.sealed else contextlib.nullcontext(package)
 
 
 @contextlib.contextmanager

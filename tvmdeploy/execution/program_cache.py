@@ -26,7 +26,8 @@ def place_cache(runner: Runner, package: Package, options: RunnerOptions) -> str
         return None
     if options.pre_compiled is True:
         # Each choice of driver has a file, so that they do not keep replacing each other's.
-        key = ("programs", package.sha256(GRAPH), options.opencl_library, options.opencl_device)
+        owner = package.seal.identity() if package.seal else package.sha256(GRAPH)
+        key = ("programs", owner, options.opencl_library, options.opencl_device)
         return runner.store.reserve(hashlib.sha256(repr(key).encode()).hexdigest())
     path = Path(options.pre_compiled).absolute()
     if job.is_local:

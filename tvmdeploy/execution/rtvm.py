@@ -16,7 +16,8 @@ from tvmdeploy.devices.info import check_cpu_choice, format_cpus
 from tvmdeploy.errors import DeviceError, InputError, UsageError
 from tvmdeploy.files import StrPath
 from tvmdeploy.options import DEFAULT_REPEAT, EVERY_PLAN, PROCESSORS
-from tvmdeploy.package import PackageTarget
+from tvmdeploy.package import Package, PackageTarget
+from tvmdeploy.package.sealing import Seal
 
 _WARM_UP_RUNS = 3
 _MOST_THREADS = 64
@@ -120,6 +121,11 @@ class RunnerOptions:
         return flags
 
 
+def printed_json(printed: str) -> str:
+    """The line of `--json=-`. A driver may have printed lines of its own."""
+    return next((line for line in reversed(printed.split("\n")) if line.startswith("{")), "")
+
+
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise UsageError(f"{name} is {value!r}. Choose among {', '.join(choices)}.")
@@ -136,12 +142,14 @@ class Runner:
     device: DeviceInfo
     program: Path | None = None  # the file on this machine that `path` is a copy of
 
-    def run(self, flags: Sequence[str], timeout_s: float) -> str:
+    def run(self, flags: Sequence[str], timeout_s: float, seal: Seal | None = None) -> str:
         """Run it to its end and return what it printed, or raise the matching Error."""
         name = self.job.name
+        flags = [*flags, "--key-file=-"] if seal else flags
+        key = seal.key.hex().encode() if seal else b""
         _log.info("running on %s: %s", name, shlex.join([self.path, *flags]))
         try:
-            completed = self.job.execute([self.path, *flags], timeout_s)
+            completed = self.job.execute([self.path, *flags], timeout_s, key)
         except TimeoutError as error:
             raise DeviceError(
                 f"the run on {name} did not finish within {timeout_s:g} s. "
@@ -152,6 +160,12 @@ class Runner:
         for line in completed.stderr.splitlines():
             _log.warning("%s: %s", name, line.removeprefix("Warning: "))
         return completed.stdout
+
+    def install(self, package: Package) -> str:
+        """Send a package, unless it is sealed and cannot be opened there. Returns its path."""
+        if package.seal:
+            self.run(["--probe-sealing"], _PROBE_TIMEOUT_S)
+        return self.store.install_package(package)
 
     def check_executable(self) -> None:
         """Only trying can tell: a device may execute more than its own architecture."""

@@ -19,7 +19,7 @@ from tvmdeploy.execution.inputs import input_shapes_of, named_arrays, prepare_in
 from tvmdeploy.execution.npz import read_npz, write_npz
 from tvmdeploy.execution.program_cache import fetch_cache, place_cache
 from tvmdeploy.execution.report import Report, Result, parse_report
-from tvmdeploy.execution.rtvm import RunnerOptions, check_choice
+from tvmdeploy.execution.rtvm import RunnerOptions, check_choice, printed_json
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.formats import is_model_file
 from tvmdeploy.options import (
@@ -30,6 +30,7 @@ from tvmdeploy.options import (
     OUTPUT_KEYS,
 )
 from tvmdeploy.package import Package
+from tvmdeploy.package.sealing import is_sealed
 from tvmdeploy.progress import Progress, Step
 
 _OPENCL_TARGET = "opencl, llvm"
@@ -41,6 +42,7 @@ def run_package(
     package: Package | StrPath,
     inputs: Mapping[str, ArrayLike] | StrPath | None = None,
     *,
+    key_file: StrPath | None = None,
     on: str = "local",
     ssh_config: StrPath | None = None,
     rpc_tracker: str | None = None,
@@ -73,6 +75,8 @@ def run_package(
     A model file in place of the package is first compiled for that device, or for `target`, with
     the shapes of `input_shapes` and of the inputs that are given. `verify` is as for `compile`.
 
+    `key_file` holds the key of a sealed package.
+
     `inputs` holds arrays by name, or is the path of an npz file; `fill_mode` supplies the rest.
     The model runs once, unless one of these options asks for timing. It then gives `repeat`
     samples (10 by default), each the mean of `number` runs. `end_to_end` counts the copying of
@@ -101,7 +105,17 @@ def run_package(
     check_choice("output_keys", output_keys, OUTPUT_KEYS)
     progress = progress or (lambda step: None)
     given = named_arrays(inputs)
+    if key_file is not None and _is_model(package):
+        raise UsageError(
+            f"{os.fspath(package)} is a model, and --key-file opens a sealed package. "
+            "Make one with `tvmdeploy compile --key-file`, and run that."
+        )
     if rpc_tracker is not None or rpc_key is not None:
+        if key_file is not None or is_sealed(package):
+            raise UsageError(
+                "a tracker's devices run no sealed packages, because RPC would carry the key "
+                "in the clear. Use --on."
+            )
         if rpc_tracker is None or on != "local":
             raise UsageError("give --rpc-tracker and --rpc-key together, and without --on.")
         if _is_model(package) or input_shapes or target:
@@ -145,7 +159,7 @@ def run_package(
             )
         else:
             # Reopened even if it is a Package, whose file may have been compiled over since.
-            package = Package(package)
+            package = Package(package, key_file=key_file)
         inputs_file = staging / "inputs.npz"
         write_npz(inputs_file, prepare_inputs(package.inputs, given, fill_mode))
         with connect(on, ssh_config=ssh_config) as link:
@@ -202,7 +216,7 @@ def _run_plan(
     cache = place_cache(deployment.runner, package, options) if plan == "opencl" else None
     if cache is not None:
         flags.append(f"--pre-compiled={cache}")
-    outputs, report = _execute(deployment, flags, options.timeout_s, staging)
+    outputs, report = _execute(deployment, package, flags, options.timeout_s, staging)
     for note in report.notes:
         _log.warning("%s: %s", deployment.job.name, note)
     if report.program_cache in ("miss", "rebuilt"):
@@ -211,7 +225,7 @@ def _run_plan(
 
 
 def _execute(
-    deployment: Deployment, flags: Sequence[str], timeout_s: float, staging: Path
+    deployment: Deployment, package: Package, flags: Sequence[str], timeout_s: float, staging: Path
 ) -> tuple[dict[str, np.ndarray], Report]:
     job = deployment.job
     # On this machine the runner can write straight to where the results are read.
@@ -220,14 +234,17 @@ def _execute(
         f"--model={deployment.model}",
         f"--input={deployment.inputs}",
         f"--output={folder}/outputs.npz",
-        f"--json={folder}/report.json",
+        # A profile names the graph's nodes, so a sealed package's stays off the device's disk.
+        "--json=-" if package.seal else f"--json={folder}/report.json",
     ]
-    deployment.runner.run([*files, *flags], timeout_s)
+    printed = deployment.runner.run([*files, *flags], timeout_s, package.seal)
     try:
         if not job.is_local:
-            for name in ("outputs.npz", "report.json"):
+            for name in ["outputs.npz"] if package.seal else ["outputs.npz", "report.json"]:
                 job.download(f"{folder}/{name}", staging / name)
         outputs = read_npz(staging / "outputs.npz")
+        if package.seal:
+            return outputs, parse_report(printed_json(printed).encode())
         return outputs, parse_report((staging / "report.json").read_bytes())
     except (InputError, OSError) as error:
         raise DeviceError(

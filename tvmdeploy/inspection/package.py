@@ -11,6 +11,7 @@ from tvmdeploy.errors import InputError
 from tvmdeploy.inspection.facts import Kernel, PackageFacts, PlanFacts, Tensor, totals
 from tvmdeploy.package import Package
 from tvmdeploy.package.manifest import LIBRARY, MEMBER_NAMES, PROGRAMS
+from tvmdeploy.package.sealing import is_sealed
 
 _DEVICES = {1: "cpu", 4: "opencl"}
 _TAR_MAGIC = slice(257, 262)
@@ -20,6 +21,8 @@ def is_package(path: Path) -> bool:
     """Damaged packages count too, so that the package reader says what is wrong with them."""
     if path.is_dir():
         return any((path / name).exists() for name in MEMBER_NAMES)
+    if is_sealed(path):
+        return True
     if ".tar" in path.suffixes[-2:] and path.suffix != ".onnx":
         return True
     try:

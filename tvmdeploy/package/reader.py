@@ -1,9 +1,11 @@
 """Opening and validating a package. A tar is read in place and never extracted."""
 
+import dataclasses
 import json
+import os
 import tarfile
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.files import FileSpan, StrPath
@@ -15,6 +17,7 @@ from tvmdeploy.package.manifest import (
     Manifest,
     parse_manifest,
 )
+from tvmdeploy.package.sealing import Seal, SealedSpan, is_sealed, read_key
 
 MAX_GRAPH_BYTES = 256 << 20
 MAX_TAR_MEMBERS = 1024
@@ -28,13 +31,19 @@ class Package:
     """A compiled model: a tar, or the folder unpacked from it. Raises InputError if unusable.
 
     `inputs` and `outputs` are in the model's order, `plans` has the device of each plan (`cpu` or
-    `opencl`), and `graph` is the parsed mod.json.
+    `opencl`), and `graph` is the parsed mod.json. A sealed package needs its `key_file`, unless
+    `path` is a Package that was opened with it.
     """
 
-    def __init__(self, path: StrPath) -> None:
-        self.path = Path(path)
+    def __init__(self, path: StrPath, *, key_file: StrPath | None = None) -> None:
+        seal: Seal | None = path.seal if isinstance(path, Package) else None
+        self._open(path, seal if key_file is None else Seal(Path(path), read_key(key_file)))
+
+    def _open(self, path: StrPath, seal: Seal | None) -> None:
+        self.path, self.seal = Path(path), seal
+        path = os.fspath(path)
         try:
-            self.members = _find_members(self.path)
+            self.members = _find_members(self.path, self.seal)
             self.graph = _read_graph(self.path, self.members[GRAPH])
         except FileNotFoundError:
             raise InputError(f"package {path} does not exist. {_RECOMPILE}") from None
@@ -55,6 +64,13 @@ class Package:
         for name, checksum in self._checksums.items():
             if (size := self.members[name].size) != checksum.size:
                 raise _damaged(self.path, f"{name} has {size} bytes instead of {checksum.size}")
+
+    @classmethod
+    def from_seal(cls, seal: Seal) -> "Package":
+        """For a key that is in memory already."""
+        package = cls.__new__(cls)
+        package._open(seal.path, seal)
+        return package
 
     @property
     def size(self) -> int:
@@ -95,14 +111,21 @@ def _from_tvmc(path: Path) -> InputError:
     )
 
 
-def _find_members(path: Path) -> dict[str, FileSpan]:
+def _find_members(path: Path, seal: Seal | None) -> dict[str, FileSpan]:
     if path.is_dir():
+        if seal:
+            raise InputError(f"package {path} is a folder, so it is not sealed. Give no key.")
         files = (path / name for name in (*MEMBER_NAMES, PROGRAMS, *_TVMC_ONLY_MEMBERS))
         members = {file.name: FileSpan.whole(file) for file in files if file.is_file()}
     elif path.exists() and not path.is_file():
         raise _foreign(path, "it is neither a file nor a folder")
+    elif not seal and is_sealed(path):
+        raise InputError(
+            f"package {path} is sealed. Give its --key-file to `run`, `verify` or `inspect`; "
+            "`bench` and a tracker's devices take only packages that are not sealed."
+        )
     else:
-        members = _find_tar_members(path)
+        members = _find_tar_members(seal.plain_text() if seal else FileSpan.whole(path))
     missing = [name for name in MEMBER_NAMES if name not in members]
     if missing and _TVMC_ONLY_MEMBERS & members.keys():
         raise _from_tvmc(path)
@@ -113,14 +136,15 @@ def _find_members(path: Path) -> dict[str, FileSpan]:
     return {name: members[name] for name in (*MEMBER_NAMES, PROGRAMS) if name in members}
 
 
-def _find_tar_members(path: Path) -> dict[str, FileSpan]:
-    with path.open("rb") as file:
+def _find_tar_members(tar: FileSpan) -> dict[str, FileSpan]:
+    path = tar.path
+    with _open_whole(tar) as file:
         start = file.read(tarfile.BLOCKSIZE)
     if start.startswith(_COMPRESSED_MAGICS):
         raise InputError(f"{path} is compressed, and a package is a plain tar. Decompress it.")
     members: dict[str, FileSpan] = {}
     try:
-        with tarfile.open(path, "r:") as archive:
+        with _open_whole(tar) as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for count, entry in enumerate(archive):
                 if count == MAX_TAR_MEMBERS:
                     raise _foreign(path, f"it has more than {MAX_TAR_MEMBERS} entries")
@@ -128,12 +152,19 @@ def _find_tar_members(path: Path) -> dict[str, FileSpan]:
                 if name in members:
                     raise _damaged(path, f"it holds {name!r} twice")
                 if entry.isreg():
-                    members[name] = FileSpan(path, entry.offset_data, entry.size)
+                    members[name] = dataclasses.replace(
+                        tar, offset=entry.offset_data, size=entry.size
+                    )
     except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:
         if members or start.startswith(MEMBER_NAMES[0].encode()):
             raise _damaged(path, str(error)) from error
         raise _foreign(path, "it is not a tar archive" if start else "it is empty") from error
     return members
+
+
+def _open_whole(tar: FileSpan) -> BinaryIO:
+    """A plain span's own reader cannot seek."""
+    return tar.open() if isinstance(tar, SealedSpan) else tar.path.open("rb")
 
 
 def _checked_name(path: Path, entry: tarfile.TarInfo) -> str:

@@ -1,15 +1,18 @@
 """The sealed format of docs/sealing.md: a package's tar, encrypted in chunks with AES-256-GCM."""
 
+import hashlib
+import io
 import os
 import re
 import secrets
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tvmdeploy.errors import InputError, MissingDependencyError
-from tvmdeploy.files import StrPath, atomic_write
+from tvmdeploy.files import FileSpan, StrPath, atomic_write
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -66,7 +69,7 @@ def seal_file(plain: Path, sealed: Path, key: bytes) -> None:
             file.write(cipher.encrypt(_nonce_of(nonce, index), chunk, header))
 
 
-def unseal(path: Path, key: bytes) -> Iterator[bytes]:
+def unseal(path: Path, key: bytes, first_chunk: int = 0) -> Iterator[bytes]:
     """The plain text, chunk by chunk. Raises InputError for a wrong key or any changed byte."""
     cipher = _cipher(key)
     from cryptography.exceptions import InvalidTag
@@ -87,13 +90,69 @@ def unseal(path: Path, key: bytes) -> Iterator[bytes]:
         # With no chunk, nothing would be authenticated.
         if not count or os.fstat(file.fileno()).st_size != len(header) + size + count * _TAG_BYTES:
             raise _refused(path, "is truncated or has been changed")
-        for index in range(count):
+        file.seek(first_chunk * (_CHUNK_BYTES + _TAG_BYTES), os.SEEK_CUR)
+        for index in range(first_chunk, count):
             chunk = file.read(_CHUNK_BYTES + _TAG_BYTES)
             try:
                 yield cipher.decrypt(_nonce_of(nonce, index), chunk, header)
             except InvalidTag:
                 other_key = "" if index else "was sealed with another key, or "
                 raise _refused(path, f"{other_key}has been changed") from None
+
+
+@dataclass(frozen=True)
+class Seal:
+    """A sealed file and its key."""
+
+    path: Path
+    key: bytes = field(repr=False)
+
+    def identity(self) -> str:
+        """Differs for each sealing, and tells nothing about the content."""
+        with self.path.open("rb") as file:
+            return hashlib.sha256(file.read(_HEADER.size)).hexdigest()
+
+    def plain_text(self) -> "SealedSpan":
+        """Authenticates the whole file, and keeps none of it."""
+        return SealedSpan(self.path, 0, sum(map(len, unseal(self.path, self.key))), self.key)
+
+
+@dataclass(frozen=True)
+class SealedSpan(FileSpan):
+    """A range of a sealed file's plain text, which is decrypted as it is read."""
+
+    key: bytes = field(repr=False)
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(_PlainReader(self))
+
+
+class _PlainReader(io.RawIOBase):
+    def __init__(self, span: SealedSpan) -> None:
+        self._span, self._position = span, 0
+        self._index, self._chunk = -1, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._span.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        span = self._span
+        if self._position >= span.size:
+            return 0
+        index, start = divmod(span.offset + self._position, _CHUNK_BYTES)
+        if index != self._index:
+            self._index, self._chunk = index, next(unseal(span.path, span.key, index), b"")
+        part = self._chunk[start : start + min(len(buffer), span.size - self._position)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
 
 
 def _refused(path: Path, predicate: str) -> InputError:

@@ -1,11 +1,15 @@
 """Writing a package. The same arguments always give the same bytes."""
 
+import contextlib
 import hashlib
 import itertools
 import json
+import secrets
 import tarfile
+import tempfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,6 +18,7 @@ from tvmdeploy.files import StrPath, atomic_write
 from tvmdeploy.package.manifest import FORMAT_VERSION, GRAPH, LIBRARY, PARAMS, PROGRAMS
 from tvmdeploy.package.params import encode_params
 from tvmdeploy.package.reader import Package
+from tvmdeploy.package.sealing import Seal, seal_file
 from tvmdeploy.version import __version__
 
 _Pieces = Iterable[bytes | memoryview]
@@ -53,6 +58,15 @@ def write_package(
         )
         _write_in_whole_chunks(file, pieces)
     return Package(path)
+
+
+@contextlib.contextmanager
+def sealed_copy(package: Package) -> Iterator[Package]:
+    """A plain tar, sealed for the block with a key that is never stored."""
+    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+        seal = Seal(Path(folder, "draft.sealed"), secrets.token_bytes(32))
+        seal_file(package.path, seal.path, seal.key)
+        yield Package.from_seal(seal)
 
 
 def _checksum(pieces: _Pieces) -> dict[str, Any]:

@@ -53,6 +53,7 @@ def verify_package(
     per_node: bool = False,
     input_values: _Inputs = None,
     model_format: str | None = None,
+    key_file: StrPath | None = None,
     on: str = "local",
     ssh_config: StrPath | None = None,
     device: str | None = None,
@@ -73,7 +74,7 @@ def verify_package(
     A package in lower precision is also measured against the float32 model, which is `model` or
     else `float_model`, and fails below `min_sqnr` dB. `per_node` adds each node's loss.
     `calibration` is the data that `compile` quantized with, and lets its kernels be checked.
-    The options from `on` onwards are those of `run`.
+    The options from `key_file` onwards are those of `run`.
     """
     check_choice("reference", reference, references.BY_OPTION)
     if device is not None:
@@ -93,7 +94,7 @@ def verify_package(
     if reference == "openvino":
         references.import_openvino()
     progress = progress or (lambda step: None)
-    package, sources = Package(package), _cases_of(inputs)
+    package, sources = Package(package, key_file=key_file), _cases_of(inputs)
     (plan,) = options.choose_plans(package.plans)
     _check_loss_options(package, calibration, min_sqnr, per_node)
 
@@ -157,6 +158,11 @@ def _check_loss_options(
 ) -> None:
     if min_sqnr is not None and not (isinstance(min_sqnr, Real) and math.isfinite(min_sqnr)):
         raise UsageError(f"min_sqnr is {min_sqnr!r}. Give a finite number of decibels.")
+    if per_node and package.seal:
+        raise UsageError(
+            f"--per-node needs dumps, which are off because {package.path} is sealed. "
+            "Use a package that is compiled without --key-file."
+        )
     was_quantized = precision_options(package).get("quantize")
     if calibration is not None and not was_quantized:
         raise UsageError(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvmdeploy.errors import CheckError, DeviceError
+from tvmdeploy.errors import CheckError, DeviceError, InputError
 from tvmdeploy.execution.deploy import Deployment
 from tvmdeploy.execution.npz import read_npz, write_npz
 from tvmdeploy.execution.report import parse_report
@@ -39,6 +39,10 @@ class Subject(ABC):
 
     def dump(self, inputs: Arrays, steps: range) -> dict[str, np.ndarray]:
         """What those steps wrote, under the keys `STEP.OUTPUT`."""
+        if self.package.seal:
+            raise InputError(
+                "dumps are off for a sealed package. Verify one compiled without --key-file."
+            )
         flags = [f"--dump-from={steps.start}", f"--dump-count={len(steps)}"]
         self._execute(inputs, flags, {"--dump-steps": "steps.npz"})
         return read_npz(self._staging / "steps.npz")
@@ -70,7 +74,7 @@ class DeployedSubject(Subject):
         folder = self._staging if job.is_local else job.folder
         files = [f"--model={self._deployment.model}", f"--input={job.upload(inputs)}"]
         files += [f"{flag}={folder}/{name}" for flag, name in results.items()]
-        self._deployment.runner.run(files + flags, self._timeout_s)
+        self._deployment.runner.run(files + flags, self._timeout_s, self.package.seal)
         for name in () if job.is_local else results.values():
             job.download(f"{folder}/{name}", self._staging / name)
 
@@ -81,9 +85,13 @@ class HostSubject(Subject):
     def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
         command = [str(host_runner()), f"--model={self.package.path}", f"--input={inputs}", *flags]
         command += [f"{flag}={self._staging / name}" for flag, name in results.items()]
+        key = b""
+        if self.package.seal:
+            command.append("--key-file=-")
+            key = self.package.seal.key.hex().encode()
         try:
             ended = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEFAULT_TIMEOUT_S
+                command, input=key, capture_output=True, timeout=DEFAULT_TIMEOUT_S
             )
         except subprocess.TimeoutExpired as error:
             raise DeviceError(f"the run did not finish within {error.timeout:g} s.") from error

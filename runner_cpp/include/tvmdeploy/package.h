@@ -30,7 +30,7 @@ struct Package {
   // Keeps the spans valid. Null when the caller does that.
   std::shared_ptr<const void> owner;
   // Null unless the package was sealed.
-  std::shared_ptr<const Cipher> cipher;
+  std::shared_ptr<const Cipher> cipher = nullptr;
 };
 
 }  // namespace tvmdeploy

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "base/file.h"
+#include "package/cipher.h"
 
 namespace tvmdeploy::cl {
 namespace {
@@ -24,13 +25,15 @@ CacheKey MakeKey(const DeviceInfo& device, const Manifest& manifest) {
 
 }  // namespace
 
-CachedProgram::CachedProgram(const Context& context, const Manifest& manifest, ByteSpan embedded,
-                             std::string path, SessionStatus& status)
+CachedProgram::CachedProgram(const Context& context, const Manifest& manifest,
+                             const Package& package, std::string path, SessionStatus& status)
     : context_(context),
       status_(status),
+      cipher_(package.cipher.get()),
       key_(MakeKey(context.device(), manifest)),
       path_(std::move(path)),
       program_(nullptr, context.api().ReleaseProgram) {
+  const ByteSpan embedded = package.programs;
   const std::string embedded_fault = embedded.size != 0 ? LoadBytes(embedded) : "";
   struct stat file = {};
   const bool has_file = !path_.empty() && stat(path_.c_str(), &file) == 0;
@@ -70,7 +73,10 @@ std::string CachedProgram::LoadBytes(ByteSpan cache) {
 
 std::string CachedProgram::LoadFile() {
   try {
-    return LoadBytes(MappedFile(path_, "program cache").bytes());
+    const MappedFile file(path_, "program cache");
+    return cipher_ ? LoadBytes(cipher_->Unseal(file.bytes()).bytes()) : LoadBytes(file.bytes());
+  } catch (const FormatError& fault) {
+    return fault.what();
   } catch (const Error&) {
     return "cannot be read";
   }
@@ -83,8 +89,9 @@ void CachedProgram::Save() {
     // A driver may take long to produce the binary. An open file would be left behind by a kill.
     AtomicFile::CheckWritable(path_);
     const std::vector<uint8_t> binary = context_.ReadBinary(program_.get());
+    const std::string cache = EncodeCache(key_, {binary.data(), binary.size()});
     AtomicFile file(path_);
-    file.Write(AsBytes(EncodeCache(key_, {binary.data(), binary.size()})));
+    cipher_ ? file.Write(cipher_->Seal(AsBytes(cache)).bytes()) : file.Write(AsBytes(cache));
     file.Commit();
   } catch (const Error& error) {
     status_.notes.push_back(

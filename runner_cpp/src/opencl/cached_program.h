@@ -13,8 +13,8 @@ namespace tvmdeploy::cl {
 // one in the cache file, the source. Trouble with a cache is only ever a note in `status`.
 class CachedProgram {
  public:
-  // `path` may be empty. `context` and `status` must outlive this.
-  CachedProgram(const Context& context, const Manifest& manifest, ByteSpan embedded,
+  // `path` may be empty. `context`, `package` and `status` must outlive this.
+  CachedProgram(const Context& context, const Manifest& manifest, const Package& package,
                 std::string path, SessionStatus& status);
 
   ProgramId get() const { return program_.get(); }
@@ -29,6 +29,7 @@ class CachedProgram {
 
   const Context& context_;
   SessionStatus& status_;
+  const Cipher* const cipher_;  // For the cache file of a sealed package.
   const CacheKey key_;
   const std::string path_;
   bool needs_saving_ = false;

@@ -35,7 +35,7 @@ class PlanRunner final : public Accelerator {
     CheckDeviceLimits();
     const auto launches = [](const Plan::Step& step) { return !step.launches.empty(); };
     if (std::any_of(plan_.steps.begin(), plan_.steps.end(), launches)) {
-      program_.emplace(context_, manifest, package.programs, cache_path, status);
+      program_.emplace(context_, manifest, package, cache_path, status);
       CreateKernels();
     }
     CreateBuffers();
