@@ -18,14 +18,14 @@ def execute(arguments: argparse.Namespace) -> None:
     from tvmdeploy.toolchain.target_options import PRESETS
 
     suggestions = {
-        "WHERE": ["local", "adb"],
-        "T": list(PRESETS),
-        "big|little|LIST": ["big", "little"],
+        "on": ["local", "adb"],
+        "target": list(PRESETS),
+        "cpus": ["big", "little"],
     }
     for action in _actions(arguments.root_parser):
         metavar = str(action.metavar)
-        if metavar in suggestions:
-            action.choices = suggestions[metavar]
+        if action.dest in suggestions:
+            action.choices = suggestions[action.dest]
         elif metavar in ("DIR", "FOLDER"):
             vars(action)["complete"] = shtab.DIRECTORY
         elif _PATH.search(metavar):
