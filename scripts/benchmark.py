@@ -117,7 +117,7 @@ def compile_case(name: str, folder: Path) -> Case:
     np.savez(inputs, allow_pickle=False, **feeds)
     shapes = " ".join(f"{key}:{list(array.shape)}" for key, array in feeds.items())
     command = tvmdeploy_command("compile", str(model), "-o", str(package), "--input-shapes", shapes)
-    return Case(name, model, package, inputs, timed(command))
+    return Case(name, model, package, inputs, timed([*command, "--no-cache"]))
 
 
 def latency(case: Case, threads: int, rounds: int) -> tuple[Duel, float]:

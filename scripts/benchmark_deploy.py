@@ -74,7 +74,7 @@ def main() -> int:
         write_npz(folder / "in.npz", inputs)
         for on in arguments.on:
             model = prepare(arguments.model)
-            tvmdeploy.compile(model, folder / "net.tar", input_shapes=shapes, on=on)
+            tvmdeploy.compile(model, folder / "net.tar", input_shapes=shapes, on=on, cache=False)
             # Builds the runner and fills the bytecode cache.
             timed_run(folder, on)
             clean_device(on)

@@ -58,7 +58,7 @@ def build(folder: Path, name: str, layers: int, prefix: str) -> Path:
     graph = helper.make_graph(nodes, name, [x], [y], [numpy_helper.from_array(weight, "w")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
     onnx.save(model, folder / f"{name}.onnx")
-    return tvmdeploy.compile(folder / f"{name}.onnx", folder / f"{name}.tar").path
+    return tvmdeploy.compile(folder / f"{name}.onnx", folder / f"{name}.tar", cache=False).path
 
 
 def true_ratio(old: Path, new: Path, pairs: int, threads: int) -> str:

@@ -73,7 +73,9 @@ def measure(name: str, folder: Path, rounds: int) -> tuple[dict[str, Side], floa
     shapes = {key: array.shape for key, array in feeds.items()}
     sides = {}
     for label, options in SIDES.items():
-        package = tvmdeploy.compile(model, folder / f"{label}.tar", input_shapes=shapes, **options)
+        package = tvmdeploy.compile(
+            model, folder / f"{label}.tar", input_shapes=shapes, cache=False, **options
+        )
         sides[label] = Side(package.path, inputs, "cl" if options else "cpu")
     sides["dlight"] = Side(compile_with_dlight(model, folder / "dl.tar", shapes).path, inputs, "cl")
     for side in sides.values():
@@ -89,7 +91,9 @@ def measure(name: str, folder: Path, rounds: int) -> tuple[dict[str, Side], floa
     ]
     if name in SPLIT_OPERATORS:
         options = SIDES["this device"] | {"pin_cpu": [SPLIT_OPERATORS[name]]}
-        split = tvmdeploy.compile(model, folder / "split.tar", input_shapes=shapes, **options)
+        split = tvmdeploy.compile(
+            model, folder / "split.tar", input_shapes=shapes, cache=False, **options
+        )
         outputs = tvmdeploy.run(split, feeds, pre_compiled=False).outputs
         errors.append(relative_error(outputs, session, feeds))
     return sides, float(np.max(errors))

@@ -71,7 +71,7 @@ def package_bytes(original: Case, options: Mapping[str, Any]) -> int:
     shapes = {name: array.shape for name, array in example_inputs(original.name).items()}
     path = original.package.with_suffix(".sized.tar")
     return tvmdeploy.compile(
-        original.model, path, input_shapes=shapes, verify=False, **options
+        original.model, path, input_shapes=shapes, verify=False, cache=False, **options
     ).size
 
 

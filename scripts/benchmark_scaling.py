@@ -19,7 +19,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 _WIDTH = 32
-_COMPILE = "import sys, tvmdeploy; tvmdeploy.compile(*sys.argv[1:])"
+_COMPILE = "import sys, tvmdeploy; tvmdeploy.compile(*sys.argv[1:], cache=False)"
 
 
 class Sketch:

@@ -54,7 +54,7 @@ class Bench:
 
     def compile(self, name: str, **options: Any) -> tvmdeploy.Package:
         path = self.folder / f"{name}.tar"
-        return tvmdeploy.compile(self.model, path, input_shapes=self.shapes, **options)
+        return tvmdeploy.compile(self.model, path, input_shapes=self.shapes, cache=False, **options)
 
     def before_and_after(
         self, name: str, target: str | None = None

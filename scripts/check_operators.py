@@ -112,7 +112,7 @@ def _run(model: onnx.ModelProto, feeds: dict[str, np.ndarray]) -> Any:
         path = Path(folder, "case.onnx")
         onnx.save(model, path)
         package = tvmdeploy.compile(
-            path, path.with_suffix(".tar"), input_shapes=shapes, input_values=frozen
+            path, path.with_suffix(".tar"), input_shapes=shapes, input_values=frozen, cache=False
         )
         return tvmdeploy.run(package, feeds).outputs
 

@@ -68,6 +68,14 @@ def private_local_lock(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_compile_cache():
+    """Every compile really runs, also in the processes that a test starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TVMDEPLOY_NO_CACHE", "1")
+        yield
+
+
 @pytest.fixture(scope="session")
 def rig(tmp_path_factory, no_real_adb, no_real_ssh):
     """Each pytest-xdist worker gets a rig of its own, so tests never share a device."""

@@ -2,9 +2,11 @@
 
 package = tvmdeploy.compile("net.onnx", "net.tar", input_shapes={"x": (1, 3, 224, 224)})
 outputs = tvmdeploy.run(package, {"x": x}, on="adb").outputs
+outputs = tvmdeploy.Session(package).run({"x": x})  # in this process
 """
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from tvmdeploy.errors import (
@@ -19,6 +21,7 @@ from tvmdeploy.version import __version__
 
 if TYPE_CHECKING:
     from tvmdeploy.compiler.driver import compile_model as compile
+    from tvmdeploy.embedding.session import Session
     from tvmdeploy.execution import Result
     from tvmdeploy.execution import run_package as run
     from tvmdeploy.package import Package
@@ -33,6 +36,7 @@ __all__ = [
     "MissingDependencyError",
     "Package",
     "Result",
+    "Session",
     "UsageError",
     "__version__",
     "compile",
@@ -40,6 +44,9 @@ __all__ = [
     "tune",
     "verify",
 ]
+
+# The compile cache distrusts source files that are newer, since they may not be the running code.
+_IMPORTED_NS = time.time_ns()
 
 # Imported on first use, so that `--help` loads no numpy and running a package loads no TVM.
 # No submodule may take one of these names: importing it would replace the attribute.
@@ -50,6 +57,7 @@ _LAZY = {
     "verify": ("tvmdeploy.verification.driver", "verify_package"),
     "Package": ("tvmdeploy.package", "Package"),
     "Result": ("tvmdeploy.execution", "Result"),
+    "Session": ("tvmdeploy.embedding.session", "Session"),
 }
 
 

@@ -41,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-f", "--output-format", choices=["so"], default="so", help="accepted for tvmc's scripts"
     )
+    parser.add_argument(
+        "--key-file", metavar="FILE", help="seal the package with this key of 64 hex digits"
+    )
     add_verify_argument(parser)
     add_precision_arguments(parser)
     add_target_arguments(parser)
@@ -58,6 +61,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write each node's device and why, as JSON; - prints it",
     )
     add_driver_arguments(opencl)
+    cache = parser.add_argument_group("compile cache")
+    cache.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
+    cache.add_argument("--cache-dir", metavar="DIR", help="default: ~/.cache/tvmdeploy")
+    cache.add_argument(
+        "--cache-key", metavar="TEXT", help="reuse only packages that were compiled with this text"
+    )
     add_pass_arguments(parser)
     add_old_compile_arguments(parser)
 
@@ -69,7 +78,10 @@ def execute(arguments: argparse.Namespace) -> None:
     # The report has standard output to itself, so that it stays JSON.
     debug_file = sys.stderr if prints_report else sys.stdout
     trace = Trace(
-        arguments.print_ir_before, arguments.print_ir_after, partial(print, file=debug_file)
+        arguments.print_ir_before,
+        arguments.print_ir_after,
+        partial(print, file=debug_file),
+        arguments.print_pass_times,
     )
     from tvmdeploy.cli.progress import shown_progress
     from tvmdeploy.compiler.driver import compile_model
@@ -89,13 +101,17 @@ def execute(arguments: argparse.Namespace) -> None:
             opencl_library=arguments.opencl_library,
             opencl_device=arguments.opencl_device,
             dump_offloads=None if prints_report else arguments.dump_offloads,
+            cache=not arguments.no_cache,
+            cache_dir=arguments.cache_dir,
+            cache_key=arguments.cache_key,
+            key_file=arguments.key_file,
             lock_timeout_s=arguments.lock_timeout,
             progress=progress,
             _trace=trace,
             **pass_keywords(arguments),
             **model_keywords(arguments),
             **precision_keywords(arguments),
-            **target_keywords(arguments),
+            **_target_keywords(arguments),
         )
     if arguments.print_pass_times:
         print_pass_times(trace.seconds, debug_file)
@@ -104,7 +120,8 @@ def execute(arguments: argparse.Namespace) -> None:
         print(json.dumps(placement | trace.findings, indent=2))
         return
     seconds = time.perf_counter() - start
-    print(f"Compiled {package.path} ({package.size / 1e6:.2f} MB) in {seconds:.1f} s")
+    source = ", from the cache" if trace.is_cached else ""
+    print(f"Compiled {package.path} ({package.size / 1e6:.2f} MB) in {seconds:.1f} s{source}")
     print(f"  target  {package.target}")
     for tensor in package.inputs:
         print(f"  input   {tensor}")
@@ -114,12 +131,23 @@ def execute(arguments: argparse.Namespace) -> None:
         print(f"  output  {tensor.name}: {tensor.dtype} [{dims}]")
     if precisions := precision_summary(placement["nodes"]):
         print(f"  types   {precisions}")
+    if arguments.key_file is not None:
+        print("  sealed  with AES-256-GCM")
     print(f"  check   {trace.verdict}")
     if tuning := package.graph["metadata"].get("tuning"):
         devices = "".join(f", for {device}" for device in tuning["devices"])
         print(f"  tuning  found {tuning['found']} of {tuning['kernels']} kernels{devices}")
     if "opencl" in package.graph["metadata"]:
         _print_placement(placement)
+
+
+def _target_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Merging single options into the target loads TVM, which a cache hit otherwise avoids."""
+    given = (name for name, value in vars(arguments).items() if value is not None)
+    if any(name.startswith("--target-") for name in given):
+        return target_keywords(arguments)
+    names = ("target", "target_host", "cross_compiler", "cross_compiler_options")
+    return {name: getattr(arguments, name) for name in names}
 
 
 def _print_placement(placement: dict[str, Any]) -> None:

@@ -1,39 +1,31 @@
-"""The whole way from a model file to a package."""
+"""The whole way from a model file to a package. A cache hit loads neither TVM nor ONNX."""
 
+import contextlib
 import json
-import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import ArrayLike
 
-from tvmdeploy.compiler.build import Build, Offload
-from tvmdeploy.compiler.dump import dump_paths, write_dumps
-from tvmdeploy.compiler.llvm_target import find_tag, tvm_target
-from tvmdeploy.compiler.opencl_target import describe_gpu, find_device, fit_to_driver
-from tvmdeploy.compiler.pass_config import pass_context
+from tvmdeploy.compiler.caching.lookup import fetch_or_build, open_store
 from tvmdeploy.compiler.passes import MAX_OPT_LEVEL, Passes, Trace
 from tvmdeploy.compiler.precision import Precision
-from tvmdeploy.compiler.recorded_choices import RecordedChoices
-from tvmdeploy.compiler.records import read_records
+from tvmdeploy.compiler.request import Outcome, Request
 from tvmdeploy.devices import probe_device
 from tvmdeploy.errors import UsageError
-from tvmdeploy.execution.opencl import OpenClPeer, build_programs
+from tvmdeploy.execution.opencl import OpenClPeer
 from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.files import StrPath, atomic_write, check_writable, draft_of
-from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
-from tvmdeploy.frontend.source import open_model
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import Package
+from tvmdeploy.package.sealing import read_key, seal_file
 from tvmdeploy.progress import Progress
 from tvmdeploy.toolchain.link import find_cross_compiler
 from tvmdeploy.toolchain.target import Target, host_target, parse_target, target_for_device
 from tvmdeploy.toolchain.target_syntax import TargetLike
-from tvmdeploy.verification.self_check import check_compiled
-
-_log = logging.getLogger(__name__)
 
 
 def compile_model(
@@ -66,6 +58,10 @@ def compile_model(
     dump_offloads: StrPath | None = None,
     opencl_library: str | None = None,
     opencl_device: str | int | None = None,
+    cache: bool = True,
+    cache_dir: StrPath | None = None,
+    cache_key: str | None = None,
+    key_file: StrPath | None = None,
     lock_timeout_s: float = DEFAULT_LOCK_TIMEOUT_S,
     progress: Progress | None = None,
     _trace: Trace | None = None,
@@ -76,13 +72,17 @@ def compile_model(
     freezes inputs, and `outputs` ends the model at the named tensors. `target` is written as
     for `--target`. If it names no triple, the device `on` is asked what it is; that is this
     machine by default. `tuning_records` is a file from `tvmdeploy.tune`. The options from
-    `opt_level` on are those of docs/compiling.md, and from `pin_cpu` on those of docs/opencl.md.
+    `opt_level` on and from `cache` on are those of docs/compiling.md, and from `pin_cpu` on
+    those of docs/opencl.md. `key_file` seals the package, as in docs/sealing.md.
     """
+    key = None if key_file is None else read_key(key_file)
+    if key is not None and dump_code:
+        raise UsageError("--dump-code would write the code that --key-file hides. Keep one.")
     precision = Precision(mixed_precision, weight_dtype, quantize)
     passes = Passes.at_level(opt_level, disabled_pass, _trace)
-    context, timing = pass_context(pass_config or {}), passes.trace.timing
+    trace, store = passes.trace, open_store(cache_dir) if cache and key is None else None
     parsed = parse_target(
-        target, target_host, default=lambda: target_of(on, ssh_config), find_tag=find_tag
+        target, target_host, default=lambda: target_of(on, ssh_config), find_tag=_find_tag
     )
     linker = find_cross_compiler(cross_compiler, cross_compiler_options)
     pins = [pin_cpu] if isinstance(pin_cpu, str) else list(pin_cpu)
@@ -90,65 +90,95 @@ def compile_model(
         raise UsageError(
             '--pin-cpu, --cpu-fallback and --precompile need OpenCL. Add --target "opencl, llvm".'
         )
-    dumps = dump_paths(output, dump_code, parsed.opencl is not None)
+    dumps = _dump_paths(output, dump_code, parsed)
     written = [path for path in (output, dump_offloads, *dumps.values()) if path is not None]
-    _check_outputs(model, tuning_records, written)
-    records = None if tuning_records is None else read_records(tuning_records)
-    with timing("import"):
-        source = open_model(
-            model,
-            input_shapes=input_shapes,
-            input_values=input_values,
-            outputs=outputs,
-            model_format=model_format,
-            quantize=quantize,
-            calibration=calibration,
-        )
-        graph = import_model(source)
+    read = {"the model": model, "the records": tuning_records, "the key": key_file}
+    _check_outputs(read, written)
 
-    offload, device, peer, programs, choices = None, None, None, None, None
-    driver = DriverChoice(opencl_library, opencl_device)
-    if on or precompile or driver.flags():
-        peer = OpenClPeer(
-            on or "local", ssh_config, driver, lock_timeout_s, progress or (lambda _: None)
-        )
+    gpu, peer, driver = None, None, DriverChoice(opencl_library, opencl_device)
     if parsed.opencl is not None:
-        device = find_device(parsed, peer, optional=cpu_fallback and not precompile)
-        offload = Offload(describe_gpu(parsed, device), pins, cpu_fallback)
-    if records is not None:
-        names = {} if on is None else {"cpu": probe_device(on, ssh_config=ssh_config).model}
-        names |= {"opencl": device.name} if device else {}
-        choices = RecordedChoices(records, str(tuning_records), parsed, names)
-    with context:
-        build = Build(graph, parsed, linker, offload, choices, passes, precision)
-    if offload and not build.uses_opencl:
-        _log.warning("no part of %s runs on OpenCL; --dump-offloads tells why", model)
-    elif peer is not None and device is not None:
-        with context, timing("driver"), tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
-            draft = Path(folder, "draft.tar")
-            fit_to_driver(build, peer, device, draft)
-            programs = build_programs(build.write(draft), peer) if precompile else None
-    # Dumps come first, since they are most wanted when the check fails.
-    with context:
-        write_dumps(build, graph, tvm_target(parsed), dumps)
-    with draft_of(output) as draft:
-        with timing("write"):
-            package = build.write(draft, programs)
-        if verify:
-            with timing("verify"):
-                check = check_compiled(source, package)
-            passes.trace.verdict, passes.trace.findings = check.summary, check.report
+        from tvmdeploy.compiler.opencl_target import find_device
+
+        if on or precompile or driver.flags():
+            peer = OpenClPeer(
+                on or "local", ssh_config, driver, lock_timeout_s, progress or (lambda _: None)
+            )
+        gpu = find_device(parsed, peer, optional=cpu_fallback and not precompile)
+    names = {"opencl": gpu.name} if gpu else {}
+    if tuning_records is not None and on is not None:
+        names["cpu"] = probe_device(on, ssh_config=ssh_config).model
+    request = Request(
+        model=model,
+        model_format=model_format,
+        input_shapes=input_shapes or None,
+        input_values=input_values,
+        outputs=outputs,
+        calibration=calibration,
+        precision=precision,
+        target=parsed,
+        linker=linker,
+        tuning_records=tuning_records,
+        device_names=names,
+        disabled_passes=passes.disabled,
+        pass_config=pass_config or {},
+        pin_cpu=pins,
+        cpu_fallback=cpu_fallback,
+        precompile=precompile,
+        gpu=gpu,
+        driver=peer.driver if peer else None,
+        verify=verify,
+    )
+
+    def build() -> Outcome:
+        from tvmdeploy.compiler.pipeline import build_package
+
+        return build_package(request, draft, peer, dumps, trace)
+
+    with draft_of(output) if key is None else _draft_to_seal(output, key) as draft:
+        if store is None:
+            outcome = build()
+        else:
+            outcome, trace.is_cached = fetch_or_build(
+                store, request, cache_key, draft, build, must_build=bool(dumps) or trace.is_watched
+            )
+        if key is not None:
+            package = Package(draft)
+            package.path = Path(output)  # it describes the sealed file, but cannot read it
+    if key is None:
+        package = Package(output)
+    trace.verdict, trace.findings = outcome.verdict, outcome.findings
     if dump_offloads is not None:
         with atomic_write(dump_offloads) as file:
-            report = build.placement | passes.trace.findings
+            report = package.graph["metadata"]["placement"] | outcome.findings
             file.write(json.dumps(report, indent=2, ensure_ascii=False).encode() + b"\n")
-    return Package(output)
+    return package
 
 
-def _check_outputs(model: StrPath, records: StrPath | None, outputs: Sequence[StrPath]) -> None:
-    taken = {Path(model).resolve(): "the model"}
-    if records is not None:
-        taken[Path(records).resolve()] = "the records"
+@contextlib.contextmanager
+def _draft_to_seal(output: StrPath, key: bytes) -> Iterator[Path]:
+    """The output's folder may be shared or synced, so the plain package is never there."""
+    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+        draft = Path(folder, "draft.tar")
+        yield draft
+        seal_file(draft, Path(output), key)
+
+
+def _find_tag(name: str) -> dict[str, Any] | None:
+    from tvmdeploy.compiler.llvm_target import find_tag
+
+    return find_tag(name)
+
+
+def _dump_paths(output: StrPath, formats: Sequence[str], target: Target) -> dict[str, Path]:
+    if not formats:
+        return {}
+    from tvmdeploy.compiler.dump import dump_paths
+
+    return dump_paths(output, formats, target.opencl is not None)
+
+
+def _check_outputs(read: Mapping[str, StrPath | None], outputs: Sequence[StrPath]) -> None:
+    taken = {Path(path).resolve(): name for name, path in read.items() if path is not None}
     for path in outputs:
         check_writable(path)
         if replaced := taken.get(Path(path).resolve()):

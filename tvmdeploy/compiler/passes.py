@@ -13,6 +13,7 @@ from typing import Any
 from tvmdeploy.errors import UsageError
 
 MAX_OPT_LEVEL = 3
+NOT_CHECKED = "Not checked."
 # The passes that can be left out, each with the lowest level that has it.
 OPTIONAL_PASSES = {"fuse": 1, "rewrite": 2, "winograd": 3}
 PRINTABLE_PASSES = ("rewrite", "lower", "fuse")
@@ -63,14 +64,18 @@ class Trace:
         before: str | Sequence[str] = (),
         after: str | Sequence[str] = (),
         show: Callable[[str], None] = print,
+        shows_times: bool = False,
     ) -> None:
         self._wanted = {
             "before": pass_names(before, PRINTABLE_PASSES, "print the IR before"),
             "after": pass_names(after, PRINTABLE_PASSES, "print the IR after"),
         }
         self._show = show
+        # Whether the passes have to run, even if the cache has their result.
+        self.is_watched = shows_times or any(self._wanted.values())
+        self.is_cached = False
         self.seconds: dict[str, float] = defaultdict(float)
-        self.verdict = "Not checked."  # by the comparison with a reference runtime
+        self.verdict = NOT_CHECKED  # by the comparison with a reference runtime
         self.findings: dict[str, Any] = {}  # what that adds to the placement report
 
     def offer(self, when: str, name: str, ir: object) -> None:

@@ -1,0 +1,1 @@
+"""The compile cache. Nothing here imports TVM or ONNX, which take longer to load than a hit."""
