@@ -1,0 +1,1 @@
+"""Running a package inside this process, through libtvm_runner. Nothing here imports TVM."""

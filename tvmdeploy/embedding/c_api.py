@@ -1,0 +1,102 @@
+"""The part of runner_cpp/include/tvm_runner.h that Python uses, for ctypes."""
+
+import ctypes
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from typing import Any
+
+from tvmdeploy.errors import DeviceError, Error, InputError, MissingDependencyError, UsageError
+from tvmdeploy.toolchain.library import host_library
+
+DEVICES = ("cpu", "opencl")  # by TVMR_DEVICE
+MOST_THREADS = 64
+
+_ERRORS = {kind.exit_code: kind for kind in (UsageError, DeviceError, InputError)}
+
+
+class _Sized(ctypes.Structure):
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(struct_size=ctypes.sizeof(self), **fields)
+
+
+class EnvOptions(_Sized):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("threads", c_int32),
+        *((name, c_void_p) for name in ("user_data", "allocate", "deallocate", "log")),
+    )
+
+
+class SessionOptions(_Sized):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("device", c_int32),
+        ("verify_weights", c_int32),
+        *((name, c_char_p) for name in ("opencl_library", "opencl_device", "program_cache", "key")),
+        ("key_size", c_size_t),
+    )
+
+
+class SessionInfo(_Sized):
+    _fields_ = (
+        *((name, c_size_t) for name in ("struct_size", "input_count", "output_count")),
+        ("device", c_int32),
+        ("threads", c_int32),
+        ("opencl_device", c_char_p),
+        ("fallback_reason", c_char_p),
+        ("manifest", c_void_p),
+        ("manifest_size", c_size_t),
+        ("stages_ms", c_double * 5),
+    )
+
+
+class TensorInfo(_Sized):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("rank", c_size_t),
+        ("shape", POINTER(c_int64)),
+        ("size", c_size_t),
+        ("variable_axis", c_int32),
+    )
+
+
+_POINTER = c_void_p
+_ARGUMENTS: dict[str, list[Any]] = {
+    "env_create": [_POINTER] * 2,
+    "env_release": [_POINTER],
+    "session_open": [_POINTER, c_char_p, _POINTER, _POINTER],
+    "session_release": [_POINTER],
+    "session_get_info": [_POINTER] * 2,
+    "session_input_info": [_POINTER, c_size_t, _POINTER],
+    "session_output_info": [_POINTER, c_size_t, _POINTER],
+    "session_output_shape": [_POINTER, c_size_t, _POINTER, c_size_t],
+    "session_run_with": [_POINTER, *[_POINTER, _POINTER, c_size_t] * 2],
+    "session_bind_state": [_POINTER, c_size_t, c_size_t],
+    "session_reset_state": [_POINTER],
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Its calls release the GIL. It is local, because TVM has functions of the same names."""
+    path = host_library()
+    try:
+        loaded = ctypes.CDLL(str(path), os.RTLD_LOCAL)
+        for name, arguments in _ARGUMENTS.items():
+            function = getattr(loaded, f"tvmr_{name}")
+            function.argtypes = arguments
+            function.restype = None if name.endswith("_release") else ctypes.c_int
+        loaded.tvmr_last_error.restype = c_char_p
+    except (OSError, AttributeError) as error:
+        raise MissingDependencyError(
+            f"cannot load {path}: {error}. Reinstall tvmdeploy with pip, which builds it."
+        ) from error
+    return loaded
+
+
+def check(status: int) -> None:
+    if status:
+        raise _ERRORS.get(status, Error)(library().tvmr_last_error().decode(errors="replace"))

@@ -1,0 +1,90 @@
+"""From a session's options to a loaded package, compiling first if it is given a model."""
+
+import os
+import tempfile
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from tvmdeploy.embedding import c_api
+from tvmdeploy.embedding.loaded import LoadedPackage
+from tvmdeploy.errors import InputError, UsageError
+from tvmdeploy.files import StrPath
+from tvmdeploy.frontend.formats import is_model_file
+from tvmdeploy.options import PROCESSORS
+from tvmdeploy.package import Package
+from tvmdeploy.package.sealing import is_sealed, read_key
+
+_DRIVER_OPTIONS = ("opencl_library", "opencl_device")
+
+
+def load(
+    path: StrPath,
+    threads: int | None,
+    device: str | None,
+    key_file: StrPath | None,
+    options: dict[str, Any],
+) -> LoadedPackage:
+    _check(path, threads, device)
+    plan = None if device is None else PROCESSORS[device]
+    driver = {name: options[name] for name in _DRIVER_OPTIONS if options.get(name) is not None}
+    if isinstance(path, Package) or not (is_model_file(path) or options.get("model_format")):
+        if others := sorted(options.keys() - set(_DRIVER_OPTIONS)):
+            raise UsageError(
+                f"a session of the package {os.fspath(path)} takes no option {', '.join(others)}. "
+                "Compile options are for a model file."
+            )
+        return _open(path, threads, plan, key_file, driver)
+    if key_file is not None:
+        raise UsageError(f"key_file is for a sealed package, and {path} is a model. Leave it out.")
+    from tvmdeploy.compiler.driver import compile_model
+
+    if plan == "opencl" and options.get("target") is None:
+        options = options | {"target": "opencl, llvm"}
+    # The library maps the file, which therefore needs no name afterwards.
+    with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
+        package = compile_model(path, Path(folder, "model.tar"), **options)
+        return _open(package, threads, plan, None, driver)
+
+
+def _check(path: object, threads: object, device: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(
+            f"a session cannot be made from {type(path).__name__}. "
+            "Pass the path of a package or of a model file."
+        )
+    if threads is not None and not (
+        isinstance(threads, Integral) and 1 <= int(threads) <= c_api.MOST_THREADS
+    ):
+        raise UsageError(f"threads is {threads!r}. Give 1 to {c_api.MOST_THREADS}.")
+    if device not in (None, *PROCESSORS):
+        raise UsageError(f"device is {device!r}. Give one of {', '.join(PROCESSORS)}.")
+
+
+def _open(
+    path: StrPath,
+    threads: int | None,
+    plan: str | None,
+    key_file: StrPath | None,
+    driver: dict[str, Any],
+) -> LoadedPackage:
+    key = None if key_file is None else read_key(key_file)
+    names = {name: os.fsencode(str(value)) for name, value in driver.items()}
+
+    def open_plan(plan: str) -> LoadedPackage:
+        device, size = c_api.DEVICES.index(plan), len(key or b"")
+        options = c_api.SessionOptions(device=device, key=key, key_size=size, **names)
+        return LoadedPackage(path, int(threads or 0), options)
+
+    if not is_sealed(path):
+        plans = Package(path).plans
+        return open_plan(plan or next(iter(plans), "cpu"))
+    if key is None:
+        raise InputError(f"package {os.fspath(path)} is sealed. Give its key_file.")
+    if plan is not None:
+        return open_plan(plan)
+    # Its plans cannot be read from here. An OpenCL plan, if there is one, is the first.
+    try:
+        return open_plan("opencl")
+    except (InputError, UsageError):
+        return open_plan("cpu")

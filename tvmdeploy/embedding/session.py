@@ -1,0 +1,126 @@
+"""`tvmdeploy.Session`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tvmdeploy.embedding.opening import load
+from tvmdeploy.embedding.tensors import Tensor, TensorDescription
+from tvmdeploy.errors import InputError, UsageError
+from tvmdeploy.files import StrPath
+
+Feeds = Mapping[str, ArrayLike]
+
+
+class Session:
+    """A package, loaded into this process. Threads may share it, and their runs take turns.
+
+    A model file is compiled first, with `options` as for `tvmdeploy.compile`. Among them,
+    `opencl_library` and `opencl_device` also apply to a package. `device` is `cpu` or `cl`; by
+    default the package's first plan runs. `state` maps outputs to the inputs that take their
+    values in the next run, starting from zeros.
+    """
+
+    def __init__(
+        self,
+        package: StrPath,
+        *,
+        threads: int | None = None,
+        device: str | None = None,
+        key_file: StrPath | None = None,
+        state: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(state, Mapping | None):
+            raise UsageError('state is not a dict. Write it as {"output name": "input name"}.')
+        self._loaded = load(package, threads, device, key_file, options)
+        self._inputs = {tensor.name: tensor for tensor in self._loaded.inputs}
+        self._outputs = {tensor.name: tensor for tensor in self._loaded.outputs}
+        state = state or {}
+        try:
+            for output, into in state.items():
+                self._loaded.bind_state(
+                    _named("output", output, self._outputs), _named("input", into, self._inputs)
+                )
+        except BaseException:
+            self.close()
+            raise
+        self._required = self._inputs.keys() - state.values()
+
+    @property
+    def device(self) -> str:
+        """`cpu` or `opencl`: the plan that runs."""
+        return self._loaded.device
+
+    def get_inputs(self) -> list[TensorDescription]:
+        return [tensor.description() for tensor in self._loaded.inputs]
+
+    def get_outputs(self) -> list[TensorDescription]:
+        return [tensor.description() for tensor in self._loaded.outputs]
+
+    @overload
+    def run(self, output_names: Feeds, /) -> dict[str, np.ndarray]: ...
+
+    @overload
+    def run(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[np.ndarray]: ...
+
+    def run(self, output_names: Any = None, input_feed: Any = None) -> Any:
+        """`run(feeds)` gives every output by name. `run(names, feeds)` gives a list, as ONNX
+        Runtime does, where None stands for all names. The arrays are the caller's to keep."""
+        if input_feed is None:
+            return self._run(output_names, self._outputs)
+        if output_names is None:
+            return self._loaded.run(self._dense(input_feed), self._loaded.outputs)
+        if isinstance(output_names, str | Mapping) or not isinstance(output_names, Iterable):
+            raise UsageError("give the outputs' names first, in a list: run([name], feeds).")
+        names = list(output_names) or list(self._outputs)
+        wanted = {name: _named("output", name, self._outputs) for name in names}
+        results = self._run(input_feed, wanted)
+        return [results[name] for name in names]
+
+    def _run(self, feeds: Feeds, wanted: dict[str, Tensor]) -> dict[str, np.ndarray]:
+        results = self._loaded.run(self._dense(feeds), list(wanted.values()))
+        return dict(zip(wanted, results, strict=True))
+
+    def _dense(self, feeds: Feeds) -> dict[int, np.ndarray]:
+        if not isinstance(feeds, dict | Mapping):
+            raise UsageError(
+                f"the feeds have type {type(feeds).__name__}. Pass a dict of arrays by input name."
+            )
+        arrays = {}
+        for name, value in feeds.items():
+            tensor = _named("input", name, self._inputs)
+            arrays[tensor.index] = tensor.dense(value)
+        if len(arrays) < len(self._inputs) and (missing := self._required.difference(feeds)):
+            listed = "; ".join(str(self._inputs[name]) for name in sorted(missing))
+            raise InputError(f"the feeds lack an input. Add {listed}.")
+        return arrays
+
+    def reset_state(self) -> None:
+        """Set every input of `state` to zeros, to start a new stream."""
+        self._loaded.reset_state()
+
+    def close(self) -> None:
+        """Wait for a run in progress, then free the model and its threads."""
+        self._loaded.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a session cannot be copied or pickled. Open another from the package.")
+
+
+def _named(kind: str, name: str, tensors: dict[str, Tensor]) -> Tensor:
+    try:
+        return tensors[name]
+    except (KeyError, TypeError):
+        listed = "; ".join(map(str, tensors.values())) or "it has none"
+        raise InputError(
+            f"the model has no {kind} named {name!r}. Use its own {kind} names: {listed}."
+        ) from None
