@@ -11,8 +11,10 @@ from tests import tiny_models
 from tests.rig import wait_until
 from tvmdeploy.errors import DeviceError
 from tvmdeploy.execution.opencl import OpenClPeer, build_programs, kernel_limits
+from tvmdeploy.frontend.source import open_model
 from tvmdeploy.package.sealing import is_sealed, read_key, seal_file
 from tvmdeploy.toolchain.runner import host_runner
+from tvmdeploy.verification.self_check import check_compiled
 
 
 def secrets_of(package, key_file):
@@ -136,3 +138,12 @@ def test_the_static_runner_refuses_before_the_model_is_sent(
     with pytest.raises(DeviceError, match=r"linked statically.*libcrypto"):
         tvmdeploy.run(tmp_path / "sealed", key_file=key_file, on=phone.on)
     assert len(phone.stored()) == 1  # the runner
+
+
+@pytest.mark.slow
+def test_checking_a_draft_leaves_nothing_in_the_driver_s_cache(
+    opencl, classifier_model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path))
+    assert check_compiled(open_model(classifier_model), opencl, sealed=True).checked
+    assert not list(tmp_path.iterdir())

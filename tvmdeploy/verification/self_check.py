@@ -39,8 +39,11 @@ class SelfCheck:
     report: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
-def check_compiled(source: ModelSource, package: Package) -> SelfCheck:
-    """Run each plan that this machine can, on seeded inputs. CheckError if one is wrong."""
+def check_compiled(source: ModelSource, package: Package, *, sealed: bool = False) -> SelfCheck:
+    """Run each plan that this machine can, on seeded inputs. CheckError if one is wrong.
+
+    `sealed` says that the package is a draft that will be sealed, so no driver may keep its code.
+    """
     if obstacle := _obstacle(package):
         return SelfCheck(False, f"Not checked: this machine {obstacle}. {_ELSEWHERE}")
     model = ReferenceModel(source, package)
@@ -54,6 +57,7 @@ def check_compiled(source: ModelSource, package: Package) -> SelfCheck:
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         for plan in dict.fromkeys(package.plans):
             subject = HostSubject(package, plan, ["--quiet"], Path(folder))
+            subject.is_secret = sealed
             results[plan] = _check_plan(subject, references, source.origin, original, given)
     losses = [loss for result in results.values() for loss in result.report.get("loss", [])]
     report = {"loss": losses} if losses else {}

@@ -1,5 +1,6 @@
 """The package under test, ready to run on a device or directly on this machine."""
 
+import os
 import signal
 import subprocess
 from abc import ABC, abstractmethod
@@ -17,6 +18,12 @@ from tvmdeploy.options import DEFAULT_TIMEOUT_S
 from tvmdeploy.package import Package
 from tvmdeploy.toolchain.runner import host_runner
 from tvmdeploy.verification.model import Arrays
+
+_NO_DRIVER_CACHES = {
+    "CUDA_CACHE_DISABLE": "1",
+    "MESA_SHADER_CACHE_DISABLE": "true",
+    "NEO_CACHE_PERSISTENT": "0",
+}
 
 
 class Subject(ABC):
@@ -82,16 +89,22 @@ class DeployedSubject(Subject):
 class HostSubject(Subject):
     """Takes no lock: it times nothing, and its caller may hold that lock already."""
 
+    # For the plain draft of a sealed package. What a driver caches of it goes with `staging`.
+    is_secret = False
+
     def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
         command = [str(host_runner()), f"--model={self.package.path}", f"--input={inputs}", *flags]
         command += [f"{flag}={self._staging / name}" for flag, name in results.items()]
-        key = b""
+        key, environment = b"", None
+        if self.is_secret:
+            private = {"POCL_CACHE_DIR": str(self._staging / "pocl")}
+            environment = {**os.environ, **_NO_DRIVER_CACHES, **private}
         if self.package.seal:
             command.append("--key-file=-")
             key = self.package.seal.key.hex().encode()
         try:
             ended = subprocess.run(
-                command, input=key, capture_output=True, timeout=DEFAULT_TIMEOUT_S
+                command, input=key, env=environment, capture_output=True, timeout=DEFAULT_TIMEOUT_S
             )
         except subprocess.TimeoutExpired as error:
             raise DeviceError(f"the run did not finish within {error.timeout:g} s.") from error
