@@ -82,9 +82,13 @@ Buffer ReadInput(const std::string& path, const ZipMember& member, const TensorI
 }  // namespace
 
 std::vector<Buffer> ReadNpzInputs(const std::string& path, const std::vector<TensorInfo>& inputs) {
-  const MappedFile file(path, "input file");
+  return ReadNpzInputs(MappedFile(path, "input file").bytes(), path, inputs);
+}
+
+std::vector<Buffer> ReadNpzInputs(ByteSpan file, const std::string& path,
+                                  const std::vector<TensorInfo>& inputs) {
   try {
-    const std::vector<ZipMember> members = ReadZip(file.bytes());
+    const std::vector<ZipMember> members = ReadZip(file);
     const std::vector<const ZipMember*> matches = MatchMembers(path, members, inputs);
     std::vector<Buffer> buffers;
     for (size_t i = 0; i < inputs.size(); ++i)

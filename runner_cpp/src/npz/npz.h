@@ -12,6 +12,9 @@ namespace tvmdeploy {
 // Reads one array for each of `inputs`, converted to its dtype. The file must hold exactly those
 // names, with those shapes. Throws Error.
 std::vector<Buffer> ReadNpzInputs(const std::string& path, const std::vector<TensorInfo>& inputs);
+// The same for a file in memory. `path` appears in error messages.
+std::vector<Buffer> ReadNpzInputs(ByteSpan file, const std::string& path,
+                                  const std::vector<TensorInfo>& inputs);
 
 struct NamedArray {
   TensorInfo info;
