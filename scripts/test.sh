@@ -11,4 +11,6 @@ rig=(iproute2 openssh-client)
 browser=(chromium)
 install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" "${rig[@]}" "${browser[@]}"
 install_project dev,models
-exec pytest -n 2 "$@"
+# Many tests start Python, which would otherwise compile the project each time.
+unset PYTHONDONTWRITEBYTECODE
+exec pytest -n 2 --dist worksteal "$@"

@@ -49,7 +49,9 @@ def test_shapes_and_counts_computed_from_shapes():
 
 def test_a_count_that_depends_on_the_data_is_refused():
     net = Net()
-    with pytest.raises(tvmdeploy.InputError, match="TopK: its 'k' depends on the input data"):
+    with pytest.raises(
+        tvmdeploy.InputError, match="TopK: its 'k' depends on the data in the input 'input1'"
+    ):
         net.run(*net.op("TopK", net.input(5), net.feed([2]), outputs=2))
 
 

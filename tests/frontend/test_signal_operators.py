@@ -45,7 +45,7 @@ def test_stft():
 
 def test_a_window_of_unknown_size_is_refused():
     net = Net()
-    with pytest.raises(tvmdeploy.InputError, match="HannWindow: its inputs decide its shape"):
+    with pytest.raises(tvmdeploy.InputError, match="HannWindow: its shape depends on the data"):
         net.run(net.op("HannWindow", net.feed(np.int64(8))))
 
 

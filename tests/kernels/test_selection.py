@@ -51,7 +51,7 @@ def test_suppression_matches(data):
 def test_a_reader_of_a_selection_is_refused_with_the_cut_that_works():
     net = Net()
     found = net.op("NonZero", net.input(5))
-    with pytest.raises(tvmdeploy.InputError, match=f"--outputs {found}.*Transpose1"):
+    with pytest.raises(tvmdeploy.InputError, match=f"(?s)Transpose1.*--outputs {found}"):
         net.run(net.op("Transpose", found))
     net.check(found)
 
