@@ -251,6 +251,21 @@ def test_the_least_recently_used_and_abandoned_drafts_go():
     assert [path.name[0] for path in entries()] == ["a", "c", "u"]
 
 
+def test_a_writer_that_is_killed_leaves_no_entry():
+    code = """if True:
+        import os, pathlib
+        from tvmdeploy.compiler.caching import store
+        store._mark_used = lambda path: os.kill(os.getpid(), 9)
+        store.PackageStore(pathlib.Path("cache/packages"), 1 << 20).add(
+            "a" * 64, pathlib.Path("net.onnx"), {})
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -9
+    store = PackageStore(Path("cache/packages"), 1 << 20)
+    assert entries() and store.fetch("a" * 64, Path("out")) is None
+    store.add("a" * 64, Path("net.onnx"), {})
+    assert store.fetch("a" * 64, Path("out"))
+
+
 def test_racing_writers_readers_and_evictions_never_mix_entries():
     store = PackageStore(Path("cache/packages"), 250_000)
 

@@ -34,10 +34,10 @@ _LIBRARIES = (
     "ml_dtypes",
     "ziglang",
 )
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 18  # stays in the CPU's cache from hashing to searching
 # The key of a tensor's `external_data` entry that names its file, as protobuf writes it.
 _LOCATION = b"\x0a\x08location"
-_LONGEST_ENTRY = 1 << 13
+_LONGEST_ENTRY = 4200  # a path has at most 4096 bytes
 _VERSION_TIMEOUT_S = 30
 
 
@@ -139,8 +139,9 @@ def _onnx_model(model: Path) -> object:
 
 def _locations(window: bytes) -> Iterator[str]:
     """Searching finds external data at any depth, and a false find only adds to the key."""
-    for found in re.finditer(re.escape(_LOCATION), window):
-        start = found.end() + 2
+    found = -1
+    while (found := window.find(_LOCATION, found + 1)) >= 0:
+        start = found + len(_LOCATION) + 2
         if len(window) <= start:
             continue  # the next window has all of it
         tag, length, following = window[start - 2 : start + 1]

@@ -11,6 +11,7 @@ import secrets
 import struct
 import time
 import zlib
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -86,7 +87,7 @@ def _mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def _unpack(entry: BinaryIO, package: BinaryIO) -> dict[str, Any]:
+def _unpack(entry: BufferedReader, package: BinaryIO) -> dict[str, Any]:
     end = entry.seek(-_TRAILER.size, os.SEEK_END)
     size, expected, magic = _TRAILER.unpack(entry.read(_TRAILER.size))
     if magic != _MAGIC or size > end:
@@ -99,11 +100,11 @@ def _unpack(entry: BinaryIO, package: BinaryIO) -> dict[str, Any]:
     return json.loads(text)
 
 
-def _copy(source: BinaryIO, destination: BinaryIO, size: int) -> int:
+def _copy(source: BufferedReader, destination: BinaryIO, size: int) -> int:
     """Returns the CRC-32 of what was copied."""
-    checksum = 0
+    checksum, buffer = 0, memoryview(bytearray(min(_CHUNK_BYTES, size)))
     for start in range(0, size, _CHUNK_BYTES):
-        chunk = source.read(min(_CHUNK_BYTES, size - start))
+        chunk = buffer[: source.readinto(buffer[: size - start])]
         checksum = zlib.crc32(chunk, checksum)
         destination.write(chunk)
     return checksum
