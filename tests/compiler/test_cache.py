@@ -21,9 +21,11 @@ from tvmdeploy.compiler import driver, pipeline
 from tvmdeploy.compiler.caching import key as keys
 from tvmdeploy.compiler.caching.store import PackageStore
 from tvmdeploy.demo.networks import self_test_network
+from tvmdeploy.devices import Store
 from tvmdeploy.package.sealing import read_key, unseal
 
 HIT = "from the cache"
+REAL_SOFTWARE = keys._software
 
 
 @pytest.fixture(autouse=True)
@@ -284,6 +286,19 @@ def test_racing_writers_readers_and_evictions_never_mix_entries():
         assert sum(pool.map(work, range(4)))
 
 
+def test_a_hit_in_another_process_loads_neither_tvm_nor_onnx(classifier_model, monkeypatch):
+    monkeypatch.setattr(keys, "_software", REAL_SOFTWARE)
+    monkeypatch.setattr(tvmdeploy, "_IMPORTED_NS", 2**63)
+    tvmdeploy.compile(classifier_model, target="llvm", cache_dir="cache")
+    code = (
+        "import sys; from tvmdeploy.cli.main import main; assert not main();"
+        "assert not {'tvm', 'onnx', 'onnxruntime'} & sys.modules.keys()"
+    )
+    flags = ["compile", "net.onnx", "--target=llvm", "--cache-dir=cache"]
+    assert HIT in subprocess.check_output([sys.executable, "-c", code, *flags], text=True)
+
+
+@pytest.mark.slow
 def test_processes_folders_and_hash_seeds_give_the_same_bytes_and_a_hit_is_light(compiled):
     def process(seed, *flags):
         code = (
@@ -326,6 +341,22 @@ def test_a_whole_network_is_the_same_under_any_hash_seed():
         subprocess.run([sys.executable, "-c", code, seed], env=environment, check=True)
     for name in ("cpu.tar", "int8.tar", "gpu.tar"):
         assert Path("1", name).read_bytes() == Path("2", name).read_bytes(), name
+
+
+@pytest.mark.slow
+def test_a_device_gets_only_sealed_drafts(monkeypatch):
+    Path("key").write_text("5a" * 32)
+    install, sent = Store.install_package, []
+
+    def watched(store, package, *others, **options):
+        sent.append(package.seal)
+        return install(store, package, *others, **options)
+
+    monkeypatch.setattr(Store, "install_package", watched)
+    package = tvmdeploy.compile("net.onnx", key_file="key", precompile=True, **OPENCL)
+    assert sent and all(sent)
+    inputs = tiny_models.classifier_inputs()
+    tiny_models.assert_classifier_outputs(tvmdeploy.Session(package).run(inputs), inputs)
 
 
 def test_a_sealed_compile_leaves_no_plain_text(compiled, cli, monkeypatch, classifier):

@@ -21,7 +21,7 @@ from tvmdeploy.files import StrPath, atomic_write, check_writable, draft_of
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S
 from tvmdeploy.package import Package
-from tvmdeploy.package.sealing import read_key, seal_file
+from tvmdeploy.package.sealing import Seal, read_key, seal_file
 from tvmdeploy.progress import Progress
 from tvmdeploy.toolchain.link import find_cross_compiler
 from tvmdeploy.toolchain.target import Target, host_target, parse_target, target_for_device
@@ -76,11 +76,12 @@ def compile_model(
     those of docs/opencl.md. `key_file` seals the package, as in docs/sealing.md.
     """
     key = None if key_file is None else read_key(key_file)
-    if key is not None and dump_code:
+    sealed = key is not None
+    if sealed and dump_code:
         raise UsageError("--dump-code would write the code that --key-file hides. Keep one.")
     precision = Precision(mixed_precision, weight_dtype, quantize)
     passes = Passes.at_level(opt_level, disabled_pass, _trace)
-    trace, store = passes.trace, open_store(cache_dir) if cache and key is None else None
+    trace, store = passes.trace, open_store(cache_dir) if cache and not sealed else None
     parsed = parse_target(
         target, target_host, default=lambda: target_of(on, ssh_config), find_tag=_find_tag
     )
@@ -100,9 +101,8 @@ def compile_model(
         from tvmdeploy.compiler.opencl_target import find_device
 
         if on or precompile or driver.flags():
-            peer = OpenClPeer(
-                on or "local", ssh_config, driver, lock_timeout_s, progress or (lambda _: None)
-            )
+            show = progress or (lambda _: None)
+            peer = OpenClPeer(on or "local", ssh_config, driver, lock_timeout_s, show, sealed)
         gpu = find_device(parsed, peer, optional=cpu_fallback and not precompile)
     names = {"opencl": gpu.name} if gpu else {}
     if tuning_records is not None and on is not None:
@@ -127,6 +127,7 @@ def compile_model(
         gpu=gpu,
         driver=peer.driver if peer else None,
         verify=verify,
+        sealed=sealed,
     )
 
     def build() -> Outcome:
@@ -141,11 +142,7 @@ def compile_model(
             outcome, trace.is_cached = fetch_or_build(
                 store, request, cache_key, draft, build, must_build=bool(dumps) or trace.is_watched
             )
-        if key is not None:
-            package = Package(draft)
-            package.path = Path(output)  # it describes the sealed file, but cannot read it
-    if key is None:
-        package = Package(output)
+    package = Package(output) if key is None else Package.from_seal(Seal(Path(output), key))
     trace.verdict, trace.findings = outcome.verdict, outcome.findings
     if dump_offloads is not None:
         with atomic_write(dump_offloads) as file:

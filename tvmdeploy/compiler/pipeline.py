@@ -64,7 +64,7 @@ def build_package(
     if not request.verify:
         return Outcome(NOT_CHECKED, {})
     with timing("verify"):
-        check = check_compiled(source, package)
+        check = check_compiled(source, package, sealed=request.sealed)
     # This machine may have an OpenCL driver by the next time.
     needs_driver = build.uses_opencl and target.arch == host_target().arch
     return Outcome(check.summary, check.report, check.checked or not needs_driver)

@@ -39,6 +39,7 @@ class Request:
     gpu: OpenClDevice | None
     driver: DriverChoice | None  # None unless the kernels are fitted to a driver
     verify: bool
+    sealed: bool
 
 
 @dataclass(frozen=True)

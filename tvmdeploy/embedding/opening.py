@@ -8,12 +8,11 @@ from typing import Any
 
 from tvmdeploy.embedding import c_api
 from tvmdeploy.embedding.loaded import LoadedPackage
-from tvmdeploy.errors import InputError, UsageError
+from tvmdeploy.errors import UsageError
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.formats import is_model_file
 from tvmdeploy.options import PROCESSORS
 from tvmdeploy.package import Package
-from tvmdeploy.package.sealing import is_sealed, read_key
 
 _DRIVER_OPTIONS = ("opencl_library", "opencl_device")
 
@@ -68,23 +67,9 @@ def _open(
     key_file: StrPath | None,
     driver: dict[str, Any],
 ) -> LoadedPackage:
-    key = None if key_file is None else read_key(key_file)
+    package = Package(path, key_file=key_file)
+    key = package.seal.key if package.seal else None
+    device = c_api.DEVICES.index(plan or next(iter(package.plans), "cpu"))
     names = {name: os.fsencode(str(value)) for name, value in driver.items()}
-
-    def open_plan(plan: str) -> LoadedPackage:
-        device, size = c_api.DEVICES.index(plan), len(key or b"")
-        options = c_api.SessionOptions(device=device, key=key, key_size=size, **names)
-        return LoadedPackage(path, int(threads or 0), options)
-
-    if not is_sealed(path):
-        plans = Package(path).plans
-        return open_plan(plan or next(iter(plans), "cpu"))
-    if key is None:
-        raise InputError(f"package {os.fspath(path)} is sealed. Give its key_file.")
-    if plan is not None:
-        return open_plan(plan)
-    # Its plans cannot be read from here. An OpenCL plan, if there is one, is the first.
-    try:
-        return open_plan("opencl")
-    except (InputError, UsageError):
-        return open_plan("cpu")
+    options = c_api.SessionOptions(device=device, key=key, key_size=len(key or b""), **names)
+    return LoadedPackage(package, int(threads or 0), options)
