@@ -111,7 +111,7 @@ def execute(arguments: argparse.Namespace) -> None:
             **pass_keywords(arguments),
             **model_keywords(arguments),
             **precision_keywords(arguments),
-            **_target_keywords(arguments),
+            **target_keywords(arguments),
         )
     if arguments.print_pass_times:
         print_pass_times(trace.seconds, debug_file)
@@ -139,15 +139,6 @@ def execute(arguments: argparse.Namespace) -> None:
         print(f"  tuning  found {tuning['found']} of {tuning['kernels']} kernels{devices}")
     if "opencl" in package.graph["metadata"]:
         _print_placement(placement)
-
-
-def _target_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Merging single options into the target loads TVM, which a cache hit otherwise avoids."""
-    given = (name for name, value in vars(arguments).items() if value is not None)
-    if any(name.startswith("--target-") for name in given):
-        return target_keywords(arguments)
-    names = ("target", "target_host", "cross_compiler", "cross_compiler_options")
-    return {name: getattr(arguments, name) for name in names}
 
 
 def _print_placement(placement: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from tvmdeploy.compiler.target_tags import find_tag
 from tvmdeploy.errors import UsageError
 from tvmdeploy.toolchain.target_options import OPTION_TYPES, PRESETS, typed_option
 from tvmdeploy.toolchain.target_syntax import as_json, read_kinds
@@ -39,9 +40,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def target_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    """What the options mean, as keywords for `compile_model`. Imports TVM."""
-    from tvmdeploy.compiler.llvm_target import find_tag
-
+    """What the options mean, as keywords for `compile_model`."""
     kinds = read_kinds(arguments.target, arguments.target_host, find_tag)
     # A config's single options give way to a --target on the command line.
     configured = getattr(arguments, "from_config", ())

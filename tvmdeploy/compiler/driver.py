@@ -5,7 +5,6 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -13,6 +12,7 @@ from tvmdeploy.compiler.caching.lookup import fetch_or_build, open_store
 from tvmdeploy.compiler.passes import MAX_OPT_LEVEL, Passes, Trace
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.request import Outcome, Request
+from tvmdeploy.compiler.target_tags import find_tag
 from tvmdeploy.devices import probe_device
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.opencl import OpenClPeer
@@ -83,7 +83,7 @@ def compile_model(
     passes = Passes.at_level(opt_level, disabled_pass, _trace)
     trace, store = passes.trace, open_store(cache_dir) if cache and not sealed else None
     parsed = parse_target(
-        target, target_host, default=lambda: target_of(on, ssh_config), find_tag=_find_tag
+        target, target_host, default=lambda: target_of(on, ssh_config), find_tag=find_tag
     )
     linker = find_cross_compiler(cross_compiler, cross_compiler_options)
     pins = [pin_cpu] if isinstance(pin_cpu, str) else list(pin_cpu)
@@ -158,12 +158,6 @@ def _draft_to_seal(output: StrPath, key: bytes) -> Iterator[Path]:
         draft = Path(folder, "draft.tar")
         yield draft
         seal_file(draft, Path(output), key)
-
-
-def _find_tag(name: str) -> dict[str, Any] | None:
-    from tvmdeploy.compiler.llvm_target import find_tag
-
-    return find_tag(name)
 
 
 def _dump_paths(output: StrPath, formats: Sequence[str], target: Target) -> dict[str, Path]:

@@ -1,6 +1,5 @@
 """A target as TVM and LLVM see it."""
 
-import json
 from typing import Any
 
 import tvm
@@ -46,12 +45,6 @@ def tvm_target(target: Target) -> Any:
 def required_features(target: Target, resolved: Any) -> frozenset[str]:
     """The instruction set extensions that LLVM may use for the target."""
     return CHECKED_FEATURES[target.arch] & _enabled_features(resolved)
-
-
-def find_tag(name: str) -> dict[str, Any] | None:
-    """One of TVM's named targets, such as raspberry-pi/4b-aarch64."""
-    tagged = tvm.target.list_tags().get(name)
-    return None if tagged is None else json.loads(str(tagged))
 
 
 def _llvm_triple(target: Target) -> str:

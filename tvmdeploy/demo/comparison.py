@@ -60,7 +60,12 @@ def compare_demo(
         onnx.save(network, model)
         start = time.perf_counter()
         package = compile_model(
-            model, Path(folder) / "demo.tar", verify=False, on=on, ssh_config=ssh_config
+            model,
+            Path(folder) / "demo.tar",
+            verify=False,
+            cache=False,
+            on=on,
+            ssh_config=ssh_config,
         )
         compile_s = time.perf_counter() - start
         (image,) = package.inputs

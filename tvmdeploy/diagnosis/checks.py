@@ -92,7 +92,7 @@ class Examination:
             ) from error
         onnx.save(self_test_network(), model)
         compiled = compile_model(
-            model, package, verify=False, on=self.on, ssh_config=self.ssh_config
+            model, package, verify=False, cache=False, on=self.on, ssh_config=self.ssh_config
         )
         return f"compiled a small network for {compiled.target}"
 

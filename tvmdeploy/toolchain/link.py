@@ -9,10 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
-from elftools.elf.sections import SymbolTableSection
-
 from tvmdeploy.errors import InputError, MissingDependencyError, UsageError
 from tvmdeploy.files import StrPath
 from tvmdeploy.toolchain.cache import cached_file
@@ -97,6 +93,10 @@ def _link_with_lld(inputs: Command, target: Target, library: Path) -> None:
 
 
 def _link_with(compiler: CrossCompiler, inputs: Command, target: Target, library: Path) -> None:
+    # Imported late, as below, because a cache hit needs this module and has little time.
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
     # No start files and no packed relocations, because the static runner supports neither.
     layout = _layout_flags(target) + ["--pack-dyn-relocs=none"] * (
         target.is_android and "clang" in Path(compiler.program).name
@@ -118,6 +118,9 @@ def _link_with(compiler: CrossCompiler, inputs: Command, target: Target, library
 
 
 def _foreign_imports(library: Path, target: Target) -> list[str]:
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.sections import SymbolTableSection
+
     supplied = kernel_imports() - _NOT_ON_ANDROID if target.is_android else kernel_imports()
     with library.open("rb") as file:
         sections = ELFFile(file).iter_sections("SHT_DYNSYM")

@@ -11,10 +11,10 @@ from typing import Any
 
 from tvmdeploy.compiler.build import Build, Offload, package_target
 from tvmdeploy.compiler.driver import target_of
-from tvmdeploy.compiler.llvm_target import find_tag
 from tvmdeploy.compiler.opencl_target import describe_gpu, fit_to_driver
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.records import DeviceModel
+from tvmdeploy.compiler.target_tags import find_tag
 from tvmdeploy.errors import DeviceError, UsageError
 from tvmdeploy.execution.opencl import OpenClDevice, OpenClPeer, probe_opencl
 from tvmdeploy.execution.rtvm import DriverChoice
