@@ -43,7 +43,7 @@ void ReadKey(const std::string& path, seal::Key& key) {
   size_t size = 0;
   ssize_t count = file.is_open() ? 1 : -1;
   while (count > 0 && size < sizeof(text)) {
-    count = TEMP_FAILURE_RETRY(read(file.get(), text + size, sizeof(text) - size));
+    count = read(file.get(), text + size, sizeof(text) - size);  // No signal has a handler yet.
     if (count > 0) size += count;
   }
   const int cause = errno;

@@ -147,3 +147,20 @@ def test_checking_a_draft_leaves_nothing_in_the_driver_s_cache(
     monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path))
     assert check_compiled(open_model(classifier_model), opencl, sealed=True).checked
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_sealed_compile_shows_no_plain_text_to_a_device(
+    board, opencl, classifier_model, key_file, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path / "pocl"))
+    options = {"target": "opencl, llvm", "on": board.on, "precompile": True, "key_file": key_file}
+    package = tvmdeploy.compile(classifier_model, tmp_path / "sealed", **options)
+    inputs = tiny_models.classifier_inputs()
+    result = tvmdeploy.run(package, inputs, on=board.on)
+    tiny_models.assert_classifier_outputs(result.outputs, inputs)
+    assert result.report.program_cache == "hit"
+    assert_holds_none(board.home, secrets_of(opencl, key_file))
+    assert not [
+        file for file in tmp_path.glob("pocl/**/*") if file.is_file() and file.stat().st_size
+    ]
