@@ -1,7 +1,7 @@
 #!/bin/bash
 # Checks the runner's format, builds it with warnings as errors, and runs the C++ tests and the
-# tests of rtvm under sanitizers. Needs the dev extra on PATH, CMake, a C++ compiler, and the OpenCL
-# packages that scripts/test.sh installs.
+# tests of rtvm under sanitizers. Then it builds the examples against the SDK. Needs the dev extra
+# on PATH, and the compilers, emulator and OpenCL packages that scripts/test.sh installs.
 #
 #   SANITIZE   the sanitizers (default: address,undefined; thread also works)
 #   BUILD_DIR  where to build (default: build/check-$SANITIZE)
@@ -12,7 +12,7 @@ cd "$(dirname "$0")/.."
 sanitize=${SANITIZE:-address,undefined}
 build=$(realpath -m "${BUILD_DIR:-build/check-${sanitize//,/-}}")
 
-find runner_cpp \( -name '*.h' -o -name '*.cc' \) -exec clang-format --dry-run --Werror {} +
+find runner_cpp \( -name '*.h' -o -name '*.hpp' -o -name '*.cc' \) -exec clang-format --dry-run --Werror {} +
 
 cmake -S . -B "$build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 \
   -DPython_EXECUTABLE="$(command -v python)" -DTVMDEPLOY_WERROR=ON -DTVMDEPLOY_TESTS=ON \
@@ -22,3 +22,4 @@ cmake --build "$build" --parallel "${JOBS:-$(nproc)}"
 python -m runner_cpp.tests.write_fixtures "$build/fixtures"
 timeout 300 "$build/runner_cpp/runner_tests" "$build/fixtures"
 TEST_RTVM=$build/runner_cpp/rtvm python -m pytest -q tests/runner
+python -m pytest -q -m slow tests/toolchain/test_sdk.py

@@ -6,13 +6,33 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.runner.packages import add_bias, call_counter
+from tests.runner.packages import Graph, add_bias, call_counter
+from tvmdeploy.package.sealing import seal_file
 
 folder = Path(sys.argv[1])
 folder.mkdir(exist_ok=True)
 add_bias().write_tar(folder / "add_bias.tar")
 call_counter().write_tar(folder / "counter.tar")
 call_counter(compiler_flags=["-Wl,-z,nodelete"]).write_tar(folder / "resident_counter.tar")
+seal_file(folder / "add_bias.tar", folder / "add_bias.sealed", bytes(range(32)))
+np.savez(folder / "x.npz", x=np.full((10, 100), 5))
+
+graph = Graph()
+vector = ("float32", [4])
+terms = [graph.input("x", *vector), graph.input("total", *vector)]
+graph.output("new_total", *graph.call("add", terms, [vector]))
+graph.build().write_tar(folder / "running_sum.tar")
+
+graph = Graph()
+data, length = graph.input("x", "int32", [2, 3]), graph.input("length", "int64", [])
+graph.output("y", graph.copy(data), graph.copy(length), 1)
+graph.build().write_tar(folder / "trim.tar")
+
+graph = Graph()
+results = graph.call("tanh_and_erf", [graph.input("x", *vector)], [vector, vector])
+for name, result in zip(("tanh", "erf"), results, strict=True):
+    graph.output(name, result)
+graph.build().write_tar(folder / "math.tar")
 
 skewed = np.random.default_rng(0).geometric(0.3, (20, 30))
 arrays = {"dynamic": np.asfortranarray(skewed.astype(">i2")), "fixed": np.complex64(1)}

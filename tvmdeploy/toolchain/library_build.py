@@ -49,7 +49,7 @@ def build_libraries(target: Target, *, minimal: bool, progress: Progress | None 
             report()
             run_commands(list(objects.values()), folder, report)
             run_commands([[*linker, *objects, "-o", folder / LIBRARY_NAME]], folder, report)
-            sdk_symbols.make_private(list(objects))
+            sdk_symbols.make_private(list(objects), has_cxx_runtime=isinstance(build, ZigBuild))
             run_commands([[zig_path(), "ar", "rcsD", ARCHIVE_NAME, *objects]], folder, report)
         except CommandError as error:
             raise MissingDependencyError(

@@ -1,5 +1,6 @@
 """Writing what an application builds against: headers, libraries and a CMake package."""
 
+import os
 import zipfile
 from pathlib import Path
 
@@ -21,17 +22,19 @@ def write_sdk(
     target: Target, folder: Path, *, minimal: bool = False, progress: Progress | None = None
 ) -> None:
     """Replaces the SDK's own files in `folder`, and leaves any others."""
-    try:
-        for part in _COPIED.values():
-            (folder / part).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"cannot make the folder {error.filename}: {error.strerror}. Name a writable folder."
-        ) from error
+    _require_writable(folder)
     with zipfile.ZipFile(build_libraries(target, minimal=minimal, progress=progress)) as libraries:
         files = {Path("lib", name): libraries.read(name) for name in libraries.namelist()}
     for source, part in _COPIED.items():
         files[Path(part, Path(source).name)] = (runner_sources() / source).read_bytes()
     for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / name) as file:
             file.write(content)
+
+
+def _require_writable(folder: Path) -> None:
+    """Before the long build, and without leaving an empty folder if that fails."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write the SDK into {existing}. Name a writable folder.")

@@ -1,0 +1,127 @@
+"""The SDK, used as an application's author would. scripts/check_cpp.sh runs the slow tests too."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+import pytest
+from elftools.elf.elffile import ELFFile
+
+import tvmdeploy
+from tests.runner.packages import Graph
+from tests.toolchain.elf import read_elf
+from tvmdeploy.toolchain.library import host_library
+from tvmdeploy.toolchain.runner_build import NDK_VARIABLE
+from tvmdeploy.toolchain.sdk import write_sdk
+from tvmdeploy.toolchain.sources import runner_sources
+from tvmdeploy.toolchain.target import parse_target
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "embed"
+INCLUDE = runner_sources() / "include"
+DECAY = """<ir_version: 8, opset_import: ["": 17]>
+decay (float[2] x, float[2] h) => (float[2] y, float[2] next_h) <float half = {0.5}> {
+    kept = Mul(h, half)
+    next_h = Add(kept, x)
+    y = Mul(next_h, next_h)
+}"""
+RUN_ONCE_OUTPUT = "y: 2.25 2.25\nnext_h: 1.5 1.5\n"
+
+
+def call(*command, status=0, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def compile_decay(folder, **options):
+    onnx.save(onnx.parser.parse_model(DECAY), folder / "decay.onnx")
+    tvmdeploy.compile(folder / "decay.onnx", folder / "decay.tar", **options)
+    return folder / "decay.tar"
+
+
+def assert_exports_only_the_api(library):
+    with library.open("rb") as file:
+        symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
+        exports = {
+            symbol.name
+            for symbol in symbols
+            if symbol["st_shndx"] != "SHN_UNDEF" and symbol["st_info"]["bind"] != "STB_LOCAL"
+        }
+    lines = (INCLUDE / "tvm_runner.h").read_text().splitlines()
+    assert exports == {x.split("(")[0].split()[-1] for x in lines if x.startswith("TVMR_API ")}
+
+
+def test_the_installed_library_exports_only_the_api():
+    assert_exports_only_the_api(host_library())
+
+
+def test_a_program_without_libm_can_load_the_library_locally(tmp_path):
+    graph, vector = Graph(), ("float32", [1])
+    results = graph.call("tanh_and_erf", [graph.input("x", *vector)], [vector, vector])
+    for name, result in zip(("tanh", "erf"), results, strict=True):
+        graph.output(name, result)
+    package = graph.build().write_tar(tmp_path / "math.tar")
+    source = Path(__file__).with_name("load_locally.c")
+    call("cc", f"-I{INCLUDE}", source, "-ldl", "-o", tmp_path / "app")
+    printed = call(tmp_path / "app", host_library(), package)
+    assert float(printed) == pytest.approx(np.tanh(0.5), abs=1e-5)
+
+
+def test_state_and_the_program_cache_work_on_opencl(tmp_path):
+    package, library = compile_decay(tmp_path, target="opencl"), host_library()
+    source, app = Path(__file__).with_name("opencl_state.c"), tmp_path / "app"
+    call("cc", f"-I{INCLUDE}", source, library, f"-Wl,-rpath,{library.parent}", "-o", app)
+    assert call(app, package, tmp_path / "programs") == "16 64\n36 144\n49 196\n16 64\n"
+    assert (tmp_path / "programs").stat().st_size > 0
+
+
+def test_targets_without_a_library_are_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv(NDK_VARIABLE, raising=False)
+    with pytest.raises(tvmdeploy.MissingDependencyError, match=f"{NDK_VARIABLE}.*CMake"):
+        write_sdk(parse_target("android-arm64"), tmp_path / "sdk")
+    with pytest.raises(tvmdeploy.UsageError, match="soft-float"):
+        write_sdk(parse_target("llvm -mtriple=armv7-linux-gnueabi"), tmp_path / "sdk")
+    assert not (tmp_path / "sdk").exists()
+    with pytest.raises(tvmdeploy.InputError, match="writable folder"):
+        write_sdk(parse_target("linux-arm64"), Path(os.devnull))
+
+
+@pytest.mark.slow
+def test_the_examples_build_against_the_host_sdk(tmp_path):
+    write_sdk(parse_target(None), tmp_path / "first")
+    sdk = (tmp_path / "first").rename(tmp_path / "moved sdk")
+    assert_exports_only_the_api(sdk / "lib/libtvm_runner.so")
+    app = tmp_path / "app"
+    strict = [f"-DCMAKE_{name}_FLAGS=-Wall -Wextra -Wpedantic -Werror" for name in ("C", "CXX")]
+    call("cmake", "-S", EXAMPLES, "-B", app, f"-DCMAKE_PREFIX_PATH={sdk}", *strict)
+    call("cmake", "--build", app)
+    package = compile_decay(tmp_path)
+    assert call(app / "run_once", package) == RUN_ONCE_OUTPUT
+    printed = call(app / "stream", package, "x", "y", "next_h", "h", input="2 4\n1 1\n0 -1\n")
+    assert printed.split() == ["4", "16", "4", "9", "1", "0.25"]
+    # Both C++ runtimes throw here: the library's own, then the application's.
+    assert "It has 'x', 'h'" in call(app / "stream", package, "z", "y", "next_h", "h", status=4)
+    assert "absent.tar" in call(app / "run_once", "absent.tar", status=4)
+
+
+@pytest.mark.slow
+def test_the_minimal_aarch64_library_is_small_and_works(tmp_path):
+    write_sdk(parse_target("linux-arm64"), tmp_path, minimal=True)
+    library = tmp_path / "lib/libtvm_runner.so"
+    assert library.stat().st_size < 300_000
+    elf = read_elf(library.read_bytes())
+    assert elf.is_stripped and max(elf.glibc_versions) <= (2, 17)
+    assert_exports_only_the_api(library)
+
+    package = compile_decay(tmp_path, target="opencl, linux-arm64", cpu_fallback=True)
+    compiler = ["aarch64-linux-gnu-gcc", f"-I{tmp_path / 'include'}", "-o", tmp_path / "app"]
+    app = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", tmp_path / "app", package]
+    static = [library.with_suffix(".a"), "-pthread", "-ldl", "-lm"]
+    for libraries in ([library, f"-Wl,-rpath,{library.parent}"], static):
+        call(*compiler, EXAMPLES / "run_once.c", *libraries)
+        assert call(*app) == RUN_ONCE_OUTPUT
+    call(*compiler, Path(__file__).with_name("left_out.c"), *static)
+    for line, part in zip(call(*app).splitlines(), ("sealed", "OpenCL", "npz"), strict=True):
+        assert f"minimal libtvm_runner, which leaves out {part}" in line
