@@ -10,6 +10,8 @@
 #include "api_support.h"
 #include "base/file.h"
 
+extern "C" __attribute__((weak)) void __sanitizer_purge_allocator();
+
 namespace tvmdeploy {
 namespace {
 
@@ -32,7 +34,11 @@ size_t OpenDescriptors() {
 }
 
 // Not the number of mappings, because neighbours merge.
-long long MappedPages() { return std::atoll(ReadSystemFile("/proc/self/statm").c_str()); }
+long long MappedPages() {
+  // AddressSanitizer holds freed memory back for a while.
+  if (__sanitizer_purge_allocator != nullptr) __sanitizer_purge_allocator();
+  return std::atoll(ReadSystemFile("/proc/self/statm").c_str());
+}
 
 TEST(ApiLoadsFromEverySource) {
   const tvmr::Env env = EnvOf(2);
