@@ -33,12 +33,13 @@ size_t OpenDescriptors() {
   return count;
 }
 
-// Not the number of mappings, because neighbours merge.
-long long MappedPages() {
-  // AddressSanitizer holds freed memory back for a while.
+// AddressSanitizer holds freed memory back, and the process grows with what it holds.
+void EmptyQuarantine() {
   if (__sanitizer_purge_allocator != nullptr) __sanitizer_purge_allocator();
-  return std::atoll(ReadSystemFile("/proc/self/statm").c_str());
 }
+
+// Not the number of mappings, because neighbours merge.
+long long MappedPages() { return std::atoll(ReadSystemFile("/proc/self/statm").c_str()); }
 
 TEST(ApiLoadsFromEverySource) {
   const tvmr::Env env = EnvOf(2);
@@ -163,6 +164,7 @@ TEST(ApiLeaksNothingIn200LoadsAnd10000Runs) {
         CHECK(AddsBias(session, 1));
       }
       CHECK(Throws("not a usable", [&] { OpenAsset(env, "x.npz", 4); }));
+      EmptyQuarantine();
     }
   };
   tvmr::Session session = OpenFixture(env, "add_bias.tar");
@@ -170,10 +172,14 @@ TEST(ApiLeaksNothingIn200LoadsAnd10000Runs) {
   const size_t descriptors = OpenDescriptors();
   const long long pages = MappedPages();
   load(200);
-  for (int run = 0; run < 10000; ++run) CHECK(AddsBias(session, static_cast<float>(run)));
+  for (int run = 0; run < 10000; ++run) {
+    CHECK(AddsBias(session, static_cast<float>(run)));
+    if (run % 100 == 99) EmptyQuarantine();
+  }
   CHECK(OpenDescriptors() == descriptors);
   // Under a page for each load: the sanitizers map a little for themselves.
-  CHECK(MappedPages() - pages < 200);
+  const long long growth = MappedPages() - pages;
+  if (growth >= 200) throw std::logic_error("It grew by " + std::to_string(growth) + " pages");
 }
 
 }  // namespace
