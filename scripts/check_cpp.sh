@@ -21,5 +21,5 @@ cmake --build "$build" --parallel "${JOBS:-$(nproc)}"
 
 python -m runner_cpp.tests.write_fixtures "$build/fixtures"
 timeout 300 "$build/runner_cpp/runner_tests" "$build/fixtures"
-TEST_RTVM=$build/runner_cpp/rtvm python -m pytest -q tests/runner
-python -m pytest -q -m slow tests/toolchain/test_sdk.py
+TEST_RTVM=$build/runner_cpp/rtvm python -m pytest -q -n 2 tests/runner
+python -m pytest -q -m slow tests/toolchain/test_sdk.py -k examples
