@@ -26,24 +26,30 @@ _TAG_BYTES = 16
 
 _LONGEST_KEY_FILE = 1024
 _KEY_TEXT = re.compile(rb"(?:\xef\xbb\xbf)?\s*([0-9a-fA-F]{64})\s*")
+# In hex or base64, as tools print it.
+_SPELLED_KEY = re.compile(r"[\s\ufeff'\"]*((0x)?[0-9a-f:]{32,}|[a-z0-9+/_-]{43}=)[\s'\"]*", re.I)
 _MAKE_KEY = "Make one with `openssl rand -hex 32 > model.key`."
 
 
 def read_key(key_file: StrPath) -> bytes:
     """The 32 bytes that a file spells in hex. No error repeats anything that may be a key."""
-    name = os.fsdecode(key_file)
     try:
-        with Path(name).open("rb") as file:
+        with Path(key_file).open("rb") as file:
             text = file.read(_LONGEST_KEY_FILE + 1)
-    except (OSError, ValueError) as error:
-        if isinstance(error, ValueError) or re.fullmatch(r"\s*[0-9a-fA-F]{32,}\s*", name):
+    except (OSError, TypeError, ValueError) as error:
+        # Path takes no bytes, which here are more likely the key than a name.
+        if not isinstance(error, OSError) or _SPELLED_KEY.fullmatch(os.fspath(key_file)):
             raise InputError(
                 "the key file's name looks like a key. Put the key in a file, and name that."
             ) from None
-        raise InputError(f"cannot read key file {name}: {error.strerror}. {_MAKE_KEY}") from error
+        raise InputError(
+            f"cannot read key file {key_file}: {error.strerror}. {_MAKE_KEY}"
+        ) from error
     match = _KEY_TEXT.fullmatch(text)
     if match is None or len(text) > _LONGEST_KEY_FILE:
-        raise InputError(f"key file {name} must hold 64 hex digits and nothing else. {_MAKE_KEY}")
+        raise InputError(
+            f"key file {key_file} must hold 64 hex digits and nothing else. {_MAKE_KEY}"
+        )
     return bytes.fromhex(match[1].decode())
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -161,9 +162,23 @@ def _linker(linker: CrossCompiler) -> object:
         capture_output=True,
         timeout=_VERSION_TIMEOUT_S,
     ).stdout
-    words = [word for option in linker.options for word in (option, *re.split("[,=@]", option))]
-    files = [_file(word) for word in words if os.path.isfile(word)]  # noqa: PTH113 (never raises)
+    paths = _named_paths(linker.options)
+    files = [_file(path) for path in paths if os.path.isfile(path)]  # noqa: PTH113 (never raises)
     return [linker.program, _file(linker.program), version.hex(), linker.options, files]
+
+
+def _named_paths(options: Sequence[str]) -> Iterator[str]:
+    """Whatever in a linker's options may be a file that it reads."""
+    words = [word for option in options for word in re.split("[,=@]", option)]
+    yield from (*options, *words, *_values_of("-T", words))
+    for folder, name in itertools.product(_values_of("-L", words), _values_of("-l", words)):
+        files = [name[1:]] if name.startswith(":") else [f"lib{name}.a", f"lib{name}.so"]
+        yield from (f"{folder}/{file}" for file in files)
+
+
+def _values_of(flag: str, words: list[str]) -> list[str]:
+    pairs = itertools.pairwise([*words, ""])
+    return [word.removeprefix(flag) or after for word, after in pairs if word.startswith(flag)]
 
 
 def _software() -> object:
