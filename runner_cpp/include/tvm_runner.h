@@ -126,6 +126,7 @@ typedef struct tvmr_tensor_info {
   size_t size;
   /* -1, or the axis of an output whose extent depends on data. shape and size are then bounds. */
   int32_t variable_axis;
+  int32_t reserved; /* Fills the padding, so that any new field changes struct_size. */
 } tvmr_tensor_info;
 
 /* Set info->struct_size first. */
@@ -157,7 +158,8 @@ TVMR_API tvmr_status tvmr_session_get_output(const tvmr_session* session, size_t
                                              size_t capacity, size_t* size);
 
 /* set_input for each input, run, and get_output for each output, in one call. The counts are the
- * model's. A NULL input keeps its value, and a NULL output is not copied. */
+ * model's. A NULL input keeps its value, and a NULL output is not copied. If an output of
+ * variable size does not fit, the run has happened: fetch it with get_output. */
 TVMR_API tvmr_status tvmr_session_run_with(tvmr_session* session, const void* const* inputs,
                                            const size_t* input_sizes, size_t input_count,
                                            void* const* outputs, const size_t* output_capacities,

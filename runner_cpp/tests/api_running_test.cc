@@ -42,6 +42,12 @@ TEST(ApiRunsInOneCallWithoutAllocating) {
   CHECK(AllocationCount() == before && std::abs(erf[3] - 0.5204999f) < 1e-6f);
   CHECK(tvmr_session_run_with(session.get(), inputs, sizes, 1, outputs, sizes, 1) ==
         TVMR_ERROR_USAGE);
+
+  const Floats other(4, 2.0f);
+  const size_t too_small[] = {16, 8};
+  inputs[0] = other.data();
+  CHECK(tvmr_session_run_with(session.get(), inputs, sizes, 1, outputs, too_small, 2) != TVMR_OK);
+  CHECK(session.GetOutput<float>(1) == erf);
 }
 
 TEST(ApiBindsAndUnbindsMemory) {

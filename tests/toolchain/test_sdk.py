@@ -1,4 +1,4 @@
-"""The SDK, used as an application's author would. scripts/check_cpp.sh runs the examples' test too."""
+"""The SDK, used as an application would. scripts/check_cpp.sh runs the examples' test too."""
 
 import os
 import subprocess

@@ -3,7 +3,8 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
+
+from tvmdeploy.compiler.target_tags import find_tag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     from tvmdeploy.toolchain.sdk import write_sdk
     from tvmdeploy.toolchain.target import parse_target
-
-    def find_tag(name: str) -> dict[str, Any] | None:
-        from tvmdeploy.compiler import llvm_target  # Imports TVM, so only a tag pays for it.
-
-        return llvm_target.find_tag(name)
 
     def show(text: str) -> None:
         print(text, file=sys.stderr)

@@ -60,6 +60,7 @@ class TensorInfo(_Sized):
         ("shape", POINTER(c_int64)),
         ("size", c_size_t),
         ("variable_axis", c_int32),
+        ("reserved", c_int32),
     )
 
 

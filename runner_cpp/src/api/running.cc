@@ -60,6 +60,13 @@ tvmr_status tvmr_session_run_with(tvmr_session* session, const void* const* inpu
       RequireNonNull(outputs, "outputs");
       RequireNonNull(output_capacities, "output_capacities");
     }
+    // Before the run, which would advance any streaming state.
+    for (size_t i = 0; i < output_count; ++i) {
+      const TensorInfo& info = core.outputs()[i];
+      if (outputs[i] && !core.VariableAxis(i) && output_capacities[i] < info.type.byte_count()) {
+        RequireSize(info, output_capacities[i]);
+      }
+    }
     for (size_t i = 0; i < input_count; ++i) {
       if (inputs[i]) session->SetInput(i, {static_cast<const uint8_t*>(inputs[i]), input_sizes[i]});
     }
