@@ -97,6 +97,8 @@ C
 
 [[ -x $work/venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$work/venv"
 unset PYTHONPATH
+# Otherwise the second install would reuse the packages of the first.
+export TVMDEPLOY_NO_CACHE=1
 export PATH=$work/venv/bin:$PATH
 "$checkout/scripts/rig.sh" up
 . "$RIG_DIR/env"
