@@ -63,6 +63,6 @@ if(SKBUILD)
   install(TARGETS tvm_runner DESTINATION tvmdeploy/lib)
   # Runners for other devices are built from these. An editable install has the checkout.
   if(NOT SKBUILD_STATE STREQUAL "editable")
-    install(DIRECTORY runner_cpp DESTINATION tvmdeploy PATTERN tests EXCLUDE)
+    install(DIRECTORY runner_cpp DESTINATION tvmdeploy PATTERN tests EXCLUDE PATTERN fuzz EXCLUDE)
   endif()
 endif()

@@ -9,7 +9,9 @@ arm=(g++-aarch64-linux-gnu libc6-armhf-cross qemu-user)
 opencl=(oclgrind ocl-icd-libopencl1 opencl-c-headers pocl-opencl-icd)
 rig=(iproute2 openssh-client)
 browser=(chromium)
-install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" "${rig[@]}" "${browser[@]}"
+shells=(fish zsh)
+install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" "${rig[@]}" "${browser[@]}" \
+    "${shells[@]}"
 install_project dev,models
 # Many tests start Python, which would otherwise compile the project each time.
 unset PYTHONDONTWRITEBYTECODE
