@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from tvmdeploy.devices import connection
 from tvmdeploy.errors import DeviceError, UsageError
 from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.rpc import existing_farm, open_farm, registration
+from tvmdeploy.rpc.server import DeviceServer, ServerOptions
 from tvmdeploy.rpc.tracker_client import TrackerClient, parse_tracker
 
 
@@ -168,3 +170,18 @@ def test_a_server_uses_the_opencl_device_that_it_is_given(serve, name, is_found)
     farm = serve(driver=DriverChoice(device=name))
     with farm.lease(wait_s=PATIENCE_S, session_s=PATIENCE_S) as worker:
         assert (worker.describe()["opencl"] is not None) == is_found
+
+
+def test_a_signal_to_another_thread_ends_the_wait_for_a_server(tracker):
+    def interrupt():
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
+    try:
+        with DeviceServer("local", tracker.address, "signalled", ServerOptions(None)) as server:
+            with pytest.raises(SystemExit):
+                threading.Timer(0.2, interrupt).start()
+                server.wait()
+            assert server.failure is None
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

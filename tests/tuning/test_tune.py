@@ -162,10 +162,10 @@ def test_tasks_are_listed_as_tvmc_did(cli, model):
         (["--tasks", "0;1"], "cannot read"),
         (["--time-budget", "soon"], "not a time"),
         (["--timeout", "0"], "above 0"),
-        (["--tuner", "ga"], "invalid choice"),
+        (["--tuner", "ga"], "Choose among xgb, random"),
         (["--rpc-key", "k"], "go together"),
         (["--rpc-tracker", "127.0.0.1:1", "--rpc-key", "k", "--on", "local"], "do not go with"),
-        (["--max-threads-per-block", "64"], "has no opencl"),
+        (["--target-opencl-device", "mali"], "has no opencl"),
     ],
 )
 def test_bad_options_are_refused(cli, model, records, flags, phrase):

@@ -25,6 +25,7 @@ _LOCK_POLL_S = 0.2
 # mksh closes the descriptors above 2 for the programs it starts, so flock is given number 0.
 # All users share the lock folder, so the holder's name is a link's text: it overwrites no file.
 # A process counts as the job's only while it is in the job's folder, because ids are reused.
+# One that is just starting can add a file while the folder is removed, so that is tried again.
 _SCRIPT = r"""trap '' HUP PIPE
 umask 077
 [ -d "$lock" ] || problem=$(mkdir -m 777 "$lock" 2>&1) || [ -d "$lock" ] ||
@@ -36,7 +37,7 @@ stop() {
     [ "/proc/${mark##*.}/cwd" -ef "$folder" ] && kill -9 "-${mark##*.}"
   done 2>/dev/null
 }
-trap 'stop; rm -rf "$folder"' EXIT
+trap 'for turn in 1 2 3; do stop; rm -rf "$folder" && break; done' EXIT
 trap 'exit 1' INT TERM
 while read -r -t "$lease" request; do
   case $request in

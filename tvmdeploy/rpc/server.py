@@ -94,7 +94,9 @@ class DeviceServer:
 
     def wait(self) -> None:
         """Until the device is lost for good, which is raised."""
-        self._ended.wait()
+        # In short waits, because a signal that another thread receives does not end a long one.
+        while not self._ended.wait(links.POLL_S):
+            pass
         if self.failure:
             raise self.failure
 
