@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from tvmdeploy import InputError
-from tvmdeploy.files import atomic_write, check_writable
+from tvmdeploy.files import atomic_write, check_writable, draft_of
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
@@ -52,4 +52,17 @@ def test_unwritable_paths_are_refused_early(tmp_path, name, phrase):
 
 def test_checking_creates_nothing(tmp_path):
     check_writable(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_error_about_a_draft_names_the_file_and_keeps_its_class(tmp_path):
+    class SpecialError(InputError):
+        pass
+
+    with (
+        pytest.raises(SpecialError, match=r"net\.tar is bad"),
+        draft_of(tmp_path / "net.tar") as draft,
+    ):
+        draft.touch()
+        raise SpecialError(f"{draft} is bad")
     assert not list(tmp_path.iterdir())

@@ -99,7 +99,8 @@ def draft_of(path: StrPath) -> Iterator[Path]:
         with _explained(path):
             draft.replace(destination)
     except InputError as error:
-        raise InputError(str(error).replace(str(draft), os.fspath(path))) from error
+        error.args = (str(error).replace(str(draft), os.fspath(path)),)
+        raise
     finally:
         draft.unlink(missing_ok=True)
 
