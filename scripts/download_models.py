@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Prepare the benchmark models as ONNX files, in a cache outside the checkout.
 
-The cache is $TVMDEPLOY_MODELS, or tvmdeploy/models under the user's cache folder. MobileNetV2,
-the LSTM and the light models have seeded weights, and the others their published ones. The QDQ
-models are quantized here by ONNX Runtime, on seeded inputs.
+The cache is $TVMDEPLOY_MODELS, or tvmdeploy/models under the user's cache folder. The ResNets
+and the transformers have their published weights, and the others seeded ones. The QDQ models are
+quantized here by ONNX Runtime, on seeded inputs.
 """
 
 import argparse
@@ -53,12 +53,16 @@ def _sibling(module: str) -> ModuleType:
 
 
 def _export(name: str) -> bytes:
-    return bytes(getattr(_sibling("torch_models"), name)(example_inputs(name)))
+    exports, inputs = _sibling("torch_models"), example_inputs(name)
+    if name in _SEEDED_NETWORKS:
+        return bytes(exports.seeded(getattr(_sibling("torch_networks"), name), inputs))
+    return bytes(getattr(exports, name)(inputs))
 
 
 _light = _sibling("light_models")
 LIGHT_MODELS = tuple(f"light_{name}" for name in _light.NAMES)
-TORCH_MODELS = ("vit", "whisper_encoder", "detr", "distilbert", "lstm")
+_SEEDED_NETWORKS = ("mobilenetv3", "efficientnet", "shufflenet", "unet", "audio")
+TORCH_MODELS = ("vit", "whisper_encoder", "detr", "distilbert", "lstm", *_SEEDED_NETWORKS)
 _BUILDERS |= {name: functools.partial(_export, name) for name in TORCH_MODELS}
 _BUILDERS |= {f"light_{n}": functools.partial(_light.with_seeded_weights, n) for n in _light.NAMES}
 _BUILDERS["minilm_quantized"] = lambda: _download(_MINILM, "onnx/model_quantized.onnx").read_bytes()
@@ -68,6 +72,8 @@ _FLOAT_INPUTS = {
     "vit": ("pixel_values", IMAGENET_SHAPE),
     "whisper_encoder": ("input_features", (1, 80, 3000)),
     "detr": ("pixel_values", (1, 3, 480, 640)),
+    "unet": ("input", (1, 3, 256, 256)),
+    "audio": ("input", (1, 1, 32000)),
 }
 _TEXT_INPUTS = {
     "minilm": ("input_ids", "attention_mask", "token_type_ids"),

@@ -3,17 +3,17 @@
 import importlib
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-# Imported by name, so that type checking needs neither of them.
+# Imported by name, so that type checking needs neither it nor transformers.
 torch: Any = importlib.import_module("torch")
-transformers: Any = importlib.import_module("transformers")
 
 Inputs = Mapping[str, np.ndarray]
+_CALIBRATION_BATCH = 4
 
 
 def vit(inputs: Inputs) -> bytes:
@@ -45,6 +45,7 @@ def detr(inputs: Inputs) -> bytes:
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
+    transformers: Any = importlib.import_module("transformers")
     backbone = transformers.ResNetConfig(out_features=["stage4"])
     config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
     model = transformers.DetrForObjectDetection(config)
@@ -80,8 +81,30 @@ def lstm(inputs: Inputs) -> bytes:
     return _export(_Tagger(), inputs, ["logits"], dynamo=False)
 
 
+def seeded(build: Callable[[], Any], inputs: Inputs) -> bytes:
+    """A network of one input and one output, with seeded weights."""
+    torch.manual_seed(0)
+    model, (example,) = build(), inputs.values()
+    calibrate(model, torch.randn(_CALIBRATION_BATCH, *example.shape[1:]))
+    return _save(model, inputs, ["output"], dynamo=False)
+
+
+def calibrate(model: Any, batch: Any) -> None:
+    """Give batch normalization the statistics that keep activations of order one."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            # Shifted towards the activations' linear side, or depth would amplify rounding errors.
+            torch.nn.init.uniform_(layer.weight, 0.5, 1.0)
+            torch.nn.init.uniform_(layer.bias, 0.0, 1.0)
+        elif isinstance(layer, torch.nn.Linear):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    with torch.no_grad():
+        model.train()(batch)
+
+
 def _pretrained(kind: str, repository: str) -> Any:
-    return getattr(transformers, kind).from_pretrained(repository)
+    return getattr(importlib.import_module("transformers"), kind).from_pretrained(repository)
 
 
 class _Positional(torch.nn.Module):
@@ -97,10 +120,14 @@ class _Positional(torch.nn.Module):
 
 
 def _export(model: Any, inputs: Inputs, outputs: Sequence[str], *, dynamo: bool) -> bytes:
+    return _save(_Positional(model, list(inputs), outputs), inputs, outputs, dynamo=dynamo)
+
+
+def _save(model: Any, inputs: Inputs, outputs: Sequence[str], *, dynamo: bool) -> bytes:
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         path = Path(folder, "model.onnx")
         torch.onnx.export(
-            _Positional(model, list(inputs), outputs).eval(),
+            model.eval(),
             tuple(map(torch.from_numpy, inputs.values())),
             path,
             input_names=list(inputs),
