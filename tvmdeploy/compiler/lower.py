@@ -1,6 +1,5 @@
 """Turns a graph into steps over strided views. This is where memory layouts are chosen."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,6 +8,7 @@ from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.contents import NotingEmitter
 from tvmdeploy.compiler.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lower_half import lower_in_precision
+from tvmdeploy.compiler.lower_products import lower_matmul
 from tvmdeploy.compiler.lower_reductions import (
     lower_normalize,
     lower_reduce,
@@ -21,11 +21,7 @@ from tvmdeploy.compiler.lower_windows import lower_conv, lower_integer_conv, low
 from tvmdeploy.compiler.steps import Head, ImportedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.errors import InputError
-from tvmdeploy.graph.ir import Graph, Node, Shape, Value
-from tvmdeploy.kernels.access import Access
-from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
-from tvmdeploy.kernels.cpu.integer import IntegerGemm
-from tvmdeploy.kernels.halves import narrower
+from tvmdeploy.graph.ir import Graph, Node, Value
 from tvmdeploy.kernels.machine import Machine
 
 
@@ -97,7 +93,7 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
         case "take":
             return emitter.take(x, dict(zip(attrs["axes"], operands[1:], strict=True)), shape)
         case "matmul":
-            return _lower_matmul(emitter, x, operands[1], shape, node.output.dtype)
+            return lower_matmul(emitter, x, operands[1], shape, node.output.dtype)
         case "conv" if "zero" in attrs:
             return lower_integer_conv(emitter, emitter.forward(x), operands[1], shape, **attrs)
         case "conv":
@@ -117,37 +113,6 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
         case op if op in SEQUENTIAL:
             return lower_sequential(emitter, node, operands)
     raise AssertionError(f"no lowering for {node.op}")
-
-
-def _lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape, dtype: str) -> View:
-    *batch, _, columns = shape
-    depth = left.shape[-1]
-    left = emitter.forward(left)
-    is_integer = left.dtype != dtype and dtype == "int32"
-    if is_integer and not left.is_contiguous_on(len(left.shape) - 1):
-        left = emitter.row_major(left)
-    left = left.broadcast((*shape[:-1], depth))
-    *batch_axes, row_axis, depth_axis = left.axes
-    # Number the distinct right matrices. Batch axes that share one are just more rows.
-    numbering = View.new("int32", right.shape[:-2]).broadcast(tuple(batch))
-    own = [axis for axis in batch_axes if numbering.strides[axis]]
-    rows = [*(axis for axis in batch_axes if axis not in own), row_axis]
-    matrices = Matrices(left.access(own), left.access(rows), left.access([depth_axis]))
-    which: Access = numbering.access(own)
-    output, walk = View.new(dtype, shape), [*own, *rows, depth_axis]
-    if isinstance(right, np.ndarray):
-        weight = right.reshape(math.prod(right.shape[:-2]), depth, columns)
-        if is_integer:
-            product = IntegerGemm.of(emitter.machine, matrices, which, weight, "gemm")
-            return emitter.run(product, [left], output, walk, weight)
-        template = Gemm(
-            left.dtype, matrices, columns, which, stored_as=narrower(weight, left.dtype)
-        )
-        return emitter.run(template, [left], output, walk, weight)
-    right = emitter.forward(right)
-    strided = Matrices(*map(right.access, (right.axes[:-2], right.axes[-2:-1], right.axes[-1:])))
-    template = Gemm(left.dtype, matrices, columns, which, strided)
-    return emitter.run(template, [left, right], output, walk)
 
 
 def _lower_imported(emitter: Emitter, node: Node, operands: list[Tensor]) -> list[View]:
