@@ -1,0 +1,40 @@
+"""How our time grows with the batch and with the pixels."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from .cases import Arrays, make_case
+from .contest import Entrant, hold
+from .conversion import package
+from .results import Growth
+from .runtimes import OURS
+
+_BATCHED = ("resnet50", "mobilenetv2", "minilm")
+# The side of the smaller picture.
+_ENLARGED = {"resnet18": 224, "mobilenetv2": 224, "unet": 128}
+
+
+def growths(
+    name: str, path: Path, inputs: Arrays, threads: Sequence[int], rounds: int, scratch: Path
+) -> Iterator[Growth]:
+    for change, sizes in _changes(name, inputs):
+        cases = [make_case(name, path, each, scratch) for each in sizes]
+        files = [functools.cache(functools.partial(package, case)) for case in cases]
+        pairs = list(zip(cases, files, strict=True))
+        timings = hold([Entrant(OURS, n, *pair) for n in threads for pair in pairs], rounds)
+        yield Growth(name, change, timings[::2], timings[1::2])
+
+
+def _changes(name: str, inputs: Arrays) -> Iterator[tuple[str, tuple[Arrays, Arrays]]]:
+    if name in _BATCHED:
+        # Rolled, so that a mix-up of the batch's items shows.
+        batch = {k: np.concatenate([np.roll(a, i) for i in range(8)]) for k, a in inputs.items()}
+        yield "batch 1 to 8", (inputs, batch)
+    if side := _ENLARGED.get(name):
+        random, (key,) = np.random.default_rng(0), inputs
+        small = {key: random.standard_normal((1, 3, side, side), np.float32)}
+        large = {key: random.standard_normal((1, 3, 2 * side, 5 * side), np.float32)}
+        yield f"10 times the pixels, {side}x{side} to {2 * side}x{5 * side}", (small, large)

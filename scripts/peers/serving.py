@@ -1,0 +1,70 @@
+"""A worker's process: loads one model into one runtime, then times a turn for each request."""
+
+import ctypes
+import gc
+import json
+import os
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .runtimes import RUNTIMES, Run
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _status_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
+def _times_ms(run: Run, seconds: float) -> list[float]:
+    """Of the runs that fit, and at least one unless there is no time at all."""
+    times, end = [], time.perf_counter() + seconds
+    while seconds:
+        start = time.perf_counter()
+        run()
+        times.append((elapsed := time.perf_counter() - start) * 1e3)
+        if start + 1.5 * elapsed >= end:
+            break
+    return times
+
+
+def _answers(requests: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    job = next(requests)
+    version, load = RUNTIMES[job["side"]]()
+    with np.load(job["inputs"]) as arrays:
+        feeds = {name: arrays[f"arr_{index}"] for index, name in enumerate(job["input_names"])}
+    resident = _status_bytes("VmRSS")
+    run = load(job["file"], feeds, job["output_names"], job["threads"])
+    run()
+    gc.disable()
+    yield {"version": version, "ms": _times_ms(run, 1e-9)[0]}
+    for request in requests:
+        if "save" in request:
+            growth = _status_bytes("VmHWM") - resident
+            np.savez(request["save"], *run())
+            yield {"peak_bytes": growth}
+        else:
+            _times_ms(run, request["warm_up_s"])
+            yield {"ms": statistics.median(_times_ms(run, request["turn_s"]))}
+
+
+def main() -> None:
+    # A stopped process would never see its pipe close.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Runtimes print on standard output.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for answer in _answers(map(json.loads, sys.stdin)):
+        print(json.dumps(answer), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
