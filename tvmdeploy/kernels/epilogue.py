@@ -80,12 +80,21 @@ class Epilogue:
 class Store:
     """The callback through which a template hands over each vector of results."""
 
-    def __init__(self, code: KernelBuilder, epilogue: Epilogue, domain: Sequence[int]) -> None:
+    def __init__(
+        self,
+        code: KernelBuilder,
+        epilogue: Epilogue,
+        domain: Sequence[int],
+        buffers: Sequence[Buffer] | None = None,
+    ) -> None:
+        """Given the `buffers` of its operands, it declares no arguments and can only `evaluate`."""
         self.cycles = epilogue.cycles
         self._code = code
         self._instructions = epilogue.instructions
         self._operands = (*epilogue.operands, epilogue.output)
-        self._buffers = [code.parameter(o.dtype, o.count) for o in self._operands]
+        if buffers is None:
+            buffers = [code.parameter(o.dtype, o.count) for o in self._operands]
+        self._buffers = buffers
         self.axes: list[list[Access]] = []  # of each operand, then of the output
         for operand in self._operands:
             axes = operand.access.split(domain)
@@ -119,6 +128,23 @@ class Store:
         """
         code = self._code
         lanes = lanes or lanes_of(result)
+        stored = self.evaluate(result, index, lanes, given)
+        if self._operands[-1].dtype == "bool":
+            stored = cast(stored, "uint8")
+        elif self._operands[-1].dtype in HALF_DTYPES and element_type(stored) == "float32":
+            stored = rounded(code, stored, self._operands[-1].dtype)
+        offset, stride = self._place(-1, index)
+        code.store(self._buffers[-1], offset, spread(stored, lanes), stride)
+
+    def evaluate(
+        self,
+        result: Expr,
+        index: Sequence[Expr],
+        lanes: int,
+        given: Mapping[int, Expr] | None = None,
+    ) -> Expr:
+        """The value of the last instruction."""
+        code = self._code
         # A value that is the same in every lane stays scalar until it meets a vector.
         # One of a 16-bit float type may be held as float32, and is rounded when it is stored.
         values: list[Expr] = []
@@ -145,13 +171,7 @@ class Store:
                     # along a chain. It does not look into memory.
                     value = code.variable(value).get()
             values.append(code.let(value))
-        stored = values[-1]
-        if self._operands[-1].dtype == "bool":
-            stored = cast(stored, "uint8")
-        elif self._operands[-1].dtype in HALF_DTYPES and element_type(stored) == "float32":
-            stored = rounded(code, stored, self._operands[-1].dtype)
-        offset, stride = self._place(-1, index)
-        code.store(self._buffers[-1], offset, spread(stored, lanes), stride)
+        return values[-1]
 
     @property
     def _has_half(self) -> bool:
