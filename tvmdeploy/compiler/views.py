@@ -14,6 +14,8 @@ from tvmdeploy.graph.ir import Shape
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.epilogue import Operand
 
+_LONG_RUN = 8
+
 
 @dataclass(eq=False)
 class Block:
@@ -152,4 +154,9 @@ class View:
                 or math.inf
             )
 
-        return [axis for group in sorted(groups, key=widest_stride, reverse=True) for axis in group]
+        def rank(group: list[int]) -> tuple[bool, float]:
+            # A long contiguous run stays innermost, so that its producer can make the copy.
+            ends_in_run = self.strides[group[-1]] == 1 and self.shape[group[-1]] >= _LONG_RUN
+            return ends_in_run, -widest_stride(group)
+
+        return [axis for group in sorted(groups, key=rank) for axis in group]
