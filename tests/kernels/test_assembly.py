@@ -81,6 +81,26 @@ def test_inner_loops_are_multiply_adds_with_no_spills(workload, instruction_set,
         assert count(multiply_add, loop) >= len(loop) / 2, "\n".join(loop)
 
 
+@pytest.mark.parametrize("instruction_set", [*INSTRUCTION_SETS, "armv7"])
+def test_attention_spills_in_no_product(instruction_set, tmp_path):
+    armv7 = (
+        "-mtriple=armv7a-linux-gnueabihf",
+        r"v(mul|mla|fma)\.f32\s+q",
+        r"\tv(ld|st).*(\bsp\b|pill)",
+    )
+    options, multiply_add, spill = INSTRUCTION_SETS.get(instruction_set, armv7)
+    net = Net()
+    keys = net.op("Transpose", net.input(2, 197, 64), perm=(0, 2, 1))
+    weights = net.op("Softmax", net.op("MatMul", net.input(2, 197, 64), keys))
+    model = net.save(tmp_path, net.op("MatMul", weights, net.input(2, 197, 64)))
+    loops = ["\n".join(loop) for loop in innermost_loops(assembly(model, options, "attention"))]
+    # Only the exponentials take a maximum.
+    tiles = [loop for loop in loops if re.search(multiply_add, loop) and "max" not in loop]
+    assert len(tiles) >= 2
+    for loop in tiles:
+        assert not re.search(spill, loop), loop
+
+
 _X86, _ARM = "-mtriple=x86_64-linux-gnu -mcpu=x86-64", "-mtriple=aarch64-linux-android"
 # The target, the largest weight, and the instruction that multiplies.
 INTEGER_PATHS = {

@@ -15,6 +15,7 @@ import numpy as np
 from tvmdeploy.compiler.choices import Choices, WithoutWinograd
 from tvmdeploy.compiler.codegen import Compiled, generate_code
 from tvmdeploy.compiler.fuse import fuse
+from tvmdeploy.compiler.fuse_attention import fuse_attention
 from tvmdeploy.compiler.half import lower_precision
 from tvmdeploy.compiler.integers import use_integers
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
@@ -66,10 +67,15 @@ def plan_calls(
     with passes.trace.timing("lower"):
         program = lower(graph, machines, cpu, choices)
     passes.trace.offer("after", "lower", program)
-    passes.apply("fuse", fuse, program)
+    passes.apply("fuse", _fuse, program)
     with passes.trace.timing("configure"):
         calls = [step.settle(choices) for step in program.steps]
     return program, add_transfers(calls, program.inputs.values())
+
+
+def _fuse(program: Program) -> None:
+    fuse(program)
+    fuse_attention(program)
 
 
 class Build:

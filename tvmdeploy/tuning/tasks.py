@@ -11,6 +11,7 @@ import numpy as np
 from tvmdeploy.compiler.choices import Workload
 from tvmdeploy.compiler.steps import Program, Step
 from tvmdeploy.errors import UsageError
+from tvmdeploy.kernels.cpu.attention import Attention
 from tvmdeploy.kernels.cpu.gemm import Gemm
 from tvmdeploy.kernels.cpu.sliding import Sliding
 from tvmdeploy.kernels.cpu.winograd import Winograd
@@ -53,6 +54,8 @@ class Task:
         text = f"{template.name} {'x'.join(map(str, template.domain(epilogue) or ()))}"
         if isinstance(template, Gemm):
             text += f" depth {template.depth}"
+        elif isinstance(template, Attention):
+            text += f" depth {template.depth} keys {template.length}"
         elif isinstance(template, Winograd):
             text += f" from {template.channels}"
         elif isinstance(template, Sliding):
