@@ -20,7 +20,10 @@ WEIGHT_INPUT = {"conv": 1, "matmul": 1, "take": 0, "recurrent": 2}
 
 _PRODUCTS = ("conv", "matmul")
 # These neither magnify an error nor leave the range of their operands by much.
-_CHEAP_FUNCTIONS = ("add", "subtract", "multiply", "max", "min", "abs", "sigmoid", "tanh", "erf")
+_CHEAP_FUNCTIONS = (
+    *("add", "subtract", "multiply", "multiply_add", "max", "min", "abs"),
+    *("sigmoid", "tanh", "erf", "silu", "quick_gelu", "tanh_gelu", "gelu", "mish"),
+)
 # Their products and tables are exact integers or coefficients, not learnt weights.
 _EXACT_OPERATORS = re.compile(r".*Integer.*|QLinear.*|QGemm|DFT|STFT|Resize|Upsample|GridSample")
 _MAX_SUMMED_TAPS = 9

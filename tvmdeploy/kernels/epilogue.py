@@ -22,7 +22,7 @@ from tvmdeploy.kernels.expressions import (
 from tvmdeploy.kernels.halves import HALF_DTYPES, rounded, widened
 
 # What a processor with float16 arithmetic does without widening.
-_HALF_FUNCTIONS = ("add", "subtract", "multiply", "max", "min", "abs")
+_HALF_FUNCTIONS = ("add", "subtract", "multiply", "multiply_add", "max", "min", "abs")
 
 
 @dataclass(frozen=True)
