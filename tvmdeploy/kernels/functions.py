@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from tvmdeploy.kernels import vector_math
+from tvmdeploy.kernels import activations, vector_math
 from tvmdeploy.kernels.builder import KernelBuilder
 from tvmdeploy.kernels.expressions import (
     Expr,
@@ -44,6 +44,14 @@ _VECTOR_MATH = {
     "log": vector_math.log,
     "log1p": vector_math.log1p,
 }
+# Only the rewrites make these, and only in float32. Each has its cost per vector.
+_ACTIVATIONS = {
+    "silu": (activations.silu, 7),
+    "quick_gelu": (activations.quick_gelu, 7),
+    "tanh_gelu": (activations.tanh_gelu, 9),
+    "gelu": (activations.gelu, 11),
+    "mish": (activations.mish, 9),
+}
 _WAVES = {"sin": vector_math.sin, "cos": vector_math.cos}
 _LIBM = frozenset(
     {"pow", "fmod", "tan", "asin", "acos", "atan"} | {"sinh", "cosh", "asinh", "acosh", "atanh"}
@@ -56,6 +64,8 @@ def cycles(function: str) -> float:
         return 200
     if function in _WAVES:
         return 20
+    if function in _ACTIVATIONS:
+        return _ACTIVATIONS[function][1]
     return (
         10 if function in _VECTOR_MATH or function in ("divide", "sqrt", "take", "expm1") else 0.5
     )
@@ -78,6 +88,8 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
         return intrinsic(_INTRINSICS[function], x)
     if function in _VECTOR_MATH and dtype == "float32":
         return _VECTOR_MATH[function](code, x)
+    if function in _ACTIVATIONS:
+        return _ACTIVATIONS[function][0](code, x)
     if function in _WAVES and dtype == "float32" and code.machine.device != "opencl":
         return _wave(code, function, x)
     match function:

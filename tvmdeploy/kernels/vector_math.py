@@ -62,11 +62,11 @@ def at_most(code: KernelBuilder, x: Expr, bound: Expr) -> Expr:
     return code.let(tirx.Min(bound, x))
 
 
-def _clamp(code: KernelBuilder, x: Expr, low: float, high: float) -> Expr:
+def clamp(code: KernelBuilder, x: Expr, low: float, high: float) -> Expr:
     return at_most(code, at_least(code, x, constant_like(x, low)), constant_like(x, high))
 
 
-def _polynomial(code: KernelBuilder, x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(code: KernelBuilder, x: Expr, coefficients: Sequence[float]) -> Expr:
     result = constant_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(result, x, constant_like(x, coefficient))
@@ -81,7 +81,7 @@ def _exp_parts(code: KernelBuilder, x: Expr) -> tuple[Expr, Expr]:
     rest = multiply_add(whole, constant_like(x, -_LN2_HIGH), x)
     rest = code.let(multiply_add(whole, constant_like(x, -_LN2_LOW), rest))
     exponent = reinterpret(shifted, "int32") - reinterpret(rounder, "int32")
-    return _polynomial(code, rest, _EXP), code.let(exponent)
+    return polynomial(code, rest, _EXP), code.let(exponent)
 
 
 def _power_of_two(exponent: Expr) -> Expr:
@@ -90,7 +90,7 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 
 def exp(code: KernelBuilder, x: Expr) -> Expr:
-    fraction, exponent = _exp_parts(code, _clamp(code, x, -104.0, 89.0))
+    fraction, exponent = _exp_parts(code, clamp(code, x, -104.0, 89.0))
     # In two steps, so that results overflow and underflow where they should.
     half = code.let(exponent >> constant_like(exponent, 1))
     return code.let(fraction * _power_of_two(half) * _power_of_two(exponent - half))
@@ -99,7 +99,7 @@ def exp(code: KernelBuilder, x: Expr) -> Expr:
 def expm1(code: KernelBuilder, x: Expr) -> Expr:
     is_small = intrinsic("fabs", x) < constant_like(x, _EXPM1_LIMIT)
     large = exp(code, x) - constant_like(x, 1)
-    return code.let(tirx.Select(is_small, x * _polynomial(code, x, _EXPM1), large))
+    return code.let(tirx.Select(is_small, x * polynomial(code, x, _EXPM1), large))
 
 
 def _shifted_sine(code: KernelBuilder, x: Expr, shift: float) -> Expr:
@@ -113,7 +113,7 @@ def _shifted_sine(code: KernelBuilder, x: Expr, shift: float) -> Expr:
     count = cast(reinterpret(shifted, "uint64"), "uint32")
     bits = reinterpret(rest, "uint32") ^ (count << constant_like(count, 31))
     rest = code.let(reinterpret(bits, "float32"))
-    return _clamp(code, code.let(rest * _polynomial(code, code.let(rest * rest), _SIN)), -1.0, 1.0)
+    return clamp(code, code.let(rest * polynomial(code, code.let(rest * rest), _SIN)), -1.0, 1.0)
 
 
 def sin(code: KernelBuilder, x: Expr) -> Expr:
@@ -147,10 +147,10 @@ def _odd_saturating(
 ) -> Expr:
     # Exactly 1 past the limit matters: GELU multiplies 1 + erf(x) by a huge x.
     square = code.let(x * x)
-    ratio = x * _polynomial(code, square, numerator) / _polynomial(code, square, denominator)
+    ratio = x * polynomial(code, square, numerator) / polynomial(code, square, denominator)
     saturated = intrinsic("copysign", constant_like(x, 1), x)
     value = tirx.Select(square > constant_like(x, limit * limit), saturated, ratio)
-    return _clamp(code, code.let(value), -1.0, 1.0)
+    return clamp(code, code.let(value), -1.0, 1.0)
 
 
 def erf(code: KernelBuilder, x: Expr) -> Expr:
@@ -173,7 +173,7 @@ def log(code: KernelBuilder, x: Expr) -> Expr:
     power = cast(exponent, "float32")
     power = code.let(power - tirx.Select(subnormal, constant_like(x, _MANTISSA_BITS), zero))
     s = code.let((mantissa - one) / (mantissa + one))
-    result = s * _polynomial(code, code.let(s * s), _LOG)
+    result = s * polynomial(code, code.let(s * s), _LOG)
     result = multiply_add(power, constant_like(x, _LN2_LOW), result)
     result = multiply_add(power, constant_like(x, _LN2_HIGH), result)
     outside = tirx.Select(tirx.EQ(x, zero), constant_like(x, -math.inf), constant_like(x, math.nan))

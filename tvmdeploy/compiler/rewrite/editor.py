@@ -1,0 +1,95 @@
+"""Changes a graph in one walk, and keeps track of who reads each value meanwhile."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.ir import Graph, Node, Shape, Value, merge_sources
+
+# Returns a value equal to the node's result, or None to keep the node.
+Rule = Callable[["Editor", Node], Value | None]
+
+# Merging along a chain copies the list of names at each step, so long chains are cut.
+_MAX_SOURCES = 64
+
+
+class Editor(GraphBuilder):
+    """New nodes go before the one that is being visited, and start with its sources."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._graph = graph
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._uses: dict[Value, Counter[Node | None]] = defaultdict(Counter)
+        for value, readers in graph.readers().items():
+            self._uses[value].update(readers)
+
+    def walk(self, rule: Rule) -> None:
+        self.nodes = []
+        for node in self._graph.nodes:
+            if not any(self._uses[value] for value in node.outputs):
+                continue
+            self.sources = node.sources
+            result = rule(self, node)
+            self.nodes.append(node)
+            if result is not None:
+                self._replace(node, result)
+        self._graph.nodes = self.nodes
+        self._graph.remove_dead_nodes()
+
+    def add_node(
+        self, op: str, inputs: Sequence[Value], results: Sequence[tuple[Shape, str]], **attrs: Any
+    ) -> list[Value]:
+        outputs = super().add_node(op, inputs, results, **attrs)
+        for value in inputs:
+            self._uses[value][self.nodes[-1]] += 1
+        return outputs
+
+    def readers(self, value: Value) -> list[Node | None]:
+        """Each one once. None stands for a use as a model output."""
+        return list(self._uses[value])
+
+    def reader_count(self, value: Value) -> int:
+        return len(self._uses[value])
+
+    def sole_reader(self, value: Value) -> Node | None:
+        return next(iter(self._uses[value])) if self.reader_count(value) == 1 else None
+
+    def sole_producer(self, value: Value) -> Node | None:
+        """The producer of a value that has one reader, and so may be changed to suit it."""
+        producer = value.producer if self.reader_count(value) == 1 else None
+        return producer if producer and len(producer.sources) < _MAX_SOURCES else None
+
+    def absorb(self, *nodes: Node) -> None:
+        """The nodes added from now on do the work of these too."""
+        ordered = sorted(nodes, key=lambda node: self._positions.get(node, len(self._positions)))
+        self.sources = merge_sources(*(node.sources for node in ordered), self.sources)
+
+    def set_inputs(self, node: Node, inputs: Sequence[Value]) -> None:
+        pending = [(node, node.inputs)]
+        node.inputs = list(inputs)
+        for value in inputs:
+            self._uses[value][node] += 1
+        while pending:
+            reader, values = pending.pop()
+            for value in values:
+                uses, producer = self._uses[value], value.producer
+                uses[reader] -= 1
+                if uses[reader]:
+                    continue
+                del uses[reader]
+                if producer and not any(self._uses[each] for each in producer.outputs):
+                    pending.append((producer, producer.inputs))
+
+    def _replace(self, node: Node, new: Value) -> None:
+        old = node.output
+        assert (new.shape, new.dtype) == (old.shape, old.dtype), node
+        # An output keeps its identity, as a view of the new value.
+        self.set_inputs(node, [new])
+        node.op, node.attrs = "reshape", {}
+        if new.data is not None:
+            return
+        new.name = old.name or new.name
+        for reader in filter(None, self.readers(old)):
+            self.set_inputs(reader, [new if value is old else value for value in reader.inputs])
