@@ -130,9 +130,21 @@ def test_the_attention_operator(opset):
     q, k, v = net.input(2, 5, 64), net.input(2, 5, 32), net.input(2, 5, 32)
     mask = net.feed(np.tri(5, k=-1, dtype=bool))
     result = net.op("Attention", q, k, v, mask, q_num_heads=4, kv_num_heads=2, softcap=9.0)
-    templates = net.check(result)
-    assert "attention" in templates
-    assert not {"gemm", "softmax"} & set(templates)
+    # Only the mask is prepared: nothing is scaled, or repeated for each head.
+    assert net.check(result) == ["elementwise", "reduce", "attention"]
+
+
+def test_scales_that_cannot_wait_stay_before_the_product():
+    net = Net()
+    shown = net.op("Mul", net.input(3, 5, 4), 0.3)
+    tiny, huge = net.op("Mul", net.feed(net.random(5, 4) * 1e30), 1e-30), net.random(4, 5) * 1e30
+    outputs = [
+        shown,
+        attend(net, shown, net.op("Div", 2.0, net.input(3, 4, 5)), net.input(3, 5, 4)),
+        attend(net, tiny, net.op("Div", net.feed(huge), 1e30), net.op("Mul", net.input(5, 4), 3.0)),
+        attend(net, net.op("Div", net.input(5, 4), 3.0), net.input(4, 5), net.input(5, 4)),
+    ]
+    assert sorted(net.check(*outputs)) == ["attention"] * 3 + ["elementwise"] * 5
 
 
 def test_microsofts_operator():

@@ -7,6 +7,7 @@ epilogue, and its reshapes and transposes are strides.
 from collections import defaultdict
 from dataclasses import replace
 
+from tvmdeploy.compiler.attention_inputs import KEYS, QUERIES, VALUES, absorb_input
 from tvmdeploy.compiler.steps import ImportedStep, Program, Step
 from tvmdeploy.compiler.views import Block
 from tvmdeploy.graph.ir import merge_sources
@@ -36,6 +37,13 @@ def fuse_attention(program: Program) -> None:
         if not (isinstance(first, Step) and isinstance(last, Step)) or first in replacements:
             continue
         if fused := _join(first, softmax, last):
+            for position in (QUERIES, KEYS, VALUES):
+                block = fused.inputs[position].block
+                producer = users[block][0]
+                if block in outputs or len(users[block]) != 2 or not isinstance(producer, Step):
+                    continue
+                if shorter := absorb_input(fused, position, producer):
+                    fused, replacements[producer] = shorter, None
             replacements |= {first: None, softmax: None, last: fused}
     steps = (replacements.get(step, step) for step in program.steps)
     program.steps = [step for step in steps if step is not None]
