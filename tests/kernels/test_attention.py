@@ -1,5 +1,6 @@
 """Fused attention: when it is used, and that it gives what the separate operators give."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx
 import pytest
 
 from tests.kernels.drawing import any_config
+from tests.kernels.test_opencl import SimulatedNet, random_configs
 from tests.reference import Net, assert_close, runnable_targets
 
 LOWEST = np.finfo(np.float32).min
@@ -58,25 +60,34 @@ def random_attention(net, pick):
     return net.op("Transpose", result, perm=(0, 2, 1, 3))
 
 
-def check_random(seed, target, count):
-    net, pick = Net(seed=seed), random.Random(seed)
+def check_random(net, seed, target, count, configs):
+    pick = random.Random(seed)
     outputs = [random_attention(net, pick) for _ in range(count)]
-    with any_config(seed):
+    with configs:
         templates = net.check(*outputs, target=target)
     assert templates.count("attention") == count
-    return net
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 36))]
-)
+def seeds(quick, total):
+    return [pytest.param(n, marks=[] if n < quick else pytest.mark.slow) for n in range(total)]
+
+
+@pytest.mark.parametrize("seed", seeds(3, 36))
 def test_awkward_shapes(seed):
     targets = runnable_targets()
-    check_random(seed, targets[seed % len(targets)], 5)
+    check_random(Net(seed=seed), seed, targets[seed % len(targets)], 5, any_config(seed))
 
 
-def check_special_values(keys, **options):
-    net, rows = Net(), 9
+@pytest.mark.parametrize("seed", seeds(2, 24))
+def test_awkward_shapes_under_oclgrind(seed):
+    family = ["mali", "generic", "cpu", "cpu", "adreno", "mali -max_num_threads=2"][seed % 6]
+    configs = random_configs(seed) if seed % 2 else contextlib.nullcontext()
+    check_random(SimulatedNet(seed=seed), seed, f"opencl -device={family}, llvm", 2, configs)
+
+
+def special_values(net, keys):
+    """With and without PyTorch's guard against NaN."""
+    rows = 9
     mask = np.zeros((rows, keys), np.float32)
     mask[0], mask[1], mask[2, :-1], mask[3, 1:] = -np.inf, LOWEST, -np.inf, -np.inf
     mask[4, 0], mask[5, -1], mask[6, 3] = np.nan, np.nan, np.inf
@@ -84,22 +95,31 @@ def check_special_values(keys, **options):
     values = net.random(2, keys, 20)
     values[1, 2, 3], values[1, -2, 17] = np.nan, np.nan
     mask, values = net.feed(mask), net.feed(values)
-    outputs = [
+    return [
         attend(net, q, k, values, lambda x: net.op("Add", x, mask), weigh)
         for weigh in (zero_nan(net), lambda x: x)
         for q, k in [(net.input(2, rows, 8), net.input(2, 8, keys))]
     ]
-    guarded, plain = net.run(*outputs, **options)
+
+
+@pytest.mark.parametrize(
+    ("keys", "target"),
+    [
+        (21, None),
+        (2100, None),
+        pytest.param(43, "opencl -device=mali, llvm", marks=pytest.mark.slow),
+        pytest.param(2100, "opencl -device=cpu, llvm", marks=pytest.mark.slow),
+    ],
+)
+def test_masked_rows_and_special_values(keys, target):
+    net = Net()
+    outputs = special_values(net, keys)
+    guarded, plain = net.run(*outputs, target=target)
     assert [kernel["template"] for kernel in net.kernels] == ["attention"] * 2
     assert not guarded[0, [0, 4, 5, 6]].any()
     assert np.isnan(plain[0, [0, 4, 5, 6]]).all()
     for got, wanted in zip((guarded, plain), net.expected(*outputs), strict=True):
         assert_close(got, wanted)
-
-
-@pytest.mark.parametrize("keys", [21, 2100])
-def test_masked_rows_and_special_values(keys):
-    check_special_values(keys)
 
 
 def test_memory_does_not_hold_the_scores():
@@ -186,6 +206,7 @@ def test_other_patterns_stay_apart():
         ),
         mixed(net.op("Softmax", net.op("Transpose", scores(), perm=(0, 2, 1)))),
         net.op("MatMul", net.input(2, 3, 6), net.op("Softmax", scores())),
+        net.op("MatMul", net.op("Softmax", scores()), net.input(2, 6, 600)),
     ]
     assert "attention" not in net.check(*results)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import tarfile
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import TensorProto
 
 import tvmdeploy
 from scripts.download_models import example_inputs, prepare
+from tests.kernels.test_attention import random_attention, special_values
 from tests.kernels.test_vector_math import EXACT, assert_accurate, sample_points
 from tests.quantized import Quantized, assert_exact, integer_workloads
 from tests.reference import Net, assert_close
@@ -99,6 +101,15 @@ def test_the_other_templates(arm):
     arm.check(net, outputs, tolerance=5e-5)
     expected = {"winograd", "softmax", "layer_norm", "reduce", "scan", "top_k", "elementwise"}
     assert expected <= arm.templates()
+
+
+@pytest.mark.slow
+def test_attention(arm):
+    net, pick = Net(), random.Random(1)
+    outputs = [random_attention(net, pick) for _ in range(10)]
+    outputs += special_values(net, 21) + special_values(net, 1100)
+    arm.check(net, outputs)
+    assert "attention" in arm.templates() and "softmax" not in arm.templates()
 
 
 def test_integer_products(arm):

@@ -17,6 +17,9 @@ from tvmdeploy.kernels.cpu.gemm import Gemm
 from tvmdeploy.kernels.cpu.rows import Softmax
 from tvmdeploy.kernels.epilogue import Epilogue
 
+# Attention across channels has whole images for heads. Those fit no cache, and its scores are few.
+_MAX_HEAD_SIZE = 512
+
 
 def fuse_attention(program: Program) -> None:
     # Each block's writers, then its readers.
@@ -56,11 +59,11 @@ def _join(first: Step, softmax: Step, last: Step) -> Step | None:
     # A constant matrix is better packed ahead.
     if scores.right is None or mix.right is None or weights.log:
         return None
+    if max(scores.depth, mix.columns) > _MAX_HEAD_SIZE:
+        return None
     is_float = all(region.block.dtype == "float32" for region in first.inputs + last.inputs)
     is_whole = (first.output, softmax.output) == (softmax.inputs[0], last.inputs[0])
     if not (is_float and is_whole and first.machine == softmax.machine == last.machine):
-        return None
-    if first.machine.device != "cpu":
         return None
 
     # Each weight must lie where its score lay, and be read at the index that the score had.

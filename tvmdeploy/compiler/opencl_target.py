@@ -57,7 +57,7 @@ def describe_gpu(target: Target, device: OpenClDevice | None) -> Gpu:
         local_bytes = min(local_bytes, device.local_memory_bytes)
         gpu = replace(gpu, has_int64=device.has_int64)
     limits.append(local_bytes // (_LOCAL_VECTORS_PER_ITEM * gpu.vector_bytes))
-    return gpu.limited_to(max(min(limits), 1))
+    return replace(gpu, local_bytes=local_bytes).limited_to(max(min(limits), 1))
 
 
 def _has_half_arithmetic(asked: bool | None, device: OpenClDevice | None, family: Gpu) -> bool:

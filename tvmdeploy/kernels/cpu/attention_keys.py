@@ -21,6 +21,8 @@ def pack_panels(
     """What `Panels.pack` does, for one matrix whose columns lie `stride` apart."""
     lanes, depth = panels.shape.lanes, rows.size
     is_transposed = stride > 1 and rows.is_contiguous
+    # A driver takes seconds to compile a transposition in registers.
+    is_transposed &= code.machine.device == "cpu"
     for first, columns in code.chunks(panels.columns, panels.shape.columns):
         pitch = round_up(columns, lanes)
         if not is_transposed:

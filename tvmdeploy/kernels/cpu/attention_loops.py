@@ -52,6 +52,8 @@ class AttentionLoops:
         self.tiles = RowTiles(work.rows, config.rows)
         self.key_panels, self.value_panels = work.panels(config, code.machine)
         self.lanes = self.key_panels.shape.lanes
+        # Unrolling only slows an OpenCL driver's compiler.
+        self.unroll = 4 if code.machine.device == "cpu" else 1
         self.blocks = ceil_div(work.length, config.block_keys)
         self.packs_values = work.packs_values(config, self.value_panels.shape.lanes)
         self.width, padded_keys = self.value_panels.padded_columns, self.key_panels.padded_columns
@@ -137,7 +139,7 @@ class AttentionLoops:
             operands = TileOperands(
                 "float32", self.queries, starts, queries.columns, self.packed_keys, panel
             )
-            tile = multiply_tile(code, operands, ceil_div(columns, lanes), lanes)
+            tile = multiply_tile(code, operands, ceil_div(columns, lanes), lanes, self.unroll)
             for row, vectors in enumerate(tile):
                 for position, vector in enumerate(vectors):
                     code.store(self.scores, at + (row * self.pitch + position * lanes), vector)
@@ -160,24 +162,20 @@ class AttentionLoops:
         code, lanes = self.code, self.lanes
         is_changed = len(self.work.scoring.instructions) > 1
         peak = code.variable(constant(LOWEST_SCORE, "float32", lanes))
-        unroll = 4 if self.scorer.cycles <= 4 else 1
+        unroll = self.unroll if self.scorer.cycles <= 4 else 1
         for start, span in code.chunks(count, unroll * lanes):
             vectors = []
             for at in range(0, span, lanes):
                 width, place = min(lanes, span - at), row * self.pitch + start + at
                 score = code.load(self.scores, place, width)
                 score = self.scorer.evaluate(score, (*index, first_key + start + at), width)
-                score = spread(score, width)
-                if width < lanes:
-                    masked = constant(-math.inf, "float32", width)
-                    score = shuffle([score, masked], [min(lane, width) for lane in range(lanes)])
-                vectors.append(code.let(score))
+                vectors.append(code.let(masked_tail(spread(score, width), lanes)))
                 if is_changed or width < lanes:
                     code.store(self.scores, place, vectors[-1])
-            peak.set(vector_math.at_least(code, _largest(code, vectors), peak.get()))
+            peak.set(vector_math.at_least(code, largest(code, vectors), peak.get()))
         top = code.let(peak.get())
         while (half := lanes_of(top) // 2) > 0:
-            top = _largest(code, [shuffle([top], range(n, n + half)) for n in (0, half)])
+            top = largest(code, [shuffle([top], range(n, n + half)) for n in (0, half)])
         code.store(self.tops, row, top)
 
     def _weigh(self, row: Expr, slot: Expr, count: int) -> None:
@@ -186,12 +184,15 @@ class AttentionLoops:
         peak = code.let(code.load(self.tops, row))
         if self.blocks > 1:
             earlier = code.let(code.load(self.peaks, slot))
-            peak = _largest(code, [peak, earlier])
+            peak = largest(code, [peak, earlier])
             decay = vector_math.exp_nonpositive(code, code.let(earlier - peak))
             code.store(self.peaks, slot, peak)
             code.store(self.decays, row, decay)
         sums = code.variable(constant(0, "float32", lanes))
-        unroll = code.machine.registers // 8 if code.machine.arch != "armv7" else 1
+        # The exponential's constants take about ten registers, which only x86 can leave in memory.
+        unroll = (
+            1 if code.machine.arch == "armv7" else min(self.unroll, code.machine.registers // 8)
+        )
         for start, span in code.chunks(ceil_div(count, lanes), unroll):
             places = [row * self.pitch + (start + vector) * lanes for vector in range(span)]
             shifted = [
@@ -219,7 +220,8 @@ class AttentionLoops:
             operands = TileOperands(
                 "float32", self.scores, starts, depth, source, code.let(panel), pitch=pitch
             )
-            tile = multiply_tile(code, operands, ceil_div(columns, shape.lanes), shape.lanes)
+            across = ceil_div(columns, shape.lanes)
+            tile = multiply_tile(code, operands, across, shape.lanes, self.unroll)
             for row, vectors in enumerate(tile):
                 for position, vector in enumerate(vectors):
                     place = (slot + row) * self.width + at + position * shape.lanes
@@ -243,7 +245,16 @@ class AttentionLoops:
             store(sums * spread(factor, width), (self.head, row, at))
 
 
-def _largest(code: KernelBuilder, values: list[Expr]) -> Expr:
+def largest(code: KernelBuilder, values: list[Expr]) -> Expr:
     while len(values) > 1:
         values = [*values[2:], vector_math.at_least(code, values[0], values[1])]
     return values[0]
+
+
+def masked_tail(scores: Expr, lanes: int) -> Expr:
+    """The scores with -inf after them."""
+    width = lanes_of(scores)
+    if width == lanes:
+        return scores
+    masked = constant(-math.inf, "float32", width)
+    return shuffle([scores, masked], [min(lane, width) for lane in range(lanes)])

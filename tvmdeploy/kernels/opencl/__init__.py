@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from tvmdeploy.kernels.opencl.attention import OpenClAttention
 from tvmdeploy.kernels.opencl.elementwise import OpenClBorder, OpenClElementwise
 from tvmdeploy.kernels.opencl.gemm import OpenClGemm
 from tvmdeploy.kernels.opencl.reductions import OpenClLayerNorm, OpenClReduce, OpenClSoftmax
@@ -9,6 +10,7 @@ from tvmdeploy.kernels.opencl.sliding import OpenClDepthwise, OpenClPool
 from tvmdeploy.kernels.template import Template
 
 _TEMPLATES = (
+    OpenClAttention,
     OpenClBorder,
     OpenClDepthwise,
     OpenClElementwise,

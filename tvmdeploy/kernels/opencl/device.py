@@ -17,6 +17,7 @@ class Gpu(Machine):
     work_group: int  # the preferred size
     busy_items: int  # the work-items that keep the whole device occupied
     max_work_group: int = 256
+    local_bytes: int = 16 << 10
     has_int64: bool = True
     multiplies_halves: bool = False  # with cl_khr_fp16; otherwise halves are only stored
 
