@@ -104,11 +104,18 @@ class KernelBuilder:
     def load(self, buffer: Buffer, index: Expr, lanes: int = 1, stride: int = 1) -> Expr:
         if stride == 0:
             return spread(self.load(buffer, index), lanes)
-        return tirx.BufferLoad(buffer, [_run(index, lanes, stride)])
+        return tirx.BufferLoad(buffer, [self._run(index, lanes, stride)])
 
     def store(self, buffer: Buffer, index: Expr, value: Expr, stride: int = 1) -> None:
         lanes = lanes_of(value) // int(buffer.ty.dtype.dtype.lanes)
-        self.emit(tirx.BufferStore(buffer, value, [_run(index, lanes, stride)]))
+        self.emit(tirx.BufferStore(buffer, value, [self._run(index, lanes, stride)]))
+
+    def _run(self, index: Expr, lanes: int, stride: int) -> Expr:
+        index = as_index(index)
+        if self.machine.device == "cpu" and self.machine.arch != "armv7":
+            index = _as_address(index)
+        step = tirx.IntImm(str(index.ty.dtype), stride)
+        return index if lanes == 1 else tirx.Ramp(index, step, lanes)
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         """Start to load a line into the second-level cache. The index may be out of bounds."""
@@ -204,8 +211,14 @@ class KernelBuilder:
             yield count - count % size, count % size
 
 
-def _run(index: Expr, lanes: int, stride: int) -> Expr:
-    return as_index(index) if lanes == 1 else tirx.Ramp(as_index(index), as_index(stride), lanes)
+def _as_address(index: Expr) -> Expr:
+    """The sum in 64 bits, so that constant terms become displacements. LLVM often cannot prove
+    that a 32-bit sum does not wrap, and then works out every address on its own."""
+    if isinstance(index, tirx.IntImm):
+        return tirx.IntImm("int64", index.value)
+    if isinstance(index, tirx.Add | tirx.Sub | tirx.Mul):
+        return type(index)(_as_address(index.a), _as_address(index.b))
+    return cast(index, "int64")
 
 
 def sequence(statements: list[Any]) -> Any:
