@@ -93,7 +93,7 @@ def load_spaces(path: Path = RECORDING) -> list[RecordedSpace]:
         task = _layer_task(entry["layer"], parse_target(recording["target"]))
         times = {tuple(row[:-1]): row[-1] for row in entry["rows"]}
         knobs = (task.workload.knobs(config) for config in task.workload.space)
-        found = np.array([times.get(tuple(k[name] for name in entry["knobs"]), 0) for k in knobs])
+        found = np.array([times.get(tuple(each.values()), 0) for each in knobs])
         spaces.append(RecordedSpace(str(task), task.space.features[found > 0], found[found > 0]))
     return spaces
 

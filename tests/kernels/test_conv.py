@@ -74,7 +74,7 @@ def test_winograd(batch, channels, filters, seed, target, data):
     x, weight = net.input(batch, channels, *spatial), net.random(filters, channels, 3, 3)
     result = net.op("Conv", x, weight, net.random(filters), pads=pads)
     result = finish(net, data.draw, result, net.expected(result)[0].shape)
-    always = mock.patch("tvmdeploy.compiler.lower_windows._suits_winograd", return_value=True)
+    always = mock.patch("tvmdeploy.compiler.lower_windows.suits_winograd", return_value=True)
     with always, any_config(seed):
         assert "winograd" in net.check(result, target=target, tolerance=5e-5)
 

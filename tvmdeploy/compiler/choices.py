@@ -13,7 +13,7 @@ from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.epilogue import Epilogue
 from tvmdeploy.kernels.machine import Machine
-from tvmdeploy.kernels.template import Template
+from tvmdeploy.kernels.template import ADDED_KNOB, Template
 
 Knobs = dict[str, int]
 
@@ -46,6 +46,7 @@ class Workload:
         }
 
     def knobs(self, config: Any) -> Knobs:
+        """As a tuning record spells it."""
         return {self.template.knob: config} if isinstance(config, int) else _flattened(config)
 
 
@@ -99,6 +100,9 @@ Decision = Workload | Convolution
 class Choices:
     """The configurations that replace the defaults."""
 
+    # Those that save multiplications, and round differently for it.
+    allows_fast_products = True
+
     def __init__(self, configs: Mapping[Decision, Any] | None = None) -> None:
         self._configs = configs or {}
 
@@ -116,6 +120,8 @@ class Choices:
 
 
 class WithoutWinograd(Choices):
+    allows_fast_products = False
+
     def __init__(self, others: Choices) -> None:
         super().__init__()
         self._others = others
@@ -145,6 +151,10 @@ def _plain(value: Any) -> Any:
 
 def _flattened(config: Any) -> Knobs:
     knobs: Knobs = {}
-    for name, value in vars(config).items():
-        knobs |= _flattened(value) if dataclasses.is_dataclass(value) else {name: int(value)}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            knobs |= _flattened(value)
+        elif field.metadata != ADDED_KNOB or value != field.default:
+            knobs[field.name] = int(value)
     return knobs

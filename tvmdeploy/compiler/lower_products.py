@@ -10,7 +10,33 @@ from tvmdeploy.graph.ir import Shape
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.cpu.integer import IntegerGemm
+from tvmdeploy.kernels.cpu.strassen import DenseGemm
+from tvmdeploy.kernels.cpu.strassen_weights import is_dense
 from tvmdeploy.kernels.halves import narrower
+
+# Below these sizes, Strassen's additions outweigh the multiplications that they save.
+_MIN_STRASSEN_ROWS = 32
+_MIN_STRASSEN_SIDE = 128
+
+
+def product_with(
+    emitter: Emitter, dtype: str, left: Matrices, which: Access, weight: np.ndarray, name: str
+) -> Gemm:
+    """The template for a constant `weight` of [count, depth, columns]."""
+    _, depth, columns = weight.shape
+    suits_strassen = (
+        emitter.machine.device == "cpu"
+        and emitter.choices.allows_fast_products
+        and dtype == weight.dtype.name == "float32"
+        and left.batch.size == 1
+        and left.rows.size >= _MIN_STRASSEN_ROWS
+        and left.columns.is_contiguous
+        and min(depth, columns) >= _MIN_STRASSEN_SIDE
+        and depth % 2 == 0
+        and is_dense(weight[0])
+    )
+    kind = DenseGemm if suits_strassen else Gemm
+    return kind(dtype, left, columns, which, name=name, stored_as=narrower(weight, dtype))
 
 
 def lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape, dtype: str) -> View:
@@ -34,9 +60,7 @@ def lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape, dt
         if is_integer:
             product = IntegerGemm.of(emitter.machine, matrices, which, weight, "gemm")
             return emitter.run(product, [left], output, walk, weight)
-        template = Gemm(
-            left.dtype, matrices, columns, which, stored_as=narrower(weight, left.dtype)
-        )
+        template = product_with(emitter, left.dtype, matrices, which, weight, "gemm")
         return emitter.run(template, [left], output, walk, weight)
     right = emitter.forward(right)
     strided = Matrices(*map(right.access, (right.axes[:-2], right.axes[-2:-1], right.axes[-1:])))

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvmdeploy.compiler.choices import Convolution
 from tvmdeploy.compiler.emitter import Emitter, Tensor
+from tvmdeploy.compiler.image_layout import channels_last, outer_strides, with_channels_last
+from tvmdeploy.compiler.lower_products import product_with
 from tvmdeploy.compiler.lower_reductions import lower_reduce
+from tvmdeploy.compiler.lower_winograd import lower_winograd, suits_winograd
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph.ir import Shape
 from tvmdeploy.graph.window import Window
@@ -16,26 +18,10 @@ from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.cpu.integer import IntegerDepthwise, IntegerGemm
 from tvmdeploy.kernels.cpu.integer_dots import GROUP
 from tvmdeploy.kernels.cpu.sliding import Depthwise, Pool
-from tvmdeploy.kernels.cpu.winograd import Winograd
-from tvmdeploy.kernels.halves import narrower
 
 # An image with this few channels is read as it comes, as transposing it would cost more.
 _MAX_PLANAR_CHANNELS = 8
-# Below this the transforms outweigh the multiplications that they save.
-_MIN_WINOGRAD_CHANNELS = 8
 _MIN_VECTOR_CHANNELS = 4
-
-
-def _channels_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
-def _with_channels_last(emitter: Emitter, x: View) -> View:
-    return x if x.is_contiguous_on(1) else emitter.copy_in_order(x, _channels_last(len(x.shape)))
-
-
-def _outer_strides(x: View) -> tuple[int, ...]:
-    return (x.strides[0], *x.strides[2:])
 
 
 def lower_pool(emitter: Emitter, x: Tensor, window: Window, function: str, shape: Shape) -> View:
@@ -46,9 +32,9 @@ def lower_pool(emitter: Emitter, x: Tensor, window: Window, function: str, shape
         and x.dtype in ("float32", "float64")
     ):
         return _pool_along_rows(emitter, x, window, function)
-    x = _with_channels_last(emitter, x)
-    order = _channels_last(len(shape))
-    template = Pool(x.dtype, shape[0], window, shape[1], _outer_strides(x), function)
+    x = with_channels_last(emitter, x)
+    order = channels_last(len(shape))
+    template = Pool(x.dtype, shape[0], window, shape[1], outer_strides(x), function)
     return emitter.run(template, [x], View.new(x.dtype, shape, order), order)
 
 
@@ -71,26 +57,15 @@ def lower_conv(
     emitter: Emitter, x: Tensor, weight: Tensor, window: Window, groups: int, shape: Shape
 ) -> View:
     x = emitter.forward(x)
-    output = View.new(x.dtype, shape, _channels_last(len(shape)))
+    output = View.new(x.dtype, shape, channels_last(len(shape)))
     if groups > 1 and weight.shape[1] == 1:
         return _depthwise(emitter, x, weight, window, output)
     if (
         groups == 1
         and isinstance(weight, np.ndarray)
-        and x.dtype == "float32"
-        and _suits_winograd(emitter, weight, window, shape[0])
+        and suits_winograd(emitter, x, weight, window)
     ):
-        x = _with_channels_last(emitter, x)
-        template = Winograd(
-            shape[0],
-            window[0],
-            window[1],
-            x.shape[1],
-            shape[1],
-            _outer_strides(x),
-            narrower(weight, x.dtype),
-        )
-        return emitter.run(template, [x], output, _channels_last(4), weight)
+        return lower_winograd(emitter, x, weight, window, output)
     return _direct(emitter, x, weight, window, groups, output)
 
 
@@ -98,7 +73,7 @@ def lower_integer_conv(
     emitter: Emitter, x: View, weight: Tensor, shape: Shape, window: Window, groups: int, zero: int
 ) -> View:
     assert isinstance(weight, np.ndarray)
-    output = View.new("int32", shape, _channels_last(len(shape)))
+    output = View.new("int32", shape, channels_last(len(shape)))
     if weight.dtype == np.int16:
         return _depthwise(emitter, x, weight, window, output, zero)
     last = window[-1]
@@ -114,38 +89,20 @@ def _depthwise(
     emitter: Emitter, x: View, weight: Tensor, window: Window, output: View, zero: int | None = None
 ) -> View:
     batch, channels, *spatial = x.shape
-    filters, order = output.shape[1], _channels_last(len(x.shape))
+    filters, order = output.shape[1], channels_last(len(x.shape))
     if filters != channels:  # each channel feeds several filters
         repeated = emitter.reshape(x, (batch, channels, 1, *spatial))
         repeated = repeated.broadcast((batch, channels, filters // channels, *spatial))
         repeated = emitter.copy_in_order(repeated, [0, *repeated.axes[3:], 1, 2])
         x = emitter.reshape(repeated, (batch, filters, *spatial))
-    x = _with_channels_last(emitter, x)
-    template = Depthwise(x.dtype, batch, window, filters, _outer_strides(x))
+    x = with_channels_last(emitter, x)
+    template = Depthwise(x.dtype, batch, window, filters, outer_strides(x))
     if zero is not None:
-        template = IntegerDepthwise("int32", batch, window, filters, _outer_strides(x), zero=zero)
+        template = IntegerDepthwise("int32", batch, window, filters, outer_strides(x), zero=zero)
     taps_first = weight.transpose([*range(1, len(weight.shape)), 0])
     if isinstance(taps_first, np.ndarray):
         return emitter.run(template, [x], output, order, taps_first)
     return emitter.run(template, [x, emitter.row_major(taps_first)], output, order)
-
-
-def _suits_winograd(emitter: Emitter, weight: np.ndarray, window: Window, batch: int) -> bool:
-    filters, channels = weight.shape[:2]
-    if (
-        emitter.machine.device != "cpu"
-        or [(axis.taps, axis.stride, axis.dilation) for axis in window] != [(3, 1, 1)] * 2
-        or min(filters, channels) < _MIN_WINOGRAD_CHANNELS
-    ):
-        return False
-    stored_as = narrower(weight, "float32")
-    if stored_as and not Winograd.can_store(weight):
-        return False
-    convolution = Convolution(
-        batch, window[0], window[1], channels, filters, emitter.machine, stored_as
-    )
-    emitter.convolutions.append((convolution, emitter.sources))
-    return bool(emitter.choices.pick(convolution))
 
 
 def _padded(emitter: Emitter, x: View, window: Window, fill: int) -> View:
@@ -153,10 +110,8 @@ def _padded(emitter: Emitter, x: View, window: Window, fill: int) -> View:
     planar = x.shape[1] <= _MAX_PLANAR_CHANNELS
     widths = _pad_widths(window)
     if not any(before or after for before, after in widths):
-        return x if planar else _with_channels_last(emitter, x)
-    return emitter.pad(
-        x, widths, fill, x.memory_order() if planar else _channels_last(len(x.shape))
-    )
+        return x if planar else with_channels_last(emitter, x)
+    return emitter.pad(x, widths, fill, x.memory_order() if planar else channels_last(len(x.shape)))
 
 
 def _direct(
@@ -190,10 +145,9 @@ def _direct(
     if isinstance(weight, np.ndarray):
         matrices = weight.reshape(grouped_shape).transpose(0, *depth_axes, 1)
         matrices = matrices.reshape(groups, -1, columns)
-        template = Gemm(
-            x.dtype, left, columns, which, name="conv", stored_as=narrower(weight, x.dtype)
-        )
-        if zero is not None:
+        if zero is None:
+            template = product_with(emitter, x.dtype, left, which, matrices, "conv")
+        else:
             template = IntegerGemm.of(emitter.machine, left, which, matrices, "conv")
         emitter.run(template, [x], by_group, walk, matrices)
     else:

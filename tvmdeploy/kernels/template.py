@@ -12,6 +12,8 @@ from tvmdeploy.kernels.epilogue import Epilogue, Store
 from tvmdeploy.kernels.machine import Machine
 
 Argument = tuple[str, int]  # dtype and element count
+# Marks a configuration's field that older tuning records lack. They leave it out at its default.
+ADDED_KNOB = {"added": True}
 
 
 class Template(ABC):

@@ -1,5 +1,6 @@
 """Describes configurations by numbers that mean the same across the kernels of one template."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -23,7 +24,7 @@ def config_features(workload: Workload) -> np.ndarray:
         [
             [
                 estimate / estimates[0],
-                *workload.knobs(config).values(),
+                *_knob_values(config),
                 *_tile_features(config, rows, columns, depth),
                 *shape,
             ]
@@ -31,6 +32,12 @@ def config_features(workload: Workload) -> np.ndarray:
         ],
         np.float32,
     )
+
+
+def _knob_values(config: Any) -> list[int]:
+    if not dataclasses.is_dataclass(config):
+        return [int(config)]
+    return [number for knob in vars(config).values() for number in _knob_values(knob)]
 
 
 def _tile_features(config: Any, rows: int, columns: int, depth: float) -> list[float]:

@@ -5,7 +5,7 @@ sliding-window view of its input with its weights, and needs no im2col copy.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from tvmdeploy.kernels.cpu.transpose import transpose, widen
 from tvmdeploy.kernels.epilogue import Epilogue, Store
 from tvmdeploy.kernels.expressions import Expr, ceil_div, element_type, narrow, round_up
 from tvmdeploy.kernels.machine import Machine
-from tvmdeploy.kernels.template import Argument, Template
+from tvmdeploy.kernels.template import ADDED_KNOB, Argument, Template
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
 _MAX_UNROLLED_EPILOGUE_CYCLES = 6
@@ -50,6 +50,7 @@ class GemmConfig:
     # Threads first split the columns into this many parts, so that each reads less of the weights.
     # With 0, one thread does all the work.
     column_parts: int = 1
+    strassen: bool = field(default=False, metadata=ADDED_KNOB)
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,9 @@ class Gemm(Template):
                 )
                 for columns in code.cases(panel, panels.runs):
                     widths = panels.widths(columns)
-                    sums = self.multiply(code, operands, len(widths), shape.lanes)
+                    last = panels.last_lanes(columns) if self.dtype == "float32" else None
+                    own = replace(operands, last_lanes=last)
+                    sums = self.multiply(code, own, len(widths), shape.lanes)
                     corner = (batch, first_row, panel * shape.columns)
                     self._store_tile(code, store, sums, corner, widths, shape.lanes)
 
@@ -221,7 +224,7 @@ class Gemm(Template):
             return
         held = code.stack_array(element_type(sums[0][0]), len(sums) * len(widths), lanes)
         for position, vector in enumerate(vector for vectors in sums for vector in vectors):
-            code.store(held, position, vector)
+            code.store(held, position, widen(vector, lanes))
         with code.loop(len(sums)) as row:
             store_row(row, [code.load(held, row * len(widths) + v) for v in range(len(widths))])
 

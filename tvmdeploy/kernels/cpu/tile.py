@@ -17,6 +17,7 @@ from tvmdeploy.kernels.expressions import (
     constant,
     element_type,
     multiply_add,
+    narrow,
     round_up,
     shuffle,
 )
@@ -27,6 +28,7 @@ _DEPTH_UNROLL = 4
 # Rows a power of two apart share a cache set, and x86 has few registers for row addresses.
 MAX_ROWS = 8
 _MAX_VECTORS = 8
+_NARROWEST = 8
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,12 @@ class Panels:
         lanes = self.shape.lanes
         return [min(lanes, columns - start) for start in range(0, columns, lanes)]
 
+    def last_lanes(self, columns: int) -> int:
+        """The narrowest register for a panel's last vector. Cores that run a wide operation as
+        two halves then skip one."""
+        needed = 1 << (self.widths(columns)[-1] - 1).bit_length()
+        return min(max(needed, _NARROWEST), self.shape.lanes)
+
     def pack(self, matrices: np.ndarray) -> np.ndarray:
         """[batch, depth, columns] to [batch, panel, depth, columns of the panel], flattened."""
         batch, depth, _ = matrices.shape
@@ -144,6 +152,8 @@ class TileOperands:
     panel_offset: Expr
     prefetch: Prefetch | None = None
     pitch: Expr = None  # between the rows of the panel, if it is wider than the tile
+    last_lanes: int | None = None  # if the last vector can be narrower than the others
+    addend_offset: Expr = None  # of a second panel, which is added to the first as it is loaded
 
 
 def multiply_tile(
@@ -158,13 +168,23 @@ def multiply_tile(
     A long float16 product comes back as float32.
     """
     is_half = operands.dtype == "float16"
-    zero = constant(0, operands.dtype, lanes)
-    sums = [[code.variable(zero) for _ in range(vectors)] for _ in operands.row_offsets]
+    widths = [*[lanes] * (vectors - 1), operands.last_lanes or lanes]
+    zeros = [constant(0, operands.dtype, width) for width in widths]
+    sums = [[code.variable(zero) for zero in zeros] for _ in operands.row_offsets]
     *outer, (length, stride) = operands.depth.dims or ((1, 1),)
     line = CACHE_LINE_BYTES // np.dtype(element_type(code.load(operands.packed, 0))).itemsize
     pitch = vectors * lanes if operands.pitch is None else operands.pitch
     # Shorter runs are unrolled whole. A float16 register holds the factors of eight steps.
     short, unroll = 2 * unroll, max(unroll, lanes) if is_half else unroll
+
+    def load_right(depth: Expr, place: Expr, width: int) -> Expr:
+        panels = (operands.panel_offset, operands.addend_offset)
+        first, *other = (
+            load_as(code, operands.dtype, operands.packed, panel + depth * pitch + place, width)
+            for panel in panels
+            if panel is not None
+        )
+        return code.let(first + other[0]) if other else first
 
     def add_run(offset: Expr, done: Expr, count: int) -> None:
         """`count` steps along the innermost axis of the depth, after `done` earlier ones."""
@@ -176,18 +196,19 @@ def multiply_tile(
             starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
             by_lane = code.machine.multiplies_by_lane and stride == 1 and steps == lanes
             held = [code.let(code.load(operands.left, s, steps)) for s in starts if by_lane]
-            panel = code.let(operands.panel_offset + depth * pitch)
             for step in range(steps):
-                places = (panel + (step * pitch + v * lanes) for v in range(vectors))
-                right = [load_as(code, operands.dtype, operands.packed, p, lanes) for p in places]
+                right = [
+                    load_right(depth, step * pitch + v * lanes, width)
+                    for v, width in enumerate(widths)
+                ]
                 for row, row_sums in enumerate(sums):
                     left = code.let(
                         shuffle([held[row]], [step] * lanes)
                         if by_lane
                         else code.load(operands.left, starts[row] + step * stride, lanes, stride=0)
                     )
-                    for total, column in zip(row_sums, right, strict=True):
-                        total.set(multiply_add(left, column, total.get()))
+                    for total, column, width in zip(row_sums, right, widths, strict=True):
+                        total.set(multiply_add(narrow(left, width), column, total.get()))
 
     def walk(dims: Sequence[tuple[int, int]], offset: Expr, done: Expr) -> None:
         if len(dims) == 1:
@@ -210,7 +231,7 @@ def multiply_tile(
         walk(part, offset, done)
         for position, total in enumerate(totals):
             code.store(wide, position, code.load(wide, position) + cast(total.get(), "float32"))
-            total.set(zero)
+            total.set(zeros[0])
     return [
         [code.load(wide, row * vectors + v) for v in range(vectors)] for row in range(len(sums))
     ]
