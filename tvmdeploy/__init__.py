@@ -6,6 +6,7 @@ outputs = tvmdeploy.Session(package).run({"x": x})  # in this process
 """
 
 import importlib
+import os
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,9 @@ from tvmdeploy.errors import (
     UsageError,
 )
 from tvmdeploy.version import __version__
+
+# ONNX Runtime reports to Microsoft unless this is set when it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from tvmdeploy.compiler.driver import compile_model as compile
