@@ -9,6 +9,7 @@ import functools
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from peers.chart import chart
 from peers.contest import Entrant, hold
 from peers.growth import growths
 from peers.results import ModelResult, Results, load_results
-from peers.runtimes import MNN, ONNX_RUNTIME, OPENVINO, OURS, PEERS, TUNED
+from peers.runtimes import ALTERNATIVES, MNN, ONNX_RUNTIME, OPENVINO, OURS, PEERS, TUNED
 from peers.tables import report
 
 from tvmdeploy.cli.arguments import input_shapes, positive_int
@@ -39,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     add("models", nargs="*", default=MODELS, help="names of download_models.py, or ONNX files")
     add("--input-shapes", type=input_shapes, default={}, help='for the files, as "x:[1,3,64,64]"')
     add("--threads", type=positive_int, nargs="+", default=[1, 2], help="default: 1 2")
-    add("--rounds", type=positive_int, default=15, help="turns for each side (default: 15)")
+    add("--rounds", type=positive_int, default=12, help="turns for each side (default: 12)")
     add("--peers", nargs="*", choices=_PEERS, default=list(_PEERS), help="default: all")
     add("--skip", nargs="+", choices=["growth", "roofline"], default=[], help="parts to leave out")
     add("--all-kernels", action="store_true", help="list every kernel, not only the worst")
@@ -75,7 +76,10 @@ def entrants(case: Case, untuned: Callable[[], Path], options: argparse.Namespac
         if options.tune or options.records:
             found.append(Entrant(TUNED, threads, case, functools.partial(tuned, threads)))
         for peer in (peer for flag, peer in _PEERS.items() if flag in options.peers):
-            found.append(Entrant(peer, threads, case, mnn if peer == MNN else lambda: case.model))
+            file = mnn if peer == MNN else lambda: case.model
+            found.append(Entrant(peer, threads, case, file))
+            if threads > 1 and peer in ALTERNATIVES:
+                found.append(Entrant(peer, threads, case, file, ALTERNATIVES[peer]))
     return found
 
 
@@ -87,6 +91,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
     ):
         raise InputError(f"no ONNX file has an input named {min(unknown)!r}. Check --input-shapes.")
     results = Results(machine.description(), options.threads, options.rounds)
+    start, others = time.monotonic(), machine.others_cpu_seconds()
     core = None if "roofline" in options.skip else machine.Core(scratch)
     results.bandwidths = core.bandwidths() if core else []
     for model, name, path, inputs in models:
@@ -103,6 +108,8 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
             if "growth" not in options.skip and model in download_models.MODELS:
                 rounds = (options.rounds + 1) // 2
                 results.growths += growths(name, path, inputs, options.threads, rounds, case.folder)
+        others_s = max(machine.others_cpu_seconds() - others, 0)
+        results.other_load = others_s / (time.monotonic() - start)
         if options.json:
             results.save(options.json)
     return results

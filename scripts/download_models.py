@@ -38,6 +38,9 @@ _CALIBRATION_SEEDS = range(1000, 1016)
 _START_TOKEN, _END_TOKEN = 101, 102
 _WORD_TOKENS = (2000, 30000)
 
+# ONNX Runtime reports usage to its makers unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 _BUILDERS: dict[str, Callable[[], bytes]] = {
     "resnet18": lambda: _timm_resnet("timm/resnet18.a1_in1k", (2, 2, 2, 2), bottleneck=False),
     "resnet50": lambda: _timm_resnet("timm/resnet50.a1_in1k", (3, 4, 6, 3), bottleneck=True),

@@ -17,6 +17,8 @@ from tvmdeploy.frontend.onnx_order import weight_names
 
 Arrays = dict[str, np.ndarray]
 TOLERANCE = 1e-3
+# MNN approximates GELU by default, and is much slower without. That is no reason to leave it out.
+PEER_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)

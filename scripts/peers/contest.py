@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tvmdeploy.errors import Error
 
-from .cases import TOLERANCE, Case, relative_error
+from .cases import PEER_TOLERANCE, TOLERANCE, Case, relative_error
 from .results import Timing
+from .runtimes import PEERS
 from .worker import SideError, Worker
 
 WARM_UP_S, TURN_S = 0.02, 0.1
@@ -22,6 +24,7 @@ class Entrant:
     threads: int
     case: Case
     file: Callable[[], Path]
+    extra: dict[str, Any] = field(default_factory=dict)
 
 
 def turn_order(threads: Sequence[int], round_number: int) -> list[int]:
@@ -29,18 +32,20 @@ def turn_order(threads: Sequence[int], round_number: int) -> list[int]:
     order = []
     for count in dict.fromkeys(threads):
         group = [position for position, each in enumerate(threads) if each == count]
-        first = round_number % len(group)
-        order += group[first:] + group[:first]
-    return order[::-1] if round_number % 2 and len(order) > 2 else order
+        laps, first = divmod(round_number, len(group))
+        # Backwards in every other lap, so that a side does not always follow the same one.
+        order += (group[first:] + group[:first])[:: -1 if laps % 2 else 1]
+    return order
 
 
 def hold(entrants: Sequence[Entrant], rounds: int) -> list[Timing]:
-    timings = [Timing(entrant.side, entrant.threads) for entrant in entrants]
+    timings = [Timing(entrant.side, entrant.threads, extra=entrant.extra) for entrant in entrants]
     workers: dict[int, Worker] = {}
     with contextlib.ExitStack() as stack:
         for index, entrant in enumerate(entrants):
             try:
-                worker = Worker(entrant.side, entrant.file(), entrant.case, entrant.threads)
+                file = entrant.file()
+                worker = Worker(entrant.side, file, entrant.case, entrant.threads, **entrant.extra)
             except (SideError, Error) as error:
                 timings[index].failure = str(error)
                 continue
@@ -73,7 +78,7 @@ def _check(worker: Worker, case: Case, timing: Timing) -> None:
         timing.failure = str(error)
         return
     difference = relative_error(outputs, list(case.expected.values()))
-    if difference <= TOLERANCE:
+    if difference <= (PEER_TOLERANCE if timing.side in PEERS else TOLERANCE):
         timing.error = difference
     else:
         timing.failure = f"wrong outputs: an error of {difference:.1e}"

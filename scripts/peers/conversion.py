@@ -14,7 +14,8 @@ from .worker import SideError, last_line
 
 # The `mnnconvert` command calls this too, and then reports the conversion to its makers.
 _MNN_CONVERTER = "import sys, _tools; _tools.mnnconvert(sys.argv)"
-_MNN_FLAGS = ("--framework", "ONNX")
+# Without its own LSTM operator it converts to a loop, which is slower and can be wrong.
+_MNN_FLAGS = ("--framework", "ONNX", "--optimizePrefer", "2", "--useOriginRNNImpl")
 
 
 def package(case: Case, records: Path | None = None) -> Path:

@@ -1,4 +1,4 @@
-"""One core's peak arithmetic and read bandwidth."""
+"""This machine: what else runs on it, and one core's peak arithmetic and read bandwidth."""
 
 import ctypes
 import os
@@ -21,6 +21,12 @@ def description() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return f"{names[0] if names else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+
+
+def others_cpu_seconds() -> float:
+    """The CPU time so far of all but this process and its finished children."""
+    user, nice, system, *_, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return (user + nice + system + stolen) / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 
 class Core:

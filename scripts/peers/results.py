@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.files import atomic_write
@@ -13,7 +15,7 @@ VERSION = 1
 
 @dataclass
 class Timing:
-    """One side at one thread count. `ms` has a time for each round."""
+    """One side at one thread count. `ms` has a time for each round, and `extra` more settings."""
 
     side: str
     threads: int
@@ -22,6 +24,7 @@ class Timing:
     error: float = 0
     peak_bytes: int = 0
     failure: str = ""
+    extra: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -46,9 +49,10 @@ class ModelResult:
     kernels: list[Kernel] = field(default_factory=list)
 
     def timing(self, side: str, threads: int) -> Timing | None:
-        """None unless the side ran and gave the right outputs."""
+        """At the side's fastest settings that gave the right outputs, if any did."""
         found = (t for t in self.timings if (t.side, t.threads) == (side, threads))
-        return next((timing for timing in found if not timing.failure), None)
+        right = (timing for timing in found if not timing.failure)
+        return min(right, key=lambda timing: statistics.geometric_mean(timing.ms), default=None)
 
 
 @dataclass
@@ -63,7 +67,8 @@ class Growth:
 
 @dataclass
 class Results:
-    """`bandwidths` has pairs of a buffer's bytes and the GB/s at which one core reads it."""
+    """`bandwidths` has pairs of a buffer's bytes and the GB/s at which one core reads it.
+    `other_load` is the number of cores that other programs kept busy, on average."""
 
     machine: str
     threads: list[int]
@@ -71,6 +76,7 @@ class Results:
     bandwidths: list[tuple[int, float]] = field(default_factory=list)
     models: list[ModelResult] = field(default_factory=list)
     growths: list[Growth] = field(default_factory=list)
+    other_load: float = 0
 
     def timings(self) -> list[tuple[str, Timing]]:
         """Every timing, after the name of what it timed."""

@@ -16,14 +16,20 @@ ONNX_RUNTIME, OPENVINO, MNN = PEERS = ("ONNX Runtime", "OpenVINO", "MNN")
 
 Feeds = dict[str, np.ndarray]
 Run = Callable[[], Sequence[np.ndarray]]
-Load = Callable[[str, Feeds, list[str], int], Run]
+Load = Callable[..., Run]
+
+# On several threads, each of these helps some models and slows others, so both ways are timed.
+ALTERNATIVES: dict[str, dict[str, Any]] = {
+    ONNX_RUNTIME: {"session.dynamic_block_base": "4"},
+    MNN: {"rearrange": True},
+}
 
 
 def _tvmdeploy() -> tuple[str, Load]:
     from tvmdeploy import Session, __version__
 
-    def load(path: str, feeds: Feeds, outputs: list[str], threads: int) -> Run:
-        session = Session(path, threads=threads)
+    def load(path: str, feeds: Feeds, outputs: list[str], threads: int, **extra: Any) -> Run:
+        session = Session(path, threads=threads, **extra)
         return lambda: session.run(outputs, feeds)
 
     return __version__, load
@@ -32,10 +38,12 @@ def _tvmdeploy() -> tuple[str, Load]:
 def _onnx_runtime() -> tuple[str, Load]:
     import onnxruntime
 
-    def load(path: str, feeds: Feeds, outputs: list[str], threads: int) -> Run:
+    def load(path: str, feeds: Feeds, outputs: list[str], threads: int, **extra: Any) -> Run:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+        for key, value in extra.items():
+            options.add_session_config_entry(key, value)
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         results, binding = session.run(outputs, feeds), session.io_binding()
         for name, array in feeds.items():
@@ -57,15 +65,17 @@ def _openvino() -> tuple[str, Load]:
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     openvino: Any = importlib.import_module("openvino")
 
-    def load(path: str, feeds: Feeds, outputs: list[str], threads: int) -> Run:
+    def load(path: str, feeds: Feeds, outputs: list[str], threads: int, **extra: Any) -> Run:
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "NUM_STREAMS": 1,
             "INFERENCE_NUM_THREADS": threads,
             # The default is bfloat16 on a CPU that has it.
             "INFERENCE_PRECISION_HINT": "f32",
+            # Pinning gains nothing on an idle machine, and loses on a shared one.
+            "ENABLE_CPU_PINNING": False,
         }
-        compiled = openvino.Core().compile_model(path, "CPU", settings)
+        compiled = openvino.Core().compile_model(path, "CPU", settings | extra)
         request = compiled.create_infer_request()
         for port in compiled.inputs:
             array = next(feeds[name] for name in port.get_names() if name in feeds)
@@ -86,13 +96,13 @@ def _mnn() -> tuple[str, Load]:
     mnn: Any = importlib.import_module("MNN")
     expr = mnn.expr
 
-    def load(path: str, feeds: Feeds, outputs: list[str], threads: int) -> Run:
+    def load(path: str, feeds: Feeds, outputs: list[str], threads: int, **extra: Any) -> Run:
         settings = {"backend": "CPU", "numThread": threads, "precision": "high"}
         # It computes on 32-bit integers only.
         arrays = [a.astype(np.int32) if a.dtype.kind in "ib" else a for a in feeds.values()]
         manager = mnn.nn.create_runtime_manager((settings,))
         module = mnn.nn.load_module_from_file(
-            path, list(feeds), outputs, runtime_manager=manager, shape_mutable=False
+            path, list(feeds), outputs, runtime_manager=manager, shape_mutable=False, **extra
         )
         types = {"f": expr.float, "i": expr.int, "u": expr.uint8}
         inputs = [expr.const(a, list(a.shape), expr.NCHW, types[a.dtype.kind]) for a in arrays]

@@ -42,7 +42,7 @@ def _answers(requests: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     with np.load(job["inputs"]) as arrays:
         feeds = {name: arrays[f"arr_{index}"] for index, name in enumerate(job["input_names"])}
     resident = _status_bytes("VmRSS")
-    run = load(job["file"], feeds, job["output_names"], job["threads"])
+    run = load(job["file"], feeds, job["output_names"], job["threads"], **job["extra"])
     run()
     gc.disable()
     yield {"version": version, "ms": _times_ms(run, 1e-9)[0]}

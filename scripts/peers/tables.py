@@ -5,7 +5,7 @@ import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from .cases import TOLERANCE
+from .cases import PEER_TOLERANCE, TOLERANCE
 from .ratios import against_fastest, ratio
 from .results import Kernel, ModelResult, Results, Timing
 from .runtimes import ONNX_RUNTIME, OURS, PEERS, TUNED
@@ -17,7 +17,8 @@ def report(results: Results, *, all_kernels: bool = False) -> str:
     versions = {t.side: t.version for _, t in results.timings() if t.version and t.side != TUNED}
     parts = [
         _text(f"{results.machine}. {', '.join(map(' '.join, versions.items()))}."),
-        f"Ratios are medians of {results.rounds} rounds, with their quartiles.",
+        f"Ratios are medians of {results.rounds} rounds, with their quartiles. "
+        f"Other programs kept {results.other_load:.2f} cores busy.",
         *_speed(results),
         *_scaling(results),
         *_memory(results),
@@ -121,7 +122,8 @@ def _memory(results: Results) -> Iterator[str]:
     yield (
         "Memory is a process's peak resident size, mapped files included, less its size between "
         "importing the runtime and loading the model. Error is the largest difference from "
-        f"unoptimized ONNX Runtime, over the output's largest value; above {TOLERANCE} is wrong."
+        f"unoptimized ONNX Runtime, over the output's largest value. It may be {TOLERANCE} for "
+        f"{OURS}, and {PEER_TOLERANCE} for a peer."
     )
     megabytes, errors = [f"{side} (MB)" for side in sides], [f"{side} error" for side in sides]
     yield _table(["Model", *megabytes, f"{OURS} / {ONNX_RUNTIME}", *errors], rows)
@@ -135,7 +137,7 @@ def _rooflines(results: Results, all_kernels: bool) -> Iterator[str]:
             f"One core reads, in GB/s: {'; '.join(speeds)}. A kernel's roofline is the longer of "
             "its FLOPs at the core's peak and its bytes at those speeds. Winograd kernels count "
             "the FLOPs of a direct convolution, so they may exceed 100%. Activation functions "
-            "count no FLOPs."
+            "count no FLOPs, and a kernel that touches part of a tensor may count all its bytes."
         )
     for model in models:
         yield from _roofline(model, all_kernels)

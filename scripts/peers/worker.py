@@ -30,7 +30,7 @@ def last_line(text: bytes, status: int | None) -> str:
 
 
 class Worker:
-    def __init__(self, side: str, file: Path, case: Case, threads: int) -> None:
+    def __init__(self, side: str, file: Path, case: Case, threads: int, **extra: Any) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._saved = case.folder / "outputs.npz"
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -48,6 +48,7 @@ class Worker:
             input_names=list(case.inputs),
             output_names=list(case.expected),
             threads=threads,
+            extra=extra,
         )
         self.version: str = loaded["version"]
         self.estimate_ms: float = loaded["ms"]
@@ -76,6 +77,7 @@ class Worker:
         process.send_signal(signal.SIGCONT)
         if answer := process.stdout.readline():
             process.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
             return dict(json.loads(answer))
         status = process.wait()
         self._log.seek(0)

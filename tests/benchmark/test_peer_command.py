@@ -1,0 +1,88 @@
+"""scripts/benchmark_peers.py, with the real peers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import psutil
+import pytest
+
+from scripts.peers.cases import make_case, seeded_inputs
+from scripts.peers.contest import Entrant, hold
+from scripts.peers.conversion import package
+from scripts.peers.growth import growths
+from scripts.peers.results import load_results
+from scripts.peers.runtimes import MNN, OPENVINO, OURS, PEERS, TUNED
+from scripts.peers.worker import Worker
+
+pytestmark = pytest.mark.slow
+SCRIPT = Path(__file__).parents[2] / "scripts" / "benchmark_peers.py"
+
+
+@pytest.fixture
+def net(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[n, 3, 16, 16] x) => (float[n, 8, 14, 14] y) { c = Conv(x, w) y = Relu(c) }""")
+    weight = np.random.default_rng(0).standard_normal((8, 3, 3, 3), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    onnx.save(model, tmp_path / "net.onnx")
+    return tmp_path / "net.onnx"
+
+
+@pytest.fixture
+def inputs(net):
+    return seeded_inputs(net, {"x": (1, 3, 16, 16)})
+
+
+def benchmark(folder, *arguments):
+    environment = os.environ | {"TVMDEPLOY_MODELS": str(folder)}
+    command = [sys.executable, SCRIPT, *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_measures_every_side_and_shows_saved_results_alike(net, tmp_path):
+    flags = ["--input-shapes=x:[2,3,16,16]", "--rounds=2", "--tune=2", "--json=r.json"]
+    done = benchmark(tmp_path, net, *flags, "--chart=a.svg")
+    assert done.returncode == 0, done.stderr
+    (model,) = load_results(tmp_path / "r.json").models
+    assert [(t.side, t.threads, len(t.ms), t.failure) for t in model.timings if not t.extra] == [
+        (side, threads, 2, "") for threads in (1, 2) for side in (OURS, TUNED, *PEERS)
+    ]
+    assert [(t.threads, t.failure) for t in model.timings if t.extra] == [(2, "")] * 2
+    assert sum(kernel.flops for kernel in model.kernels) >= 2 * 2 * 8 * 14 * 14 * 27
+    assert benchmark(tmp_path, "--load=r.json", "--chart=b.svg").stdout == done.stdout
+    assert (tmp_path / "a.svg").read_bytes() == (tmp_path / "b.svg").read_bytes()
+
+
+def test_a_failure_of_ours_fails_the_command(net, tmp_path):
+    flags = ["--input-shapes=x:[1,3,16,16]", "--rounds=1", "--threads=65", "--peers"]
+    done = benchmark(tmp_path, net, *flags)
+    assert done.returncode == 1 and "| net | tvmdeploy | 65 |" in done.stdout
+
+
+def test_wrong_outputs_and_unloadable_models_are_failures(net, inputs, tmp_path):
+    case = make_case("net", net, inputs, tmp_path)
+    case.expected["y"] *= 1.1
+    files = {OURS: package(case), OPENVINO: case.inputs_file, MNN: case.inputs_file}
+    timings = hold([Entrant(side, 1, case, lambda s=side: files[s]) for side in files], 1)
+    assert timings[0].failure.startswith("wrong outputs")
+    assert all(timing.failure and not timing.ms for timing in timings[1:])
+
+
+def test_a_worker_is_stopped_between_turns_and_gone_after(net, inputs, tmp_path):
+    case, before = make_case("net", net, inputs, tmp_path), set(psutil.Process().children())
+    worker = Worker(OURS, package(case), case, 2)
+    (child,) = set(psutil.Process().children()) - before
+    worker.turn(0, 0.01)
+    assert child.status() == psutil.STATUS_STOPPED
+    worker.close()
+    assert not child.is_running()
+
+
+def test_a_larger_batch_is_compiled_and_checked(net, inputs, tmp_path):
+    (growth,) = growths("resnet50", net, inputs, [1], 2, tmp_path)
+    assert [(len(t.ms), t.failure) for t in growth.small + growth.large] == [(2, "")] * 2
