@@ -7,6 +7,7 @@ import math
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,7 @@ class Build:
         self._cpu = Machine.of(target.arch, frozenset(self._target.cpu_features))
         with self._passes.trace.timing("integers"):
             use_integers(graph, self._cpu.byte_dtype)
-        self._passes.apply("rewrite", simplify, graph)
+        self._passes.apply("rewrite", partial(simplify, for_gpu=offload is not None), graph)
         has_half = offload is not None or self._cpu.has_half_arithmetic
         lower_precision(graph, self._precision, declared, has_half=has_half)
         self._generate(choices or Choices())

@@ -107,7 +107,7 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
         case "softmax":
             return lower_softmax(emitter, emitter.forward(x), attrs["axes"], attrs["log"])
         case "normalize":
-            return lower_normalize(emitter, emitter.forward(x), attrs["axes"], attrs["epsilon"])
+            return lower_normalize(emitter, emitter.forward(x), **attrs)
         case "top_k":
             return lower_top_k(emitter, emitter.forward(x), attrs["axis"], attrs["largest"], shape)
         case op if op in SEQUENTIAL:
