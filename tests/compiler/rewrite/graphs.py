@@ -12,11 +12,11 @@ from tvmdeploy.frontend.source import open_model
 GPU = "opencl -device=generic, llvm"
 
 
-def simplified(net, *outputs):
+def simplified(net, *outputs, **options):
     with tempfile.TemporaryDirectory() as folder:
         graph = import_model(open_model(net.save(folder, *outputs)))
     use_integers(graph, "uint8")
-    simplify(graph)
+    simplify(graph, **options)
     return graph.nodes
 
 

@@ -1,28 +1,29 @@
 """Rewrites of the graph that remove work before any kernel is chosen."""
 
+from tvmdeploy.compiler.rewrite import linear, norms, scales, windows
 from tvmdeploy.compiler.rewrite.activations import recognise_activation
 from tvmdeploy.compiler.rewrite.division import avoid_division
-from tvmdeploy.compiler.rewrite.editor import Editor, Rule
+from tvmdeploy.compiler.rewrite.editor import Editor
 from tvmdeploy.compiler.rewrite.narrowing import compute_only_what_is_read
-from tvmdeploy.compiler.rewrite.norms import recognise_layer_norm
-from tvmdeploy.compiler.rewrite.scales import fold_backwards
-from tvmdeploy.compiler.rewrite.windows import absorb_padding
+from tvmdeploy.compiler.rewrite.unshuffling import fold_shuffles
 from tvmdeploy.graph.ir import Graph
 
 
-def simplify(graph: Graph) -> None:
+def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
     graph.remove_dead_nodes()
+    editor = Editor(graph)
     if _is_quantized(graph):
-        _apply(graph, recognise_layer_norm, absorb_padding, fold_backwards, avoid_division)
+        editor.walk(norms.recognise_layer_norm, windows.absorb_padding)
+        editor.walk(scales.fold_backwards)
+        editor.walk(avoid_division)
         return
-    _apply(graph, recognise_layer_norm, recognise_activation, absorb_padding)
-    _apply(graph, fold_backwards, avoid_division)
+    editor.walk(norms.skip_idle_reshape, norms.recognise_norm, recognise_activation)
+    editor.walk(norms.keep_groups_apart, windows.absorb_padding, linear.apply_to_each_part)
+    editor.walk(scales.fold_backwards, scales.fold_through_views, scales.collapse)
+    editor.walk(linear.average_first, linear.average_last, linear.merge_layers)
+    editor.walk(scales.fold_forwards, scales.collapse, avoid_division)
     compute_only_what_is_read(graph)
-
-
-def _apply(graph: Graph, *rules: Rule) -> None:
-    for rule in rules:
-        Editor(graph).walk(rule)
+    fold_shuffles(graph, for_gpu=for_gpu)
 
 
 def _is_quantized(graph: Graph) -> bool:

@@ -25,13 +25,15 @@ class Editor(GraphBuilder):
         for value, readers in graph.readers().items():
             self._uses[value].update(readers)
 
-    def walk(self, rule: Rule) -> None:
+    def walk(self, *rules: Rule) -> None:
+        """Offer each node to the rules, until one replaces it."""
         self.nodes = []
+        self._positions = {node: position for position, node in enumerate(self._graph.nodes)}
         for node in self._graph.nodes:
             if not any(self._uses[value] for value in node.outputs):
                 continue
             self.sources = node.sources
-            result = rule(self, node)
+            result = next(filter(None, (rule(self, node) for rule in rules)), None)
             self.nodes.append(node)
             if result is not None:
                 self._replace(node, result)
@@ -61,9 +63,13 @@ class Editor(GraphBuilder):
         producer = value.producer if self.reader_count(value) == 1 else None
         return producer if producer and len(producer.sources) < _MAX_SOURCES else None
 
+    def position(self, node: Node) -> int:
+        """In the graph as it was; new nodes count as last."""
+        return self._positions.get(node, len(self._positions))
+
     def absorb(self, *nodes: Node) -> None:
         """The nodes added from now on do the work of these too."""
-        ordered = sorted(nodes, key=lambda node: self._positions.get(node, len(self._positions)))
+        ordered = sorted(nodes, key=self.position)
         self.sources = merge_sources(*(node.sources for node in ordered), self.sources)
 
     def set_inputs(self, node: Node, inputs: Sequence[Value]) -> None:
@@ -90,6 +96,6 @@ class Editor(GraphBuilder):
         node.op, node.attrs = "reshape", {}
         if new.data is not None:
             return
-        new.name = old.name or new.name
+        new.name = new.name or old.name
         for reader in filter(None, self.readers(old)):
             self.set_inputs(reader, [new if value is old else value for value in reader.inputs])

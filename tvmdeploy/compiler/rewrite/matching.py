@@ -67,3 +67,12 @@ def along(number: np.ndarray, value: Value, axis: int) -> np.ndarray | None:
     if aligned(number, value.rank).shape[axis] != number.size:
         return None
     return np.broadcast_to(number.reshape(-1), value.shape[axis])
+
+
+def viewed(node: Node, array: np.ndarray) -> np.ndarray:
+    """What one of the `VIEWS` makes of an array."""
+    if node.op == "reshape":
+        return array.reshape(node.output.shape)
+    if node.op == "transpose":
+        return array.transpose(node.attrs["order"])
+    return array.take(node.attrs["picks"], node.attrs["axis"])

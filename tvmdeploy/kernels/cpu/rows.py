@@ -70,6 +70,7 @@ class LayerNorm(_RowTemplate):
     name = "layer_norm"
 
     epsilon: float
+    centred: bool = True  # RMS norm is not
 
     def emit(self, code: KernelBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
         with code.parallel((self.rows.size,), self._cycles(code, 4)) as (row,):
@@ -82,13 +83,19 @@ class LayerNorm(_RowTemplate):
         self, code: KernelBuilder, read: Vectors, reduce: Callable[[str, str, int, Vectors], Expr]
     ) -> Vectors:
         count = constant(self.length, "float32")
-        mean = code.let(reduce("sum", "float32", self.length, read) / count)
+        mean = (
+            code.let(reduce("sum", "float32", self.length, read) / count) if self.centred else None
+        )
+
+        def deviation(at: Expr, lanes: int) -> Expr:
+            value = read(at, lanes)
+            return code.let(value if mean is None else value - spread(mean, lanes))
 
         # A second pass: the mean of squares less the squared mean cancels badly.
         def squared_deviation(at: Expr, lanes: int) -> Expr:
-            deviation = code.let(read(at, lanes) - spread(mean, lanes))
-            return deviation * deviation
+            value = deviation(at, lanes)
+            return value * value
 
         variance = reduce("sum", "float32", self.length, squared_deviation) / count
         scale = code.let(1 / intrinsic("sqrt", variance + constant(self.epsilon, "float32")))
-        return lambda at, lanes: (read(at, lanes) - spread(mean, lanes)) * spread(scale, lanes)
+        return lambda at, lanes: deviation(at, lanes) * spread(scale, lanes)
