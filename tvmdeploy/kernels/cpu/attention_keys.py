@@ -1,12 +1,18 @@
 """How attention reads keys and values: packed into panels, or in place for a few queries."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tvmdeploy.kernels.access import Access
-from tvmdeploy.kernels.builder import Buffer, KernelBuilder
+from tvmdeploy.kernels.builder import CACHE_LINE_BYTES, Buffer, KernelBuilder
 from tvmdeploy.kernels.cpu.tile import Panels
 from tvmdeploy.kernels.cpu.transpose import transpose, widen
-from tvmdeploy.kernels.expressions import Expr, constant, multiply_add, round_up, shuffle
+from tvmdeploy.kernels.expressions import Expr, ceil_div, constant, multiply_add, round_up, shuffle
+
+if TYPE_CHECKING:
+    from tvmdeploy.kernels.cpu.attention import Attention
+
+_MAX_PREFETCHED_KEYS = 4
 
 
 def pack_panels(
@@ -38,6 +44,26 @@ def pack_panels(
                 lines = [code.load(source, corner + c * stride, count) for c in range(width)]
                 for step, vector in enumerate(transpose(code, lines, lanes)):
                     code.store(packed, first * depth + (row + step) * pitch + at, vector)
+
+
+def prefetch_head(
+    code: KernelBuilder, work: "Attention", buffers: list[Buffer], head: Expr, row: Expr
+) -> None:
+    """Fetch one query's share of a head. Its short, distant rows defeat the hardware's guesses."""
+    queries, keys, values = work.queries, work.keys.matrices, work.values.matrices
+    share = ceil_div(work.length, work.rows)
+    if work.heads == 1 or share > _MAX_PREFETCHED_KEYS:
+        return
+    stacks = [
+        (queries.batch.offset(head), queries.rows, queries.columns, 1),
+        (work.keys.start(head), keys.columns, keys.rows, share),
+        (work.values.start(head), values.rows, values.columns, share),
+    ]
+    for buffer, (start, positions, features, count) in zip(buffers, stacks, strict=False):
+        for step in range(count if features.is_contiguous else 0):
+            line = code.let(start + positions.offset(row * count + step))
+            for at in range(0, features.size, CACHE_LINE_BYTES // 4):
+                code.prefetch(buffer, line + at)
 
 
 def dot_products(

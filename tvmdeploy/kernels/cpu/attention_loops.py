@@ -14,7 +14,7 @@ import numpy as np
 from tvmdeploy.kernels import vector_math
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.builder import Buffer, KernelBuilder
-from tvmdeploy.kernels.cpu.attention_keys import dot_products, pack_panels
+from tvmdeploy.kernels.cpu.attention_keys import dot_products, pack_panels, prefetch_head
 from tvmdeploy.kernels.cpu.reductions import across_lanes
 from tvmdeploy.kernels.cpu.tile import RowTiles, TileOperands, multiply_tile
 from tvmdeploy.kernels.epilogue import Store
@@ -100,6 +100,8 @@ class AttentionLoops:
                 with code.loop(height) as row:
                     self._find_peak(row, (self.head, first_row + row), first_key, count)
                 with code.loop(height) as row:
+                    if self.blocks == 1 and code.machine.device == "cpu":
+                        prefetch_head(code, work, self.buffers, self.head + 1, first_row + row)
                     self._weigh(row, slot + row, count)
                 for rows in code.cases(tile, tiles.runs):
                     self._mix(values, slot, rows, count)
