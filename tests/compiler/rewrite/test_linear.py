@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.compiler.rewrite.graphs import conv, kinds, linear, shapes
+from tests.compiler.rewrite.graphs import conv, encoder_layer, kinds, linear, shapes
 from tests.reference import Net
 
 
@@ -108,3 +108,20 @@ def test_steps_after_a_concatenation_join_its_producers():
     y = net.op("Concat", conv(net, x, 16, 7), conv(net, x, 16, 10), axis=1)
     y = net.op("Relu", net.op("Mul", y, net.random(17, 1, 1)))
     assert net.check(net.op("Transpose", y, perm=[0, 2, 3, 1])) == ["conv", "conv"]
+
+
+def test_queries_keys_and_values_are_one_product():
+    net = Net()
+    y = encoder_layer(net, net.input(2, 7, 15), 2, 7)
+    assert shapes(net, "matmul", y)[0] == (2, 7, 45)
+    assert shapes(net, "matmul", net.op("Gather", y, np.int64(0), axis=1))[1] == (2, 7, 30)
+    assert "elementwise" not in net.check(y)
+
+
+def test_siblings_stay_apart_if_joining_them_would_add_a_pass():
+    net = Net()
+    x = net.input(4, 6)
+    for step in (lambda y: net.op("Relu", y), lambda y: net.op("Reshape", y, [8, 4])):
+        left, right = (step(linear(net, x, 6, 8)) for _ in range(2))
+        y = net.op("MatMul", left, net.op("Transpose", right))
+        assert shapes(net, "matmul", y)[:2] == [(4, 8)] * 2

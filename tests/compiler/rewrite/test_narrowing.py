@@ -67,7 +67,7 @@ def test_boxes_keep_their_elements_across_a_reshape():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 80))]
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 80))]
 )
 def test_parts_of_random_graphs(seed):
     graph = RandomGraph(1000 + seed)

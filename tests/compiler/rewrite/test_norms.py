@@ -29,7 +29,9 @@ def spellings(net, x, axes):
     ]
 
 
-@pytest.mark.parametrize(("axes", "target"), [([3], None), ([1], None), ([3], GPU)])
+@pytest.mark.parametrize(
+    ("axes", "target"), [([3], None), ([1], None), pytest.param([3], GPU, marks=pytest.mark.slow)]
+)
 def test_every_spelling_is_recognised(axes, target):
     net = Net()
     results = spellings(net, net.input(2, 19, 3, 5), axes)
@@ -58,7 +60,12 @@ def test_lookalikes_are_left_alone():
 
 
 @pytest.mark.parametrize(
-    ("shape", "target"), [((2, 20, 30, 70), None), ((1, 1, 263, 14), None), ((2, 17, 32, 6), GPU)]
+    ("shape", "target"),
+    [
+        ((2, 20, 30, 70), None),
+        ((1, 1, 263, 14), None),
+        pytest.param((2, 17, 32, 6), GPU, marks=pytest.mark.slow),
+    ],
 )
 def test_instance_and_group_norm_on_channels_last(shape, target):
     net, (batch, height, width, channels) = Net(), shape

@@ -25,7 +25,7 @@ def transposes(net, *outputs, **options):
     return [n.output.shape for n in simplified(net, *outputs, **options) if n.op == "transpose"]
 
 
-@pytest.mark.parametrize(("half", "batch"), [(29, 2), (32, 1)])
+@pytest.mark.parametrize(("half", "batch"), [(29, 2), pytest.param(32, 1, marks=pytest.mark.slow)])
 def test_a_stage_copies_only_runs(half, batch):
     net = Net()
     x, _ = stage(net, half, 3, batch)

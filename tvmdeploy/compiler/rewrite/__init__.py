@@ -5,6 +5,7 @@ from tvmdeploy.compiler.rewrite.activations import recognise_activation
 from tvmdeploy.compiler.rewrite.division import avoid_division
 from tvmdeploy.compiler.rewrite.editor import Editor
 from tvmdeploy.compiler.rewrite.narrowing import compute_only_what_is_read
+from tvmdeploy.compiler.rewrite.siblings import join_siblings
 from tvmdeploy.compiler.rewrite.unshuffling import fold_shuffles
 from tvmdeploy.graph.ir import Graph
 
@@ -24,6 +25,7 @@ def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
     editor.walk(scales.fold_forwards, scales.collapse, avoid_division)
     compute_only_what_is_read(graph)
     fold_shuffles(graph, for_gpu=for_gpu)
+    join_siblings(graph)
 
 
 def _is_quantized(graph: Graph) -> bool:
