@@ -125,3 +125,13 @@ def test_siblings_stay_apart_if_joining_them_would_add_a_pass():
         left, right = (step(linear(net, x, 6, 8)) for _ in range(2))
         y = net.op("MatMul", left, net.op("Transpose", right))
         assert shapes(net, "matmul", y)[:2] == [(4, 8)] * 2
+
+
+def test_a_flattened_image_is_read_where_it_lies():
+    net = Net()
+    x = net.input(2, 3, 6, 4)
+    image = net.op("Relu", conv(net, x, 3, 5))
+    image = net.op("MaxPool", image, kernel_shape=[2, 2], strides=[2, 2])
+    assert net.check(linear(net, net.op("Flatten", image), 30, 7)) == ["conv", "pool", "gemm"]
+    assert not shapes(net, "transpose", linear(net, net.op("Flatten", net.op("Relu", x)), 72, 7))
+    assert not shapes(net, "transpose", linear(net, net.op("Flatten", image, axis=2), 6, 7))

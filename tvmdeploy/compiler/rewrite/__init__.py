@@ -26,6 +26,7 @@ def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
     compute_only_what_is_read(graph)
     fold_shuffles(graph, for_gpu=for_gpu)
     join_siblings(graph)
+    Editor(graph).walk(linear.flatten_channels_last)
 
 
 def _is_quantized(graph: Graph) -> bool:

@@ -20,6 +20,7 @@ class Editor(GraphBuilder):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self._graph = graph
+        self._replaced: dict[Value, Value] = {}
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._uses: dict[Value, Counter[Node | None]] = defaultdict(Counter)
         for value, readers in graph.readers().items():
@@ -27,11 +28,12 @@ class Editor(GraphBuilder):
 
     def walk(self, *rules: Rule) -> None:
         """Offer each node to the rules, until one replaces it."""
-        self.nodes = []
+        self.nodes, self._replaced = [], {}
         self._positions = {node: position for position, node in enumerate(self._graph.nodes)}
         for node in self._graph.nodes:
             if not any(self._uses[value] for value in node.outputs):
                 continue
+            node.inputs = [self._replaced.get(value, value) for value in node.inputs]
             self.sources = node.sources
             result = next(filter(None, (rule(self, node) for rule in rules)), None)
             self.nodes.append(node)
@@ -97,5 +99,9 @@ class Editor(GraphBuilder):
         if new.data is not None:
             return
         new.name = new.name or old.name
+        # The readers' inputs change when they are visited, since one reader may have thousands.
+        self._replaced[old] = new
         for reader in filter(None, self.readers(old)):
-            self.set_inputs(reader, [new if value is old else value for value in reader.inputs])
+            self._uses[new][reader] += self._uses[old].pop(reader)
+        if not self._uses[old]:
+            self.set_inputs(node, [])

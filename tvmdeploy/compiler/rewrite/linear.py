@@ -13,12 +13,16 @@ from tvmdeploy.compiler.rewrite.matching import (
     channel_axis,
     is_finite,
     is_padded,
+    made_by,
     with_constant,
     with_number,
 )
 from tvmdeploy.graph.ir import Node, Value
 
 _MAX_PARTS = 8
+_MAX_STEPS = 8
+# Beside a larger weight, the copy of one vector is too small to be worth the compile time.
+_MAX_PERMUTED_WEIGHTS = 1 << 22
 
 
 def _is_sum_pool(node: Node | None) -> bool:
@@ -89,6 +93,29 @@ def merge_layers(editor: Editor, node: Node) -> Value | None:
         return None
     editor.absorb(*first.nodes)
     return first.build(editor, first.x, weight, bias)
+
+
+def flatten_channels_last(editor: Editor, node: Node) -> Value | None:
+    """A layer reads a flattened image in the order in which the convolution has written it."""
+    layer = Layer.of(node) if node.op == "matmul" else None
+    flatten = editor.sole_producer(layer.x) if layer else None
+    if not layer or not flatten or flatten.op != "reshape" or layer.x.rank != 2:
+        return None
+    image = origin = flatten.inputs[0]
+    for _ in range(_MAX_STEPS):
+        if origin.producer and origin.producer.op in ("map", "pool"):
+            origin = max(origin.producer.inputs, key=lambda value: (value.data is None, value.size))
+    if not made_by(origin, "conv") or image.shape[:2] != origin.shape[:2]:
+        return None
+    if image.shape[0] != layer.x.shape[0] or image.shape[1] in (1, layer.x.shape[1]):
+        return None
+    if layer.weight.size > _MAX_PERMUTED_WEIGHTS:
+        return None
+    editor.absorb(flatten)
+    order = (0, *range(2, image.rank), 1)
+    weight = layer.weight.reshape(-1, *image.shape[1:]).transpose(order).reshape(layer.weight.shape)
+    x = editor.reshape(editor.transpose(image, order), layer.x.shape)
+    return layer.build(editor, x, weight, layer.bias)
 
 
 def apply_to_each_part(editor: Editor, node: Node) -> Value | None:
