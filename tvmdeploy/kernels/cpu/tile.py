@@ -1,7 +1,7 @@
 """The register tile of a matrix product, shared by GEMM and Winograd convolution."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -154,6 +154,8 @@ class TileOperands:
     pitch: Expr = None  # between the rows of the panel, if it is wider than the tile
     last_lanes: int | None = None  # if the last vector can be narrower than the others
     addend_offset: Expr = None  # of a second panel, which is added to the first as it is loaded
+    # If given, `depth` is walked once for each: (offset in the rows, offset in the panel).
+    parts: Iterable[tuple[Expr, Expr]] | None = None
 
 
 def multiply_tile(
@@ -177,8 +179,10 @@ def multiply_tile(
     # Shorter runs are unrolled whole. A float16 register holds the factors of eight steps.
     short, unroll = 2 * unroll, max(unroll, lanes) if is_half else unroll
 
+    part_offset: Expr = 0
+
     def load_right(depth: Expr, place: Expr, width: int) -> Expr:
-        panels = (operands.panel_offset, operands.addend_offset)
+        panels = (operands.panel_offset + part_offset, operands.addend_offset)
         first, *other = (
             load_as(code, operands.dtype, operands.packed, panel + depth * pitch + place, width)
             for panel in panels
@@ -219,7 +223,8 @@ def multiply_tile(
 
     dims = [*outer, (length, stride)]
     if not is_half or _size(dims) <= MAX_HALF_TERMS:
-        walk(dims, 0, 0)
+        for offset, part_offset in operands.parts or [(0, 0)]:  # noqa: B007
+            walk(dims, offset, 0)
         return [[code.let(total.get()) for total in row_sums] for row_sums in sums]
 
     # In memory, since the registers are full.
