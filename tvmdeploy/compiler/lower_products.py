@@ -8,15 +8,19 @@ from tvmdeploy.compiler.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph.ir import Shape
 from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.cpu.dots import MAX_DOT_SIDE, Dots
 from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.cpu.integer import IntegerGemm
 from tvmdeploy.kernels.cpu.strassen import DenseGemm
 from tvmdeploy.kernels.cpu.strassen_weights import is_dense
 from tvmdeploy.kernels.halves import narrower
+from tvmdeploy.kernels.template import Template
 
 # Below these sizes, Strassen's additions outweigh the multiplications that they save.
 _MIN_STRASSEN_ROWS = 32
 _MIN_STRASSEN_SIDE = 128
+_CLEAR_GAIN = 0.92
+_NEGLIGIBLE_CYCLES = 500
 
 
 def product_with(
@@ -37,6 +41,45 @@ def product_with(
     )
     kind = DenseGemm if suits_strassen else Gemm
     return kind(dtype, left, columns, which, name=name, stored_as=narrower(weight, dtype))
+
+
+def prefers(emitter: Emitter, special: Template, usual: Gemm) -> bool:
+    """Whether a template for unusual shapes is clearly faster than the usual product."""
+    machine = emitter.machine
+    own, other = (each.estimate(each.default_config(machine), machine) for each in (special, usual))
+    return own + _NEGLIGIBLE_CYCLES < _CLEAR_GAIN * other
+
+
+def is_cpu_float32(emitter: Emitter, dtype: str) -> bool:
+    return emitter.machine.device == "cpu" and dtype == "float32"
+
+
+def _run_dots(
+    emitter: Emitter, left: View, right: Tensor, output: View, usual: Gemm, own: list[int]
+) -> bool:
+    """Fill `output` by dot products, if that is faster. `own` has the axes that `right` has too."""
+    batch, (depth, columns) = output.shape[:-2], right.shape[-2:]
+    if columns > MAX_DOT_SIDE or not is_cpu_float32(emitter, left.dtype):
+        return False
+    *batch_axes, row_axis, column_axis = output.axes
+    by_column = [*range(len(right.shape) - 2), len(right.shape) - 1, len(right.shape) - 2]
+    given = emitter.view(right, by_column)
+    is_ready = given.is_contiguous_on(by_column[-1])
+    stored = given if is_ready else View.new(given.dtype, given.shape, by_column)
+    stored = stored.broadcast((*batch, depth, columns))
+    many = usual.left
+    few = Matrices(stored.access(own), stored.access([column_axis]), stored.access([row_axis]))
+    rows = [*(axis for axis in batch_axes if axis not in own), row_axis]
+    # A single column's results are stored as vectors down the rows.
+    sides = (few, many) if columns == 1 else (many, few)
+    dots = Dots(*sides, name="gemm", stored_as=usual.stored_as)
+    if not (dots.is_possible and prefers(emitter, dots, usual)):
+        return False
+    if not is_ready:
+        given = emitter.copy_in_order(given, by_column)
+    inputs = [given, left] if columns == 1 else [left, given]
+    emitter.run(dots, inputs, output, [*own, *rows, column_axis])
+    return True
 
 
 def lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape, dtype: str) -> View:
@@ -61,8 +104,13 @@ def lower_matmul(emitter: Emitter, left: Tensor, right: Tensor, shape: Shape, dt
             product = IntegerGemm.of(emitter.machine, matrices, which, weight, "gemm")
             return emitter.run(product, [left], output, walk, weight)
         template = product_with(emitter, left.dtype, matrices, which, weight, "gemm")
+        if _run_dots(emitter, left, right, output, template, own):
+            return output
         return emitter.run(template, [left], output, walk, weight)
     right = emitter.forward(right)
     strided = Matrices(*map(right.access, (right.axes[:-2], right.axes[-2:-1], right.axes[-1:])))
     template = Gemm(left.dtype, matrices, columns, which, strided)
+    # Two computed matrices stay a plain product, which may be part of attention.
+    if left.block.data is not None and _run_dots(emitter, left, right, output, template, own):
+        return output
     return emitter.run(template, [left, right], output, walk)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.builder import Buffer, KernelBuilder
+from tvmdeploy.kernels.cpu.matrices import Matrices, emit_packing
 from tvmdeploy.kernels.cpu.tile import (
     Panels,
     Prefetch,
@@ -21,9 +22,9 @@ from tvmdeploy.kernels.cpu.tile import (
     multiply_tile,
     tile_shapes,
 )
-from tvmdeploy.kernels.cpu.transpose import transpose, widen
+from tvmdeploy.kernels.cpu.transpose import widen
 from tvmdeploy.kernels.epilogue import Epilogue, Store
-from tvmdeploy.kernels.expressions import Expr, ceil_div, element_type, narrow, round_up
+from tvmdeploy.kernels.expressions import Expr, ceil_div, element_type, narrow
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import ADDED_KNOB, Argument, Template
 
@@ -31,15 +32,6 @@ from tvmdeploy.kernels.template import ADDED_KNOB, Argument, Template
 _MAX_UNROLLED_EPILOGUE_CYCLES = 6
 # A longer product always gains from more threads.
 _MAX_SERIAL_CYCLES = 50_000
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """A strided stack of matrices."""
-
-    batch: Access
-    rows: Access
-    columns: Access
 
 
 @dataclass(frozen=True)
@@ -80,6 +72,9 @@ class Gemm(Template):
     def tile_shapes(self, machine: Machine) -> Iterator[TileShape]:
         return tile_shapes(machine, self.dtype, self.left.rows.size, self.columns)
 
+    def row_tiles(self, tile: TileShape) -> RowTiles:
+        return RowTiles(self.left.rows.size, tile.rows)
+
     def multiply(
         self, code: KernelBuilder, operands: TileOperands, vectors: int, lanes: int
     ) -> list[list[Expr]]:
@@ -97,7 +92,7 @@ class Gemm(Template):
         configs = list(usual)
         for config in usual:
             tile = config.tile
-            count = RowTiles(self.left.rows.size, tile.rows).count
+            count = self.row_tiles(tile).count
             panels = Panels(self.columns, tile).count
             blocks = {ceil_div(count, ceil_div(count, n)) for n in (1, 4, 16, count)}
             for block in sorted(blocks | {config.block_tiles}):
@@ -120,12 +115,12 @@ class Gemm(Template):
         # each block streams the weights again, so blocks are as long as the cache allows.
         weights_stay = self.columns * row_bytes <= machine.l2_bytes // 2
         budget = machine.l1_bytes // 2 if weights_stay else machine.l2_bytes // 2
-        count = RowTiles(self.left.rows.size, tile.rows).count
+        count = self.row_tiles(tile).count
         blocks = ceil_div(count, max(budget // (tile.rows * row_bytes), 1 if weights_stay else 16))
         return ceil_div(count, blocks)
 
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
-        tiles = RowTiles(self.left.rows.size, config.tile.rows)
+        tiles = self.row_tiles(config.tile)
         panels = Panels(self.columns, config.tile)
         panel_bytes = self.depth * config.tile.columns * np.dtype(self.dtype).itemsize
         # A panel and the next one, which is being prefetched, should both fit in the cache.
@@ -152,20 +147,12 @@ class Gemm(Template):
     ) -> None:
         left, packed = buffers[0], buffers[-1]
         shape = config.tile
-        tiles, panels = RowTiles(self.left.rows.size, shape.rows), Panels(self.columns, shape)
+        tiles, panels = self.row_tiles(shape), Panels(self.columns, shape)
         if self.right is not None:
-            _emit_packing(code, self.right, panels, buffers[1], packed)
+            emit_packing(code, self.right, panels, buffers[1], packed)
 
-        blocks = ceil_div(tiles.count, config.block_tiles)
-        parts = max(config.column_parts, 1)
-        grid = (self.left.batch.size, parts, blocks, panels.count // parts, config.block_tiles)
         panel_size = self.depth * shape.columns
-        cycles = self.estimate(config, code.machine) if config.column_parts else 0
-        with code.parallel(grid, cycles) as (batch, part, block, panel, turn):
-            if parts > 1:
-                panel = code.let(part * (panels.count // parts) + panel)
-            tile = code.let(block * config.block_tiles + turn)
-            first_row = code.let(tiles.first_row(tile))
+        for batch, tile, panel, turn in self._each_tile(code, config, tiles.count, panels.count):
             matrix = self.which.offset(batch) * (self.depth * panels.padded_columns)
             panel_offset = code.let(matrix + panel * panel_size)
             prefetch = None
@@ -176,21 +163,60 @@ class Gemm(Template):
                 prefetch = Prefetch(panel_offset + panel_size + turn * (step * self.depth), step)
                 if config.block_tiles == 1:
                     prefetch = Prefetch(panel_offset + 1024, step)
-            overhang = blocks * config.block_tiles - tiles.count
-            for height in code.cases(tile, [*tiles.runs, (overhang, 0)]):
-                if not height:
-                    continue
-                rows = self._row_offsets(code, tiles, batch, first_row, height)
-                operands = TileOperands(
-                    self.dtype, left, rows, self.left.columns, packed, panel_offset, prefetch
-                )
-                for columns in code.cases(panel, panels.runs):
-                    widths = panels.widths(columns)
-                    last = panels.last_lanes(columns) if self.dtype == "float32" else None
-                    own = replace(operands, last_lanes=last)
-                    sums = self.multiply(code, own, len(widths), shape.lanes)
-                    corner = (batch, first_row, panel * shape.columns)
-                    self._store_tile(code, store, sums, corner, widths, shape.lanes)
+            operands = TileOperands(
+                self.dtype, left, (), self.left.columns, packed, panel_offset, prefetch
+            )
+            self.emit_tile(code, config, operands, store, (batch, tile, panel))
+
+    def _each_tile(
+        self, code: KernelBuilder, config: GemmConfig, tiles: int, panels: int
+    ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+        """Yield the batch, row tile, panel and turn within the block, inside the loops."""
+        blocks, parts = ceil_div(tiles, config.block_tiles), max(config.column_parts, 1)
+        groups = self.left.batch.size if self._batches_share_rows(code.machine) else 1
+        batches = self.left.batch.size // groups
+        grid = (batches, parts, blocks, groups, panels // parts, config.block_tiles)
+        cycles = self.estimate(config, code.machine) if config.column_parts else 0
+        with code.parallel(grid, cycles) as (batch, part, block, group, panel, turn):
+            if parts > 1:
+                panel = code.let(part * (panels // parts) + panel)
+            tile = code.let(block * config.block_tiles + turn)
+            with code.when(tiles % config.block_tiles == 0 or tile < tiles):
+                yield batch + group, tile, panel, turn
+
+    def _batches_share_rows(self, machine: Machine) -> bool:
+        """The groups of a convolution do. A block of rows then meets them all while it is cached,
+        unless that would evict their weights."""
+        batch = self.left.batch
+        return (
+            self.right is None
+            and batch.is_linear
+            and batch.inner_stride < self.left.rows.inner_stride
+            and batch.size * self.depth * self.columns * 4 <= machine.l2_bytes // 2
+        )
+
+    def emit_tile(
+        self,
+        code: KernelBuilder,
+        config: GemmConfig,
+        operands: TileOperands,
+        store: Store,
+        place: tuple[Expr, Expr, Expr],
+    ) -> None:
+        """Multiply and store the (batch, row tile, panel) at `place`. `operands` lacks its rows."""
+        batch, tile, panel = place
+        shape = config.tile
+        tiles, panels = self.row_tiles(shape), Panels(self.columns, shape)
+        first_row = code.let(tiles.first_row(tile))
+        for height in code.cases(tile, tiles.runs):
+            rows = self._row_offsets(code, tiles, batch, first_row, height)
+            for columns in code.cases(panel, panels.runs):
+                widths = panels.widths(columns)
+                last = panels.last_lanes(columns) if self.dtype == "float32" else None
+                own = replace(operands, row_offsets=rows, last_lanes=last)
+                sums = self.multiply(code, own, len(widths), shape.lanes)
+                corner = (batch, first_row, panel * shape.columns)
+                self._store_tile(code, store, sums, corner, widths, shape.lanes)
 
     def _row_offsets(
         self, code: KernelBuilder, tiles: RowTiles, batch: Expr, first_row: Expr, height: int
@@ -227,30 +253,3 @@ class Gemm(Template):
             code.store(held, position, widen(vector, lanes))
         with code.loop(len(sums)) as row:
             store_row(row, [code.load(held, row * len(widths) + v) for v in range(len(widths))])
-
-
-def _emit_packing(
-    code: KernelBuilder, right: Matrices, panels: Panels, source: Buffer, packed: Buffer
-) -> None:
-    """What `Panels.pack` does, at run time, for a right matrix that is not a constant."""
-    lanes, depth, stride = panels.shape.lanes, right.rows.size, right.columns.inner_stride
-    transposed = stride > 1 and right.rows.is_contiguous
-    cycles = right.batch.size * depth * panels.columns / lanes * (2 if stride == 1 else 6)
-    with code.parallel((right.batch.size, panels.count), cycles) as (batch, panel):
-        first_column = code.let(panel * panels.shape.columns)
-        start = code.let(right.batch.offset(batch) + first_column * stride)
-        target = code.let((batch * panels.padded_columns + first_column) * depth)
-        for columns in code.cases(panel, panels.runs):
-            for row, count in code.chunks(depth, lanes if transposed else 1):
-                for position, width in enumerate(panels.widths(columns)):
-                    offset = start + right.rows.offset(row) + position * lanes * stride
-                    if transposed:
-                        lines = [
-                            code.load(source, offset + c * stride, count) for c in range(width)
-                        ]
-                        vectors = transpose(code, lines, lanes)
-                    else:
-                        vectors = [widen(code.load(source, offset, width, stride), lanes)]
-                    for step, vector in enumerate(vectors):
-                        place = (row + step) * round_up(columns, lanes) + position * lanes
-                        code.store(packed, target + place, vector)
