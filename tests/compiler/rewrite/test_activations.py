@@ -3,9 +3,12 @@ import math
 import numpy as np
 import pytest
 
-from tests.compiler.rewrite.graphs import GPU, kinds
+import tvmdeploy
+from tests.compiler.rewrite.graphs import GPU, kinds, linear
+from tests.kernels.test_half_precision import ARMV82
 from tests.kernels.test_vector_math import ERF, sample_points
-from tests.reference import Net, runnable_targets
+from tests.reference import Net, assert_close, runnable_targets
+from tests.toolchain.test_arm import Arm
 
 RAMP = ["multiply_add", "max", "min", "multiply"]
 SLOPE = math.sqrt(2 / math.pi)
@@ -61,12 +64,11 @@ def test_every_spelling_is_recognised():
             assert kinds(net, result) == (RAMP if name == "hard_swish" else [name]), result
 
 
-@pytest.mark.parametrize("target", [*runnable_targets(), GPU])
-def test_accuracy_everywhere(target):
+def assert_accurate_everywhere(run):
     net, x = Net(), sample_points()
     results = {name: each[-1] for name, each in spellings(net, net.feed(x)).items()}
     wide, is_huge = x.astype(np.float64), abs(x) > 100
-    for name, got in zip(results, net.run(*results.values(), target=target), strict=True):
+    for name, got in zip(results, run(net, list(results.values())), strict=True):
         with np.errstate(all="ignore"):
             wanted = wide * GATES[name](wide)
             limit = wide * (wide > 0)
@@ -75,6 +77,30 @@ def test_accuracy_everywhere(target):
         np.testing.assert_allclose(
             got[~is_huge] / size, wanted[~is_huge] / size, rtol=0, atol=5e-7, err_msg=name
         )
+
+
+@pytest.mark.parametrize("target", [*runnable_targets(), GPU])
+def test_accuracy(target):
+    assert_accurate_everywhere(lambda net, outputs: net.run(*outputs, target=target))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["android-arm64", "android-armv7"])
+def test_accuracy_on_arm(target, phone, tmp_path):
+    assert_accurate_everywhere(Arm(phone.on, target, tmp_path).run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [ARMV82, GPU])
+def test_between_float16_products(target, phone, tmp_path):
+    net = Net()
+    x = linear(net, net.input(5, 40), 40, 37)
+    outputs = [linear(net, each[-1], 37, 9) for each in spellings(net, x).values()]
+    model, package = net.save(tmp_path, *outputs), tmp_path / "net.tar"
+    tvmdeploy.compile(model, package, target=target, mixed_precision=True)
+    results = tvmdeploy.run(package, net.feeds, **{"on": phone.on} if target == ARMV82 else {})
+    for name, wanted in zip(outputs, net.expected(*outputs), strict=True):
+        assert_close(results.outputs[name], wanted, 5e-3)
 
 
 def test_lookalikes_are_computed_as_written():
