@@ -2,13 +2,26 @@
 
 import bisect
 import sys
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from tvmdeploy.compiler.steps import Call
 from tvmdeploy.compiler.views import Block
 from tvmdeploy.kernels.expressions import round_up
 
 _ALIGNMENT = 64
+# Placing by size looks at every pair of tenants that meet, which must stay linear in the graph.
+_MAX_MEETINGS_PER_TENANT = 200
+
+
+@dataclass(eq=False)
+class _Tenant:
+    """Needs `size` bytes from the call `first` to the call `last`."""
+
+    size: int
+    first: int
+    last: int
 
 
 def plan_memory(
@@ -16,24 +29,77 @@ def plan_memory(
 ) -> dict[Block, int]:
     """The byte offset of each block on `device` that is neither a weight nor in `external`."""
     last_use = {r.block: at for at, call in enumerate(calls) for r in call.reads + call.writes}
-    offsets: dict[Block, int] = {}
-    live: dict[Block, tuple[int, int]] = {}
-    gaps = _Gaps()
+    tenants: dict[Block, _Tenant] = {}
     for at, call in enumerate(calls):
         for position, region in enumerate(call.writes):
             block = region.block
-            if block in offsets or block in external or block.device != device:
+            if block in tenants or block in external or block.device != device:
                 continue
             # Writing over an input that is already in cache saves fetching the output's lines.
-            dying = [b for b in call.overwritable if b in live and last_use[b] == at]
+            dying = [b for b in call.overwritable if b in tenants and last_use[b] == at]
             if dying and position == 0:
-                live[block] = live.pop(dying[0])
+                tenants[block] = tenants[dying[0]]
+                tenants[block].last = last_use[block]
             else:
-                live[block] = gaps.take(round_up(block.size * block.item_bytes, _ALIGNMENT))
-            offsets[block] = live[block][0]
-        for region in call.reads + call.writes:
-            if last_use[region.block] == at and region.block in live:
-                gaps.give_back(*live.pop(region.block))
+                size = round_up(block.size * block.item_bytes, _ALIGNMENT)
+                tenants[block] = _Tenant(size, at, last_use[block])
+    offsets = min(
+        _plans(list(dict.fromkeys(tenants.values()))),
+        key=lambda plan: max((at + tenant.size for tenant, at in plan.items()), default=0),
+    )
+    return {block: offsets[tenant] for block, tenant in tenants.items()}
+
+
+def _plans(tenants: Sequence[_Tenant]) -> Iterator[dict[_Tenant, int]]:
+    """Each takes the lowest address that is free, which is the likeliest to be in cache."""
+    yield _first_come(tenants)
+    if neighbours := _neighbours(tenants):
+        yield _largest_first(tenants, neighbours)
+
+
+def _first_come(tenants: Sequence[_Tenant]) -> dict[_Tenant, int]:
+    offsets: dict[_Tenant, int] = {}
+    leaving: dict[int, list[_Tenant]] = defaultdict(list)
+    gaps, now = _Gaps(), 0
+    for tenant in tenants:
+        for at in range(now, tenant.first):
+            for gone in leaving.pop(at, ()):
+                gaps.give_back(offsets[gone], offsets[gone] + gone.size)
+        now = tenant.first
+        offsets[tenant] = gaps.take(tenant.size)
+        leaving[tenant.last].append(tenant)
+    return offsets
+
+
+def _neighbours(tenants: Sequence[_Tenant]) -> dict[_Tenant, list[_Tenant]] | None:
+    """Those that are alive together with each one, unless there are too many."""
+    neighbours: dict[_Tenant, list[_Tenant]] = {}
+    live: list[_Tenant] = []
+    budget = _MAX_MEETINGS_PER_TENANT * len(tenants)
+    for tenant in tenants:
+        live = [other for other in live if other.last >= tenant.first]
+        budget -= len(live)
+        if budget < 0:
+            return None
+        neighbours[tenant] = list(live)
+        for other in live:
+            neighbours[other].append(tenant)
+        live.append(tenant)
+    return neighbours
+
+
+def _largest_first(
+    tenants: Sequence[_Tenant], neighbours: dict[_Tenant, list[_Tenant]]
+) -> dict[_Tenant, int]:
+    """Small tensors then fill the holes, rather than leave ones that nothing fits."""
+    offsets: dict[_Tenant, int] = {}
+    for tenant in sorted(tenants, key=lambda tenant: -tenant.size):
+        place = 0
+        for start, size in sorted((offsets[n], n.size) for n in neighbours[tenant] if n in offsets):
+            if start >= place + tenant.size:
+                break
+            place = max(place, start + size)
+        offsets[tenant] = place
     return offsets
 
 
@@ -43,12 +109,11 @@ class _Gaps:
     def __init__(self) -> None:
         self._spans = [(0, sys.maxsize)]
 
-    def take(self, size: int) -> tuple[int, int]:
-        """Low addresses are reused most, so they are the likeliest to be in cache."""
+    def take(self, size: int) -> int:
         at = next(at for at, (start, stop) in enumerate(self._spans) if stop - start >= size)
         start, stop = self._spans[at]
         self._spans[at : at + 1] = [(start + size, stop)] if start + size < stop else []
-        return start, start + size
+        return start
 
     def give_back(self, start: int, stop: int) -> None:
         if start == stop:
