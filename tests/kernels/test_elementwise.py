@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 import tvmdeploy
 from tests.kernels.drawing import awkward, seeds
-from tests.reference import Net, targets
+from tests.reference import Net, runnable_targets, targets
 from tvmdeploy.graph.ir import DTYPES, INTEGER_DTYPES
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 7, 16, 37]), max_size=4)
+SLICES = [(1, 151, 2), (-1, -999, -1), (149, 2, -3)]
 
 
 @settings(max_examples=30)
@@ -118,3 +119,18 @@ def test_a_long_chain_that_reuses_each_value_compiles(target):
     for _ in range(40):
         flag = net.op("And", flag, flag)
     net.check(x, flag, target=target)
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_short_rows_and_short_strides(dtype, target):
+    net = Net()
+    planes, pixels = net.input(2, 3, 151, dtype=dtype), net.input(2, 1043, 3, dtype=dtype)
+    outputs = [net.op("Transpose", each, perm=[0, 2, 1]) for each in (planes, pixels)]
+    outputs += [net.op("Slice", planes, [at], [end], [2], [step]) for at, end, step in SLICES]
+    outputs.append(net.op("Slice", pixels, [-1], [-9], [2], [-1]))
+    outputs.append(
+        net.op("Max", pixels, net.random(3, dtype=dtype), net.input(1043, 1, dtype=dtype))
+    )
+    outputs.append(net.op("DepthToSpace", net.input(1, 18, 5, 21), blocksize=3, mode="CRD"))
+    net.check(*outputs, target=target, tolerance=0)

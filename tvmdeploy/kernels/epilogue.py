@@ -98,7 +98,7 @@ class Store:
         self.axes: list[list[Access]] = []  # of each operand, then of the output
         for operand in self._operands:
             axes = operand.access.split(domain)
-            assert axes is not None and axes[-1].is_linear, (operand, domain)
+            assert axes is not None, (operand, domain)
             self.axes.append(axes)
 
     @property
@@ -111,9 +111,13 @@ class Store:
             if (o, "load") in reads and (o, "take") not in reads
         ]
 
-    def load(self, operand: int, index: Sequence[Expr], count: int) -> Expr:
-        """Consecutive elements of an operand, from the one at `index` on."""
-        return self._code.load(self._buffers[operand], self._place(operand, index)[0], count)
+    @property
+    def has_lookups(self) -> bool:
+        return any(each.function == "take" for each in self._instructions)
+
+    def load(self, operand: int, index: Sequence[Expr], count: int, skip: int = 0) -> Expr:
+        """Consecutive elements of an operand, from `skip` after the one at `index` on."""
+        return self._code.load(self._buffers[operand], self._place(operand, index)[0] + skip, count)
 
     def __call__(
         self,

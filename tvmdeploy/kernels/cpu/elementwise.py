@@ -8,6 +8,7 @@ from tvm import tirx
 
 from tvmdeploy.kernels.access import common_shape
 from tvmdeploy.kernels.builder import Buffer, KernelBuilder
+from tvmdeploy.kernels.cpu import interleave
 from tvmdeploy.kernels.cpu.transpose import transpose
 from tvmdeploy.kernels.epilogue import Epilogue, Store
 from tvmdeploy.kernels.expressions import Expr, as_index, ceil_div, element_type, narrow
@@ -38,7 +39,12 @@ class Elementwise(Template):
             if 1 in (strides := [axis.inner_stride for axis in store.axes[operand]])
             and strides[-1] > 1
         }
-        if across:
+        lanes, cycles = code.machine.lanes("float32"), _cycles(code, store, shape)
+        if interleave.has_short_rows(store, shape, lanes):
+            interleave.emit_short_rows(code, store, shape, cycles)
+        elif interleave.has_short_strides(store, shape, lanes):
+            interleave.emit_short_strides(code, store, shape, 2 * cycles)
+        elif across:
             row_axis = next(iter(across.values()))
             transposed = [operand for operand, axis in across.items() if axis == row_axis]
             _emit_transposing(code, store, shape, row_axis, transposed)
