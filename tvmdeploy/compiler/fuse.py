@@ -13,10 +13,14 @@ from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.graph.ir import merge_sources
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.cpu.elementwise import Elementwise
+from tvmdeploy.kernels.cpu.gemm import Gemm
+from tvmdeploy.kernels.cpu.strassen import DenseGemm
+from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.epilogue import Epilogue, Instruction, Operand
 
 # Bounds the size of a kernel, and keeps the time that fusion takes linear in the graph.
 _MAX_INSTRUCTIONS = 64
+_MAX_LANES = 16  # of an OpenCL vector
 
 
 def fuse(program: Program) -> None:
@@ -68,7 +72,7 @@ def _merge(producer: Step, consumer: Step) -> Step | None:
     arguments = list(zip(producer.operands, producer.epilogue.operands, strict=True))
     instructions = _chain(producer.epilogue.instructions, consumer, moved, uses, arguments)
     epilogue = Epilogue(instructions, tuple(operand for _, operand in arguments), moved[-1])
-    if len(instructions) > _MAX_INSTRUCTIONS or not producer.template.accepts(epilogue):
+    if len(instructions) > _MAX_INSTRUCTIONS or not _accepts(producer, epilogue):
         return None
     return replace(
         producer,
@@ -78,6 +82,28 @@ def _merge(producer: Step, consumer: Step) -> Step | None:
         contents=consumer.contents,
         sources=merge_sources(producer.sources, consumer.sources),
     )
+
+
+def _accepts(producer: Step, epilogue: Epilogue) -> bool:
+    """A convolution's filters may also go to several runs, as a transposed one's phases do."""
+    template = producer.template
+    if template.accepts(epilogue):
+        return True
+    # The vectors of these templates start at multiples of a power of two that they do not exceed.
+    if type(template) not in (Gemm, DenseGemm, Winograd) or producer.weight is None:
+        return False
+    domain = template.domain(epilogue)
+    assert domain is not None
+    lanes = _MAX_LANES
+    if producer.machine.device == "cpu":
+        lanes = producer.machine.lanes(producer.inputs[0].block.dtype)
+    for access in epilogue.accesses:
+        axes = access.split(domain)
+        if axes is None or axes[-1].inner_stride not in (0, 1):
+            return False
+        if not axes[-1].is_linear and axes[-1].dims[-1][0] % lanes:
+            return False
+    return True
 
 
 def _chain(

@@ -98,7 +98,10 @@ def _conv_transpose(graph: GraphBuilder, node: OnnxNode) -> Value:
         if outputs < 1:
             raise ValueError("its padding leaves no output")
         taps = -(-span // stride)
-        weight = _spread_taps(graph, weight, axis, dilation, taps, stride)
+        # Spare taps of zero go first if the output then starts on a whole pixel, with no crop.
+        lead = -start % stride if -start % stride <= taps * stride - span else 0
+        start += lead
+        weight = _spread_taps(graph, weight, axis, dilation, taps, stride, lead)
         first, last = start // stride, (start + outputs - 1) // stride
         skipped = max(first - (taps - 1), 0)
         x = graph.slice(x, axis, range(skipped, inputs))
@@ -125,7 +128,7 @@ def _conv_transpose(graph: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _spread_taps(
-    graph: GraphBuilder, weight: Value, axis: int, dilation: int, taps: int, stride: int
+    graph: GraphBuilder, weight: Value, axis: int, dilation: int, taps: int, stride: int, lead: int
 ) -> Value:
     """Dilate one axis of the weight with zeros, and split it into reversed taps and phases."""
     before, length, after = weight.shape[:axis], weight.shape[axis], weight.shape[axis + 1 :]
@@ -136,7 +139,8 @@ def _spread_taps(
         return graph.pad(value, widths, 0)
 
     weight = resized(graph.reshape(weight, (*before, length, 1, *after)), axis + 1, dilation)
-    weight = resized(graph.reshape(weight, (*before, -1, *after)), axis, taps * stride)
+    weight = resized(graph.reshape(weight, (*before, -1, *after)), axis, taps * stride - lead)
+    weight = graph.pad(weight, [(lead if a == axis else 0, 0) for a in range(weight.rank)], 0)
     weight = graph.reshape(weight, (*before, taps, stride, *after))
     return graph.slice(weight, axis, range(taps)[::-1])
 
