@@ -111,3 +111,11 @@ def test_top_k_ranks_nan_highest():
     x = net.feed(np.float32([np.nan, 1, 5, 3, 9, 2]))
     top, bottom = (net.op("TopK", x, [3], largest=flag, outputs=2)[1] for flag in (1, 0))
     assert [each.tolist() for each in net.run(top, bottom)] == [[0, 4, 2], [1, 5, 3]]
+
+
+@pytest.mark.parametrize("target", [None, "opencl, llvm"])
+def test_threads_share_the_pixels_of_a_global_pooling(target):
+    net = Net()
+    x = net.op("Add", net.op("Transpose", net.input(2, 23, 25, 70), perm=[0, 3, 1, 2]), 1.0)
+    window = net.op("Slice", x, [1, 1], [23, 24], [2, 3])
+    net.check(net.op("GlobalAveragePool", x), net.op("GlobalMaxPool", window), target=target)

@@ -15,6 +15,7 @@ from tvmdeploy.kernels.opencl.builder import computed_type
 from tvmdeploy.kernels.opencl.device import Gpu
 from tvmdeploy.kernels.opencl.elementwise import SizedByWorkGroup
 from tvmdeploy.kernels.opencl.team import Team
+from tvmdeploy.kernels.template import Argument
 
 _MIN_TERMS_PER_MEMBER = 4
 _MIN_TEAM = 8
@@ -28,6 +29,9 @@ def _team_size(gpu: Gpu, units: int, terms: int) -> int:
 
 @dataclass(frozen=True)
 class OpenClReduce(SizedByWorkGroup, Reduce):
+    def scratch(self, config: Any) -> list[Argument]:
+        return []
+
     def _lanes(self, gpu: Gpu) -> int:
         """A width that divides the run which the vectors lie on, so that none has a tail."""
         run = self.columns if self.columns > 1 else (self.reduced.dims or ((1, 1),))[-1][0]
