@@ -136,3 +136,46 @@ def test_matches_onnx_runtime(seed):
     outputs = graph.grown(14)
     target = graph.pick.choice(runnable_targets())
     graph.net.check(*outputs, target=target, tolerance=2e-4)
+
+
+class JoiningGraph(RandomGraph):
+    """Mostly concatenations, whose parts are shared, nested, repeated and sliced."""
+
+    def grow(self):
+        x = self.pick.choice(list(self.shapes)[-3:])
+        if self.pick.random() < 0.2:
+            return super().grow()
+        steps = [self.join, self.join, self.rejoin, self.conv, self.conv, self.unary, self.binary]
+        result = self.pick.choice(steps)(x, self.shapes[x])
+        self.shapes[result] = self.net.expected(result)[0].shape
+        return None
+
+    def join(self, x, shape):
+        axis = self.pick.choice([1, 1, 1, self.axis()])
+        if np.prod(shape) > 20_000:
+            return self.slice(x, shape)
+        others = [self.unary(x, shape), self.binary(x, shape), x]
+        if axis == 1:
+            others.append(self.net.op("Conv", x, self.net.random(16, shape[1], 1, 1) / shape[1]))
+        parts = [x, *self.pick.sample(others, self.pick.choice([1, 2]))]
+        return self.net.op("Concat", *self.pick.sample(parts, len(parts)), axis=axis)
+
+    def rejoin(self, x, shape):
+        if shape[1] < 2:
+            return self.join(x, shape)
+        cut = self.pick.randrange(1, shape[1])
+        halves = self.net.op("Split", x, [cut, shape[1] - cut], axis=1, outputs=2)
+        parts = [*halves, self.net.op("Tanh", self.pick.choice(halves))]
+        if self.pick.random() < 0.3:
+            self.pick.shuffle(parts)
+        return self.net.op("Concat", *parts, axis=1)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))]
+)
+def test_shared_parts_of_concatenations(seed):
+    graph = JoiningGraph(seed)
+    outputs = graph.grown(12)
+    target = graph.pick.choice([*runnable_targets(), "opencl, llvm"])
+    graph.net.check(*outputs, target=target, tolerance=2e-4)

@@ -100,17 +100,6 @@ class Emitter:
         assert result is not None
         return result
 
-    def concat(self, parts: Sequence[Tensor], axis: int, shape: Shape) -> View:
-        """One copy per part. Fusion then lets each part's producer write it in place."""
-        widest = max(parts, key=lambda part: (isinstance(part, View), part.shape[axis]))
-        assert isinstance(widest, View)
-        output = View.new(widest.dtype, shape, widest.memory_order())
-        start = 0
-        for part in parts:
-            self.copy(part, output.slice(axis, range(start, start + part.shape[axis])))
-            start += part.shape[axis]
-        return output
-
     def pad(
         self, view: View, widths: Sequence[tuple[int, int]], fill: float, order: Sequence[int]
     ) -> View:

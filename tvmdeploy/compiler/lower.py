@@ -7,6 +7,7 @@ import numpy as np
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.contents import NotingEmitter
 from tvmdeploy.compiler.emitter import Emitter, Tensor
+from tvmdeploy.compiler.joins import Joins
 from tvmdeploy.compiler.lower_half import lower_in_precision
 from tvmdeploy.compiler.lower_products import lower_matmul
 from tvmdeploy.compiler.lower_reductions import (
@@ -32,6 +33,7 @@ def lower(
     emitter = NotingEmitter(cpu, choices)
     inputs = {name: Block(value.dtype, value.shape) for name, value in graph.inputs.items()}
     views = {graph.inputs[name]: View.of(block) for name, block in inputs.items()}
+    joins = Joins(graph, machines, emitter)
 
     def tensor(value: Value) -> Tensor:
         return views[value] if value.data is None else value.data
@@ -42,14 +44,17 @@ def lower(
         try:
             if node.op == "imported":
                 results = _lower_imported(emitter, node, operands)
+            elif node.op == "concat":
+                results = [joins.lower(node, operands)]
             else:
                 results = [lower_in_precision(emitter, node, operands, _lower_node)]
         except ValueError as error:
             raise InputError(
                 f"cannot compile node {node.sources[0]!r}: {error}. Use smaller input shapes."
             ) from error
-        views.update(zip(node.outputs, results, strict=True))
         emitter.note(node.outputs, results)
+        for value, view in zip(node.outputs, results, strict=True):
+            views[value] = joins.move_in(value, view)
 
     heads = []
     taken = set(inputs.values())
@@ -83,8 +88,6 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
             return emitter.view(x).broadcast(shape)
         case "slice":
             return emitter.view(x).slice(attrs["axis"], attrs["picks"])
-        case "concat":
-            return emitter.concat(operands, attrs["axis"], shape)
         case "pad":
             x = emitter.view(x)
             return emitter.pad(x, attrs["widths"], attrs["fill"], x.memory_order())

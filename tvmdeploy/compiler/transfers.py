@@ -31,5 +31,8 @@ def add_transfers(calls: Sequence[Call], inputs: Iterable[Block]) -> list[Call]:
                 if block.data is None:
                     result.append(Call.copy(block, twins[block], call.sources))
             call.reads[position] = replace(region, block=twins[block])
+        # A joined block may be read while it is still being filled.
+        for region in call.writes:
+            twins.pop(region.block, None)
         result.append(call)
     return result

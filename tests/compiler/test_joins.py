@@ -1,0 +1,82 @@
+"""Tensors that are written where they are needed, with no copy."""
+
+import numpy as np
+import pytest
+
+from tests.reference import Net
+
+OPENCL = "opencl, llvm"
+
+
+def image(net, channels, side=7):
+    return net.op("Transpose", net.input(1, side, side, channels), perm=[0, 3, 1, 2])
+
+
+def conv(net, x, channels, filters):
+    return net.op("Relu", net.op("Conv", x, net.random(filters, channels, 1, 1) / channels**0.5))
+
+
+def head(net, x, channels):
+    return net.op("Transpose", conv(net, x, channels, 16), perm=[0, 2, 3, 1])
+
+
+@pytest.mark.parametrize("target", [None, OPENCL])
+def test_skips_splits_and_nested_joins_need_no_copy(target):
+    net = Net()
+    x = conv(net, image(net, 16), 16, 40)
+    halves = net.op("Split", x, [20, 20], axis=1, outputs=2)
+    x = net.op("Concat", *halves, conv(net, halves[1], 20, 17), axis=1)
+    for channels in (57, 73):
+        x = net.op("Concat", conv(net, x, channels, 16), x, axis=1)
+    assert net.check(head(net, x, 89), target=target) == ["conv"] * 5
+
+
+def test_a_narrow_part_with_other_readers_stays_dense():
+    net = Net()
+    narrow = conv(net, image(net, 16), 16, 4)
+    x = net.op("Concat", narrow, conv(net, narrow, 4, 44), axis=1)
+    assert net.check(head(net, x, 48)).count("elementwise") == 1
+
+
+def test_another_device_sees_parts_that_are_written_after_its_first_read():
+    net = Net()
+    x = conv(net, image(net, 64, 48), 64, 64)
+    early = net.op("Softmax", net.op("Transpose", x, perm=[0, 2, 3, 1]))
+    joined = net.op("Concat", x, conv(net, x, 64, 64), axis=1)
+    net.check(early, net.op("Softmax", joined), target=OPENCL, pin_cpu=["Softmax"])
+
+
+@pytest.mark.parametrize("target", [None, OPENCL])
+@pytest.mark.parametrize(
+    ("taps", "options"), [(2, {}), (3, {"pads": [1] * 4, "output_padding": [1, 1]})]
+)
+def test_a_transposed_convolution_interleaves_its_own_results(taps, options, target):
+    net = Net()
+    weight, bias = net.random(10, 32, taps, taps), net.random(32)
+    x = net.op("ConvTranspose", image(net, 10), weight, bias, strides=[2, 2], **options)
+    kernels = net.check(head(net, net.op("Relu", x), 32), target=target)
+    assert kernels[-2:] == ["conv", "conv"]
+
+
+def test_phases_that_would_cut_a_vector_are_copied():
+    net = Net()
+    x = net.op("ConvTranspose", image(net, 10), net.random(10, 6, 2, 2), strides=[2, 2])
+    assert net.check(head(net, x, 6)) == ["conv", "elementwise", "conv"]
+
+
+def test_winograd_writes_depth_to_space_in_place():
+    net = Net()
+    x = net.op("Conv", image(net, 32, 13), net.random(64, 32, 3, 3), net.random(64), pads=[1] * 4)
+    x = net.op("Relu", net.op("DepthToSpace", x, blocksize=2))
+    assert net.check(head(net, x, 16), tolerance=1e-4) == ["winograd", "conv"]
+
+
+def test_growing_tensors_leave_no_holes_in_the_arena():
+    net, widths = Net(), [16, 32, 48, 64, 80, 96, 16]
+    x = net.input(8, 16)
+    for depth, columns in zip([16, *widths], widths, strict=False):
+        x = net.op("Tanh", net.op("MatMul", x, net.random(depth, columns) / depth))
+    net.check(x)
+    attrs = {key: items for key, (_, items) in net.manifest["attrs"].items()}
+    places = zip(attrs["storage_offset"], attrs["shape"], strict=True)
+    assert max(at + 4 * np.prod(shape) for at, shape in places if at) == 4 * 8 * (80 + 96)
