@@ -19,6 +19,7 @@ from tvmdeploy.compiler.lower_reductions import (
 )
 from tvmdeploy.compiler.lower_sequential import SEQUENTIAL, lower_sequential
 from tvmdeploy.compiler.lower_windows import lower_conv, lower_integer_conv, lower_pool
+from tvmdeploy.compiler.output_order import lookups_into_outputs
 from tvmdeploy.compiler.steps import Head, ImportedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.errors import InputError
@@ -33,7 +34,7 @@ def lower(
     emitter = NotingEmitter(cpu, choices)
     inputs = {name: Block(value.dtype, value.shape) for name, value in graph.inputs.items()}
     views = {graph.inputs[name]: View.of(block) for name, block in inputs.items()}
-    joins = Joins(graph, machines, emitter)
+    joins, row_major_lookups = Joins(graph, machines, emitter), lookups_into_outputs(graph)
 
     def tensor(value: Value) -> Tensor:
         return views[value] if value.data is None else value.data
@@ -41,6 +42,8 @@ def lower(
     for node in graph.nodes:
         emitter.sources, emitter.machine = node.sources, machines.get(node, cpu)
         operands = [tensor(value) for value in node.inputs]
+        if node in row_major_lookups:
+            operands[0] = emitter.row_major(operands[0])
         try:
             if node.op == "imported":
                 results = _lower_imported(emitter, node, operands)

@@ -7,6 +7,7 @@ from tvmdeploy.compiler.rewrite.editor import Editor
 from tvmdeploy.compiler.rewrite.narrowing import compute_only_what_is_read
 from tvmdeploy.compiler.rewrite.siblings import join_siblings
 from tvmdeploy.compiler.rewrite.unshuffling import fold_shuffles
+from tvmdeploy.compiler.rewrite.upsampling import convolve_before_upsampling
 from tvmdeploy.graph.ir import Graph
 
 
@@ -20,6 +21,7 @@ def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
         return
     editor.walk(norms.skip_idle_reshape, norms.recognise_norm, recognise_activation)
     editor.walk(norms.keep_groups_apart, windows.absorb_padding, linear.apply_to_each_part)
+    editor.walk(convolve_before_upsampling)
     editor.walk(scales.fold_backwards, scales.fold_through_views, scales.collapse)
     editor.walk(linear.average_first, linear.average_last, linear.merge_layers)
     editor.walk(scales.fold_forwards, scales.collapse, avoid_division)

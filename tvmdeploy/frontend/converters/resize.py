@@ -1,5 +1,6 @@
 """Resize and Upsample. Positions and weights are worked out here, so kernels only look up."""
 
+import math
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -9,6 +10,11 @@ from tvmdeploy.frontend.converters.indexing import along
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
 from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Value
+
+_MIN_ONE_PASS_CHANNELS = 32
+_MAX_ONE_PASS_SCALE = 4
+
+_Taps = list[tuple[Value, Value]]  # each tap's positions and weights
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,34 @@ def _filter_taps(
     return inputs.clip(0, axis.inputs - 1).astype(np.int64), weights / np.where(totals, totals, 1)
 
 
+def _passes(x: Value, taps: dict[_Axis, _Taps]) -> list[list[_Axis]]:
+    """The axes that are resized together, in order.
+
+    A pass along the outermost axis works on whole rows, however few the channels, so it takes
+    the larger tensor. With vectors full of channels, one pass saves a large intermediate result.
+    """
+    axes = sorted(taps, key=lambda axis: axis.axis)
+    channels = math.prod(x.shape[1:]) // max(math.prod(axis.inputs for axis in axes), 1)
+    is_bilinear = [len(each) for each in taps.values()] == [2, 2]
+    if is_bilinear and channels >= _MIN_ONE_PASS_CHANNELS and axes[0].scale < _MAX_ONE_PASS_SCALE:
+        return [axes]
+    shrinking = [[axis] for axis in axes if axis.outputs < axis.inputs]
+    return shrinking + [[axis] for axis in reversed(axes) if axis.outputs >= axis.inputs]
+
+
+def _interpolate(
+    graph: GraphBuilder, x: Value, axes: list[tuple[int, _Taps]], chosen: dict[int, Value]
+) -> Value:
+    if not axes:
+        return graph.take(x, chosen)
+    (axis, taps), *rest = axes
+    terms = [
+        graph.apply("multiply", _interpolate(graph, x, rest, chosen | {axis: inputs}), weights)
+        for inputs, weights in taps
+    ]
+    return reduce(partial(graph.apply, "add"), terms)
+
+
 def _resize(graph: GraphBuilder, node: OnnxNode) -> Value:
     x, mode = node[0], node.attrs.get("mode", "nearest")
     if mode not in ("nearest", "linear", "bilinear", "cubic"):
@@ -136,16 +170,15 @@ def _resize(graph: GraphBuilder, node: OnnxNode) -> Value:
     if mode == "nearest" and positions:
         x = graph.take(x, {a.axis: table(_nearest(node, a, at), a) for a, at in positions.items()})
     elif mode != "nearest":
-        for axis, at in positions.items():
-            terms = [
-                graph.apply(
-                    "multiply",
-                    graph.take(x, {axis.axis: table(inputs, axis)}),
-                    table(weights, axis, x.dtype),
-                )
+        taps = {
+            axis: [
+                (table(inputs, axis), table(weights, axis, x.dtype))
                 for inputs, weights in zip(*_filter_taps(node, axis, at), strict=True)
             ]
-            x = reduce(partial(graph.apply, "add"), terms)
+            for axis, at in positions.items()
+        }
+        for axes in _passes(x, taps):
+            x = _interpolate(graph, x, [(axis.axis, taps[axis]) for axis in axes], {})
     for axis, at in positions.items():
         if axis.region != (0, 1):
             outside = table((at < 0) | (at > axis.inputs - 1), axis)
