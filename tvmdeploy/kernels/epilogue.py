@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tvmdeploy.kernels import functions
 from tvmdeploy.kernels.access import Access
-from tvmdeploy.kernels.builder import Buffer, KernelBuilder
+from tvmdeploy.kernels.builder import CACHE_LINE_BYTES, Buffer, KernelBuilder
 from tvmdeploy.kernels.expressions import (
     Expr,
     cast,
@@ -118,6 +118,15 @@ class Store:
     def load(self, operand: int, index: Sequence[Expr], count: int, skip: int = 0) -> Expr:
         """Consecutive elements of an operand, from `skip` after the one at `index` on."""
         return self._code.load(self._buffers[operand], self._place(operand, index)[0] + skip, count)
+
+    def prefetch(self, index: Sequence[Expr], count: int) -> None:
+        """Start to load `count` elements from `index` on, of the operands too large for a cache."""
+        for position in self.loaded_operands:
+            operand, (offset, stride) = self._operands[position], self._place(position, index)
+            size = np.dtype(operand.dtype).itemsize
+            if stride == 1 and operand.count * size > self._code.machine.l2_bytes // 2:
+                for ahead in range(0, count, CACHE_LINE_BYTES // size):
+                    self._code.prefetch(self._buffers[position], offset + ahead)
 
     def __call__(
         self,
