@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.kernels.drawing import any_config, awkward, finish, seeds, window_attributes
-from tests.reference import Net, targets
+from tests.reference import Net, runnable_targets, targets
 from tvmdeploy.compiler.build import plan_calls
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
 from tvmdeploy.kernels.cpu.clipped import Clipped
 from tvmdeploy.kernels.cpu.dots import Dots
-from tvmdeploy.kernels.cpu.gemm import Gemm
+from tvmdeploy.kernels.cpu.gemm import Gemm, PlanarConv
 from tvmdeploy.kernels.cpu.narrow_groups import NarrowGroups
 from tvmdeploy.kernels.machine import Machine
 
@@ -98,6 +98,14 @@ def test_few_columns(rows, depth, columns, is_left_constant, seed, data):
         net.check(result, target=data.draw(targets))
 
 
+@settings(max_examples=6)
+@given(ranks, st.integers(1, 4), st.integers(1, 4), st.data())
+def test_few_filters_over_planes(rank, channels, filters, data):
+    attributes, spatial = window_attributes(data.draw, rank)
+    attributes["strides"][-1] = 1
+    check_convolution(data.draw, channels, filters, 1, attributes, spatial)
+
+
 def test_an_infinity_reaches_only_its_own_results():
     net = Net()
     results = [
@@ -120,15 +128,17 @@ def test_padding_times_an_infinite_weight_is_nan():
     assert np.isnan(got).all(axis=(0, 2, 3)).tolist() == [filter == 5 for filter in range(16)]
 
 
-def templates(net, result, folder):
+def kernels(net, result, folder):
     _, calls = plan_calls(import_model(open_model(net.save(folder, result))), {}, AVX512)
-    return [call.kernel.template for call in calls if call.label in ("conv", "gemm", "border")]
+    return [call.kernel for call in calls if call.label in ("conv", "gemm", "border")]
 
 
 @pytest.mark.parametrize(
     ("channels", "filters", "attributes", "wanted"),
     [
         (32, 3, {"kernel_shape": (9, 9)}, Dots),
+        (3, 3, {"kernel_shape": (5, 5)}, PlanarConv),
+        (3, 16, {"kernel_shape": (5, 5)}, Gemm),
         (32, 16, {"kernel_shape": (1, 1)}, Gemm),
         (32, 32, {"kernel_shape": (3, 3), "group": 8}, NarrowGroups),
         (36, 36, {"kernel_shape": (1, 1), "group": 2}, Gemm),
@@ -139,4 +149,28 @@ def templates(net, result, folder):
 def test_the_template_suits_the_shape(channels, filters, attributes, wanted, tmp_path):
     net = Net()
     result = convolution(net, (1, channels, 20, 20), filters, **attributes)
-    assert list(map(type, templates(net, result, tmp_path))) == [wanted]
+    assert [type(kernel.template) for kernel in kernels(net, result, tmp_path)] == [wanted]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "unpacked"), [(1, True), (5, True), (200, False)])
+def test_a_computed_matrix_is_packed_only_for_many_rows(rows, unpacked, transposed, tmp_path):
+    net = Net()
+    right = net.op("Transpose", net.input(150, 150)) if transposed else net.input(150, 150)
+    (kernel,) = kernels(net, net.op("MatMul", net.input(rows, 150), right), tmp_path)
+    assert kernel.config.unpacked == unpacked
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_computed_matrices_read_in_place(target):
+    net, results = Net(), []
+    for left, right in [
+        ((2, 3, 37), (2, 37, 45)),
+        ((2, 3, 1, 70), (3, 70, 17)),
+        ((50, 21), (21, 1)),
+    ]:
+        flipped = net.input(*right[:-2], right[-1], right[-2])
+        order = [*range(len(right) - 2), len(right) - 1, len(right) - 2]
+        for each in (net.input(*right), net.op("Transpose", flipped, perm=order)):
+            results.append(net.op("MatMul", net.input(*left), each))
+    net.check(*results, target=target)

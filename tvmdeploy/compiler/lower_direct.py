@@ -13,7 +13,7 @@ from tvmdeploy.graph.window import Window
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.cpu.clipped import MAX_BOXES, Clipped, spans
 from tvmdeploy.kernels.cpu.dots import MAX_DOT_SIDE, Dots
-from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
+from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices, PlanarConv
 from tvmdeploy.kernels.cpu.integer import IntegerGemm
 from tvmdeploy.kernels.cpu.narrow_groups import NarrowGroups
 from tvmdeploy.kernels.halves import narrower
@@ -217,10 +217,22 @@ def _few_filters(
         if dots.is_possible and prefers(emitter, dots, usual):
             return _run_by_group(emitter, dots, [windows.x, weights], output)
         return None
+    planar = View.new(output.dtype, output.shape)
+    *lines, (width, step) = windows.pixels
+    if step == 1 and width > 1:
+        batch = Access.of([windows.images, *lines])
+        left = replace(few, batch=Access.of([(batch.size, 0)]))
+        right = Matrices(batch, usual.left.columns, Access.of([(width, 1)]))
+        along_lines = PlanarConv(
+            "float32", left, width, Access.of([(batch.size, 1)]), right, "conv"
+        )
+        if prefers(emitter, along_lines, usual):
+            weights = emitter.view(matrices.astype(np.float32), [0, 2, 1])
+            walk = [0, *planar.axes[2:-1], 1, planar.axes[-1]]
+            return emitter.run(along_lines, [weights, windows.x], planar, walk)
     few = replace(few, batch=Access.of([(output.shape[0], 0)]))
     many = Matrices(Access.of([windows.images]), Access.of(windows.pixels), usual.left.columns)
     dots = Dots(few, many, "conv", usual.stored_as)
     if dots.is_possible and prefers(emitter, dots, usual):
-        planar = View.new(output.dtype, output.shape)
         return emitter.run(dots, [weights, windows.x], planar, planar.axes)
     return None

@@ -28,6 +28,7 @@ _MIN_RUN = 4
 class DotsConfig:
     rows: int
     columns: int
+    prefetch: bool  # of the next tile of the longer side
 
 
 @dataclass(frozen=True)
@@ -66,22 +67,30 @@ class Dots(Template):
         run, *strides = self._axes[-1]
         return run >= _MIN_RUN and strides == [1, 1]
 
+    @property
+    def _is_tall(self) -> bool:
+        return self.left.rows.size >= self.columns
+
     def _lanes(self, machine: Machine) -> int:
         return min(machine.lanes("float32"), 1 << (self._axes[-1][0].bit_length() - 1))
 
     def configs(self, machine: Machine) -> list[DotsConfig]:
+        longer = self.left.rows if self._is_tall else self.right.rows
+        streams = longer.is_linear and longer.inner_stride >= self.depth
+        is_large = self.left.batch.size * longer.size * self.depth * 4 > machine.l2_bytes
         return [
-            DotsConfig(rows, columns)
+            DotsConfig(rows, columns, prefetch)
             for rows in range(1, min(MAX_ROWS, self.left.rows.size) + 1)
             for columns in range(1, min(MAX_ROWS, self._lanes(machine), self.columns) + 1)
             if rows * columns + min(rows, columns) + 1 <= machine.registers
+            for prefetch in ((is_large, not is_large) if streams else (False,))
         ]
 
     def estimate(self, config: DotsConfig, machine: Machine) -> float:
         run, lanes = self._axes[-1][0], self._lanes(machine)
         steps = self.depth // run * (ceil_div(run, lanes) + 0.5 * (run % lanes > 0))
-        # Many cores run a 64-byte operation as two halves.
-        each = 0.8 if lanes == 16 else 0.5
+        # Many cores run 64 bytes as two halves, which favours a register tile that is narrower.
+        each = 0.8 if lanes == 16 and min(self.left.rows.size, self.columns) <= 8 else 0.5
         total = 0.0
         for count, height in RowTiles(self.left.rows.size, config.rows).runs:
             whole, rest = divmod(self.columns, config.columns)
@@ -99,7 +108,7 @@ class Dots(Template):
         tiles = RowTiles(self.left.rows.size, config.rows)
         # The longer side is the outer loop, so it is read once.
         counts = [tiles.count, ceil_div(self.columns, config.columns)]
-        turn = 1 if self.left.rows.size >= self.columns else -1
+        turn = 1 if self._is_tall else -1
         grid = (self.left.batch.size, *counts[::turn])
         with code.parallel(grid, self.estimate(config, code.machine)) as (batch, *place):
             tile, piece = place[::turn]
@@ -109,11 +118,16 @@ class Dots(Template):
                 rows = _offsets(code, self.left, batch, row, height, row_step)
                 for width in code.piece_length(piece, self.columns, config.columns):
                     columns = _offsets(code, self.right, batch, column, width, config.columns)
-                    for at, sums in enumerate(self._multiply(code, buffers, rows, columns)):
+                    for at, sums in enumerate(self._multiply(code, config, buffers, rows, columns)):
                         store(_sum_each(code, sums), (batch, row + at, column))
 
     def _multiply(
-        self, code: KernelBuilder, buffers: list[Buffer], rows: list[Expr], columns: list[Expr]
+        self,
+        code: KernelBuilder,
+        config: DotsConfig,
+        buffers: list[Buffer],
+        rows: list[Expr],
+        columns: list[Expr],
     ) -> list[list[Expr]]:
         """For each row and column, a vector whose lanes add up to their product."""
         *outer, (run, _, _) = self._axes
@@ -125,6 +139,9 @@ class Dots(Template):
             # The end of a run is loaded whole, and the lanes that came before are cleared.
             seen = lanes - count
             at = starts[side][which] + offset - seen
+            if config.prefetch and side == (0 if self._is_tall else 1):
+                tile = len(starts[side]) * (self.left, self.right)[side].rows.inner_stride
+                code.prefetch(buffers[side], at + tile)
             vector = load_as(code, "float32", buffers[side], at, lanes)
             if not seen:
                 return vector

@@ -11,7 +11,8 @@ import numpy as np
 
 from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.builder import Buffer, KernelBuilder
-from tvmdeploy.kernels.cpu.matrices import Matrices, emit_packing
+from tvmdeploy.kernels.cpu.dots import Dots
+from tvmdeploy.kernels.cpu.matrices import Matrices, emit_packing, packing_cycles
 from tvmdeploy.kernels.cpu.tile import (
     Panels,
     Prefetch,
@@ -23,6 +24,7 @@ from tvmdeploy.kernels.cpu.tile import (
     tile_shapes,
 )
 from tvmdeploy.kernels.cpu.transpose import widen
+from tvmdeploy.kernels.cpu.unpacked import as_dots, has_rows_in_line, over_unpacked
 from tvmdeploy.kernels.epilogue import Epilogue, Store
 from tvmdeploy.kernels.expressions import Expr, ceil_div, element_type, narrow
 from tvmdeploy.kernels.machine import Machine
@@ -32,6 +34,8 @@ from tvmdeploy.kernels.template import ADDED_KNOB, Argument, Template
 _MAX_UNROLLED_EPILOGUE_CYCLES = 6
 # A longer product always gains from more threads.
 _MAX_SERIAL_CYCLES = 50_000
+# More rows than this to each right matrix repay the cost of packing it.
+_MAX_UNPACKED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class GemmConfig:
     # With 0, one thread does all the work.
     column_parts: int = 1
     strassen: bool = field(default=False, metadata=ADDED_KNOB)
+    # A computed right matrix is read in place.
+    unpacked: bool = field(default=False, metadata=ADDED_KNOB)
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,10 @@ class Gemm(Template):
     def tile_shapes(self, machine: Machine) -> Iterator[TileShape]:
         return tile_shapes(machine, self.dtype, self.left.rows.size, self.columns)
 
+    @property
+    def narrows_last_vector(self) -> bool:
+        return self.dtype == "float32"
+
     def row_tiles(self, tile: TileShape) -> RowTiles:
         return RowTiles(self.left.rows.size, tile.rows)
 
@@ -80,16 +90,40 @@ class Gemm(Template):
     ) -> list[list[Expr]]:
         return multiply_tile(code, operands, vectors, lanes)
 
-    def estimated_configs(self, machine: Machine) -> list[GemmConfig]:
+    @property
+    def _has_rows_in_line(self) -> bool:
+        right = self.right if self.dtype == "float32" else None
+        return right is not None and has_rows_in_line(self.left, right)
+
+    @property
+    def _as_dots(self) -> Dots | None:
+        right = self.right if self.dtype == "float32" and not self._has_rows_in_line else None
+        return right and as_dots(self.left, self.which, right)
+
+    def _packed_configs(self, machine: Machine) -> list[GemmConfig]:
         return [
             GemmConfig(tile, self._block_tiles(tile, machine), self._streams_weights(tile, machine))
             for tile in self.tile_shapes(machine)
         ]
 
+    def _unpacked_configs(self, machine: Machine) -> list[GemmConfig]:
+        if self._as_dots:  # which choose their own tile
+            return [GemmConfig(next(self.tile_shapes(machine)), 1, False, unpacked=True)]
+        return [
+            GemmConfig(tile, min(self.row_tiles(tile).count, 16), False, unpacked=True)
+            for tile in (self.tile_shapes(machine) if self._has_rows_in_line else [])
+        ]
+
+    def estimated_configs(self, machine: Machine) -> list[GemmConfig]:
+        is_narrow = self._as_dots and self.columns <= _MAX_UNPACKED_ROWS
+        if is_narrow or self.left.rows.size <= _MAX_UNPACKED_ROWS:
+            return self._packed_configs(machine) + self._unpacked_configs(machine)
+        return self._packed_configs(machine)
+
     def configs(self, machine: Machine) -> list[GemmConfig]:
-        usual = self.estimated_configs(machine)
+        usual = self._packed_configs(machine)
         is_short = min(self.estimate(config, machine) for config in usual) < _MAX_SERIAL_CYCLES
-        configs = list(usual)
+        configs = usual + self._unpacked_configs(machine)
         for config in usual:
             tile = config.tile
             count = self.row_tiles(tile).count
@@ -106,6 +140,9 @@ class Gemm(Template):
         return list(dict.fromkeys(configs))
 
     def _streams_weights(self, tile: TileShape, machine: Machine) -> bool:
+        # A single tile reads the weights in one run, which x86 fetches faster if it is left alone.
+        if self.row_tiles(tile).count == 1 and not machine.is_arm:
+            return False
         weight_bytes = Panels(self.columns, tile).count * self.depth * tile.columns * 4
         return self.right is None and weight_bytes > machine.l2_bytes // 2
 
@@ -120,6 +157,8 @@ class Gemm(Template):
         return ceil_div(count, blocks)
 
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
+        if config.unpacked and (dots := self._as_dots):
+            return dots.estimate(dots.default_config(machine), machine)
         tiles = self.row_tiles(config.tile)
         panels = Panels(self.columns, config.tile)
         panel_bytes = self.depth * config.tile.columns * np.dtype(self.dtype).itemsize
@@ -127,7 +166,8 @@ class Gemm(Template):
         spills = tiles.count > 1 and 2 * panel_bytes > machine.l2_bytes
         work = self.depth * cycles_per_depth(tiles, panels) * (1.1 if spills else 1)
         start_up = 20 if self._rows_are_evenly_spaced(tiles) else 20 + 4 * config.tile.rows
-        return self.left.batch.size * (work + tiles.count * panels.count * start_up)
+        packing = packing_cycles(self.right, panels) if self.right and not config.unpacked else 0
+        return self.left.batch.size * (work + tiles.count * panels.count * start_up) + packing
 
     def _rows_are_evenly_spaced(self, tiles: RowTiles) -> bool:
         rows = self.left.rows
@@ -137,7 +177,7 @@ class Gemm(Template):
         return Panels(self.columns, config.tile).pack(weight)
 
     def scratch(self, config: GemmConfig) -> list[Argument]:
-        if self.right is None:
+        if self.right is None or config.unpacked:
             return []
         columns = Panels(self.columns, config.tile).padded_columns
         return [(self.dtype, self.right.batch.size * self.depth * columns)]
@@ -145,16 +185,23 @@ class Gemm(Template):
     def emit(
         self, code: KernelBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
     ) -> None:
+        if config.unpacked and (dots := self._as_dots):
+            dots.emit(code, dots.default_config(code.machine), buffers, store)
+            return
         left, packed = buffers[0], buffers[-1]
         shape = config.tile
         tiles, panels = self.row_tiles(shape), Panels(self.columns, shape)
-        if self.right is not None:
+        if self.right and not config.unpacked:
             emit_packing(code, self.right, panels, buffers[1], packed)
 
         panel_size = self.depth * shape.columns
         for batch, tile, panel, turn in self._each_tile(code, config, tiles.count, panels.count):
-            matrix = self.which.offset(batch) * (self.depth * panels.padded_columns)
-            panel_offset = code.let(matrix + panel * panel_size)
+            matrix = self.which.offset(batch)
+            panel_offset = code.let(
+                self.right.batch.offset(matrix) + panel * shape.columns
+                if self.right and config.unpacked
+                else matrix * (self.depth * panels.padded_columns) + panel * panel_size
+            )
             prefetch = None
             if config.prefetch:
                 # Weights come from main memory. The tiles that share a panel each fetch a share
@@ -212,8 +259,12 @@ class Gemm(Template):
             rows = self._row_offsets(code, tiles, batch, first_row, height)
             for columns in code.cases(panel, panels.runs):
                 widths = panels.widths(columns)
-                last = panels.last_lanes(columns) if self.dtype == "float32" else None
+                last = panels.last_lanes(columns) if self.narrows_last_vector else None
                 own = replace(operands, row_offsets=rows, last_lanes=last)
+                if self.right and config.unpacked:
+                    own = over_unpacked(code, replace(own, last_lanes=widths[-1]), self.right)
+                for row in range(height):
+                    store.prefetch((batch, first_row + row, panel * shape.columns), columns)
                 sums = self.multiply(code, own, len(widths), shape.lanes)
                 corner = (batch, first_row, panel * shape.columns)
                 self._store_tile(code, store, sums, corner, widths, shape.lanes)
@@ -253,3 +304,16 @@ class Gemm(Template):
             code.store(held, position, widen(vector, lanes))
         with code.loop(len(sums)) as row:
             store_row(row, [code.load(held, row * len(widths) + v) for v in range(len(widths))])
+
+
+@dataclass(frozen=True)
+class PlanarConv(Gemm):
+    """A convolution with its vectors along the lines of a planar input.
+
+    The weights are the left matrix, and each line of windows a right one, which is never packed.
+    """
+
+    def configs(self, machine: Machine) -> list[GemmConfig]:
+        return self._unpacked_configs(machine)
+
+    estimated_configs = configs

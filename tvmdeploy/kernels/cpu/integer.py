@@ -32,6 +32,8 @@ from tvmdeploy.kernels.machine import Machine
 
 _NARROWEST = 4
 _MAX_VECTORS = 6
+# With more, LLVM moves some to the stack, although they would fit.
+_MAX_VNNI_SUMS = 20
 _UNROLLED_GROUPS = {"vnni": 4, "sdot": 4, "widening": 1, "byte_pairs": 2, "words": 1}
 
 
@@ -72,6 +74,10 @@ class IntegerGemm(Gemm):
     def flops(self) -> int:
         return super().flops // self.depth * self.left.columns.size
 
+    @property
+    def narrows_last_vector(self) -> bool:
+        return self.dot == "vnni"
+
     def tile_shapes(self, machine: Machine) -> Iterator[TileShape]:
         lanes = min(machine.integer_lanes, max(1 << (self.columns - 1).bit_length(), _NARROWEST))
         for vectors in range(1, min(_MAX_VECTORS, ceil_div(self.columns, lanes)) + 1):
@@ -85,7 +91,9 @@ class IntegerGemm(Gemm):
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
         # Requantising weighs as much as a short product, so it decides when threads pay.
         results = self.left.batch.size * self.left.rows.size * self.columns / machine.integer_lanes
-        return super().estimate(config, machine) * DOTS[self.dot].cost + 4 * results
+        spills = self.dot == "vnni" and config.tile.rows * config.tile.vectors > _MAX_VNNI_SUMS
+        cost = DOTS[self.dot].cost * (1.1 if spills else 1)
+        return super().estimate(config, machine) * cost + 4 * results
 
     def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray:
         words = _in_groups(weight, self.left.columns).view(np.int32)[..., 0]
@@ -95,8 +103,9 @@ class IntegerGemm(Gemm):
     def multiply(
         self, code: KernelBuilder, operands: TileOperands, vectors: int, lanes: int
     ) -> list[list[Expr]]:
-        dot, zero = DOTS[self.dot], constant(0, "int32", lanes)
-        sums = [[code.variable(zero) for _ in range(vectors)] for _ in operands.row_offsets]
+        dot, widths = DOTS[self.dot], [*[lanes] * (vectors - 1), operands.last_lanes or lanes]
+        zeros = [constant(0, "int32", width) for width in widths]
+        sums = [[code.variable(zero) for zero in zeros] for _ in operands.row_offsets]
         run, stride = _innermost(operands.depth)
         with ExitStack() as loops:
             offset: Expr = 0
@@ -115,8 +124,10 @@ class IntegerGemm(Gemm):
                 held = [_groups(code, operands.left, at, count, 1) for at in starts if by_lane]
                 panel = code.let(operands.panel_offset + depth * (vectors * lanes))
                 for step in range(steps):
-                    places = (panel + (step * vectors + v) * lanes for v in range(vectors))
-                    loaded = (code.let(code.load(operands.packed, at, lanes)) for at in places)
+                    loaded = (
+                        code.let(code.load(operands.packed, panel + at * lanes, width))
+                        for at, width in enumerate(widths, step * vectors)
+                    )
                     weights = [dot.prepare_weights(code, each) for each in loaded]
                     for row, totals in enumerate(sums):
                         if by_lane:

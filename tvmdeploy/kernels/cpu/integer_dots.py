@@ -16,6 +16,7 @@ from tvmdeploy.kernels.expressions import (
     constant,
     constant_like,
     lanes_of,
+    narrow,
     shuffle,
     spread,
     vector_type,
@@ -84,7 +85,7 @@ class _Vnni(Dot):
         self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
     ) -> Expr:
         lanes = lanes_of(total)
-        factors = (as_type(each[0], "int8") for each in (row, weights))
+        factors = (as_type(narrow(each[0], lanes), "int8") for each in (row, weights))
         return _call("int32", lanes, f"x86.avx512.vpdpbusd.{32 * lanes}", total, *factors)
 
 

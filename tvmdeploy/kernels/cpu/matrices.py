@@ -46,13 +46,18 @@ def walk_both(
         yield from walk_both(code, inner, first + at * one, second + at * other)
 
 
+def packing_cycles(right: Matrices, panels: Panels) -> float:
+    vectors = right.batch.size * right.rows.size * panels.padded_columns / panels.shape.lanes
+    return vectors * (2 if right.columns.is_contiguous else 6)
+
+
 def emit_packing(
     code: KernelBuilder, right: Matrices, panels: Panels, source: Buffer, packed: Buffer
 ) -> None:
     """What `Panels.pack` does, at run time, for a right matrix that is not a constant."""
     lanes, depth, stride = panels.shape.lanes, right.rows.size, right.columns.inner_stride
     transposed = stride > 1 and right.rows.is_contiguous
-    cycles = right.batch.size * depth * panels.columns / lanes * (2 if stride == 1 else 6)
+    cycles = packing_cycles(right, panels)
     with code.parallel((right.batch.size, panels.count), cycles) as (batch, panel):
         first_column = code.let(panel * panels.shape.columns)
         start = code.let(right.batch.offset(batch) + first_column * stride)
