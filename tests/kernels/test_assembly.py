@@ -33,6 +33,9 @@ WORKLOADS = {
     "gemm": ("gemm", "MatMul", (128, 384), (384, 1536), {}),
     "pointwise": ("conv", "Conv", (1, 256, 14, 14), (1024, 256, 1, 1), {}),
     "strided": ("conv", "Conv", (1, 128, 28, 28), (128, 128, 3, 3), {"strides": [2, 2]}),
+    "few filters": ("conv", "Conv", (1, 64, 34, 34), (2, 64, 3, 3), {}),
+    "narrow groups": ("conv", "Conv", (1, 128, 26, 26), (128, 2, 3, 3), {"group": 64}),
+    "dilated": ("conv", "Conv", (1, 256, 20, 20), (256, 256, 3, 3), {"dilations": [12] * 2, "pads": [12] * 4}),
     "winograd": ("winograd", "Conv", (1, 128, 30, 30), (128, 128, 3, 3), {}),
 }
 

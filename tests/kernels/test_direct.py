@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.kernels.drawing import any_config, awkward, finish, seeds, window_attributes
 from tests.reference import Net, runnable_targets, targets
+from tests.toolchain.test_arm import arm  # noqa: F401
 from tvmdeploy.compiler.build import plan_calls
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
@@ -128,8 +129,8 @@ def test_padding_times_an_infinite_weight_is_nan():
     assert np.isnan(got).all(axis=(0, 2, 3)).tolist() == [filter == 5 for filter in range(16)]
 
 
-def kernels(net, result, folder):
-    _, calls = plan_calls(import_model(open_model(net.save(folder, result))), {}, AVX512)
+def kernels(net, results, folder, machine=AVX512):
+    _, calls = plan_calls(import_model(open_model(net.save(folder, *results))), {}, machine)
     return [call.kernel for call in calls if call.label in ("conv", "gemm", "border")]
 
 
@@ -149,7 +150,7 @@ def kernels(net, result, folder):
 def test_the_template_suits_the_shape(channels, filters, attributes, wanted, tmp_path):
     net = Net()
     result = convolution(net, (1, channels, 20, 20), filters, **attributes)
-    assert [type(kernel.template) for kernel in kernels(net, result, tmp_path)] == [wanted]
+    assert [type(kernel.template) for kernel in kernels(net, [result], tmp_path)] == [wanted]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -157,7 +158,7 @@ def test_the_template_suits_the_shape(channels, filters, attributes, wanted, tmp
 def test_a_computed_matrix_is_packed_only_for_many_rows(rows, unpacked, transposed, tmp_path):
     net = Net()
     right = net.op("Transpose", net.input(150, 150)) if transposed else net.input(150, 150)
-    (kernel,) = kernels(net, net.op("MatMul", net.input(rows, 150), right), tmp_path)
+    (kernel,) = kernels(net, [net.op("MatMul", net.input(rows, 150), right)], tmp_path)
     assert kernel.config.unpacked == unpacked
 
 
@@ -174,3 +175,36 @@ def test_computed_matrices_read_in_place(target):
         for each in (net.input(*right), net.op("Transpose", flipped, perm=order)):
             results.append(net.op("MatMul", net.input(*left), each))
     net.check(*results, target=target)
+
+
+def unusual_layers(net):
+    """One for each template, at sizes where NEON chooses it."""
+    rows = net.input(3, 70)
+    return [
+        convolution(net, (1, 34, 14, 15), 1, (3, 3)),
+        convolution(net, (1, 3, 14, 37), 2, (4, 5)),
+        convolution(net, (2, 14, 9, 9), 14, (3, 3), group=7, pads=[1] * 4),
+        convolution(net, (1, 22, 9, 10), 21, (3, 3), dilations=[6, 6], pads=[6] * 4),
+        net.op("MatMul", rows, net.input(70, 45)),
+        net.op("MatMul", rows, net.op("Transpose", net.input(45, 70))),
+        net.op("MatMul", net.random(130, 70), net.input(70, 2)),
+    ]
+
+
+def test_neon_uses_the_templates_too(tmp_path):
+    net = Net()
+    chosen = kernels(net, unusual_layers(net), tmp_path, Machine.of("aarch64", frozenset()))
+    kinds = [type(kernel.template) for kernel in chosen if kernel.template.flops]
+    assert kinds == [Dots, PlanarConv, NarrowGroups, Clipped, Gemm, Gemm, Dots]
+
+
+@pytest.mark.slow
+def test_on_arm(arm):  # noqa: F811
+    net = Net()
+    arm.check(net, unusual_layers(net))
+
+
+@pytest.mark.slow
+def test_with_16_bit_weights():
+    net = Net()
+    net.check(*unusual_layers(net), tolerance=3e-3, mixed_precision=True)
