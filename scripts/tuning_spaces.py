@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvmdeploy.compiler.build import package_target, plan_calls
+from tvmdeploy.compiler.choices import Choices, WithoutWinograd
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
 from tvmdeploy.kernels.machine import Machine
@@ -151,6 +152,7 @@ def _layer_task(layer: Sequence[int], target: Target) -> Task:
     machine = Machine.of(target.arch, frozenset(package_target(target).cpu_features))
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         onnx.save(model, Path(folder, "layer.onnx"))
-        program, _ = plan_calls(import_model(open_model(Path(folder, "layer.onnx"))), {}, machine)
+        layer_graph = import_model(open_model(Path(folder, "layer.onnx")))
+        program, _ = plan_calls(layer_graph, {}, machine, WithoutWinograd(Choices()))
     (task,) = find_tasks(program)
     return task

@@ -32,10 +32,23 @@ INSTRUCTION_SETS = {
 WORKLOADS = {
     "gemm": ("gemm", "MatMul", (128, 384), (384, 1536), {}),
     "pointwise": ("conv", "Conv", (1, 256, 14, 14), (1024, 256, 1, 1), {}),
-    "strided": ("conv", "Conv", (1, 128, 28, 28), (128, 128, 3, 3), {"strides": [2, 2]}),
+    "strided": ("conv", "Conv", (1, 128, 28, 28), (128, 128, 3, 3), {"strides": [3, 3]}),
+    "strided winograd": (
+        "winograd",
+        "Conv",
+        (1, 128, 65, 65),
+        (128, 128, 3, 3),
+        {"strides": [2, 2]},
+    ),
     "few filters": ("conv", "Conv", (1, 64, 34, 34), (2, 64, 3, 3), {}),
-    "narrow groups": ("conv", "Conv", (1, 128, 26, 26), (128, 2, 3, 3), {"group": 64}),
-    "dilated": ("conv", "Conv", (1, 256, 20, 20), (256, 256, 3, 3), {"dilations": [12] * 2, "pads": [12] * 4}),
+    "narrow groups": ("conv", "Conv", (1, 128, 38, 38), (128, 2, 15, 15), {"group": 64}),
+    "dilated": (
+        "conv",
+        "Conv",
+        (1, 256, 20, 20),
+        (256, 256, 3, 3),
+        {"dilations": [12] * 2, "pads": [12] * 4},
+    ),
     "winograd": ("winograd", "Conv", (1, 128, 30, 30), (128, 128, 3, 3), {}),
 }
 
@@ -58,6 +71,8 @@ def innermost_loops(text):
     for label, block in zip(parts[::2], parts[1::2], strict=True):
         body, branch, _ = block.partition(f"{label}\n")
         if branch:
+            if re.search(r"\t(add|sub)\s+x29,", body):  # not the frame pointer, then
+                body = body.replace("x29", "pointer")
             yield [line for line in body.splitlines() if re.match(r"\t[a-z{]", line)]
 
 
@@ -74,8 +89,8 @@ def test_inner_loops_are_multiply_adds_with_no_spills(workload, instruction_set,
     def count(pattern, loop):
         return sum(bool(re.search(pattern, line)) for line in loop)
 
-    # A tile's loop stores nothing, which tells it from Winograd's transforms.
-    store = r"\tst[pu]?r?\s+q\d+,(?!.*\[(sp|x29))|vmov\w+\s+%[yz]mm\d+, \S*\((?!%rsp)"
+    # A tile's loop stores nothing, which tells it from Winograd's transforms. A spill has no index.
+    store = r"\tst[pu]?r?\s+q\d+,(?!.*\[(sp|x29))|vmov\w+\s+%[yz]mm\d+, \S*\((?!%rsp\))"
     loops = innermost_loops(assembly(model, options, template))
     tiles = [loop for loop in loops if count(multiply_add, loop) and not count(store, loop)]
     assert tiles

@@ -1,5 +1,3 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -63,31 +61,6 @@ def test_depthwise_with_a_long_reach(taps, dilation):
     pads = [taps // 2 * dilation] * 2
     x, weight = net.input(1, 20, 90), net.random(20, 1, taps)
     net.check(net.op("Conv", x, weight, group=20, dilations=[dilation], pads=pads))
-
-
-@settings(max_examples=30)
-@given(batches, awkward, awkward, seeds, targets, st.data())
-def test_winograd(batch, channels, filters, seed, target, data):
-    pads = data.draw(st.lists(st.integers(0, 3), min_size=4, max_size=4))
-    spatial = data.draw(st.tuples(st.integers(3, 23), st.integers(3, 23)))
-    net = Net(seed=seed)
-    x, weight = net.input(batch, channels, *spatial), net.random(filters, channels, 3, 3)
-    result = net.op("Conv", x, weight, net.random(filters), pads=pads)
-    result = finish(net, data.draw, result, net.expected(result)[0].shape)
-    always = mock.patch("tvmdeploy.compiler.lower_windows.suits_winograd", return_value=True)
-    with always, any_config(seed):
-        assert "winograd" in net.check(result, target=target, tolerance=5e-5)
-
-
-def test_winograd_is_chosen_where_it_saves_work():
-    def templates(channels, side, **attributes):
-        net = Net()
-        x, weight = net.input(1, channels, side, side), net.random(channels, channels, 3, 3)
-        return net.check(net.op("Conv", x, weight, **attributes), tolerance=5e-5)
-
-    assert "winograd" in templates(48, 30)
-    assert "winograd" not in templates(48, 30, strides=[2, 2])
-    assert "winograd" not in templates(48, 3)
 
 
 @pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])

@@ -4,11 +4,12 @@ import dataclasses
 import json
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tvmdeploy.graph.window import WindowAxis
 from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.cpu.clipped import spans
 from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.epilogue import Epilogue
@@ -16,6 +17,8 @@ from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import ADDED_KNOB, Template
 
 Knobs = dict[str, int]
+# Below this the transforms outweigh the multiplications that they save.
+MIN_WINOGRAD_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Convolution:
-    """A 3x3 convolution whose algorithm is still open. Its configuration is True for Winograd."""
+    """A convolution whose algorithm is still open. Its configuration is True for Winograd."""
 
     batch: int
     y: WindowAxis
@@ -62,19 +65,31 @@ class Convolution:
     machine: Machine
     stored_as: str | None = None  # the weights' type, if it has 16 bits
 
+    @property
+    def is_folded(self) -> bool:
+        """Whether the phases of its strides become channels, to make up for too few."""
+        is_dilated = max(self.y.dilation, self.x.dilation) > 1
+        return self.channels < MIN_WINOGRAD_CHANNELS and not is_dilated
+
+    @cached_property
+    def winograd(self) -> Winograd:
+        """Without the input's strides."""
+        y, x, channels = self.y, self.x, self.channels
+        if self.is_folded:
+            y, x, channels = y.folded, x.folded, channels * y.stride * x.stride
+        return Winograd(self.batch, y, x, channels, self.filters, (0, 0, 0), self.stored_as)
+
     @cached_property
     def default(self) -> bool:
         rows = Access.of([(self.batch * self.y.outputs * self.x.outputs, 1)])
-        left = Matrices(Access(), rows, Access.of([(9 * self.channels, 1)]))
-        direct = Gemm("float32", left, self.filters, Access())
-        winograd = Winograd(
-            self.batch, self.y, self.x, self.channels, self.filters, (0, 0, 0), self.stored_as
-        )
-        direct_cycles, winograd_cycles = (
-            template.estimate(template.default_config(self.machine), self.machine)
-            for template in (direct, winograd)
-        )
-        return winograd_cycles < direct_cycles
+        depth = Access.of([(self.y.taps * self.x.taps * self.channels, 1)])
+        direct = Gemm("float32", Matrices(Access(), rows, depth), self.filters, Access())
+        cycles = _least_cycles(direct, self.machine)
+        for axis in (self.y, self.x):
+            if axis.dilation > 1:  # then much of a window is padding, which `Clipped` skips
+                inside = sum(len(outputs) * len(taps) for outputs, taps in spans(axis))
+                cycles *= inside / (axis.outputs * axis.taps)
+        return _least_cycles(self.winograd, self.machine) < cycles
 
     @property
     def space(self) -> list[Hashable]:
@@ -92,6 +107,11 @@ class Convolution:
 
     def knobs(self, config: Any) -> Knobs:
         return {"winograd": int(config)}
+
+
+@lru_cache(maxsize=1024)
+def _least_cycles(template: Template, machine: Machine) -> float:
+    return template.estimate(template.default_config(machine), machine)
 
 
 Decision = Workload | Convolution

@@ -1,34 +1,29 @@
 """Decides which convolutions use Winograd's algorithm, and lowers those."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from tvmdeploy.compiler.choices import Convolution
+from tvmdeploy.compiler.choices import MIN_WINOGRAD_CHANNELS, Convolution
 from tvmdeploy.compiler.emitter import Emitter
 from tvmdeploy.compiler.image_layout import channels_last, outer_strides, with_channels_last
 from tvmdeploy.compiler.views import View
-from tvmdeploy.graph.window import Window
+from tvmdeploy.graph.window import Window, WindowAxis
 from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.halves import narrower
 
-# Below this the transforms outweigh the multiplications that they save.
-_MIN_CHANNELS = 8
+_ONE_ROW = WindowAxis(1, 1, 1)
 
 
 def suits_winograd(emitter: Emitter, x: View, weight: np.ndarray, window: Window) -> bool:
-    filters, channels = weight.shape[:2]
-    if (
-        emitter.machine.device != "cpu"
-        or x.dtype != "float32"
-        or [(axis.taps, axis.stride, axis.dilation) for axis in window] != [(3, 1, 1)] * 2
-        or min(filters, channels) < _MIN_CHANNELS
-    ):
+    if emitter.machine.device != "cpu" or x.dtype != "float32" or len(window) > 2:
         return False
-    stored_as = narrower(weight, "float32")
-    if stored_as and not Winograd.can_store(weight):
+    convolution = _convolution(emitter, x, weight, window)
+    template = convolution.winograd
+    if not template.steps or min(template.filters, template.channels) < MIN_WINOGRAD_CHANNELS:
         return False
-    convolution = Convolution(
-        x.shape[0], window[0], window[1], channels, filters, emitter.machine, stored_as
-    )
+    if template.stored_as and not Winograd.can_store(weight):
+        return False
     emitter.convolutions.append((convolution, emitter.sources))
     return bool(emitter.choices.pick(convolution))
 
@@ -36,9 +31,37 @@ def suits_winograd(emitter: Emitter, x: View, weight: np.ndarray, window: Window
 def lower_winograd(
     emitter: Emitter, x: View, weight: np.ndarray, window: Window, output: View
 ) -> View:
+    convolution = _convolution(emitter, x, weight, window)
+    if len(window) == 1:
+        x, weight = emitter.reshape(x, (*x.shape[:2], 1, x.shape[2])), weight[:, :, None]
+    if convolution.is_folded:
+        x, weight = _folded(emitter, x, weight, (convolution.y, convolution.x))
     x = with_channels_last(emitter, x)
+    template = replace(convolution.winograd, strides=outer_strides(x))
+    return emitter.run(template, [x], output, channels_last(len(output.shape)), weight)
+
+
+def _convolution(emitter: Emitter, x: View, weight: np.ndarray, window: Window) -> Convolution:
     filters, channels = weight.shape[:2]
-    y_axis, x_axis = window
+    y_axis, x_axis = (_ONE_ROW, *window)[-2:]
     stored_as = narrower(weight, x.dtype)
-    template = Winograd(x.shape[0], y_axis, x_axis, channels, filters, outer_strides(x), stored_as)
-    return emitter.run(template, [x], output, channels_last(4), weight)
+    return Convolution(x.shape[0], y_axis, x_axis, channels, filters, emitter.machine, stored_as)
+
+
+def _folded(
+    emitter: Emitter, x: View, weight: np.ndarray, window: Window
+) -> tuple[View, np.ndarray]:
+    """Space to depth: the pixels within one stride become the channels of one pixel."""
+    spare = [(0, 0), (0, 0), *((0, -axis.inputs % axis.stride) for axis in window)]
+    if any(after for _, after in spare):
+        x = emitter.pad(x, spare, 0, x.memory_order())
+    sides = [n for axis in window for n in (axis.folded.inputs, axis.stride)]
+    order = (0, 1, 3, 5, 2, 4)
+    x = emitter.reshape(x, (*x.shape[:2], *sides)).transpose(order)
+    x = emitter.copy_in_order(x, (0, 4, 5, 1, 2, 3))
+
+    zeros = [(axis.lead, -(axis.lead + axis.taps) % axis.stride) for axis in window]
+    sides = [n for axis in window for n in (axis.folded.taps, axis.stride)]
+    weight = np.pad(weight, [(0, 0), (0, 0), *zeros]).reshape(*weight.shape[:2], *sides)
+    weight = weight.transpose(order).reshape(len(weight), -1, *sides[::2])
+    return emitter.reshape(x, (x.shape[0], weight.shape[1], *x.shape[4:])), weight

@@ -29,5 +29,16 @@ class WindowAxis:
         """The input that a tap reads; outside the input, it reads padding."""
         return output * self.stride + tap * self.dilation - self.pad_before
 
+    @property
+    def folded(self) -> "WindowAxis":
+        """The same window over groups of `stride` inputs, after `lead` more taps of weight 0."""
+        inputs, taps = (-(-n // self.stride) for n in (self.inputs, self.taps + self.lead))
+        pad_before = (self.pad_before + self.lead) // self.stride
+        return WindowAxis(inputs, self.outputs, taps, pad_before=pad_before)
+
+    @property
+    def lead(self) -> int:
+        return -self.pad_before % self.stride
+
 
 Window = tuple[WindowAxis, ...]

@@ -64,6 +64,18 @@ def reinterpret(value: Expr, dtype: str) -> Expr:
     return tirx.reinterpret(vector_type(dtype, lanes_of(value)), value)
 
 
+def when_true(condition: Expr) -> Expr:
+    """A mask for `masked`."""
+    return 0 - cast(condition, "int32")
+
+
+def masked(value: Expr, mask: Expr | None) -> Expr:
+    """The float32 `value` or zeros, by a scalar of all ones or none. Without one, the value."""
+    if mask is None:
+        return value
+    return reinterpret(reinterpret(value, "int32") & spread(mask, lanes_of(value)), "float32")
+
+
 def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     """Pick `lanes` from the vectors laid end to end."""
     if len(vectors) == 1 and list(lanes) == list(range(lanes_of(vectors[0]))):

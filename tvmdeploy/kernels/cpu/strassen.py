@@ -25,7 +25,9 @@ from tvmdeploy.kernels.cpu.tile import (
     RowTiles,
     TileOperands,
     cycles_per_depth,
+    hold_tile,
     multiply_tile,
+    odd_lines,
     tile_shapes,
 )
 from tvmdeploy.kernels.epilogue import Store
@@ -35,16 +37,17 @@ from tvmdeploy.kernels.expressions import (
     cast,
     ceil_div,
     constant_like,
+    masked,
     reinterpret,
     round_up,
     spread,
+    when_true,
 )
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import Argument
 
 _PRODUCTS = 7
 _STORED = 4
-_LINE_FLOATS = 16
 _MANTISSA_BITS = 23
 _NAN_BITS = 0x7FC00000
 
@@ -63,8 +66,8 @@ class DenseGemm(Gemm):
 
     @property
     def _pitch(self) -> int:
-        """Between two pairs' sums: an odd number of lines, with room for the two rows' scales."""
-        return round_up(self.depth // 2, 2 * _LINE_FLOATS) + _LINE_FLOATS
+        """Between two pairs' sums, with room for the two rows' scales."""
+        return odd_lines(self.depth // 2)
 
     def _strassen_configs(self, machine: Machine) -> list[GemmConfig]:
         configs = []
@@ -183,7 +186,7 @@ class DenseGemm(Gemm):
             rows.append((start, shrink, mask))
         for at, lanes in code.chunks(half, code.machine.lanes("float32")):
             a11, a12, a21, a22 = (
-                _masked(code, weighted(start, at + part, lanes) * spread(shrink, lanes), mask)
+                code.let(masked(weighted(start, at + part, lanes) * spread(shrink, lanes), mask))
                 for start, shrink, mask in rows
                 for part in (0, half)
             )
@@ -224,12 +227,9 @@ class DenseGemm(Gemm):
                     operands = replace(
                         operands, addend_offset=addend, prefetch=ahead if addend is None else None
                     )
-                    corner = code.let((pair - first) * pitch + product * shape.columns)
-                    for row, line in enumerate(
-                        multiply_tile(code, operands, width // lanes, lanes)
-                    ):
-                        for v, vector in enumerate(line):
-                            code.store(products, corner + (row * pitch + v * lanes), vector)
+                    held = multiply_tile(code, operands, width // lanes, lanes)
+                    corner = (pair - first) * pitch + product * shape.columns
+                    hold_tile(code, products, corner, pitch, held)
 
         for width in code.cases(panel, panels.runs):
             with code.loop(_STORED) as stored:
@@ -277,11 +277,6 @@ def _row_scales(code: KernelBuilder, largest: Expr) -> tuple[Expr, Expr, Expr]:
     )
     return (
         code.let(reinterpret((254 - usable) << _MANTISSA_BITS, "float32")),
-        code.let(0 - cast(is_finite, "int32")),
+        code.let(when_true(is_finite)),
         code.let(reinterpret(restore, "float32")),
     )
-
-
-def _masked(code: KernelBuilder, value: Expr, mask: Expr) -> Expr:
-    bits = reinterpret(value, "int32")
-    return code.let(reinterpret(bits & spread(mask, int(value.ty.dtype.lanes)), "float32"))

@@ -16,6 +16,7 @@ from tvmdeploy.kernels.expressions import (
     ceil_div,
     constant,
     element_type,
+    lanes_of,
     multiply_add,
     narrow,
     round_up,
@@ -240,6 +241,21 @@ def multiply_tile(
     return [
         [code.load(wide, row * vectors + v) for v in range(vectors)] for row in range(len(sums))
     ]
+
+
+def hold_tile(
+    code: KernelBuilder, buffer: Buffer, corner: Expr, pitch: int, sums: list[list[Expr]]
+) -> None:
+    corner = code.let(corner)
+    for row, vectors in enumerate(sums):
+        for v, vector in enumerate(vectors):
+            code.store(buffer, corner + (row * pitch + v * lanes_of(vectors[0])), vector)
+
+
+def odd_lines(floats: int) -> int:
+    """A pitch of at least so many floats, at which rows use all of a cache's sets."""
+    line = CACHE_LINE_BYTES // 4
+    return round_up(floats, 2 * line) + line
 
 
 def _size(dims: Sequence[tuple[int, int]]) -> int:

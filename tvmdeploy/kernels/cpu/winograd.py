@@ -1,10 +1,10 @@
-"""3x3 convolution with stride 1 by Winograd's F(m x m, 3 x 3), which saves multiplications.
+"""Convolution by Winograd's algorithm, which saves multiplications.
 
 Each input patch is transformed, each position of the patch is a matrix product over the channels,
-and the products are transformed back to m x m outputs.
+and the products are transformed back to a few outputs along each axis.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,33 +20,31 @@ from tvmdeploy.kernels.cpu.tile import (
     TileOperands,
     TileShape,
     cycles_per_depth,
+    hold_tile,
     multiply_tile,
+    odd_lines,
     tile_shapes,
 )
-from tvmdeploy.kernels.cpu.winograd_transforms import Transforms, transform
+from tvmdeploy.kernels.cpu.winograd_patches import Patches
+from tvmdeploy.kernels.cpu.winograd_transforms import MAX_POINTS
 from tvmdeploy.kernels.epilogue import Epilogue, Store
-from tvmdeploy.kernels.expressions import (
-    Expr,
-    as_index,
-    cast,
-    ceil_div,
-    reinterpret,
-    round_up,
-    spread,
-)
+from tvmdeploy.kernels.expressions import Expr, as_index, ceil_div, round_up
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import Argument, Template
 
 _FLOAT_BYTES = 4
-_LINE_FLOATS = 16
+# Rounding errors of the two axes multiply.
+_MAX_POINTS_ON_BOTH_AXES = 8
 # What one core can draw from main memory and from a shared cache.
 MEMORY_BYTES_PER_CYCLE = 8
 _SHARED_CACHE_BYTES_PER_CYCLE = 20
+# Larger weights also cost storage, memory and start-up time, so they have to earn this much.
+_CYCLES_PER_ADDED_BYTE = 0.08
 
 
 @dataclass(frozen=True)
 class WinogradConfig:
-    step: int  # m, the outputs per side of a patch
+    step: int  # the outputs per side of a patch
     tile: TileShape
     block: int  # patches that are multiplied together
     # Transform the whole input first, so that threads can split the output channels. Otherwise
@@ -56,7 +54,7 @@ class WinogradConfig:
 
 @dataclass(frozen=True)
 class Winograd(Template):
-    """The input is [batch, y, x, channel] with `strides`; the weight is [out, in, 3, 3]."""
+    """The input is [batch, y, x, channel] with `strides`; the weight is [out, in, y, x]."""
 
     name = "winograd"
 
@@ -80,27 +78,46 @@ class Winograd(Template):
 
     @property
     def flops(self) -> int:
-        return 18 * self.batch * self.y.outputs * self.x.outputs * self.channels * self.filters
+        outputs = self.batch * self.y.outputs * self.x.outputs * self.filters
+        return 2 * outputs * self.y.taps * self.x.taps * self.channels
 
-    def _patch_grid(self, step: int) -> tuple[int, int, int]:
-        return (self.batch, ceil_div(self.y.outputs, step), ceil_div(self.x.outputs, step))
+    @property
+    def steps(self) -> range:
+        """Empty if the algorithm does not suit the window."""
+        axes = [axis for axis in (self.y, self.x) if axis.taps > 1]
+        if not axes or any(
+            axis.taps < 2 * axis.stride - 1 or min(axis.stride, axis.dilation) > 1 for axis in axes
+        ):
+            return range(0)
+        if self.stored_as:  # more points would magnify the rounding of 16-bit weights
+            return range(2, 3 if all((a.taps, a.stride) == (3, 1) for a in axes) else 2)
+        points = MAX_POINTS if len(axes) == 1 else _MAX_POINTS_ON_BOTH_AXES
+        return range(2, points + 2 - max(ceil_div(axis.taps, axis.stride) for axis in axes))
 
-    def _patches(self, step: int) -> int:
-        return int(np.prod(self._patch_grid(step)))
+    def patches(self, step: int) -> Patches:
+        return Patches.of(self.batch, self.y, self.x, step)
 
     def _blocks(self, config: WinogradConfig) -> int:
-        return ceil_div(self._patches(config.step), config.block)
+        return ceil_div(self.patches(config.step).count, config.block)
 
     def _plane(self, config: WinogradConfig) -> int:
-        """Floats between a block's patch positions: an odd number of lines, to use all sets."""
-        return round_up(config.block * self.channels, 2 * _LINE_FLOATS) + _LINE_FLOATS
+        """Floats between a block's patch positions."""
+        return odd_lines(config.block * self.channels)
 
     def configs(self, machine: Machine) -> list[WinogradConfig]:
+        return self._configs(machine, 0)
+
+    def estimated_configs(self, machine: Machine) -> list[WinogradConfig]:
+        return self._configs(machine, 0.6)
+
+    def _configs(self, machine: Machine, least_share: float) -> list[WinogradConfig]:
+        """With the tiles that have at least this share of the largest one's accumulators."""
         configs = []
-        # F(4x4, 3x3) would magnify the rounding of 16-bit weights about tenfold.
-        for step in (2,) if self.stored_as else (2, 4):
-            patches = self._patches(step)
-            for tile in tile_shapes(machine, "float32", patches, self.filters):
+        for step in self.steps:
+            patches = self.patches(step).count
+            tiles = list(tile_shapes(machine, "float32", patches, self.filters))
+            least = least_share * max(tile.rows * tile.vectors for tile in tiles)
+            for tile in (tile for tile in tiles if tile.rows * tile.vectors >= least):
                 blocks = {tile.rows * n for n in (1, 2, 3, 4, 6, 8) if tile.rows * n <= patches}
                 blocks |= {ceil_div(patches, n) for n in (1, 2, 4) if patches <= 64 * n}
                 for block in sorted(blocks):
@@ -108,12 +125,13 @@ class Winograd(Template):
         return configs
 
     def estimate(self, config: WinogradConfig, machine: Machine) -> float:
-        positions, blocks = (config.step + 2) ** 2, self._blocks(config)
+        patches, blocks = self.patches(config.step), self._blocks(config)
+        positions, lanes = patches.positions, machine.lanes("float32")
         tiles, panels = RowTiles(config.block, config.tile.rows), Panels(self.filters, config.tile)
         per_position = self.channels * cycles_per_depth(tiles, panels)
-        products = blocks * positions * (per_position + 30 * tiles.count * panels.count)
+        products = blocks * positions * (per_position + 20 * tiles.count * panels.count)
 
-        weight_bytes = positions * self.channels * panels.padded_columns * _FLOAT_BYTES
+        weight_bytes = patches.weights * self.channels * panels.padded_columns * _FLOAT_BYTES
         input_bytes = positions * self._plane(config) * _FLOAT_BYTES
         held_bytes = input_bytes + positions * config.block * config.tile.columns * _FLOAT_BYTES
         traffic = weight_bytes / MEMORY_BYTES_PER_CYCLE
@@ -121,51 +139,67 @@ class Winograd(Template):
             traffic += (blocks - 1) * weight_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
         if held_bytes > machine.l2_bytes * 0.75:
             traffic += blocks * panels.count * held_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
-        vectors = blocks * config.block * positions / machine.lanes("float32")
-        transforms = vectors * (self.channels * (4 if config.shared else 3) + self.filters * 3)
-        total = max(products, traffic) + 0.3 * min(products, traffic) + transforms
+        spilled_bytes = config.shared * max(blocks * input_bytes - machine.l2_bytes, 0)
+        vectors = ceil_div(self.channels, lanes) * (4 if config.shared else 3)
+        vectors += ceil_div(self.filters, lanes) * 3
+        transforms = (
+            blocks
+            * config.block
+            * positions
+            * vectors
+            * (1 if positions <= 36 else 1.35)
+            * (0.8 + lanes / 20)
+        )
+        total = max(products, traffic) + 0.2 * min(products, traffic) + transforms
+        total += 2 * spilled_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
 
         # Charge for the time that four threads would idle.
         units = blocks * (panels.count if config.shared else 1)
-        return total * (1 + 0.5 * (round_up(units, 4) / units - 1))
+        total *= 1 + 0.5 * (round_up(units, 4) / units - 1)
+        plain_bytes = weight_bytes / patches.weights * self.y.taps * self.x.taps
+        return total + _CYCLES_PER_ADDED_BYTE * (weight_bytes - plain_bytes)
 
     def pack(self, config: WinogradConfig, weight: np.ndarray) -> np.ndarray:
         """[panel, position, channel, columns of the panel]: the order in which it is read."""
-        matrix = Transforms.of(config.step).weight
-        both_axes = np.kron(matrix, matrix).astype(np.float32)
-        taps = np.ascontiguousarray(weight.transpose(2, 3, 1, 0), np.float32).reshape(9, -1)
-        transformed = (both_axes @ taps).reshape(1, -1, self.filters)
-        return Panels(self.filters, config.tile).pack(transformed.astype(weight.dtype, copy=False))
+        transformed = self.transformed(config.step, weight).reshape(1, -1, self.filters)
+        return Panels(self.filters, config.tile).pack(transformed)
+
+    def transformed(self, step: int, weight: np.ndarray) -> np.ndarray:
+        """[position, channel, filter]"""
+        patches = self.patches(step)
+        matrix = np.kron(patches.y.transforms.weight, patches.x.transforms.weight)
+        taps = np.ascontiguousarray(weight.transpose(2, 3, 1, 0), np.float32)
+        result = matrix.astype(np.float32) @ taps.reshape(matrix.shape[1], -1)
+        return result.reshape(-1, self.channels, self.filters).astype(weight.dtype, copy=False)
 
     def scratch(self, config: WinogradConfig) -> list[Argument]:
-        count = self._blocks(config) * (config.step + 2) ** 2 * self._plane(config)
+        count = self._blocks(config) * self.patches(config.step).positions * self._plane(config)
         return [("float32", count)] if config.shared else []
 
     def emit(
         self, code: KernelBuilder, config: WinogradConfig, buffers: list[Buffer], store: Store
     ) -> None:
-        source, weights = buffers[:2]
-        positions, blocks = (config.step + 2) ** 2, self._blocks(config)
-        block_size = positions * self._plane(config)
+        blocks = self._blocks(config)
+        block_size = self.patches(config.step).positions * self._plane(config)
         panels = Panels(self.filters, config.tile)
         cycles = self.estimate(config, code.machine)
         if config.shared:
-            patches = buffers[2]
+            factors = buffers[2]
             with code.parallel((blocks, config.block), cycles / 8) as (block, row):
                 place = block * block_size + row * self.channels
                 patch = block * config.block + row
-                self._transform_input(code, config, source, patch, patches, place)
+                self._transform_input(code, config, buffers[0], patch, factors, place)
             with code.parallel((blocks, panels.count), cycles) as (block, panel):
                 origin = code.let(block * block_size)
-                self._finish_panel(code, config, (patches, origin), weights, block, panel, store)
-        else:
-            with code.parallel((blocks,), cycles) as (block,):
-                patches = code.workspace("float32", block_size)
-                with code.loop(config.block) as row:
-                    patch = block * config.block + row
-                    self._transform_input(code, config, source, patch, patches, row * self.channels)
-                with code.loop(panels.count) as panel:
-                    self._finish_panel(code, config, (patches, 0), weights, block, panel, store)
+                self._finish_panel(code, config, (factors, origin), buffers[1], block, panel, store)
+            return
+        with code.parallel((blocks,), cycles) as (block,):
+            factors = code.workspace("float32", block_size)
+            with code.loop(config.block) as row:
+                patch = block * config.block + row
+                self._transform_input(code, config, buffers[0], patch, factors, row * self.channels)
+            with code.loop(panels.count) as panel:
+                self._finish_panel(code, config, (factors, 0), buffers[1], block, panel, store)
 
     def _transform_input(
         self,
@@ -173,29 +207,18 @@ class Winograd(Template):
         config: WinogradConfig,
         source: Buffer,
         patch: Expr,
-        patches: Buffer,
+        factors: Buffer,
         place: Expr,
     ) -> None:
-        side, matrix = config.step + 2, Transforms.of(config.step).input
+        patches, plane, place = self.patches(config.step), self._plane(config), code.let(place)
         # The last block is filled up with copies of the last patch.
-        patch = code.let(tirx.min(as_index(patch), self._patches(config.step) - 1))
-        image, patch_y, patch_x = code.unravel(patch, self._patch_grid(config.step))
-        rows = _clamped_taps(code, self.y, patch_y, config.step, self.strides[1])
-        columns = _clamped_taps(code, self.x, patch_x, config.step, self.strides[2])
-        base, place = code.let(image * self.strides[0]), code.let(place)
+        patch = code.let(tirx.min(as_index(patch), patches.count - 1))
+        where = code.unravel(patch, patches.grid)
+        rows = patches.rows(code, where, self.strides)
         for channel, lanes in code.chunks(self.channels, code.machine.lanes("float32")):
-            halfway = []
-            for x_offset, x_inside in columns:
-                start = code.let(base + x_offset + channel)
-                line = [
-                    _masked(code.load(source, start + y, lanes), y_in, lanes) for y, y_in in rows
-                ]
-                halfway.append([_masked(v, x_inside, lanes) for v in transform(code, matrix, line)])
-            for i in range(side):
-                for j, value in enumerate(transform(code, matrix, [c[i] for c in halfway])):
-                    code.store(
-                        patches, place + channel + (i * side + j) * self._plane(config), value
-                    )
+            inputs = _vectors(code, source, channel, 1, lanes)
+            for position, factor in patches.factors(code, inputs, rows, where, self.strides):
+                code.store(factors, place + channel + position * plane, factor)
 
     def _finish_panel(
         self,
@@ -208,81 +231,38 @@ class Winograd(Template):
         store: Store,
     ) -> None:
         """Multiply one block by one panel of filters, and transform the products back."""
-        patches, origin = transformed
-        shape, positions = config.tile, (config.step + 2) ** 2
+        (factors, origin), patches, shape = transformed, self.patches(config.step), config.tile
         tiles, panels = RowTiles(config.block, shape.rows), Panels(self.filters, shape)
-        depth = Access.of([(self.channels, 1)])
-        pitch = positions * shape.columns + _LINE_FLOATS
+        pitch = odd_lines(patches.positions * shape.columns)
         products = code.workspace("float32", config.block * pitch)
         for columns in code.cases(panel, panels.runs):
             width = round_up(columns, shape.lanes)
-            with code.loop(positions) as position, code.loop(tiles.count) as tile:
+            with code.loop(patches.positions) as position, code.loop(tiles.count) as tile:
                 first = code.let(tiles.first_row(tile))
                 left = code.let(origin + position * self._plane(config) + first * self.channels)
-                right = code.let(
-                    (panel * (positions * shape.columns) + position * width) * self.channels
-                )
+                right = panel * (patches.weights * shape.columns)
+                right = code.let((right + patches.weight_at(position) * width) * self.channels)
                 # Each tile fetches its share of the next position's weights.
                 step = ceil_div(width, tiles.count)
                 prefetch = Prefetch(right + (width + tile * step) * self.channels, step)
+                depth, last = Access.of([(self.channels, 1)]), panels.last_lanes(columns)
                 for height in code.cases(tile, tiles.runs):
                     rows = [left + row * self.channels for row in range(height)]
                     operands = TileOperands(
-                        "float32", patches, rows, depth, weights, right, prefetch
+                        "float32", factors, rows, depth, weights, right, prefetch, last_lanes=last
                     )
                     sums = multiply_tile(code, operands, width // shape.lanes, shape.lanes)
-                    corner = code.let(first * pitch + position * shape.columns)
-                    for row, vectors in enumerate(sums):
-                        for v, vector in enumerate(vectors):
-                            code.store(products, corner + (row * pitch + v * shape.lanes), vector)
-            remaining = self._patches(config.step) - block * config.block
+                    hold_tile(code, products, first * pitch + position * shape.columns, pitch, sums)
+            remaining = patches.count - block * config.block
             with code.loop(tirx.min(as_index(remaining), config.block)) as row:
-                where = code.unravel(block * config.block + row, self._patch_grid(config.step))
+                where = code.unravel(block * config.block + row, patches.grid)
                 for column, lanes in code.chunks(columns, shape.lanes):
                     start = code.let(row * pitch + column)
-                    patch = [
-                        code.load(products, start + p * shape.columns, lanes)
-                        for p in range(positions)
-                    ]
-                    first_filter = panel * shape.columns + column
-                    self._transform_output(code, config.step, patch, (*where, first_filter), store)
-
-    def _transform_output(
-        self, code: KernelBuilder, step: int, patch: list[Expr], where: Sequence[Expr], store: Store
-    ) -> None:
-        image, patch_y, patch_x, first_filter = where
-        side, matrix = step + 2, Transforms.of(step).output
-        halfway = [transform(code, matrix, patch[j::side]) for j in range(side)]
-        for i in range(step):
-            y = code.let(patch_y * step + i)
-            for j, value in enumerate(transform(code, matrix, [c[i] for c in halfway])):
-                x = code.let(patch_x * step + j)
-                inside = [
-                    as_index(at) < axis.outputs
-                    for at, own, axis in ((y, i, self.y), (x, j, self.x))
-                    if own >= (axis.outputs % step or step)
-                ]
-                with code.when(tirx.all(*inside) if inside else True):
-                    store(value, (image, y, x, first_filter))
+                    held = _vectors(code, products, start, shape.columns, lanes)
+                    patches.write(code, held, store, (*where, panel * shape.columns + column))
 
 
-def _clamped_taps(
-    code: KernelBuilder, axis: WindowAxis, patch: Expr, step: int, stride: int
-) -> list[tuple[Expr, Expr]]:
-    """For each input of a patch along `axis`: a safe offset, and a mask if it may be padding."""
-    last_patch = ceil_div(axis.outputs, step) - 1
-    taps = []
-    for tap in range(step + 2):
-        position = code.let(as_index(patch * step + (tap - axis.pad_before)))
-        mask = None
-        if tap < axis.pad_before or last_patch * step + tap - axis.pad_before >= axis.inputs:
-            mask = code.let(0 - cast(tirx.all(position >= 0, position < axis.inputs), "int32"))
-            position = tirx.max(tirx.min(position, axis.inputs - 1), 0)
-        taps.append((code.let(position * stride), mask))
-    return taps
-
-
-def _masked(value: Expr, mask: Expr, lanes: int) -> Expr:
-    if mask is None:
-        return value
-    return reinterpret(reinterpret(value, "int32") & spread(mask, lanes), "float32")
+def _vectors(
+    code: KernelBuilder, buffer: Buffer, start: Expr, pitch: int, lanes: int
+) -> Callable[[Expr], Expr]:
+    return lambda number: code.load(buffer, start + number * pitch, lanes)

@@ -1,0 +1,78 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.kernels.drawing import any_config, awkward, finish, seeds
+from tests.reference import Net, targets
+from tvmdeploy.compiler.choices import Convolution
+from tvmdeploy.kernels.cpu.winograd_transforms import MAX_POINTS, Transforms
+
+# Taps, stride and dilation.
+AXES = [(3, 1, 1), (3, 2, 1), (2, 1, 1), (5, 1, 1), (7, 1, 1), (4, 2, 1), (5, 2, 1), (3, 1, 3)]
+WINDOWS = [
+    *[(axis, axis) for axis in [AXES[0], *AXES]],
+    *[(axis,) for axis in [*AXES, (9, 1, 2), (10, 5, 1), (8, 3, 1)]],
+    ((1, 1, 1), (7, 1, 1)),
+    ((3, 1, 1), (1, 2, 1)),
+    ((3, 2, 1), (5, 1, 2)),
+]
+always = mock.patch.object(Convolution, "default", True)
+
+
+def convolve(net, draw, batch, channels, filters, window):
+    taps, strides, dilations = zip(*window, strict=True)
+    pads = [draw(st.integers(0, 4)) for _ in 2 * window]
+    room = st.integers(0, 20 if len(window) > 1 else 90)
+    spatial = [(n - 1) * gap + 1 + draw(room) for n, _, gap in window]
+    x, weight = net.input(batch, channels, *spatial), net.random(filters, channels, *taps)
+    result = net.op(
+        "Conv", x, weight, net.random(filters), pads=pads, strides=strides, dilations=dilations
+    )
+    return finish(net, draw, result, net.expected(result)[0].shape)
+
+
+@pytest.mark.parametrize("window", WINDOWS, ids=str)
+@settings(max_examples=2)
+@given(st.integers(1, 3), awkward, awkward, seeds, targets, st.data())
+def test_any_window_shape_and_config(window, batch, channels, filters, seed, target, data):
+    net = Net(seed=seed)
+    result = convolve(net, data.draw, batch, max(channels, 8), max(filters, 9), window)
+    with always, any_config(seed):
+        assert "winograd" in net.check(result, target=target, tolerance=5e-5)
+
+
+@settings(max_examples=8)
+@given(st.sampled_from([(7, 2), (6, 2), (3, 2), (11, 4)]), st.integers(2, 7), seeds, st.data())
+def test_strides_fold_into_too_few_channels(axis, channels, seed, data):
+    net = Net(seed=seed)
+    result = convolve(net, data.draw, 2, channels, 20, [(*axis, 1)] * 2)
+    with always, any_config(seed):
+        assert "winograd" in net.check(result, tolerance=5e-5)
+
+
+def test_the_transforms_are_exact_and_magnify_rounding_little():
+    for size in range(3, MAX_POINTS + 1):
+        for taps in range(2, size):
+            (phase,) = Transforms.of(size + 1 - taps, taps, 1).phases
+            terms = np.einsum("op,pt,pi->oti", phase.output, phase.weight, phase.input)
+            output, tap, position = np.indices(terms.shape)
+            np.testing.assert_allclose(terms, output + tap == position, atol=1e-12)
+            noise = phase.output**2 @ ((phase.input**2).sum(1) * (phase.weight**2).sum(1))
+            assert np.sqrt(noise.max() / taps) < {6: 3.5, 8: 8.5}.get(size, 2.5 * size)
+
+
+def test_it_is_chosen_where_it_saves_work():
+    def is_chosen(channels, side, taps=3, **attributes):
+        net = Net()
+        x, weight = net.input(1, channels, side, side), net.random(64, channels, taps, taps)
+        return "winograd" in net.check(net.op("Conv", x, weight, **attributes), tolerance=5e-5)
+
+    assert is_chosen(48, 30)
+    assert is_chosen(64, 57, strides=[2, 2])
+    assert is_chosen(3, 128, 7, strides=[2, 2])
+    assert not is_chosen(3, 128, strides=[2, 2])
+    assert not is_chosen(48, 30, strides=[3, 3])
+    assert not is_chosen(48, 3)
