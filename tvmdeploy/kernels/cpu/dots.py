@@ -81,7 +81,7 @@ class Dots(Template):
         return [
             DotsConfig(rows, columns, prefetch)
             for rows in range(1, min(MAX_ROWS, self.left.rows.size) + 1)
-            for columns in range(1, min(MAX_ROWS, self._lanes(machine), self.columns) + 1)
+            for columns in range(1, min(MAX_ROWS, self.columns) + 1)
             if rows * columns + min(rows, columns) + 1 <= machine.registers
             for prefetch in ((is_large, not is_large) if streams else (False,))
         ]
@@ -105,7 +105,7 @@ class Dots(Template):
     def emit(
         self, code: KernelBuilder, config: DotsConfig, buffers: list[Buffer], store: Store
     ) -> None:
-        tiles = RowTiles(self.left.rows.size, config.rows)
+        tiles, lanes = RowTiles(self.left.rows.size, config.rows), self._lanes(code.machine)
         # The longer side is the outer loop, so it is read once.
         counts = [tiles.count, ceil_div(self.columns, config.columns)]
         turn = 1 if self._is_tall else -1
@@ -119,7 +119,9 @@ class Dots(Template):
                 for width in code.piece_length(piece, self.columns, config.columns):
                     columns = _offsets(code, self.right, batch, column, width, config.columns)
                     for at, sums in enumerate(self._multiply(code, config, buffers, rows, columns)):
-                        store(_sum_each(code, sums), (batch, row + at, column))
+                        for first in range(0, width, lanes):
+                            totals = _sum_each(code, sums[first : first + lanes])
+                            store(totals, (batch, row + at, column + first))
 
     def _multiply(
         self,

@@ -98,7 +98,7 @@ class Gemm(Template):
     @property
     def _as_dots(self) -> Dots | None:
         right = self.right if self.dtype == "float32" and not self._has_rows_in_line else None
-        return right and as_dots(self.left, self.which, right)
+        return as_dots(self.left, self.which, right) if right else None
 
     def _packed_configs(self, machine: Machine) -> list[GemmConfig]:
         return [

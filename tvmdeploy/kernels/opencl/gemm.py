@@ -81,6 +81,9 @@ class OpenClGemm(Gemm):
         # With too few work-items, part of the device waits.
         return max(int(np.prod(self._grid(tile))), gpu.busy_items) * step
 
+    def estimate(self, config: Any, machine: Any) -> float:
+        return self.depth * self._tile_cost(config.tile, machine)
+
     def default_config(self, machine: Any) -> OpenClGemmConfig:
         # A vector holds twice the halves. Their float totals limit the tile to as many results.
         packing = 2 if self._in_half(machine) else 1
