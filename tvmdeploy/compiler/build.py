@@ -17,6 +17,7 @@ from tvmdeploy.compiler.choices import Choices, WithoutWinograd
 from tvmdeploy.compiler.codegen import Compiled, generate_code
 from tvmdeploy.compiler.fuse import fuse
 from tvmdeploy.compiler.fuse_attention import fuse_attention
+from tvmdeploy.compiler.fuse_bottlenecks import fuse_bottlenecks
 from tvmdeploy.compiler.half import lower_precision
 from tvmdeploy.compiler.integers import use_integers
 from tvmdeploy.compiler.llvm_target import required_features, tvm_target
@@ -77,6 +78,7 @@ def plan_calls(
 def _fuse(program: Program) -> None:
     fuse(program)
     fuse_attention(program)
+    fuse_bottlenecks(program)
 
 
 class Build:

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -185,3 +186,18 @@ class Program:
     steps: list[Step | ImportedStep]
     # Those that had a choice of algorithm, each with the names of its nodes.
     convolutions: list[tuple[Convolution, tuple[str, ...]]] = field(default_factory=list)
+
+    def private_blocks(self) -> dict[Block, tuple[Step, Step]]:
+        """The blocks that one step writes and one other reads, once, with those two steps."""
+        users: dict[Block, list[Step | ImportedStep]] = defaultdict(list)
+        for step in self.steps:
+            for region in step.reads + step.writes:
+                users[region.block].append(step)
+        for head in self.outputs:
+            users.pop(head.block, None)
+        return {
+            block: (first, last)
+            for block, (first, last) in ((b, u) for b, u in users.items() if len(u) == 2)
+            if isinstance(first, Step) and isinstance(last, Step)
+            if first.output.block is block and last.output.block is not block
+        }

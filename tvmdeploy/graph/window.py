@@ -16,9 +16,14 @@ class WindowAxis:
     pad_before: int = 0
 
     @property
+    def span(self) -> int:
+        """The length of padded input that one window covers."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
     def reach(self) -> int:
         """The length of padded input that the windows cover."""
-        return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        return (self.outputs - 1) * self.stride + self.span
 
     @property
     def pad_after(self) -> int:

@@ -12,6 +12,7 @@ from tvmdeploy.compiler.choices import Workload
 from tvmdeploy.compiler.steps import Program, Step
 from tvmdeploy.errors import UsageError
 from tvmdeploy.kernels.cpu.attention import Attention
+from tvmdeploy.kernels.cpu.bottleneck import Bottleneck
 from tvmdeploy.kernels.cpu.gemm import Gemm
 from tvmdeploy.kernels.cpu.sliding import Sliding
 from tvmdeploy.kernels.cpu.winograd import Winograd
@@ -58,12 +59,18 @@ class Task:
             text += f" depth {template.depth} keys {template.length}"
         elif isinstance(template, Winograd):
             text += f" from {template.channels}"
+        elif isinstance(template, Bottleneck):
+            text += f" depth {template.expand.depth}{_window_text(template.depthwise)}"
         elif isinstance(template, Sliding):
-            taps = "x".join(str(axis.taps) for axis in template.window)
-            text += f" window {taps} stride {template.window[-1].stride}"
+            text += _window_text(template)
         functions = [each.function for each in epilogue.instructions if each.arguments]
         text += f" + {','.join(dict.fromkeys(functions))}" if functions else ""
         return text if self.workload.machine.device == "cpu" else f"opencl {text}"
+
+
+def _window_text(template: Sliding) -> str:
+    taps = "x".join(str(axis.taps) for axis in template.window)
+    return f" window {taps} stride {template.window[-1].stride}"
 
 
 def find_tasks(program: Program) -> list[Task]:

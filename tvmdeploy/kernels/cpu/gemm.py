@@ -257,6 +257,7 @@ class Gemm(Template):
         first_row = code.let(tiles.first_row(tile))
         for height in code.cases(tile, tiles.runs):
             rows = self._row_offsets(code, tiles, batch, first_row, height)
+            rows = [operands.left_origin + row for row in rows]
             for columns in code.cases(panel, panels.runs):
                 widths = panels.widths(columns)
                 last = panels.last_lanes(columns) if self.narrows_last_vector else None

@@ -105,8 +105,12 @@ class Sliding(Template):
         channels: Callable[[], Iterator[tuple[Expr, int]]],
         buffers: list[Buffer],
         store: Store,
+        line_offset: Callable[[Expr], Expr] = lambda line: 0,
     ) -> None:
-        """One tile of `tile_grid`, for each (first channel, lanes) that `channels` yields."""
+        """One tile of `tile_grid`, for each (first channel, lanes) that `channels` yields.
+
+        `line_offset` moves the inputs at each position on the first spatial axis.
+        """
         image, *row, tile = index
         runs = self._tile_kinds(width)
         kinds: Sequence[tuple[int, _TileTaps | None]] = runs or [(1, None)]
@@ -120,7 +124,8 @@ class Sliding(Template):
         for taps in code.cases(tile, kinds):
             for channel, lanes in channels():
                 totals = [code.variable(self._empty(lanes)) for _ in taps or [()]]
-                with self._tap_loops(code, ranges) as (offset, tap):
+                with self._tap_loops(code, ranges) as (offset, tap, outermost):
+                    offset = offset + line_offset(self.window[0].position(first[0], outermost))
                     starts = (corner + offset + channel, tap * self.channels + channel)
                     self._add_row(
                         code, buffers, totals, taps or ((0,),), [code.let(s) for s in starts], lanes
@@ -131,14 +136,15 @@ class Sliding(Template):
     @contextmanager
     def _tap_loops(
         self, code: KernelBuilder, ranges: Sequence[tuple[Expr, Expr]]
-    ) -> Iterator[tuple[Expr, Expr]]:
-        """Loop over the leading axes' taps; gives the input's offset and the number of the tap."""
+    ) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Loop over the leading axes' taps. Gives the input's offset, the number of the tap, and
+        its number on the first axis."""
         with ExitStack() as loops:
             taps = [loops.enter_context(code.loop(high, low)) for low, high in ranges]
             offset, number = 0, 0
             for axis, stride, tap in zip(self.window, self.strides[1:], [*taps, 0], strict=False):
                 offset, number = offset + tap * (axis.dilation * stride), number * axis.taps + tap
-            yield offset, number
+            yield offset, number, taps[0] if taps else 0
 
     def _add_row(
         self,

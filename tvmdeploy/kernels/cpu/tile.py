@@ -157,6 +157,7 @@ class TileOperands:
     addend_offset: Expr = None  # of a second panel, which is added to the first as it is loaded
     # If given, `depth` is walked once for each: (offset in the rows, offset in the panel).
     parts: Iterable[tuple[Expr, Expr]] | None = None
+    left_origin: Expr = 0  # which `Gemm.emit_tile` adds to the rows that it fills in
 
 
 def multiply_tile(
