@@ -110,7 +110,8 @@ def _by_lines(step: Step, lines: int, width: int) -> Gemm | None:
         return None
     if not (axes := left.rows.split([lines, width])):
         return None
-    by_lines = replace(product, left=Matrices(*axes, left.columns), which=Access.of([(lines, 0)]))
+    each_line = Matrices(axes[0], axes[1], left.columns)
+    by_lines = replace(product, left=each_line, which=Access.of([(lines, 0)]))
     before, after = (_least_cycles(each, step.machine) for each in (product, by_lines))
     return by_lines if after <= _MAX_SLOWDOWN * before else None
 
