@@ -57,13 +57,18 @@ class OpenClBuilder(KernelBuilder):
             value = cast(value, "float16")
         super().store(buffer, index, value, stride)
 
-    @contextmanager
-    def launch(self, grid: Sequence[int], group: Sequence[int]) -> Iterator[list[Expr]]:
-        """One work-item per point of `grid`, whose first axis runs through neighbouring items."""
+    def fitted_group(self, grid: Sequence[int], group: Sequence[int]) -> list[int]:
+        """A work-group that is no larger than the grid needs and the device allows."""
         local = [min(size, 1 << (n - 1).bit_length()) for n, size in zip(grid, group, strict=True)]
         while math.prod(local) > self.gpu.max_work_group:
             largest = local.index(max(local))
             local[largest] = ceil_div(local[largest], 2)
+        return local
+
+    @contextmanager
+    def launch(self, grid: Sequence[int], group: Sequence[int]) -> Iterator[list[Expr]]:
+        """One work-item per point of `grid`, whose first axis runs through neighbouring items."""
+        local = self.fitted_group(grid, group)
         padded = [round_up(n, size) for n, size in zip(grid, local, strict=True)]
         with self._nested() as body:
             ids = [
