@@ -14,11 +14,15 @@ from tvmdeploy.kernels.cpu.gemm import Gemm, Matrices
 from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.epilogue import Epilogue
 from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.opencl import on_opencl
+from tvmdeploy.kernels.opencl.winograd import OpenClWinograd
 from tvmdeploy.kernels.template import ADDED_KNOB, Template
 
 Knobs = dict[str, int]
 # Below this the transforms outweigh the multiplications that they save.
 MIN_WINOGRAD_CHANNELS = 8
+# GPUs differ widely in what memory traffic costs them, so the estimated gain has to be clear.
+_OPENCL_WINOGRAD_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,11 @@ class Convolution:
     def is_folded(self) -> bool:
         """Whether the phases of its strides become channels, to make up for too few."""
         is_dilated = max(self.y.dilation, self.x.dilation) > 1
-        return self.channels < MIN_WINOGRAD_CHANNELS and not is_dilated
+        return self._is_on_cpu and self.channels < MIN_WINOGRAD_CHANNELS and not is_dilated
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return self.machine.device == "cpu"
 
     @cached_property
     def winograd(self) -> Winograd:
@@ -77,13 +85,17 @@ class Convolution:
         y, x, channels = self.y, self.x, self.channels
         if self.is_folded:
             y, x, channels = y.folded, x.folded, channels * y.stride * x.stride
-        return Winograd(self.batch, y, x, channels, self.filters, (0, 0, 0), self.stored_as)
+        kind = Winograd if self._is_on_cpu else OpenClWinograd
+        return kind(self.batch, y, x, channels, self.filters, (0, 0, 0), self.stored_as)
 
     @cached_property
     def default(self) -> bool:
         rows = Access.of([(self.batch * self.y.outputs * self.x.outputs, 1)])
         depth = Access.of([(self.y.taps * self.x.taps * self.channels, 1)])
         direct = Gemm("float32", Matrices(Access(), rows, depth), self.filters, Access())
+        if not self._is_on_cpu:
+            cycles = _OPENCL_WINOGRAD_SHARE * _least_cycles(on_opencl(direct), self.machine)
+            return _least_cycles(self.winograd, self.machine) < cycles
         cycles = _least_cycles(direct, self.machine)
         for axis in (self.y, self.x):
             if axis.dilation > 1:  # then much of a window is padding, which `Clipped` skips

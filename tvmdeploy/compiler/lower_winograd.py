@@ -11,12 +11,14 @@ from tvmdeploy.compiler.views import View
 from tvmdeploy.graph.window import Window, WindowAxis
 from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.halves import narrower
+from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.opencl.device import Gpu
 
 _ONE_ROW = WindowAxis(1, 1, 1)
 
 
 def suits_winograd(emitter: Emitter, x: View, weight: np.ndarray, window: Window) -> bool:
-    if emitter.machine.device != "cpu" or x.dtype != "float32" or len(window) > 2:
+    if not _multiplies_in_float32(emitter.machine, x.dtype) or len(window) > 2:
         return False
     convolution = _convolution(emitter, x, weight, window)
     template = convolution.winograd
@@ -26,6 +28,12 @@ def suits_winograd(emitter: Emitter, x: View, weight: np.ndarray, window: Window
         return False
     emitter.convolutions.append((convolution, emitter.sources))
     return bool(emitter.choices.pick(convolution))
+
+
+def _multiplies_in_float32(machine: Machine, dtype: str) -> bool:
+    """The transforms would magnify the rounding of half arithmetic."""
+    only_stores_halves = isinstance(machine, Gpu) and not machine.multiplies_halves
+    return dtype == "float32" or (dtype == "float16" and only_stores_halves)
 
 
 def lower_winograd(
@@ -44,7 +52,7 @@ def lower_winograd(
 def _convolution(emitter: Emitter, x: View, weight: np.ndarray, window: Window) -> Convolution:
     filters, channels = weight.shape[:2]
     y_axis, x_axis = (_ONE_ROW, *window)[-2:]
-    stored_as = narrower(weight, x.dtype)
+    stored_as = narrower(weight, "float32")
     return Convolution(x.shape[0], y_axis, x_axis, channels, filters, emitter.machine, stored_as)
 
 

@@ -10,6 +10,8 @@ from tvmdeploy.compiler.choices import Workload
 from tvmdeploy.kernels.cpu.gemm import GemmConfig
 from tvmdeploy.kernels.expressions import ceil_div, round_up
 from tvmdeploy.kernels.opencl.gemm import OpenClGemmConfig
+from tvmdeploy.kernels.opencl.winograd import OpenClWinograd
+from tvmdeploy.kernels.template import Template
 
 
 def config_features(workload: Workload) -> np.ndarray:
@@ -25,7 +27,7 @@ def config_features(workload: Workload) -> np.ndarray:
             [
                 estimate / estimates[0],
                 *_knob_values(config),
-                *_tile_features(config, rows, columns, depth),
+                *_product_features(template, config, rows, columns, depth),
                 *shape,
             ]
             for config, estimate in zip(workload.space, estimates, strict=True)
@@ -38,6 +40,15 @@ def _knob_values(config: Any) -> list[int]:
     if not dataclasses.is_dataclass(config):
         return [int(config)]
     return [number for knob in vars(config).values() for number in _knob_values(knob)]
+
+
+def _product_features(
+    template: Template, config: Any, rows: int, columns: int, depth: float
+) -> list[float]:
+    if isinstance(template, OpenClWinograd):
+        product = template.product(config.step)
+        config, rows, depth = config.product, product.left.rows.size, product.depth
+    return _tile_features(config, rows, columns, depth)
 
 
 def _tile_features(config: Any, rows: int, columns: int, depth: float) -> list[float]:
@@ -56,6 +67,6 @@ def _tile_features(config: Any, rows: int, columns: int, depth: float) -> list[f
         features += [config.block_tiles * tile.rows * depth, config.block_tiles / down]
     elif isinstance(config, OpenClGemmConfig):
         launched = round_up(down, config.group_rows) * round_up(across, config.group_columns)
-        size = config.group_rows * config.group_columns
-        features += [size, launched / size, launched / (down * across)]
+        tiles = config.group_rows * config.group_columns
+        features += [config.work_group, launched / tiles, launched / (down * across)]
     return features

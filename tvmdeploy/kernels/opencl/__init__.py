@@ -7,6 +7,7 @@ from tvmdeploy.kernels.opencl.elementwise import OpenClBorder, OpenClElementwise
 from tvmdeploy.kernels.opencl.gemm import OpenClGemm
 from tvmdeploy.kernels.opencl.reductions import OpenClLayerNorm, OpenClReduce, OpenClSoftmax
 from tvmdeploy.kernels.opencl.sliding import OpenClDepthwise, OpenClPool
+from tvmdeploy.kernels.opencl.winograd import OpenClWinograd
 from tvmdeploy.kernels.template import Template
 
 _TEMPLATES = (
@@ -19,6 +20,7 @@ _TEMPLATES = (
     OpenClPool,
     OpenClReduce,
     OpenClSoftmax,
+    OpenClWinograd,
 )
 
 

@@ -46,6 +46,15 @@ class Gpu(Machine):
         return not self.is_cpu
 
     @property
+    def byte_cost(self) -> float:
+        """Of global memory traffic. Costs are in the vector multiply-adds of the whole device."""
+        return 0.15 if self.is_cpu else 2.5
+
+    @property
+    def launch_cost(self) -> float:
+        return 5e4 if self.is_cpu else 1e6
+
+    @property
     def group_size(self) -> int:
         return min(self.work_group, self.max_work_group)
 
