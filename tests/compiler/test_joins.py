@@ -80,3 +80,13 @@ def test_growing_tensors_leave_no_holes_in_the_arena():
     attrs = {key: items for key, (_, items) in net.manifest["attrs"].items()}
     places = zip(attrs["storage_offset"], attrs["shape"], strict=True)
     assert max(at + 4 * np.prod(shape) for at, shape in places if at) == 4 * 8 * (80 + 96)
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_dense_block_grows_in_one_place(direction):
+    net = Net()
+    parts = [conv(net, image(net, 16), 16, 16)]
+    for count in range(1, 5):
+        parts.append(conv(net, net.op("Concat", *parts[::direction], axis=1), 16 * count, 16))
+    x = net.op("Concat", *parts[::direction], axis=1)
+    assert net.check(head(net, x, 80)) == ["conv"] * 6

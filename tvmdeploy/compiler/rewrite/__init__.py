@@ -2,6 +2,7 @@
 
 from tvmdeploy.compiler.rewrite import linear, norms, scales, windows
 from tvmdeploy.compiler.rewrite.activations import recognise_activation
+from tvmdeploy.compiler.rewrite.concatenations import extend_concatenations
 from tvmdeploy.compiler.rewrite.division import avoid_division
 from tvmdeploy.compiler.rewrite.editor import Editor
 from tvmdeploy.compiler.rewrite.narrowing import compute_only_what_is_read
@@ -13,6 +14,7 @@ from tvmdeploy.graph.ir import Graph
 
 def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
     graph.remove_dead_nodes()
+    extend_concatenations(graph)
     editor = Editor(graph)
     if _is_quantized(graph):
         editor.walk(norms.recognise_layer_norm, windows.absorb_padding)
