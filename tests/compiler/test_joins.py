@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.reference import Net
 
@@ -90,3 +92,27 @@ def test_a_dense_block_grows_in_one_place(direction):
         parts.append(conv(net, net.op("Concat", *parts[::direction], axis=1), 16 * count, 16))
     x = net.op("Concat", *parts[::direction], axis=1)
     assert net.check(head(net, x, 80)) == ["conv"] * 6
+
+
+@pytest.mark.parametrize("target", [None, OPENCL])
+def test_patches_are_cut_with_the_channels_kept_innermost(target):
+    net = Net()
+    x = net.op("Reshape", conv(net, image(net, 16, 6), 16, 32), [32 * 3, 2, 3, 2])
+    x = net.op("Reshape", net.op("Transpose", x, perm=[0, 2, 1, 3]), [1, 32, 9, 4])
+    x = net.op("Reshape", net.op("Transpose", x, perm=[0, 3, 2, 1]), [4, 9, 32])
+    x = net.op("LayerNormalization", x, net.random(32))
+    assert net.check(x, target=target) == ["conv", "layer_norm"]
+
+
+@settings(max_examples=10)
+@given(st.data())
+def test_any_chain_of_reshapes_and_transposes(data):
+    net = Net()
+    x = net.op("Slice", net.input(6, 4, 11), [9], [-99], [2], [-1])
+    for _ in range(3):
+        factors = data.draw(st.permutations([2, 2, 2, 2, 3, 5, 1]))
+        cuts = sorted(data.draw(st.sets(st.integers(1, 6), min_size=1, max_size=4)))
+        shape = [int(part.prod()) for part in np.split(np.array(factors), cuts)]
+        order = data.draw(st.permutations(range(len(shape))))
+        x = net.op("Transpose", net.op("Reshape", x, shape), perm=order)
+    net.check(x, tolerance=0)

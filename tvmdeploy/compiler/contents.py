@@ -24,7 +24,7 @@ class NotingEmitter(Emitter):
                 self._last_writers[region.block] = step, position
         self._steps_seen = len(self.steps)
         for value, view in zip(values, views, strict=True):
-            if not value.name or value.length is not None:
+            if not value.name or value.length is not None or view.shape != value.shape:
                 continue
             self._names.setdefault(view, value.name)
             if view.block not in self._last_writers:

@@ -20,6 +20,7 @@ from tvmdeploy.compiler.lower_reductions import (
 from tvmdeploy.compiler.lower_sequential import SEQUENTIAL, lower_sequential
 from tvmdeploy.compiler.lower_windows import lower_conv, lower_integer_conv, lower_pool
 from tvmdeploy.compiler.output_order import lookups_into_outputs
+from tvmdeploy.compiler.regrouping import Regrouping
 from tvmdeploy.compiler.steps import Head, ImportedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.errors import InputError
@@ -35,6 +36,7 @@ def lower(
     inputs = {name: Block(value.dtype, value.shape) for name, value in graph.inputs.items()}
     views = {graph.inputs[name]: View.of(block) for name, block in inputs.items()}
     joins, row_major_lookups = Joins(graph, machines, emitter), lookups_into_outputs(graph)
+    regrouping = Regrouping(graph, emitter)
 
     def tensor(value: Value) -> Tensor:
         return views[value] if value.data is None else value.data
@@ -47,6 +49,8 @@ def lower(
         try:
             if node.op == "imported":
                 results = _lower_imported(emitter, node, operands)
+            elif node.op in ("reshape", "transpose"):
+                results = [regrouping.lower(node, emitter.view(operands[0]))]
             elif node.op == "concat":
                 results = [joins.lower(node, operands)]
             else:
@@ -83,10 +87,6 @@ def _fills_block(view: View) -> bool:
 def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
     attrs, shape, x = node.attrs, node.output.shape, operands[0]
     match node.op:
-        case "reshape":
-            return emitter.reshape(emitter.view(x), shape)
-        case "transpose":
-            return emitter.view(x).transpose(attrs["order"])
         case "broadcast":
             return emitter.view(x).broadcast(shape)
         case "slice":
@@ -97,7 +97,8 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
         case "map":
             return emitter.map(attrs["function"], operands, shape, node.output.dtype)
         case "take":
-            return emitter.take(x, dict(zip(attrs["axes"], operands[1:], strict=True)), shape)
+            indices = dict(zip(attrs["axes"], operands[1:], strict=True))
+            return emitter.take(x, indices, shape)
         case "matmul":
             return lower_matmul(emitter, x, operands[1], shape, node.output.dtype)
         case "conv" if "zero" in attrs:
