@@ -116,3 +116,13 @@ def test_any_chain_of_reshapes_and_transposes(data):
         order = data.draw(st.permutations(range(len(shape))))
         x = net.op("Transpose", net.op("Reshape", x, shape), perm=order)
     net.check(x, tolerance=0)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_a_producer_writes_the_inside_of_repeated_padding(mode):
+    net = Net()
+    x = net.op("Pad", conv(net, image(net, 8, 33), 8, 16), [0, 0, 3, 1, 0, 0, 2, 0], mode=mode)
+    planar = net.op("Pad", net.input(2, 3, 50, 61), [0, 0, 0, 4, 1, 0, 0, 5], mode=mode)
+    assert net.check(head(net, x, 16), planar).count("conv") == 2
+    first = next(kernel for kernel in net.kernels if kernel["template"] == "conv")
+    assert first["sources"][-1].startswith("Pad")

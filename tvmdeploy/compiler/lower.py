@@ -9,6 +9,7 @@ from tvmdeploy.compiler.contents import NotingEmitter
 from tvmdeploy.compiler.emitter import Emitter, Tensor
 from tvmdeploy.compiler.joins import Joins
 from tvmdeploy.compiler.lower_half import lower_in_precision
+from tvmdeploy.compiler.lower_lookups import lower_take
 from tvmdeploy.compiler.lower_products import lower_matmul
 from tvmdeploy.compiler.lower_reductions import (
     lower_normalize,
@@ -98,7 +99,7 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
             return emitter.map(attrs["function"], operands, shape, node.output.dtype)
         case "take":
             indices = dict(zip(attrs["axes"], operands[1:], strict=True))
-            return emitter.take(x, indices, shape)
+            return lower_take(emitter, x, indices, shape)
         case "matmul":
             return lower_matmul(emitter, x, operands[1], shape, node.output.dtype)
         case "conv" if "zero" in attrs:
