@@ -134,3 +134,18 @@ def test_short_rows_and_short_strides(dtype, target):
     )
     outputs.append(net.op("DepthToSpace", net.input(1, 18, 5, 21), blocksize=3, mode="CRD"))
     net.check(*outputs, target=target, tolerance=0)
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_short_rows_that_span_several_axes(target):
+    net = Net()
+    outputs = []
+    for channels, side, dtype in [(3, 2, "float32"), (1, 3, "uint8"), (3, 4, "float32")]:
+        planes = net.input(channels, 2, side, 139, side, dtype=dtype)
+        outputs.append(net.op("Transpose", planes, perm=[1, 3, 0, 2, 4]))
+    flipped = net.op("Slice", net.input(3, 2, 21, 2), [-1], [-99], [2], [-1])
+    patches = net.op("Transpose", flipped, perm=[2, 0, 1, 3])
+    outputs.append(
+        net.op("Max", net.op("Add", patches, net.random(3, 1, 1)), net.input(21, 1, 2, 1))
+    )
+    net.check(*outputs, target=target, tolerance=0)

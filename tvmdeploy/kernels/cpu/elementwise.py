@@ -40,8 +40,8 @@ class Elementwise(Template):
             and strides[-1] > 1
         }
         lanes, cycles = code.machine.lanes("float32"), _cycles(code, store, shape)
-        if interleave.has_short_rows(store, shape, lanes):
-            interleave.emit_short_rows(code, store, shape, cycles)
+        if (axis := interleave.axis_of_short_rows(store, shape, lanes)) is not None:
+            interleave.emit_short_rows(code, store, shape, axis, cycles)
         elif interleave.has_short_strides(store, shape, lanes):
             interleave.emit_short_strides(code, store, shape, 2 * cycles)
         elif across:

@@ -4,6 +4,9 @@ This covers images with a few interleaved channels, pixel shuffles, flips and ev
 """
 
 import bisect
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 
 from tvmdeploy.kernels.builder import KernelBuilder
@@ -12,6 +15,7 @@ from tvmdeploy.kernels.epilogue import Store
 from tvmdeploy.kernels.expressions import Expr, ceil_div, shuffle
 
 _MAX_SHORT = 8
+_MAX_ROW = 48
 _UNIT_ELEMENTS = 1024
 
 
@@ -19,16 +23,22 @@ def _strides(store: Store, operand: int) -> list[int]:
     return [axis.inner_stride for axis in store.axes[operand]]
 
 
-def has_short_rows(store: Store, shape: Sequence[int], lanes: int) -> bool:
-    """Whether several rows fit a vector, and each operand runs along or nearly along them."""
-    if len(shape) < 2 or store.has_lookups or _strides(store, -1)[-2:] != [shape[-1], 1]:
-        return False
-    rows, columns = shape[-2:]
-    return (
-        columns < min(lanes, _MAX_SHORT + 1)
-        and rows >= lanes
-        and all(abs(_strides(store, operand)[-2]) <= lanes for operand in store.loaded_operands)
-    )
+def axis_of_short_rows(store: Store, shape: Sequence[int], lanes: int) -> int | None:
+    """An axis along or nearly along which each operand runs, with a few results at each step.
+
+    Those may span several axes, as the pixels and channels of space to depth do.
+    """
+    written = _strides(store, -1)
+    if store.has_lookups or written[-1] != 1 or shape[-1] >= min(lanes, _MAX_SHORT + 1):
+        return None
+    for axis in reversed(range(len(shape) - 1)):
+        columns = math.prod(shape[axis + 1 :])
+        if columns > _MAX_ROW or written[axis] != columns:
+            return None
+        steps = (abs(_strides(store, operand)[axis]) for operand in store.loaded_operands)
+        if shape[axis] >= lanes and all(step <= lanes for step in steps):
+            return axis
+    return None
 
 
 def has_short_strides(store: Store, shape: Sequence[int], lanes: int) -> bool:
@@ -38,23 +48,30 @@ def has_short_strides(store: Store, shape: Sequence[int], lanes: int) -> bool:
     return bool(strides) and shape[-1] >= lanes and all(abs(each) <= longest for each in strides)
 
 
-def emit_short_rows(code: KernelBuilder, store: Store, shape: Sequence[int], cycles: float) -> None:
+def emit_short_rows(
+    code: KernelBuilder, store: Store, shape: Sequence[int], axis: int, cycles: float
+) -> None:
     """Vectors run on from each row into the next."""
     lanes = code.machine.lanes("float32")
-    *outer, rows, columns = shape
+    rows, inner = shape[axis], shape[axis + 1 :]
     unit_rows = _UNIT_ELEMENTS // _MAX_SHORT
-    with code.parallel((*outer, ceil_div(rows, unit_rows)), cycles) as (*index, unit):
+    # Longer rows take only as many at once as end on a whole vector, to bound the code.
+    together = (
+        lanes if math.prod(inner) <= _MAX_SHORT else lanes // math.gcd(lanes, math.prod(inner))
+    )
+    with code.parallel((*shape[:axis], ceil_div(rows, unit_rows)), cycles) as (*index, unit):
         for height in code.piece_length(unit, rows, unit_rows):
-            for row, count in code.chunks(height, lanes):
+            for row, count in code.chunks(height, together):
                 first = code.let(unit * unit_rows + row)
-                places = [divmod(at, columns) for at in range(count * columns)]
+                corner = (*index, first, *(0 for _ in inner))
+                places = list(itertools.product(range(count), *map(range, inner)))
                 for start in range(0, len(places), lanes):
                     own, given = places[start : start + lanes], {}
                     for operand in store.loaded_operands:
-                        down, across = _strides(store, operand)[-2:]
-                        offsets = [r * down + c * across for r, c in own]
-                        given[operand] = _gather(code, store, operand, (*index, first, 0), offsets)
-                    store(None, (*index, first + own[0][0], own[0][1]), len(own), given)
+                        strides = _strides(store, operand)[axis:]
+                        offsets = [sum(map(operator.mul, place, strides)) for place in own]
+                        given[operand] = _gather(code, store, operand, corner, offsets)
+                    store(None, (*index, first + own[0][0], *own[0][1:]), len(own), given)
 
 
 def emit_short_strides(
