@@ -8,7 +8,10 @@ from hypothesis import strategies as st
 from tests.kernels.drawing import any_config, awkward, finish, seeds
 from tests.reference import Net, targets
 from tvmdeploy.compiler.choices import Convolution
+from tvmdeploy.graph.window import WindowAxis
+from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.cpu.winograd_transforms import MAX_POINTS, Transforms
+from tvmdeploy.kernels.machine import Machine
 
 # Taps, stride and dilation.
 AXES = [(3, 1, 1), (3, 2, 1), (2, 1, 1), (5, 1, 1), (7, 1, 1), (4, 2, 1), (5, 2, 1), (3, 1, 3)]
@@ -76,3 +79,12 @@ def test_it_is_chosen_where_it_saves_work():
     assert not is_chosen(3, 128, strides=[2, 2])
     assert not is_chosen(48, 30, strides=[3, 3])
     assert not is_chosen(48, 3)
+
+
+def test_the_largest_weights_are_expanded_least():
+    def step(channels):
+        axis = WindowAxis(16, 16, 3, pad_before=1)
+        template = Winograd(1, axis, axis, channels, channels, (0, 0, 0))
+        return template.default_config(Machine.of("x86_64", frozenset({"avx", "avx512f"}))).step
+
+    assert (step(256), step(512)) == (4, 2)

@@ -40,6 +40,8 @@ MEMORY_BYTES_PER_CYCLE = 8
 _SHARED_CACHE_BYTES_PER_CYCLE = 20
 # Larger weights also cost storage, memory and start-up time, so they have to earn this much.
 _CYCLES_PER_ADDED_BYTE = 0.08
+# Beyond this, a single layer shows in the peak memory of most models, and they have to earn more.
+_MANY_ADDED_BYTES = 12e6
 
 
 @dataclass(frozen=True)
@@ -156,8 +158,8 @@ class Winograd(Template):
         # Charge for the time that four threads would idle.
         units = blocks * (panels.count if config.shared else 1)
         total *= 1 + 0.5 * (round_up(units, 4) / units - 1)
-        plain_bytes = weight_bytes / patches.weights * self.y.taps * self.x.taps
-        return total + _CYCLES_PER_ADDED_BYTE * (weight_bytes - plain_bytes)
+        added = weight_bytes * (1 - self.y.taps * self.x.taps / patches.weights)
+        return total + _CYCLES_PER_ADDED_BYTE * (added + 2 * max(added - _MANY_ADDED_BYTES, 0))
 
     def pack(self, config: WinogradConfig, weight: np.ndarray) -> np.ndarray:
         """[panel, position, channel, columns of the panel]: the order in which it is read."""
