@@ -18,7 +18,8 @@ def small_net():
     net = Net()
     x = net.op("Transpose", net.input(1, 6, 6, 8), perm=[0, 3, 1, 2])
     x = net.op("Relu", net.op("Conv", x, net.random(32, 8, 1, 1), net.random(32)))
-    x = net.op("Conv", x, net.random(32, 1, 3, 3), group=32, pads=[1] * 4)
+    # The residual keeps the two from being fused.
+    x = net.op("Add", x, net.op("Conv", x, net.random(32, 1, 3, 3), group=32, pads=[1] * 4))
     return net, net.op("Transpose", x, perm=[0, 2, 3, 1])
 
 
