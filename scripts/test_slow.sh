@@ -15,5 +15,5 @@ install_project dev,models,tflite,keras,tensorflow,pytorch,exporters
 
 # Without their dependencies: OpenVINO's telemetry, and TensorFlow's GPU build.
 series=$(pip list --format=freeze | sed -nE 's/^tensorflow([-_]cpu)?==([0-9]+\.[0-9]+).*/\2/p' | head -1)
-pip install --quiet --no-deps openvino "tf-keras==$series.*"
+pip install --quiet --no-deps openvino MNN "tf-keras==$series.*"
 exec pytest -m slow "$@"

@@ -17,7 +17,7 @@ def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
         default=MAX_OPT_LEVEL,
         metavar="0-3",
         help="0 keeps operations apart, 1 fuses them, 2 also rewrites the graph, "
-        "and 3 (the default) also uses Winograd's algorithm",
+        "and 3 (the default) also uses Winograd's and Strassen's algorithms",
     )
     for flag, metavar, text in (
         ("--disabled-pass", "PASSES", f"leave out some of {','.join(OPTIONAL_PASSES)}"),
