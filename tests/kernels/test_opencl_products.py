@@ -29,7 +29,7 @@ def test_work_items_share_the_depth_of_a_tile(seed, options):
     outputs = (
         net.op("Relu", net.op("MatMul", x, net.random(24, 13))),
         net.op("MatMul", x, net.input(2, 24, 7)),
-        net.op("Conv", net.input(1, 12, 4, 5), net.random(7, 12, 2, 3), dilations=[1, 2]),
+        net.op("Conv", net.input(1, 12, 6, 9), net.random(7, 12, 2, 3), dilations=[1, 2]),
     )
     with configs_where(lambda config: config.depth_parts > 1, seed):
         net.check(*outputs, target=STORAGE, tolerance=4e-3 if options else 2e-5, **options)
