@@ -5,6 +5,7 @@ import dataclasses
 from tvmdeploy.kernels.opencl.attention import OpenClAttention
 from tvmdeploy.kernels.opencl.elementwise import OpenClBorder, OpenClElementwise
 from tvmdeploy.kernels.opencl.gemm import OpenClGemm
+from tvmdeploy.kernels.opencl.moments import OpenClMoments
 from tvmdeploy.kernels.opencl.reductions import OpenClLayerNorm, OpenClReduce, OpenClSoftmax
 from tvmdeploy.kernels.opencl.sliding import OpenClDepthwise, OpenClPool
 from tvmdeploy.kernels.opencl.winograd import OpenClWinograd
@@ -17,6 +18,7 @@ _TEMPLATES = (
     OpenClElementwise,
     OpenClGemm,
     OpenClLayerNorm,
+    OpenClMoments,
     OpenClPool,
     OpenClReduce,
     OpenClSoftmax,

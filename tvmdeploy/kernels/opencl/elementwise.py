@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
-
+from tvmdeploy.kernels.access import Access
 from tvmdeploy.kernels.builder import Buffer
 from tvmdeploy.kernels.cpu.border import Border
 from tvmdeploy.kernels.cpu.elementwise import Elementwise
 from tvmdeploy.kernels.epilogue import Store
-from tvmdeploy.kernels.expressions import Expr, as_index, ceil_div
+from tvmdeploy.kernels.expressions import Expr, ceil_div
 from tvmdeploy.kernels.opencl.builder import OpenClBuilder
+from tvmdeploy.kernels.opencl.transposition import Transposition
 
 
 class SizedByWorkGroup:
@@ -39,6 +39,9 @@ def vector_at(
 @dataclass(frozen=True)
 class OpenClElementwise(SizedByWorkGroup, Elementwise):
     def emit(self, code: Any, config: int, buffers: list[Buffer], store: Store) -> None:
+        if transposition := Transposition.of(store):
+            transposition.emit(code, config)
+            return
         *outer, columns = (axis.size for axis in store.axes[-1])
         vectors = ceil_div(columns, code.gpu.lanes("float32"))
         with code.items((*outer, vectors), config) as (*index, vector):
@@ -48,17 +51,26 @@ class OpenClElementwise(SizedByWorkGroup, Elementwise):
 
 @dataclass(frozen=True)
 class OpenClBorder(SizedByWorkGroup, Border):
+    def _sides(self) -> Iterator[tuple[Access, int, int]]:
+        """Each is some runs of elements: their offsets, the first one's start, and their length."""
+        inside: list[tuple[int, int]] = []
+        corner = 0
+        for axis, (before, after) in enumerate(self.widths):
+            length, stride = self.shape[axis], math.prod(self.shape[axis + 1 :])
+            for first, count in ((0, before), (length - after, after)):
+                if count:
+                    yield Access.of(inside), corner + first * stride, count * stride
+            inside.append((length - before - after, stride))
+            corner += before * stride
+
     def emit(self, code: Any, config: int, buffers: list[Buffer], store: Store) -> None:
-        """One launch over the whole tensor, in which the work-items of the inside do nothing."""
-        padded = max(axis for axis, width in enumerate(self.widths) if any(width)) + 1
-        run = math.prod(self.shape[padded:])
-        with code.items((math.prod(self.shape[:padded]),), config) as (place,):
-            outside = [
-                tirx.any(as_index(at) < before, as_index(at) >= length - after)
-                for at, length, (before, after) in zip(
-                    code.unravel(place, self.shape[:padded]), self.shape, self.widths, strict=False
-                )
-            ]
-            with code.when(tirx.any(*outside)):
-                for at, lanes in code.chunks(run, code.gpu.lanes("float32")):
-                    store(None, (place * run + at,), lanes)
+        lanes, sides, total = code.gpu.lanes("float32"), [], 0
+        for runs, start, length in self._sides():
+            count = runs.size * ceil_div(length, lanes)
+            sides.append((count, (total, runs, start, length)))
+            total += count
+        with code.items((total,), config) as (item,):
+            for first, runs, start, length in code.cases(item, sides):
+                run, vector = code.unravel(item - first, (runs.size, ceil_div(length, lanes)))
+                for at, width in vector_at(code, vector, length):
+                    store(None, (start + runs.offset(run) + at,), width)

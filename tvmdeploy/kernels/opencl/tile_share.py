@@ -1,4 +1,4 @@
-"""Work-items that share a tile of a product, each summing a part of its depth."""
+"""Work-items that share a tile of sums, each adding up a part of the terms."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -43,6 +43,19 @@ class TileShare:
             stores = tirx.all(as_index(part) < 1, x < across, y < down)
             place = [code.let(tirx.min(x, across - 1)), code.let(tirx.min(y, down - 1)), batch]
             yield TileShare(code, parts, part, rows * columns, tile, stores), place
+
+    def total_for_all(self, own: Expr) -> Expr:
+        """The sum of all the parts, which is the same in each of their work-items."""
+        if self.parts == 1:
+            return own
+        code = self.code
+        held = code.shared_array(str(own.ty.dtype), self.parts * self.tiles)
+        code.store(held, self.part * self.tiles + self.tile, own)
+        code.barrier()
+        total = code.variable(code.load(held, self.tile))
+        with code.loop(self.parts, 1) as part:
+            total.set(total.get() + code.load(held, part * self.tiles + self.tile))
+        return total.get()
 
     @contextmanager
     def totals(self, sums: list[list[Expr]]) -> Iterator[list[list[Expr]]]:
