@@ -6,6 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.reference import Net
+from tvmdeploy.compiler.memory import plan_memory
+from tvmdeploy.compiler.steps import Call
+from tvmdeploy.compiler.views import Block
 
 OPENCL = "opencl, llvm"
 
@@ -126,3 +129,18 @@ def test_a_producer_writes_the_inside_of_repeated_padding(mode):
     assert net.check(head(net, x, 16), planar).count("conv") == 2
     first = next(kernel for kernel in net.kernels if kernel["template"] == "conv")
     assert first["sources"][-1].startswith("Pad")
+
+
+def test_the_arena_is_no_larger_than_what_is_alive_at_once():
+    # Neither the order of arrival nor that of size places these without a hole.
+    spans = [(3, 0, 1), (6, 1, 2), (6, 2, 4), (4, 3, 4), (3, 4, 5)]
+    lives = {Block("uint8", (64 * size,)): range(first, last + 1) for size, first, last in spans}
+    calls = [Call(None, None, [], [], ()) for _ in range(6)]
+    for block, life in lives.items():
+        calls[life[0]].writes.append(block.whole)
+        calls[life[-1]].reads.append(block.whole)
+    offsets = plan_memory(calls, (), "cpu")
+    used = np.zeros((len(calls), 64 * 13), int)
+    for block, life in lives.items():
+        used[np.ix_(life, offsets[block] + np.arange(block.size))] += 1
+    assert used.max() == 1

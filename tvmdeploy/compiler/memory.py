@@ -1,6 +1,7 @@
 """Gives every intermediate tensor a fixed place in its device's arena."""
 
 import bisect
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -13,6 +14,8 @@ from tvmdeploy.kernels.expressions import round_up
 _ALIGNMENT = 64
 # Placing by size looks at every pair of tenants that meet, which must stay linear in the graph.
 _MAX_MEETINGS_PER_TENANT = 200
+_MAX_RETRIES = 64
+_MAX_RETRY_WORK = 200_000  # tenants and meetings, over all retries
 
 
 @dataclass(eq=False)
@@ -43,18 +46,39 @@ def plan_memory(
             else:
                 size = round_up(block.size * block.item_bytes, _ALIGNMENT)
                 tenants[block] = _Tenant(size, at, last_use[block])
-    offsets = min(
-        _plans(list(dict.fromkeys(tenants.values()))),
-        key=lambda plan: max((at + tenant.size for tenant, at in plan.items()), default=0),
-    )
+    offsets = min(_plans(list(dict.fromkeys(tenants.values()))), key=_height)
     return {block: offsets[tenant] for block, tenant in tenants.items()}
 
 
 def _plans(tenants: Sequence[_Tenant]) -> Iterator[dict[_Tenant, int]]:
     """Each takes the lowest address that is free, which is the likeliest to be in cache."""
     yield _first_come(tenants)
-    if neighbours := _neighbours(tenants):
-        yield _largest_first(tenants, neighbours)
+    neighbours = _neighbours(tenants)
+    if not neighbours:
+        return
+    # Small tensors fill the holes, rather than leave ones that nothing fits.
+    order = sorted(tenants, key=lambda tenant: -tenant.size)
+    live = _most_alive(tenants)
+    work = sum(1 + len(others) for others in neighbours.values())
+    for _ in range(1 + min(_MAX_RETRIES, _MAX_RETRY_WORK // work)):
+        offsets = _in_order(order, neighbours)
+        yield offsets
+        if _height(offsets) == live:
+            return
+        # The tenant that sticks out furthest chooses earlier next time.
+        top = max(order, key=lambda tenant: offsets[tenant] + tenant.size)
+        position = order.index(top)
+        order.insert(position // 2, order.pop(position))
+
+
+def _height(offsets: dict[_Tenant, int]) -> int:
+    return max((at + tenant.size for tenant, at in offsets.items()), default=0)
+
+
+def _most_alive(tenants: Sequence[_Tenant]) -> int:
+    """The bytes that no plan can do without."""
+    changes = [each for t in tenants for each in ((t.first, t.size), (t.last + 1, -t.size))]
+    return max(itertools.accumulate(change for _, change in sorted(changes)))
 
 
 def _first_come(tenants: Sequence[_Tenant]) -> dict[_Tenant, int]:
@@ -88,12 +112,11 @@ def _neighbours(tenants: Sequence[_Tenant]) -> dict[_Tenant, list[_Tenant]] | No
     return neighbours
 
 
-def _largest_first(
+def _in_order(
     tenants: Sequence[_Tenant], neighbours: dict[_Tenant, list[_Tenant]]
 ) -> dict[_Tenant, int]:
-    """Small tensors then fill the holes, rather than leave ones that nothing fits."""
     offsets: dict[_Tenant, int] = {}
-    for tenant in sorted(tenants, key=lambda tenant: -tenant.size):
+    for tenant in tenants:
         place = 0
         for start, size in sorted((offsets[n], n.size) for n in neighbours[tenant] if n in offsets):
             if start >= place + tenant.size:
