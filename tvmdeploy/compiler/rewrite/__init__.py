@@ -6,6 +6,7 @@ from tvmdeploy.compiler.rewrite.concatenations import extend_concatenations
 from tvmdeploy.compiler.rewrite.division import avoid_division
 from tvmdeploy.compiler.rewrite.editor import Editor
 from tvmdeploy.compiler.rewrite.narrowing import compute_only_what_is_read
+from tvmdeploy.compiler.rewrite.repeats import broadcast_repeats, convolve_repeats_once
 from tvmdeploy.compiler.rewrite.siblings import join_siblings
 from tvmdeploy.compiler.rewrite.unshuffling import fold_shuffles
 from tvmdeploy.compiler.rewrite.upsampling import convolve_before_upsampling
@@ -30,7 +31,7 @@ def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
     compute_only_what_is_read(graph)
     fold_shuffles(graph, for_gpu=for_gpu)
     join_siblings(graph)
-    Editor(graph).walk(linear.flatten_channels_last)
+    Editor(graph).walk(linear.flatten_channels_last, convolve_repeats_once, broadcast_repeats)
 
 
 def _is_quantized(graph: Graph) -> bool:

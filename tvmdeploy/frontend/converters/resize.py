@@ -169,6 +169,10 @@ def _resize(graph: GraphBuilder, node: OnnxNode) -> Value:
     positions = {axis: _source_positions(node, axis) for axis in _resized_axes(node)}
     if mode == "nearest" and positions:
         x = graph.take(x, {a.axis: table(_nearest(node, a, at), a) for a, at in positions.items()})
+    elif positions and all(a.inputs == 1 and (abs(at) < 1).all() for a, at in positions.items()):
+        # Every tap is the one pixel, and their weights add up to 1.
+        sizes = {axis.axis: axis.outputs for axis in positions}
+        x = graph.broadcast(x, [sizes.get(axis, n) for axis, n in enumerate(x.shape)])
     elif mode != "nearest":
         taps = {
             axis: [
