@@ -8,6 +8,7 @@ from tvmdeploy.compiler.rewrite.editor import Editor
 from tvmdeploy.compiler.rewrite.narrowing import compute_only_what_is_read
 from tvmdeploy.compiler.rewrite.repeats import broadcast_repeats, convolve_repeats_once
 from tvmdeploy.compiler.rewrite.siblings import join_siblings
+from tvmdeploy.compiler.rewrite.skips import convolve_skips_early
 from tvmdeploy.compiler.rewrite.unshuffling import fold_shuffles
 from tvmdeploy.compiler.rewrite.upsampling import convolve_before_upsampling
 from tvmdeploy.graph.ir import Graph
@@ -32,6 +33,8 @@ def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
     fold_shuffles(graph, for_gpu=for_gpu)
     join_siblings(graph)
     Editor(graph).walk(linear.flatten_channels_last, convolve_repeats_once, broadcast_repeats)
+    if not for_gpu:
+        convolve_skips_early(graph)
 
 
 def _is_quantized(graph: Graph) -> bool:
