@@ -88,3 +88,19 @@ def test_the_largest_weights_are_expanded_least():
         return template.default_config(Machine.of("x86_64", frozenset({"avx", "avx512f"}))).step
 
     assert (step(256), step(512)) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    "features", [{"avx", "avx2", "avx512f"}, {"avx", "avx2"}, None], ids=["avx512", "avx2", "neon"]
+)
+def test_a_resnet_50_grows_by_less_than_60_percent(features):
+    machine = Machine.of("x86_64" if features else "aarch64", frozenset(features or ()))
+    added_bytes = 0
+    for side, channels, blocks in [(56, 64, 3), (28, 128, 4), (14, 256, 6), (7, 512, 3)]:
+        for stride in [1 if side == 56 else 2, *[1] * (blocks - 1)]:
+            axis = WindowAxis(side * stride, side, 3, stride, pad_before=1)
+            layer = Convolution(1, axis, axis, channels, channels, machine)
+            if layer.default:
+                patches = layer.winograd.patches(layer.winograd.default_config(machine).step)
+                added_bytes += 4 * (patches.weights - 9) * channels**2
+    assert 0.2 < added_bytes / 102e6 < 0.6

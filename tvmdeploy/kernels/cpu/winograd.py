@@ -38,8 +38,9 @@ _MAX_POINTS_ON_BOTH_AXES = 8
 # What one core can draw from main memory and from a shared cache.
 MEMORY_BYTES_PER_CYCLE = 8
 _SHARED_CACHE_BYTES_PER_CYCLE = 20
-# Larger weights also cost storage, memory and start-up time, so they have to earn this much.
-_CYCLES_PER_ADDED_BYTE = 0.08
+# Larger weights also cost storage, memory and start-up time, so they have to earn this much. It is
+# counted for one lane, so that narrower vectors do not lead to larger packages.
+_LANE_CYCLES_PER_ADDED_BYTE = 1.28
 # Beyond this, a single layer shows in the peak memory of most models, and they have to earn more.
 _MANY_ADDED_BYTES = 12e6
 
@@ -159,7 +160,8 @@ class Winograd(Template):
         units = blocks * (panels.count if config.shared else 1)
         total *= 1 + 0.5 * (round_up(units, 4) / units - 1)
         added = weight_bytes * (1 - self.y.taps * self.x.taps / patches.weights)
-        return total + _CYCLES_PER_ADDED_BYTE * (added + 2 * max(added - _MANY_ADDED_BYTES, 0))
+        added += 2 * max(added - _MANY_ADDED_BYTES, 0)
+        return total + added * _LANE_CYCLES_PER_ADDED_BYTE / lanes
 
     def pack(self, config: WinogradConfig, weight: np.ndarray) -> np.ndarray:
         """[panel, position, channel, columns of the panel]: the order in which it is read."""
