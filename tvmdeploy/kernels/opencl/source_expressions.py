@@ -33,6 +33,8 @@ _FUNCTIONS = frozenset(
     | {"floor", "ceil", "trunc", "round", "rint", "sin", "cos", "tan", "asin", "acos", "atan"}
     | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "barrier", "get_global_id"}
 )
+# PoCL 3.1 can crash on a wider `vload_half` whose address is aligned only to a half.
+_MAX_HALVES_PER_LOAD = 4
 
 
 class NotForOpenCl(Exception):
@@ -182,6 +184,10 @@ class ExpressionPrinter:
 
         def piece(place: str, count: int) -> str:
             if dtype == "float32" and name in self.half_tensors:
+                if count > _MAX_HALVES_PER_LOAD:
+                    starts = range(0, count, _MAX_HALVES_PER_LOAD)
+                    parts = (piece(f"{place} + {at}", _MAX_HALVES_PER_LOAD) for at in starts)
+                    return f"((float{count})({', '.join(parts)}))"
                 return f"vload_half{width_suffix(count)}(0, {name} + ({place}))"
             return f"vload{count}(0, {name} + ({place}))" if count > 1 else f"{name}[{place}]"
 
