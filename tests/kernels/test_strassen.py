@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 
 from tests.kernels.drawing import finish, seeds
 from tests.reference import Net, targets
+from tvmdeploy.kernels.access import Access
+from tvmdeploy.kernels.cpu.matrices import Matrices
 from tvmdeploy.kernels.cpu.strassen import DenseGemm
 from tvmdeploy.kernels.cpu.strassen_weights import is_dense
+from tvmdeploy.kernels.machine import Machine
 
 
 @contextlib.contextmanager
@@ -104,3 +107,20 @@ def test_it_is_chosen_for_large_products_and_goes_with_winograd():
         assert not used.called
         product(left, right, target="llvm -mcpu=x86-64-v3")
         assert used.called
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_rows_beyond_the_cache_are_prefetched_up_to_the_end(seed):
+    net = Net(seed=seed)
+    result = net.op("MatMul", net.input(4999, 130), net.random(130, 128) / np.float32(12))
+    result = net.op("Add", result, net.input(4999, 128))
+    with any_strassen_config(seed) if seed else contextlib.nullcontext():
+        assert net.check(result, opt_level=3 if seed else 2) == ["gemm"]
+
+
+@pytest.mark.parametrize("features", [{"avx", "avx2", "avx512f"}, {"avx", "avx2"}, None])
+def test_many_rows_are_summed_a_block_at_a_time(features):
+    machine = Machine.of("x86_64" if features else "aarch64", frozenset(features or ()))
+    left = Matrices(Access(), Access.of([(6272, 512)]), Access.of([(512, 1)]))
+    template = DenseGemm("float32", left, 512, Access())
+    assert template.scratch(template.default_config(machine)) == []

@@ -213,7 +213,26 @@ class Gemm(Template):
             operands = TileOperands(
                 self.dtype, left, (), self.left.columns, packed, panel_offset, prefetch
             )
+            if (pitch := self._distant_row_pitch(code.machine)) and config.column_parts <= 1:
+                # Likewise, all the tiles of a block fetch the next block's rows.
+                step = ceil_div(shape.rows * pitch, panels.count * self.depth)
+                next_block = tiles.first_row(tile - turn + config.block_tiles) * pitch
+                share = (panel * config.block_tiles + turn) * (step * self.depth)
+                ahead = Prefetch(code.let(next_block + share), step)
+                operands = replace(operands, input_prefetch=(left, ahead))
             self.emit_tile(code, config, operands, store, (batch, tile, panel))
+
+    def _distant_row_pitch(self, machine: Machine) -> int | None:
+        """The rows' pitch, if they lie in one run that is too long to be in a near cache."""
+        left, pitch = self.left, self.left.rows.inner_stride
+        is_one_run = (
+            left.batch.size == 1
+            and left.rows.is_linear
+            and left.columns.is_contiguous
+            and self.depth <= pitch < 2 * self.depth
+        )
+        size = left.rows.size * pitch * np.dtype(self.dtype).itemsize
+        return pitch if is_one_run and size > 2 * machine.l2_bytes else None
 
     def _each_tile(
         self, code: KernelBuilder, config: GemmConfig, tiles: int, panels: int

@@ -10,6 +10,7 @@ or a NaN gives NaN, and leaves its partner alone.
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -38,6 +39,7 @@ from tvmdeploy.kernels.expressions import (
     ceil_div,
     constant_like,
     masked,
+    quotient,
     reinterpret,
     round_up,
     spread,
@@ -100,8 +102,9 @@ class DenseGemm(Gemm):
         products = _PRODUCTS * (
             half * cycles_per_depth(tiles, panels) + 20 * tiles.count * panels.count
         )
-        # Many x86 cores add beside their multipliers.
-        weight_sums = 3 * half * tiles.count * vectors * (0.5 if machine.is_arm else 0.2)
+        # Many x86 cores add beside their multipliers, but few rows cannot hide the second load.
+        each_sum = 0.5 if machine.is_arm else 0.2 + max(6 - tile.rows, 0) / 4
+        weight_sums = 3 * half * tiles.count * vectors * each_sum
         row_sums = self._pairs * (half / tile.lanes * (18 if is_shared else 13) + 60)
         total = products + weight_sums + row_sums + self._pairs * vectors * 10
 
@@ -109,6 +112,9 @@ class DenseGemm(Gemm):
         panel_bytes, weight_bytes = half * tile.columns * 4, self.depth * self.columns * 4
         if not is_shared and block_bytes + weight_bytes > machine.l2_bytes:
             total += blocks * weight_bytes / 100 + (block_bytes > machine.l2_bytes / 2) * row_sums
+        if is_shared:  # the sums that no near cache holds are read again for each panel
+            spilled = _PRODUCTS * self._pairs * self._pitch * 4 - 2 * machine.l2_bytes
+            total += max(spilled, 0) * (panels.count / 64 + 1 / 6)
         if 3 * panel_bytes > machine.l2_bytes * 0.7:
             total *= 1.03
         units = blocks * (panels.count if is_shared else 1)
@@ -150,7 +156,7 @@ class DenseGemm(Gemm):
                 self._sum_rows(code, buffers, sums, pair)
             with code.parallel((panels.count, blocks.count), cycles) as (panel, block):
                 own = [code.let(blocks.first_row(each)) for each in (block, block + 1)]
-                self._finish(code, config, buffers[1], sums, own, panel, store)
+                self._finish(code, config, buffers, sums, own, panel, store)
             return
         with code.parallel((blocks.count,), cycles) as (block,):
             own = [code.let(blocks.first_row(each)) for each in (block, block + 1)]
@@ -160,7 +166,7 @@ class DenseGemm(Gemm):
             with code.loop(stop, first) as pair:
                 self._sum_rows(code, buffers, sums, pair)
             with code.loop(panels.count) as panel:
-                self._finish(code, config, buffers[1], sums, own, panel, store)
+                self._finish(code, config, buffers, sums, own, panel, store)
 
     def _sum_rows(
         self, code: KernelBuilder, buffers: list[Buffer], sums: "_Sums", pair: Expr
@@ -199,14 +205,14 @@ class DenseGemm(Gemm):
         self,
         code: KernelBuilder,
         config: GemmConfig,
-        weights: Buffer,
+        buffers: list[Buffer],
         sums: "_Sums",
         own_tiles: list[Expr],
         panel: Expr,
         store: Store,
     ) -> None:
         """Multiply a block of pairs by a pair of panels, and combine the products."""
-        shape, half = config.tile, self.depth // 2
+        (source, weights, *_), shape, half = buffers, config.tile, self.depth // 2
         tiles, panels = RowTiles(self._pairs, shape.rows), Panels(self.columns // 2, shape)
         first, stop = (code.let(tiles.first_row(tile)) for tile in own_tiles)
         pitch, lanes = _PRODUCTS * shape.columns, shape.lanes
@@ -214,18 +220,34 @@ class DenseGemm(Gemm):
         first_column = code.let(panel * (2 * shape.columns))
         origin = code.let(first_column * self.depth)
 
+        def fetch_rows(product: Expr, turn: Expr) -> tuple[Buffer, Prefetch] | None:
+            """The three products that fetch no weights share the next block's rows."""
+            if config.column_parts > 1 or not (row := self._distant_row_pitch(code.machine)):
+                return None
+            step = ceil_div(2 * shape.rows * row, 3 * panels.count * half)
+            share = (panel * 3 + quotient(product, 2)) * (own_tiles[1] - own_tiles[0]) + turn
+            return source, Prefetch(code.let(2 * stop * row + share * (step * half)), step)
+
         def multiply(product: Expr, right: Expr, addend: Expr, width: int) -> None:
             step = ceil_div(width, max(config.block_tiles - 1, 1))
             with code.loop(*reversed(own_tiles)) as tile:
                 pair = code.let(tiles.first_row(tile))
                 left = code.let(product * sums.plane + (pair - sums.first_pair) * self._pitch)
-                ahead = Prefetch(right + (width + (tile - own_tiles[0]) * step) * half, step)
+                turn = tile - own_tiles[0]
+                weights_ahead = Prefetch(right + (width + turn * step) * half, step)
+                extras: dict[str, Any] = (
+                    {"prefetch": weights_ahead}
+                    if addend is None
+                    else {"addend_offset": addend, "input_prefetch": fetch_rows(product, turn)}
+                )
+                share = ceil_div(2 * shape.rows, _PRODUCTS)
+                for row in range(share):
+                    store.prefetch((0, 2 * pair + product * share + row, first_column), 2 * width)
                 for height in code.cases(tile, tiles.runs):
                     rows = [left + row * self._pitch for row in range(height)]
                     depth = Access.of([(half, 1)])
-                    operands = TileOperands("float32", sums.buffer, rows, depth, weights, right)
-                    operands = replace(
-                        operands, addend_offset=addend, prefetch=ahead if addend is None else None
+                    operands = TileOperands(
+                        "float32", sums.buffer, rows, depth, weights, right, **extras
                     )
                     held = multiply_tile(code, operands, width // lanes, lanes)
                     corner = (pair - first) * pitch + product * shape.columns

@@ -137,10 +137,15 @@ def cycles_per_depth(tiles: RowTiles, panels: Panels) -> float:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Read ahead in the packed matrix: from `start`, `step` elements for each step of the depth."""
+    """Read ahead in a matrix: from `start`, `step` elements for each step of the depth."""
 
     start: Expr
     step: int
+
+    def emit(self, code: KernelBuilder, buffer: Buffer, depth: Expr, steps: int) -> None:
+        line = CACHE_LINE_BYTES // np.dtype(element_type(code.load(buffer, 0))).itemsize
+        for extra in range(0, self.step * steps, line):
+            code.prefetch(buffer, self.start + depth * self.step + extra)
 
 
 @dataclass(frozen=True)
@@ -151,13 +156,14 @@ class TileOperands:
     depth: Access  # within a row of `left`
     packed: Buffer
     panel_offset: Expr
-    prefetch: Prefetch | None = None
+    prefetch: Prefetch | None = None  # in `packed`
     pitch: Expr = None  # between the rows of the panel, if it is wider than the tile
     last_lanes: int | None = None  # if the last vector can be narrower than the others
     addend_offset: Expr = None  # of a second panel, which is added to the first as it is loaded
     # If given, `depth` is walked once for each: (offset in the rows, offset in the panel).
     parts: Iterable[tuple[Expr, Expr]] | None = None
     left_origin: Expr = 0  # which `Gemm.emit_tile` adds to the rows that it fills in
+    input_prefetch: tuple[Buffer, Prefetch] | None = None
 
 
 def multiply_tile(
@@ -176,7 +182,7 @@ def multiply_tile(
     zeros = [constant(0, operands.dtype, width) for width in widths]
     sums = [[code.variable(zero) for zero in zeros] for _ in operands.row_offsets]
     *outer, (length, stride) = operands.depth.dims or ((1, 1),)
-    line = CACHE_LINE_BYTES // np.dtype(element_type(code.load(operands.packed, 0))).itemsize
+    streams = [(operands.packed, operands.prefetch), *filter(None, [operands.input_prefetch])]
     pitch = vectors * lanes if operands.pitch is None else operands.pitch
     # Shorter runs are unrolled whole. A float16 register holds the factors of eight steps.
     short, unroll = 2 * unroll, max(unroll, lanes) if is_half else unroll
@@ -196,9 +202,9 @@ def multiply_tile(
         """`count` steps along the innermost axis of the depth, after `done` earlier ones."""
         for start, steps in code.chunks(count, count if count < short else unroll):
             depth = code.let(done + start)
-            if ahead := operands.prefetch:
-                for extra in range(0, ahead.step * steps, line):
-                    code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
+            for buffer, ahead in streams:
+                if ahead:
+                    ahead.emit(code, buffer, depth, steps)
             starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
             by_lane = code.machine.multiplies_by_lane and stride == 1 and steps == lanes
             held = [code.let(code.load(operands.left, s, steps)) for s in starts if by_lane]
