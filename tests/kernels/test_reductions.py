@@ -119,3 +119,11 @@ def test_threads_share_the_pixels_of_a_global_pooling(target):
     x = net.op("Add", net.op("Transpose", net.input(2, 23, 25, 70), perm=[0, 3, 1, 2]), 1.0)
     window = net.op("Slice", x, [1, 1], [23, 24], [2, 3])
     net.check(net.op("GlobalAveragePool", x), net.op("GlobalMaxPool", window), target=target)
+
+
+@pytest.mark.parametrize("length", [2, 21])
+def test_short_rows_are_taken_in_blocks(length):
+    net = Net(opset=23)
+    x, scale = net.input(531, length), net.random(length)
+    norms = [net.op(op, x, scale, epsilon=0.1) for op in ("LayerNormalization", "RMSNormalization")]
+    net.check(net.op("Softmax", x), net.op("LogSoftmax", x), *norms)
