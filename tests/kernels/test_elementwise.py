@@ -149,3 +149,19 @@ def test_short_rows_that_span_several_axes(target):
         net.op("Max", net.op("Add", patches, net.random(3, 1, 1)), net.input(21, 1, 2, 1))
     )
     net.check(*outputs, target=target, tolerance=0)
+
+
+@settings(max_examples=10)
+@given(st.permutations(range(3)), st.sampled_from([None, "opencl, llvm"]))
+def test_a_function_joins_the_transposition_after_it(order, target):
+    net = Net()
+    x = net.op("Slice", net.input(3, 18, 30), [2], [21], [2])
+    x = net.op("Add", net.op("Mul", x, net.random(19)), net.input(3, 18, 1))
+    y = net.op("Transpose", net.op("Max", x, net.input(18, 19)), perm=order)
+    assert net.check(y, target=target) == ["elementwise"]
+
+
+def test_transpositions_larger_than_the_cache():
+    net = Net()
+    outputs = [net.op("Transpose", net.input(*shape)) for shape in [(21, 30011), (30011, 21)]]
+    net.check(*outputs, tolerance=0)

@@ -5,7 +5,7 @@ joined or transposed tensor.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tvmdeploy.compiler.steps import ImportedStep, Program, Step
@@ -21,9 +21,17 @@ from tvmdeploy.kernels.epilogue import Epilogue, Instruction, Operand
 # Bounds the size of a kernel, and keeps the time that fusion takes linear in the graph.
 _MAX_INSTRUCTIONS = 64
 _MAX_LANES = 16  # of an OpenCL vector
+# More work between a transposition's scattered stores costs more than the pass that it saves.
+_MAX_TURNED_CYCLES = 8
 
 
 def fuse(program: Program) -> None:
+    _fuse_by(_merge, program)
+    # Only now, or a transposition would take the epilogue away from the kernel before it.
+    _fuse_by(_merge_in_reader_order, program)
+
+
+def _fuse_by(merge: Callable[[Step, Step], Step | None], program: Program) -> None:
     steps: list[Step | ImportedStep | None] = list(program.steps)
     writers = Counter(region.block for step in program.steps for region in step.writes)
     readers: dict[Block, set[int]] = defaultdict(set)
@@ -41,7 +49,7 @@ def fuse(program: Program) -> None:
             continue
         (place,) = readers[block]
         consumer = steps[place]
-        if isinstance(consumer, Step) and (fused := _merge(producer, consumer)):
+        if isinstance(consumer, Step) and (fused := merge(producer, consumer)):
             steps[position], steps[place] = None, fused
             for region in producer.reads:
                 readers[region.block].discard(position)
@@ -82,6 +90,32 @@ def _merge(producer: Step, consumer: Step) -> Step | None:
         contents=consumer.contents,
         sources=merge_sources(producer.sources, consumer.sources),
     )
+
+
+def _merge_in_reader_order(producer: Step, consumer: Step) -> Step | None:
+    """An element-wise step before a transposition transposes its operands instead."""
+    epilogue, block = producer.epilogue, producer.output.block
+    if not isinstance(producer.template, Elementwise) or not _is_plain(epilogue):
+        return None
+    if not isinstance(consumer.template, Elementwise) or epilogue.cycles > _MAX_TURNED_CYCLES:
+        return None
+    read = consumer.epilogue.operands[[r.block for r in consumer.operands].index(block)]
+    if not (_visits_once(epilogue.output, block) and _visits_once(read, block)):
+        return None
+    moved = []
+    for operand in (*epilogue.operands, epilogue.output):
+        access = _in_writer_order(operand.access, epilogue.output.access, read.access)
+        if access is None:
+            return None
+        moved.append(replace(operand, access=access))
+    turned = Epilogue(epilogue.instructions, tuple(moved[:-1]), moved[-1])
+    return _merge(replace(producer, epilogue=turned), consumer)
+
+
+def _is_plain(epilogue: Epilogue) -> bool:
+    """Whether it loads whole vectors, which can be transposed in registers."""
+    has_lookups = any(each.lookups for each in epilogue.instructions)
+    return not has_lookups and all(each.inner_stride in (0, 1) for each in epilogue.accesses)
 
 
 def _accepts(producer: Step, epilogue: Epilogue) -> bool:

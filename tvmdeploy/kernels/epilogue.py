@@ -119,6 +119,10 @@ class Store:
         """Consecutive elements of an operand, from `skip` after the one at `index` on."""
         return self._code.load(self._buffers[operand], self._place(operand, index)[0] + skip, count)
 
+    def prefetch_line(self, operand: int, index: Sequence[Expr]) -> None:
+        """Start to load the line at `index`, which may be out of bounds. The output is -1."""
+        self._code.prefetch(self._buffers[operand], self._place(operand, index)[0])
+
     def prefetch(self, index: Sequence[Expr], count: int) -> None:
         """Start to load `count` elements from `index` on, of the operands too large for a cache."""
         for position in self.loaded_operands:

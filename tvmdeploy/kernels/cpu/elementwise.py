@@ -92,6 +92,13 @@ def _emit_transposing(
             place.insert(row_axis, down * _LINE_ELEMENTS + row)
             return place
 
+        if math.prod(shape) * 4 > code.machine.l2_bytes:
+            # Hardware does not follow this many streams.
+            with code.loop(_LINE_ELEMENTS) as line:
+                row, column = (0, _LINE_ELEMENTS) if rows < columns else (_LINE_ELEMENTS, 0)
+                store.prefetch_line(-1, index(row + line, column))
+                for operand in transposed:
+                    store.prefetch_line(operand, index(row, column + line))
         for height in code.piece_length(down, rows, _LINE_ELEMENTS):
             for length in code.piece_length(across, columns, _LINE_ELEMENTS):
                 for row, count in code.chunks(height, lanes):
