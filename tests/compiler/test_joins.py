@@ -144,3 +144,32 @@ def test_the_arena_is_no_larger_than_what_is_alive_at_once():
     for block, life in lives.items():
         used[np.ix_(life, offsets[block] + np.arange(block.size))] += 1
     assert used.max() == 1
+
+
+@pytest.mark.parametrize("target", [None, OPENCL])
+def test_the_flattened_heads_of_a_detector_are_written_in_one_place(target):
+    net, levels = Net(), []
+    for side in (6, 3):
+        x = image(net, 16, side)
+        both = net.op("Concat", conv(net, x, 16, 16), conv(net, x, 16, 20), axis=1)
+        levels.append(net.op("Reshape", both, [1, 36, side * side]))
+    boxes, scores = net.op("Split", net.op("Concat", *levels, axis=2), [16, 20], axis=1, outputs=2)
+    result = net.op("Concat", net.op("Neg", boxes), net.op("Add", scores, 1.0), axis=1)
+    assert net.check(result, target=target) == ["conv"] * 4 + ["elementwise"] * 2
+
+
+@settings(max_examples=10)
+@given(st.data())
+def test_any_concatenation_of_reshaped_concatenations(data):
+    net, parts = Net(), []
+    shape = data.draw(st.sampled_from([[4, 96], [2, 2, 4, 24], [8, 3, 16], [384]]))
+    for _ in range(2):
+        order = data.draw(st.permutations(range(3)))
+        sides = np.array([4, 6, 16])
+        axis = data.draw(st.integers(0, 2))
+        sides[axis] //= 2
+        halves = [net.input(*sides[np.argsort(order)]) for _ in range(2)]
+        halves = [net.op("Neg", net.op("Transpose", half, perm=order)) for half in halves]
+        parts.append(net.op("Reshape", net.op("Concat", *halves, axis=axis), shape))
+    joined = net.op("Concat", *parts, axis=data.draw(st.integers(0, len(shape) - 1)))
+    net.check(net.op("Abs", joined), *data.draw(st.sampled_from([[], parts[:1]])), tolerance=0)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tvmdeploy.compiler.contents import NotingEmitter
 from tvmdeploy.compiler.emitter import Tensor
+from tvmdeploy.compiler.rewrite.matching import made_by
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph.ir import Graph, Node, Value
 from tvmdeploy.kernels.builder import CACHE_LINE_BYTES
@@ -39,20 +40,30 @@ class Joins:
         self._emitter = emitter
         self._slots: dict[Value, _Slot] = {}
         self._joined: dict[Node, View] = {}
+        # The part that each value becomes: itself, or for a concatenation perhaps its reshape.
+        self._reshaped: dict[Value, Value] = {}
         readers = graph.readers()
         inside: dict[Value, int] = defaultdict(int)  # the levels of concatenation in each value
         for join in (node for node in graph.nodes if node.op == "concat"):
+            if readers[join.output] == [None]:  # it would be copied into this order afterwards
+                self._joined[join] = View.new(join.output.dtype, join.output.shape)
             for part, start in _parts(join):
                 maker = part.producer
-                if maker is None or part in self._slots or inside[part] >= _MAX_NESTING:
+                if maker is None or part in self._slots:
                     continue
-                is_left_to_fusion = readers[part] == [join] and maker.op != "concat"
-                if not is_left_to_fusion and all(
+                source = part
+                if maker.op == "reshape" and readers[maker.inputs[0]] == [maker]:
+                    source = maker.inputs[0] if made_by(maker.inputs[0], "concat") else part
+                is_left_to_fusion = readers[part] == [join] and not made_by(source, "concat")
+                if is_left_to_fusion or inside[source] >= _MAX_NESTING:
+                    continue
+                if all(
                     node and node.op != "imported" and machines.get(node) == machines.get(join)
-                    for node in (maker, *readers[part])
+                    for node in (source.producer, maker, *readers[part])
                 ):
                     self._slots[part] = _Slot(join, start)
-                    inside[join.output] = max(inside[join.output], inside[part] + 1)
+                    self._reshaped[source] = part
+                    inside[join.output] = max(inside[join.output], inside[source] + 1)
 
     def move_in(self, value: Value, view: View) -> View:
         """Where the readers of a value that was just made will find it."""
@@ -82,11 +93,14 @@ class Joins:
         """The first part to ask decides the memory order."""
         if join not in self._joined:
             value = join.output
-            if self._suits(value, order):
-                slot = self._slots[value]
-                self._joined[join] = slot.within(self._block_of(slot.join, order), value)
-            else:
-                self._joined[join] = View.new(value.dtype, value.shape, order)
+            own, inside = View.new(value.dtype, value.shape, order), None
+            part = self._reshaped.get(value, value)
+            if reshaped := own.reshape(part.shape):
+                order = order if part is value else reshaped.memory_order()
+                if self._suits(part, order):
+                    slot = self._slots[part]
+                    inside = slot.within(self._block_of(slot.join, order), part).reshape(own.shape)
+            self._joined[join] = inside or own
         return self._joined[join]
 
     def _suits(self, part: Value, order: Sequence[int]) -> bool:
