@@ -78,7 +78,7 @@ def test_padding(mode, pads, length):
 @pytest.mark.parametrize("dtype", INTEGER_DTYPES)
 def test_integers_wrap_around(dtype):
     net, limits = Net(), np.iinfo(dtype)
-    values = net.rng.integers(limits.min, limits.max, 41, dtype)
+    values = net.rng.integers(limits.min, limits.max, 49, dtype)  # the last one is a scalar
     big, zero = np.asarray(limits.max - 9, dtype), np.asarray(0, dtype)
     x, middle = net.feed(values), np.asarray(limits.max // 2 + limits.min // 2, dtype)
     wrapped = [net.op("Mul", x, big), net.op("Add", x, big), net.op("Sub", zero, x)]

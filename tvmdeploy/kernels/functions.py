@@ -101,6 +101,8 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             return extreme(code, function, *arguments)
         case "abs" if is_float:
             return intrinsic("fabs", x)
+        case "abs" if dtype.startswith("uint"):  # TVM aborts on the test below, which cannot hold
+            return x
         case "abs":
             negated = _arithmetic(code, "subtract", constant_like(x, 0), x)
             return tirx.Select(x < constant_like(x, 0), negated, x)
