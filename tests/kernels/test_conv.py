@@ -63,6 +63,19 @@ def test_depthwise_with_a_long_reach(taps, dilation):
     net.check(net.op("Conv", x, weight, group=20, dilations=[dilation], pads=pads))
 
 
+@settings(max_examples=12)
+@given(st.integers(17, 40), st.integers(1, 3), st.integers(1, 3), awkward, seeds, st.data())
+def test_depthwise_with_many_taps(taps, stride, dilation, channels, seed, data):
+    net, span = Net(seed=seed), (taps - 1) * dilation + 1
+    before, after = (data.draw(st.integers(0, span + 9)) for _ in range(2))
+    length = max(span - before - after, 1) + data.draw(st.integers(0, 50))
+    shapes = (2, channels + 1, 3, length), (channels + 1, 1, 2, taps)
+    window = {"strides": [1, stride], "dilations": [1, dilation], "pads": [1, before, 0, after]}
+    result = convolve(net, data.draw, *shapes, group=channels + 1, **window)
+    with any_config(seed):
+        net.check(result, target=data.draw(targets))
+
+
 @pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 def test_automatic_padding(op, auto_pad):

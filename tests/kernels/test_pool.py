@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,3 +29,14 @@ def test_padding_never_wins_the_maximum():
 def test_a_window_wider_than_the_unrolling_limit():
     net = Net()
     net.check(net.op("AveragePool", net.input(1, 5, 40, 70), kernel_shape=[20, 33], strides=[9, 7]))
+
+
+@pytest.mark.parametrize("target", [None, "opencl -device=adreno, llvm"])
+def test_long_windows(target):
+    net = Net()
+    x = net.input(1, 20, 83)
+    window = {"kernel_shape": [21], "pads": [10, 7]}
+    results = [net.op(op, x, strides=[2], **window) for op in ("MaxPool", "AveragePool")]
+    results.append(net.op("Conv", x, net.random(20, 1, 21), group=20, dilations=[3], **window))
+    net.check(*results, target=target)
+    assert {kernel["template"] for kernel in net.kernels} >= {"pool", "depthwise"}

@@ -26,6 +26,7 @@ from tvmdeploy.kernels.template import Template
 # Wider windows, or ones with more kinds of edge tile, loop over their taps instead of unrolling.
 _MAX_UNROLLED_TAPS = 16
 _MAX_TILE_KINDS = 6
+_TAPS_PER_TURN = 4
 
 # For each output of a tile, the taps along the last axis that fall inside the input.
 _TileTaps = tuple[tuple[int, ...], ...]
@@ -89,7 +90,6 @@ class Sliding(Template):
 
     def tile_grid(self, width: int) -> tuple[int, ...]:
         """The tiles of `width` outputs, by image, outer spatial axes and place in the row."""
-        width = width if self._tile_kinds(width) else 1
         return (*self.domain()[:-2], ceil_div(self.window[-1].outputs, width))
 
     def emit(self, code: KernelBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
@@ -112,24 +112,26 @@ class Sliding(Template):
         `line_offset` moves the inputs at each position on the first spatial axis.
         """
         image, *row, tile = index
-        runs = self._tile_kinds(width)
-        kinds: Sequence[tuple[int, _TileTaps | None]] = runs or [(1, None)]
-        first = [*row, code.let(tile * width) if runs else tile]
-        looped = self.window[:-1] if runs else self.window
-        ranges = [_taps_inside(code, axis, at) for axis, at in zip(looped, first, strict=False)]
+        unrolled = self._tile_kinds(width)
+        whole, rest = divmod(self.window[-1].outputs, width)
+        kinds = unrolled or [(whole, ((),) * width), (min(rest, 1), ((),) * rest)]
+        first = [*row, code.let(tile * width)]
+        ranges = [_taps_inside(code, axis, at) for axis, at in zip(self.window, row, strict=False)]
         corner = image * self.strides[0]
         for axis, at, stride in zip(self.window, first, self.strides[1:], strict=True):
             corner = corner + axis.position(at, 0) * stride
         corner = code.let(corner)
         for taps in code.cases(tile, kinds):
             for channel, lanes in channels():
-                totals = [code.variable(self._empty(lanes)) for _ in taps or [()]]
+                totals = [code.variable(self._empty(lanes)) for _ in taps]
                 with self._tap_loops(code, ranges) as (offset, tap, outermost):
                     offset = offset + line_offset(self.window[0].position(first[0], outermost))
-                    starts = (corner + offset + channel, tap * self.channels + channel)
-                    self._add_row(
-                        code, buffers, totals, taps or ((0,),), [code.let(s) for s in starts], lanes
-                    )
+                    starts = [corner + offset + channel, tap * self.channels + channel]
+                    starts = [code.let(start) for start in starts]
+                    if unrolled:
+                        self._add_row(code, buffers, totals, taps, starts, lanes)
+                    else:
+                        self._add_long_row(code, buffers, totals, first[-1], starts, lanes)
                 for output, total in enumerate(totals):
                     store(total.get(), (image, *row, first[-1] + output, channel))
 
@@ -145,6 +147,39 @@ class Sliding(Template):
             for axis, stride, tap in zip(self.window, self.strides[1:], [*taps, 0], strict=False):
                 offset, number = offset + tap * (axis.dilation * stride), number * axis.taps + tap
             yield offset, number, taps[0] if taps else 0
+
+    def _add_long_row(
+        self,
+        code: KernelBuilder,
+        buffers: list[Buffer],
+        totals: list[Variable],
+        first: Expr,
+        starts: Sequence[Expr],
+        lanes: int,
+    ) -> None:
+        """Loop over the taps that all outputs from `first` on have, then over each one's others."""
+        x = self.window[-1]
+
+        def add(outputs: range, start: Expr, stop: Expr, count: int = 1) -> None:
+            taps = tuple(tuple(range(count)) if n in outputs else () for n in range(len(totals)))
+            start = code.let(as_index(start))
+            with code.loop(quotient(tirx.max(stop - start, 0), count)) as turn:
+                tap = start + turn * count
+                steps = (x.dilation * self.strides[-1], self.channels)
+                moved = [code.let(s + tap * step) for s, step in zip(starts, steps, strict=True)]
+                self._add_row(code, buffers, totals, taps, moved, lanes)
+
+        inside = [_taps_inside(code, x, first + output) for output in range(len(totals))]
+        low = as_index(inside[0][0])
+        high = code.let(tirx.max(as_index(inside[-1][1]), low))
+        split = code.let(low + quotient(high - low, _TAPS_PER_TURN) * _TAPS_PER_TURN)
+        add(range(len(totals)), low, split, _TAPS_PER_TURN)
+        add(range(len(totals)), split, high)
+        for output, (own_low, own_high) in enumerate(
+            inside if x.pad_before or x.pad_after > 0 else []
+        ):
+            add(range(output, output + 1), own_low, tirx.min(low, as_index(own_high)))
+            add(range(output, output + 1), tirx.max(high, as_index(own_low)), own_high)
 
     def _add_row(
         self,
