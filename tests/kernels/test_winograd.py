@@ -25,14 +25,21 @@ WINDOWS = [
 always = mock.patch.object(Convolution, "default", True)
 
 
-def convolve(net, draw, batch, channels, filters, window):
+def convolve(net, draw, batch, channels, filters, window, groups=1):
     taps, strides, dilations = zip(*window, strict=True)
     pads = [draw(st.integers(0, 4)) for _ in 2 * window]
-    room = st.integers(0, 20 if len(window) > 1 else 90)
+    room = st.integers(0, {1: 90, 2: 20, 3: 6}[len(window)])
     spatial = [(n - 1) * gap + 1 + draw(room) for n, _, gap in window]
-    x, weight = net.input(batch, channels, *spatial), net.random(filters, channels, *taps)
+    x, weight = net.input(batch, channels * groups, *spatial), net.random(filters, channels, *taps)
     result = net.op(
-        "Conv", x, weight, net.random(filters), pads=pads, strides=strides, dilations=dilations
+        "Conv",
+        x,
+        weight,
+        net.random(filters),
+        pads=pads,
+        strides=strides,
+        dilations=dilations,
+        group=groups,
     )
     return finish(net, draw, result, net.expected(result)[0].shape)
 
@@ -54,6 +61,25 @@ def test_strides_fold_into_too_few_channels(axis, channels, seed, data):
     result = convolve(net, data.draw, 2, channels, 20, [(*axis, 1)] * 2)
     with always, any_config(seed):
         assert "winograd" in net.check(result, tolerance=5e-5)
+
+
+@settings(max_examples=8)
+@given(st.sampled_from(WINDOWS), awkward, st.integers(1, 3), st.integers(2, 4), seeds, st.data())
+def test_groups(window, channels, vectors, groups, seed, data):
+    net = Net(seed=seed)
+    result = convolve(net, data.draw, 2, max(channels, 8), 16 * vectors * groups, window, groups)
+    with always, any_config(seed):
+        assert "winograd" in net.check(result, target=data.draw(targets), tolerance=5e-5)
+
+
+@settings(max_examples=8)
+@given(st.sampled_from([(1, 1, 1), *AXES]), st.integers(1, 2), awkward, seeds, st.data())
+def test_volumes(z, batch, channels, seed, data):
+    net = Net(seed=seed)
+    window = [z, *data.draw(st.sampled_from(WINDOWS[:3]))]
+    result = convolve(net, data.draw, batch, max(channels, 8), 21, window)
+    with always, any_config(seed):
+        assert "winograd" in net.check(result, target=data.draw(targets), tolerance=5e-5)
 
 
 def test_the_transforms_are_exact_and_magnify_rounding_little():

@@ -68,12 +68,15 @@ class Convolution:
     filters: int
     machine: Machine
     stored_as: str | None = None  # the weights' type, if it has 16 bits
+    groups: int = 1
+    z: WindowAxis | None = None  # as in `Winograd`
 
     @property
     def is_folded(self) -> bool:
         """Whether the phases of its strides become channels, to make up for too few."""
         is_dilated = max(self.y.dilation, self.x.dilation) > 1
-        return self._is_on_cpu and self.channels < MIN_WINOGRAD_CHANNELS and not is_dilated
+        is_plain = self._is_on_cpu and self.groups == 1 and not self.z and not is_dilated
+        return is_plain and self.channels < MIN_WINOGRAD_CHANNELS
 
     @property
     def _is_on_cpu(self) -> bool:
@@ -86,21 +89,27 @@ class Convolution:
         if self.is_folded:
             y, x, channels = y.folded, x.folded, channels * y.stride * x.stride
         kind = Winograd if self._is_on_cpu else OpenClWinograd
-        return kind(self.batch, y, x, channels, self.filters, (0, 0, 0), self.stored_as)
+        plain = kind(self.batch, y, x, channels, self.filters, (0, 0, 0), self.stored_as)
+        return dataclasses.replace(plain, groups=self.groups, z=self.z)
 
     @cached_property
     def default(self) -> bool:
         rows = Access.of([(self.batch * self.y.outputs * self.x.outputs, 1)])
-        depth = Access.of([(self.y.taps * self.x.taps * self.channels, 1)])
-        direct = Gemm("float32", Matrices(Access(), rows, depth), self.filters, Access())
+        depth = Access.of([(self.y.taps * self.x.taps * self.channels // self.groups, 1)])
+        direct = Gemm(
+            "float32", Matrices(Access(), rows, depth), self.filters // self.groups, Access()
+        )
         if not self._is_on_cpu:
             cycles = _OPENCL_WINOGRAD_SHARE * _least_cycles(on_opencl(direct), self.machine)
             return _least_cycles(self.winograd, self.machine) < cycles
-        cycles = _least_cycles(direct, self.machine)
+        cycles = self.groups * _least_cycles(direct, self.machine)
         for axis in (self.y, self.x):
             if axis.dilation > 1:  # then much of a window is padding, which `Clipped` skips
                 inside = sum(len(outputs) * len(taps) for outputs, taps in spans(axis))
                 cycles *= inside / (axis.outputs * axis.taps)
+        if self.z:  # likewise, and it has few layers to begin with
+            cycles *= sum(len(outputs) * len(taps) for outputs, taps in spans(self.z))
+            cycles /= self.z.outputs * self.z.taps
         return _least_cycles(self.winograd, self.machine) < cycles
 
     @property

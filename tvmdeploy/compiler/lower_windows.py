@@ -52,11 +52,7 @@ def lower_conv(
     output = View.new(x.dtype, shape, channels_last(len(shape)))
     if groups > 1 and weight.shape[1] == 1:
         return _depthwise(emitter, x, weight, window, output)
-    if (
-        groups == 1
-        and isinstance(weight, np.ndarray)
-        and suits_winograd(emitter, x, weight, window)
-    ):
+    if isinstance(weight, np.ndarray) and suits_winograd(emitter, x, weight, window):
         return lower_winograd(emitter, x, weight, window, output)
     return lower_direct(emitter, x, weight, window, groups, output)
 

@@ -18,11 +18,15 @@ _ONE_ROW = WindowAxis(1, 1, 1)
 
 
 def suits_winograd(emitter: Emitter, x: View, weight: np.ndarray, window: Window) -> bool:
-    if not _multiplies_in_float32(emitter.machine, x.dtype) or len(window) > 2:
+    if not _multiplies_in_float32(emitter.machine, x.dtype) or len(window) > 3:
         return False
     convolution = _convolution(emitter, x, weight, window)
-    template = convolution.winograd
-    if not template.steps or min(template.filters, template.channels) < MIN_WINOGRAD_CHANNELS:
+    template, groups = convolution.winograd, convolution.groups
+    if not template.steps or min(template.filters, template.depth) < MIN_WINOGRAD_CHANNELS:
+        return False
+    if (groups > 1 or template.z) and emitter.machine.device != "cpu":
+        return False
+    if groups > 1 and (template.z or template.filters // groups % emitter.machine.lanes("float32")):
         return False
     if template.stored_as and not Winograd.can_store(weight):
         return False
@@ -45,15 +49,24 @@ def lower_winograd(
     if convolution.is_folded:
         x, weight = _folded(emitter, x, weight, (convolution.y, convolution.x))
     x = with_channels_last(emitter, x)
-    template = replace(convolution.winograd, strides=outer_strides(x))
+    strides = outer_strides(x)
+    if convolution.z:
+        strides = (strides[0], *strides[2:], strides[1])
+        weight = weight.swapaxes(1, 2).reshape(len(weight), -1, *weight.shape[3:])
+    template = replace(convolution.winograd, strides=strides)
     return emitter.run(template, [x], output, channels_last(len(output.shape)), weight)
 
 
 def _convolution(emitter: Emitter, x: View, weight: np.ndarray, window: Window) -> Convolution:
-    filters, channels = weight.shape[:2]
+    (batch, channels, *_), filters = x.shape, len(weight)
+    groups, z_axis = channels // weight.shape[1], window[0] if len(window) == 3 else None
+    if z_axis:
+        batch, channels = batch * z_axis.outputs, channels * z_axis.taps
     y_axis, x_axis = (_ONE_ROW, *window)[-2:]
     stored_as = narrower(weight, "float32")
-    return Convolution(x.shape[0], y_axis, x_axis, channels, filters, emitter.machine, stored_as)
+    return Convolution(
+        batch, y_axis, x_axis, channels, filters, emitter.machine, stored_as, groups, z_axis
+    )
 
 
 def _folded(

@@ -5,7 +5,7 @@ and the products are transformed back to a few outputs along each axis.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from tvm import tirx
@@ -25,10 +25,10 @@ from tvmdeploy.kernels.cpu.tile import (
     odd_lines,
     tile_shapes,
 )
-from tvmdeploy.kernels.cpu.winograd_patches import Patches
+from tvmdeploy.kernels.cpu.winograd_patches import Patches, clamped
 from tvmdeploy.kernels.cpu.winograd_transforms import MAX_POINTS
 from tvmdeploy.kernels.epilogue import Epilogue, Store
-from tvmdeploy.kernels.expressions import Expr, as_index, ceil_div, round_up
+from tvmdeploy.kernels.expressions import Expr, as_index, ceil_div, masked, quotient, round_up
 from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.template import Argument, Template
 
@@ -57,7 +57,11 @@ class WinogradConfig:
 
 @dataclass(frozen=True)
 class Winograd(Template):
-    """The input is [batch, y, x, channel] with `strides`; the weight is [out, in, y, x]."""
+    """The input is [batch, y, x, channel] with `strides`; the weight is [out, in, y, x].
+
+    A volume has a window along `z` too, whose stride comes last. Each layer of its results is an
+    image of the batch, and each tap along `z` gives a run of the channels.
+    """
 
     name = "winograd"
 
@@ -68,6 +72,8 @@ class Winograd(Template):
     filters: int
     strides: tuple[int, ...]
     stored_as: str | None = None  # the transformed weights' type, if it has 16 bits
+    groups: int = field(default=1, kw_only=True)
+    z: WindowAxis | None = field(default=None, kw_only=True)
 
     @staticmethod
     def can_store(weight: np.ndarray) -> bool:
@@ -80,9 +86,13 @@ class Winograd(Template):
         return (self.batch, self.y.outputs, self.x.outputs, self.filters)
 
     @property
+    def depth(self) -> int:
+        return self.channels // self.groups
+
+    @property
     def flops(self) -> int:
         outputs = self.batch * self.y.outputs * self.x.outputs * self.filters
-        return 2 * outputs * self.y.taps * self.x.taps * self.channels
+        return 2 * outputs * self.y.taps * self.x.taps * self.depth
 
     @property
     def steps(self) -> range:
@@ -118,7 +128,9 @@ class Winograd(Template):
         configs = []
         for step in self.steps:
             patches = self.patches(step).count
-            tiles = list(tile_shapes(machine, "float32", patches, self.filters))
+            tiles = list(tile_shapes(machine, "float32", patches, self.filters // self.groups))
+            if self.groups > 1:  # a panel lies within one group
+                tiles = [t for t in tiles if self.filters // self.groups % t.columns == 0]
             least = least_share * max(tile.rows * tile.vectors for tile in tiles)
             for tile in (tile for tile in tiles if tile.rows * tile.vectors >= least):
                 blocks = {tile.rows * n for n in (1, 2, 3, 4, 6, 8) if tile.rows * n <= patches}
@@ -131,17 +143,19 @@ class Winograd(Template):
         patches, blocks = self.patches(config.step), self._blocks(config)
         positions, lanes = patches.positions, machine.lanes("float32")
         tiles, panels = RowTiles(config.block, config.tile.rows), Panels(self.filters, config.tile)
-        per_position = self.channels * cycles_per_depth(tiles, panels)
+        per_position = self.depth * cycles_per_depth(tiles, panels)
         products = blocks * positions * (per_position + 20 * tiles.count * panels.count)
 
-        weight_bytes = patches.weights * self.channels * panels.padded_columns * _FLOAT_BYTES
+        weight_bytes = patches.weights * self.depth * panels.padded_columns * _FLOAT_BYTES
         input_bytes = positions * self._plane(config) * _FLOAT_BYTES
         held_bytes = input_bytes + positions * config.block * config.tile.columns * _FLOAT_BYTES
         traffic = weight_bytes / MEMORY_BYTES_PER_CYCLE
         if weight_bytes + held_bytes > machine.l2_bytes:
             traffic += (blocks - 1) * weight_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
         if held_bytes > machine.l2_bytes * 0.75:
-            traffic += blocks * panels.count * held_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
+            traffic += (
+                blocks * panels.count / self.groups * held_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
+            )
         spilled_bytes = config.shared * max(blocks * input_bytes - machine.l2_bytes, 0)
         vectors = ceil_div(self.channels, lanes) * (4 if config.shared else 3)
         vectors += ceil_div(self.filters, lanes) * 3
@@ -174,7 +188,7 @@ class Winograd(Template):
         matrix = np.kron(patches.y.transforms.weight, patches.x.transforms.weight)
         taps = np.ascontiguousarray(weight.transpose(2, 3, 1, 0), np.float32)
         result = matrix.astype(np.float32) @ taps.reshape(matrix.shape[1], -1)
-        return result.reshape(-1, self.channels, self.filters).astype(weight.dtype, copy=False)
+        return result.reshape(-1, self.depth, self.filters).astype(weight.dtype, copy=False)
 
     def scratch(self, config: WinogradConfig) -> list[Argument]:
         count = self._blocks(config) * self.patches(config.step).positions * self._plane(config)
@@ -218,11 +232,20 @@ class Winograd(Template):
         # The last block is filled up with copies of the last patch.
         patch = code.let(tirx.min(as_index(patch), patches.count - 1))
         where = code.unravel(patch, patches.grid)
-        rows = patches.rows(code, where, self.strides)
-        for channel, lanes in code.chunks(self.channels, code.machine.lanes("float32")):
-            inputs = _vectors(code, source, channel, 1, lanes)
-            for position, factor in patches.factors(code, inputs, rows, where, self.strides):
-                code.store(factors, place + channel + position * plane, factor)
+        z = self.z or WindowAxis(1, 1, 1)
+        volume, layer = code.unravel(where[0], (self.batch // z.outputs, z.outputs))
+        rows = patches.rows(code, (volume, *where[1:]), self.strides)
+        run = self.channels // z.taps
+        with code.loop(z.taps) as tap:
+            origin, inside = 0, None
+            if self.z:
+                at, inside = clamped(code, z.position(layer, tap), z.inputs)
+                origin = code.let(at * self.strides[3])
+            for channel, lanes in code.chunks(run, code.machine.lanes("float32")):
+                inputs = _vectors(code, source, origin + channel, 1, lanes)
+                for position, factor in patches.factors(code, inputs, rows, where, self.strides):
+                    target = place + tap * run + channel + position * plane
+                    code.store(factors, target, masked(factor, inside))
 
     def _finish_panel(
         self,
@@ -239,17 +262,20 @@ class Winograd(Template):
         tiles, panels = RowTiles(config.block, shape.rows), Panels(self.filters, shape)
         pitch = odd_lines(patches.positions * shape.columns)
         products = code.workspace("float32", config.block * pitch)
+        if self.groups > 1:
+            group = quotient(panel, panels.count // self.groups)
+            origin = code.let(origin + group * self.depth)
         for columns in code.cases(panel, panels.runs):
             width = round_up(columns, shape.lanes)
             with code.loop(patches.positions) as position, code.loop(tiles.count) as tile:
                 first = code.let(tiles.first_row(tile))
                 left = code.let(origin + position * self._plane(config) + first * self.channels)
                 right = panel * (patches.weights * shape.columns)
-                right = code.let((right + patches.weight_at(position) * width) * self.channels)
+                right = code.let((right + patches.weight_at(position) * width) * self.depth)
                 # Each tile fetches its share of the next position's weights.
                 step = ceil_div(width, tiles.count)
-                prefetch = Prefetch(right + (width + tile * step) * self.channels, step)
-                depth, last = Access.of([(self.channels, 1)]), panels.last_lanes(columns)
+                prefetch = Prefetch(right + (width + tile * step) * self.depth, step)
+                depth, last = Access.of([(self.depth, 1)]), panels.last_lanes(columns)
                 for height in code.cases(tile, tiles.runs):
                     rows = [left + row * self.channels for row in range(height)]
                     operands = TileOperands(

@@ -58,8 +58,7 @@ class PatchAxis:
         position, inputs = code.let(as_index(self.input(patch, number))), self.window.inputs
         if self.input(0, low) >= 0 and self.input(self.count - 1, high) < inputs:
             return position, None
-        mask = code.let(when_true(tirx.all(position >= 0, position < inputs)))
-        return code.let(tirx.max(tirx.min(position, inputs - 1), 0)), mask
+        return clamped(code, position, inputs)
 
     def bounds(self, patch: Expr, number: Expr) -> list[Expr]:
         """The test that an output exists, unless it always does."""
@@ -150,6 +149,13 @@ class Patches:
                 place = (image, self.y.output(down, i), self.x.output(across, j), first_filter)
                 with code.when(tirx.all(*inside) if inside else True):
                     store(value, place)
+
+
+def clamped(code: KernelBuilder, position: Expr, length: int) -> tuple[Expr, Expr]:
+    """The nearest position inside an axis, and a mask that clears values unless it is the same."""
+    position = as_index(position)
+    mask = code.let(when_true(tirx.all(position >= 0, position < length)))
+    return code.let(tirx.max(tirx.min(position, length - 1), 0)), mask
 
 
 def _rows_of(
