@@ -7,11 +7,15 @@ from hypothesis import strategies as st
 
 from tests.kernels.drawing import any_config, awkward, finish, seeds
 from tests.reference import Net, targets
+from tvmdeploy.compiler.build import plan_calls
 from tvmdeploy.compiler.choices import Convolution
+from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.source import open_model
 from tvmdeploy.graph.window import WindowAxis
 from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.cpu.winograd_transforms import MAX_POINTS, Transforms
 from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.opencl.device import Gpu
 
 # Taps, stride and dilation.
 AXES = [(3, 1, 1), (3, 2, 1), (2, 1, 1), (5, 1, 1), (7, 1, 1), (4, 2, 1), (5, 2, 1), (3, 1, 3)]
@@ -130,3 +134,19 @@ def test_a_resnet_50_grows_by_less_than_60_percent(features):
                 patches = layer.winograd.patches(layer.winograd.default_config(machine).step)
                 added_bytes += 4 * (patches.weights - 9) * channels**2
     assert 0.2 < added_bytes / 102e6 < 0.6
+
+
+@pytest.mark.parametrize(
+    "machine", [Machine.of("aarch64", frozenset()), Gpu.for_family("cpu", 8)], ids=["cpu", "opencl"]
+)
+def test_a_model_of_large_images_and_many_layers_at_most_triples(machine, tmp_path):
+    net = Net()
+    x = net.input(1, 128, 200, 200)
+    for _ in range(40):
+        x = net.op("Relu", net.op("Conv", x, net.random(128, 128, 3, 3), pads=[1] * 4))
+    graph = import_model(open_model(net.save(tmp_path, x)))
+    cpu = Machine.of("aarch64", frozenset())
+    _, calls = plan_calls(graph, dict.fromkeys(graph.nodes, machine), cpu)
+    assert sum(call.label == "winograd" for call in calls) == 40
+    packed = [r.block.data.nbytes for c in calls for r in c.reads if r.block.data is not None]
+    assert sum(packed) <= 3 * 40 * 128 * 128 * 9 * 4 + 12e6

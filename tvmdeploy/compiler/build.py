@@ -31,6 +31,7 @@ from tvmdeploy.compiler.rewrite import simplify
 from tvmdeploy.compiler.rounding import declared_types, skip_rounding
 from tvmdeploy.compiler.steps import Call, Program
 from tvmdeploy.compiler.transfers import add_transfers
+from tvmdeploy.compiler.weight_budget import within_budget
 from tvmdeploy.compiler.weights import Weights
 from tvmdeploy.graph.ir import Graph, Node, Value
 from tvmdeploy.kernels.machine import Machine
@@ -67,7 +68,7 @@ def plan_calls(
         choices = WithoutWinograd(choices)
     passes.trace.offer("before", "lower", graph)
     with passes.trace.timing("lower"):
-        program = lower(graph, machines, cpu, choices)
+        program = lower(graph, *within_budget(graph, machines, cpu), choices)
     passes.trace.offer("after", "lower", program)
     passes.apply("fuse", _fuse, program)
     with passes.trace.timing("configure"):

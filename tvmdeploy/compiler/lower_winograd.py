@@ -8,6 +8,7 @@ from tvmdeploy.compiler.choices import MIN_WINOGRAD_CHANNELS, Convolution
 from tvmdeploy.compiler.emitter import Emitter
 from tvmdeploy.compiler.image_layout import channels_last, outer_strides, with_channels_last
 from tvmdeploy.compiler.views import View
+from tvmdeploy.graph.ir import Shape, Value
 from tvmdeploy.graph.window import Window, WindowAxis
 from tvmdeploy.kernels.cpu.winograd import Winograd
 from tvmdeploy.kernels.halves import narrower
@@ -18,20 +19,28 @@ _ONE_ROW = WindowAxis(1, 1, 1)
 
 
 def suits_winograd(emitter: Emitter, x: View, weight: np.ndarray, window: Window) -> bool:
-    if not _multiplies_in_float32(emitter.machine, x.dtype) or len(window) > 3:
-        return False
-    convolution = _convolution(emitter, x, weight, window)
-    template, groups = convolution.winograd, convolution.groups
-    if not template.steps or min(template.filters, template.depth) < MIN_WINOGRAD_CHANNELS:
-        return False
-    if (groups > 1 or template.z) and emitter.machine.device != "cpu":
-        return False
-    if groups > 1 and (template.z or template.filters // groups % emitter.machine.lanes("float32")):
-        return False
-    if template.stored_as and not Winograd.can_store(weight):
+    convolution = open_convolution(emitter.machine, x, weight, window)
+    if convolution is None:
         return False
     emitter.convolutions.append((convolution, emitter.sources))
     return bool(emitter.choices.pick(convolution))
+
+
+def open_convolution(
+    machine: Machine, x: View | Value, weight: np.ndarray, window: Window
+) -> Convolution | None:
+    """The choice of an algorithm, if there is one."""
+    if not _multiplies_in_float32(machine, x.dtype) or len(window) > 3:
+        return None
+    convolution = _convolution(machine, x.shape, weight, window)
+    template, groups = convolution.winograd, convolution.groups
+    if not template.steps or min(template.filters, template.depth) < MIN_WINOGRAD_CHANNELS:
+        return None
+    if (groups > 1 or template.z) and machine.device != "cpu":
+        return None
+    if groups > 1 and (template.z or template.filters // groups % machine.lanes("float32")):
+        return None
+    return None if template.stored_as and not Winograd.can_store(weight) else convolution
 
 
 def _multiplies_in_float32(machine: Machine, dtype: str) -> bool:
@@ -43,7 +52,7 @@ def _multiplies_in_float32(machine: Machine, dtype: str) -> bool:
 def lower_winograd(
     emitter: Emitter, x: View, weight: np.ndarray, window: Window, output: View
 ) -> View:
-    convolution = _convolution(emitter, x, weight, window)
+    convolution = _convolution(emitter.machine, x.shape, weight, window)
     if len(window) == 1:
         x, weight = emitter.reshape(x, (*x.shape[:2], 1, x.shape[2])), weight[:, :, None]
     if convolution.is_folded:
@@ -57,16 +66,14 @@ def lower_winograd(
     return emitter.run(template, [x], output, channels_last(len(output.shape)), weight)
 
 
-def _convolution(emitter: Emitter, x: View, weight: np.ndarray, window: Window) -> Convolution:
-    (batch, channels, *_), filters = x.shape, len(weight)
+def _convolution(machine: Machine, shape: Shape, weight: np.ndarray, window: Window) -> Convolution:
+    (batch, channels, *_), filters = shape, len(weight)
     groups, z_axis = channels // weight.shape[1], window[0] if len(window) == 3 else None
     if z_axis:
         batch, channels = batch * z_axis.outputs, channels * z_axis.taps
     y_axis, x_axis = (_ONE_ROW, *window)[-2:]
     stored_as = narrower(weight, "float32")
-    return Convolution(
-        batch, y_axis, x_axis, channels, filters, emitter.machine, stored_as, groups, z_axis
-    )
+    return Convolution(batch, y_axis, x_axis, channels, filters, machine, stored_as, groups, z_axis)
 
 
 def _folded(

@@ -19,6 +19,8 @@ class Machine:
     has_half_arithmetic: bool = field(default=False, kw_only=True)
     # Whether it converts float16 to float32 without a call for each element.
     converts_half: bool = field(default=True, kw_only=True)
+    # Scales what estimates charge for making weights larger.
+    weight_price: float = field(default=1.0, kw_only=True)
 
     device: ClassVar[str] = "cpu"
 

@@ -110,6 +110,11 @@ class Winograd(Template):
     def patches(self, step: int) -> Patches:
         return Patches.of(self.batch, self.y, self.x, step)
 
+    def added_bytes(self, step: int) -> int:
+        """How much larger the transformed weights are."""
+        more = self.patches(step).weights - self.y.taps * self.x.taps
+        return more * self.depth * self.filters * _FLOAT_BYTES
+
     def _blocks(self, config: WinogradConfig) -> int:
         return ceil_div(self.patches(config.step).count, config.block)
 
@@ -173,9 +178,9 @@ class Winograd(Template):
         # Charge for the time that four threads would idle.
         units = blocks * (panels.count if config.shared else 1)
         total *= 1 + 0.5 * (round_up(units, 4) / units - 1)
-        added = weight_bytes * (1 - self.y.taps * self.x.taps / patches.weights)
+        added: float = self.added_bytes(config.step)
         added += 2 * max(added - _MANY_ADDED_BYTES, 0)
-        return total + added * _LANE_CYCLES_PER_ADDED_BYTE / lanes
+        return total + added * machine.weight_price * _LANE_CYCLES_PER_ADDED_BYTE / lanes
 
     def pack(self, config: WinogradConfig, weight: np.ndarray) -> np.ndarray:
         """[panel, position, channel, columns of the panel]: the order in which it is read."""

@@ -123,10 +123,10 @@ class OpenClWinograd(Winograd):
         return min(1 << max(fitting, 1).bit_length() - 1, gpu.lanes("float32"))
 
     def estimate(self, config: Any, machine: Any) -> float:
-        bands, taps = self._bands(config.step), self.y.taps * self.x.taps
+        bands = self._bands(config.step)
         count = ceil_div(bands.patches.count, bands.rows)
         products = count * bands.product(bands.rows).estimate(config.product, machine)
-        added = (bands.patches.positions - taps) * self.channels * self.filters * _FLOAT_BYTES
+        added = self.added_bytes(config.step) * machine.weight_price
         traffic = 2 * bands.total_bytes + _ADDED_BYTE_WEIGHT * added
         return float(products + traffic * machine.byte_cost + (3 * count - 1) * machine.launch_cost)
 
