@@ -132,7 +132,7 @@ class Convolution:
 
 @lru_cache(maxsize=1024)
 def _least_cycles(template: Template, machine: Machine) -> float:
-    return template.estimate(template.default_config(machine), machine)
+    return template.default_cycles(machine)
 
 
 Decision = Workload | Convolution

@@ -15,7 +15,6 @@ from tvmdeploy.kernels.cpu.gemm import Gemm
 from tvmdeploy.kernels.cpu.matrices import Matrices
 from tvmdeploy.kernels.cpu.sliding import Depthwise
 from tvmdeploy.kernels.machine import Machine
-from tvmdeploy.kernels.template import Template
 
 # Of a product, when short lines leave its tiles few rows.
 _MAX_SLOWDOWN = 1.2
@@ -112,15 +111,11 @@ def _by_lines(step: Step, lines: int, width: int) -> Gemm | None:
         return None
     each_line = Matrices(axes[0], axes[1], left.columns)
     by_lines = replace(product, left=each_line, which=Access.of([(lines, 0)]))
-    before, after = (_least_cycles(each, step.machine) for each in (product, by_lines))
+    before, after = (each.default_cycles(step.machine) for each in (product, by_lines))
     return by_lines if after <= _MAX_SLOWDOWN * before else None
 
 
 @lru_cache(maxsize=1024)
-def _least_cycles(template: Template, machine: Machine) -> float:
-    return template.estimate(template.default_config(machine), machine)
-
-
 def _hands_over(writer: Step, reader: Step, read: Access) -> bool:
     """Whether each result is read at the index that it was written at."""
     output = writer.epilogue.output

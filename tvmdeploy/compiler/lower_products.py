@@ -45,8 +45,7 @@ def product_with(
 
 def prefers(emitter: Emitter, special: Template, usual: Gemm) -> bool:
     """Whether a template for unusual shapes is clearly faster than the usual product."""
-    machine = emitter.machine
-    own, other = (each.estimate(each.default_config(machine), machine) for each in (special, usual))
+    own, other = (each.default_cycles(emitter.machine) for each in (special, usual))
     return own + _NEGLIGIBLE_CYCLES < _CLEAR_GAIN * other
 
 

@@ -56,6 +56,9 @@ class Template(ABC):
         configs = self.estimated_configs(machine)
         return min(configs, key=lambda config: self.estimate(config, machine))
 
+    def default_cycles(self, machine: Machine) -> float:
+        return self.estimate(self.default_config(machine), machine)
+
     def pack(self, config: Any, weight: np.ndarray) -> np.ndarray:
         """Rearrange the constant weight, which is the last input, for `config`."""
         return weight

@@ -103,7 +103,7 @@ class Bottleneck(Template):
         (y, x), depthwise = self.depthwise.window, self.depthwise
         # Each strip works out the lines that it shares with its neighbours again.
         repeats = 1 + (config.strips - 1) * max(y.span - y.stride, 0) / y.inputs
-        filtering = 2 * depthwise.estimate(depthwise.default_config(machine), machine)
+        filtering = 2 * depthwise.default_cycles(machine)
         if 4 * y.span * x.inputs * config.tile.columns > machine.l1_bytes:
             filtering *= 1.2
         total = _cycles(self.expand, config.tile, machine) * repeats + filtering

@@ -158,7 +158,7 @@ class Gemm(Template):
 
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
         if config.unpacked and (dots := self._as_dots):
-            return dots.estimate(dots.default_config(machine), machine)
+            return dots.default_cycles(machine)
         tiles = self.row_tiles(config.tile)
         panels = Panels(self.columns, config.tile)
         panel_bytes = self.depth * config.tile.columns * np.dtype(self.dtype).itemsize
