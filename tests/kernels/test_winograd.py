@@ -111,6 +111,17 @@ def test_it_is_chosen_where_it_saves_work():
     assert not is_chosen(48, 3)
 
 
+@pytest.mark.parametrize("shape", [(1, 1, -1), (1, 1, 1, -1), (1, 1, -1, 1)])
+def test_a_spectrogram_keeps_silence_beside_loud_frames(shape):
+    net = Net()
+    sound = net.random(4000) * (np.arange(4000) // 500 % 2).astype(np.float32)
+    basis = np.fft.rfft(np.diag(np.hanning(128))).real.T.astype(np.float32)
+    weight, strides = basis.reshape(65, *shape[1:]), [32 if n < 0 else 1 for n in shape[2:]]
+    bands = net.op("Conv", net.feed(sound.reshape(shape)), weight, strides=strides)
+    with always:
+        net.check(net.op("Log", net.op("Add", net.op("Mul", bands, bands), 1e-10)), tolerance=2e-3)
+
+
 def test_the_largest_weights_are_expanded_least():
     def step(channels):
         axis = WindowAxis(16, 16, 3, pad_before=1)

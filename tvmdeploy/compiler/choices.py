@@ -76,7 +76,9 @@ class Convolution:
         """Whether the phases of its strides become channels, to make up for too few."""
         is_dilated = max(self.y.dilation, self.x.dilation) > 1
         is_plain = self._is_on_cpu and self.groups == 1 and not self.z and not is_dilated
-        return is_plain and self.channels < MIN_WINOGRAD_CHANNELS
+        # A filter bank's logarithm would show the rounding of loud frames in the quiet ones nearby.
+        is_image = min(self.y.taps, self.x.taps) > 1
+        return is_plain and is_image and self.channels < MIN_WINOGRAD_CHANNELS
 
     @property
     def _is_on_cpu(self) -> bool:
