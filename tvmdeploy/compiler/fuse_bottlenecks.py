@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -115,7 +114,6 @@ def _by_lines(step: Step, lines: int, width: int) -> Gemm | None:
     return by_lines if after <= _MAX_SLOWDOWN * before else None
 
 
-@lru_cache(maxsize=1024)
 def _hands_over(writer: Step, reader: Step, read: Access) -> bool:
     """Whether each result is read at the index that it was written at."""
     output = writer.epilogue.output
