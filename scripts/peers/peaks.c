@@ -18,8 +18,11 @@ typedef float Vector __attribute__((vector_size(4 * kLanes)));
 
 static volatile Vector sink;
 
+// Without it, clang splits 512-bit vectors in two on Intel's cores.
+#define WHOLE_VECTORS __attribute__((min_vector_width(32 * kLanes)))
+
 // Returns the number of operations.
-double multiply_add(long steps) {
+WHOLE_VECTORS double multiply_add(long steps) {
   Vector sums[kSums], factor = sink;
 #pragma unroll
   for (int i = 0; i < kSums; ++i) sums[i] = sink;
@@ -33,7 +36,7 @@ double multiply_add(long steps) {
 }
 
 // Returns the number of bytes read. Four streams keep more cache misses in flight than one.
-double read_all(const volatile Vector* data, long bytes, long passes) {
+WHOLE_VECTORS double read_all(const volatile Vector* data, long bytes, long passes) {
   long quarter = bytes / sizeof(Vector) / 4;
   for (long pass = 0; pass < passes; ++pass) {
 #pragma unroll 4
