@@ -122,6 +122,19 @@ def test_a_spectrogram_keeps_silence_beside_loud_frames(shape):
         net.check(net.op("Log", net.op("Add", net.op("Mul", bands, bands), 1e-10)), tolerance=2e-3)
 
 
+def test_sums_over_a_mask_are_exact():
+    net, mask = Net(), np.ones((1, 8, 24, 24), np.float32)
+    mask[..., 5:18, 7:16] = 0
+    x, box = net.feed(mask), np.ones((8, 8, 3, 3), np.float32)
+    sums = [
+        net.op("Conv", x, box),
+        net.op("Conv", x, box / 72, strides=[2, 2]),
+        net.op("Conv", x, np.abs(np.rint(net.random(8, 8, 5, 5)))),
+    ]
+    with always:
+        net.check(*(net.op("Equal", each, 0.0) for each in sums))
+
+
 def test_the_largest_weights_are_expanded_least():
     def step(channels):
         axis = WindowAxis(16, 16, 3, pad_before=1)

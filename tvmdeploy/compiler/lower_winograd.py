@@ -40,7 +40,15 @@ def open_convolution(
         return None
     if groups > 1 and (template.z or template.filters // groups % machine.lanes("float32")):
         return None
+    # The sample settles it for learnt weights, without a pass over them.
+    if _counts(weight[:, 0]) and _counts(weight):
+        return None
     return None if template.stored_as and not Winograd.can_store(weight) else convolution
+
+
+def _counts(weight: np.ndarray) -> bool:
+    """Whether it is whole numbers or a box, whose sums over a mask may be compared exactly."""
+    return bool((weight == np.rint(weight)).all() or (weight == weight.flat[0]).all())
 
 
 def _multiplies_in_float32(machine: Machine, dtype: str) -> bool:
