@@ -12,11 +12,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tvmdeploy.compiler.build import package_target, plan_calls
+from tvmdeploy.compiler.build import machine_of, package_target, plan_calls
 from tvmdeploy.compiler.choices import Choices, WithoutWinograd
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
-from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.package import Package
 from tvmdeploy.rpc import open_farm
 from tvmdeploy.toolchain.target import Target, host_target, parse_target
@@ -149,10 +148,9 @@ def _layer_task(layer: Sequence[int], target: Target) -> Task:
     x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, (1, size, size, channels))
     graph = helper.make_graph(nodes, "layer", [x], [onnx.ValueInfoProto(name="y")], weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    machine = Machine.of(target.arch, frozenset(package_target(target).cpu_features))
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         onnx.save(model, Path(folder, "layer.onnx"))
         layer_graph = import_model(open_model(Path(folder, "layer.onnx")))
-        program, _ = plan_calls(layer_graph, {}, machine, WithoutWinograd(Choices()))
+        program, _ = plan_calls(layer_graph, {}, machine_of(target), WithoutWinograd(Choices()))
     (task,) = find_tasks(program)
     return task

@@ -1,5 +1,6 @@
 import contextlib
 import random
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from tvmdeploy.kernels.cpu.matrices import Matrices
 from tvmdeploy.kernels.cpu.strassen import DenseGemm
 from tvmdeploy.kernels.cpu.strassen_weights import is_dense
 from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.toolchain.runner import host_cpu_features
 
 
 @contextlib.contextmanager
@@ -99,13 +101,23 @@ def test_extreme_weights_are_multiplied_plainly(flaw):
     assert not is_dense(weight)
 
 
-def test_it_is_chosen_for_large_products_and_goes_with_winograd():
+def on_a_host_by(maker):
+    arch, features = host_cpu_features()
+    features = {each for each in features if "512" not in each and each != "sse4a"}
+    found = arch, frozenset(features | {"sse4a"} if maker == "AMD" else features)
+    return mock.patch("tvmdeploy.toolchain.target.host_cpu_features", return_value=found)
+
+
+def test_it_is_chosen_for_large_products_on_amd_and_goes_with_winograd():
     left, right = normal(128, 768), normal(768, 768, seed=1)
     with watching_strassen() as used:
-        product(left[:16], right)
-        product(left, right, opt_level=2)
-        assert not used.called
-        product(left, right, target="llvm -mcpu=x86-64-v3")
+        with on_a_host_by("Intel"):
+            product(left, right)
+        with on_a_host_by("AMD"):
+            product(left[:16], right)
+            product(left, right, opt_level=2)
+            assert not used.called
+            product(left, right)
         assert used.called
 
 
@@ -121,6 +133,7 @@ def test_rows_beyond_the_cache_are_prefetched_up_to_the_end(seed):
 @pytest.mark.parametrize("features", [{"avx", "avx2", "avx512f"}, {"avx", "avx2"}, None])
 def test_many_rows_are_summed_a_block_at_a_time(features):
     machine = Machine.of("x86_64" if features else "aarch64", frozenset(features or ()))
+    machine = replace(machine, has_spare_adders=bool(features))
     left = Matrices(Access(), Access.of([(6272, 512)]), Access.of([(512, 1)]))
     template = DenseGemm("float32", left, 512, Access())
     assert template.scratch(template.default_config(machine)) == []

@@ -55,6 +55,11 @@ def package_target(target: Target) -> PackageTarget:
     return PackageTarget(str(target), target.triple, target.arch, tuple(sorted(features)))
 
 
+def machine_of(target: Target) -> Machine:
+    features = required_features(target, tvm_target(target))
+    return Machine.of(target.arch, features, is_amd=target.is_amd)
+
+
 def plan_calls(
     graph: Graph,
     machines: Mapping[Node, Machine],
@@ -102,7 +107,7 @@ class Build:
         graph.remove_dead_nodes()
         declared = declared_types(graph)
         skip_rounding(graph)
-        self._cpu = Machine.of(target.arch, frozenset(self._target.cpu_features))
+        self._cpu = machine_of(target)
         with self._passes.trace.timing("integers"):
             use_integers(graph, self._cpu.byte_dtype)
         self._passes.apply("rewrite", partial(simplify, for_gpu=offload is not None), graph)

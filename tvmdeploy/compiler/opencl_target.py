@@ -7,11 +7,10 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from tvmdeploy.compiler.build import Build, package_target
+from tvmdeploy.compiler.build import Build, machine_of, package_target
 from tvmdeploy.errors import DeviceError, InputError
 from tvmdeploy.execution.opencl import OpenClDevice, OpenClPeer, kernel_limits, probe_opencl
 from tvmdeploy.files import atomic_write
-from tvmdeploy.kernels.machine import Machine
 from tvmdeploy.kernels.opencl.device import FAMILIES, Gpu
 from tvmdeploy.kernels.opencl.source_half import HALF_EXTENSION
 from tvmdeploy.toolchain.cache import cache_folder
@@ -45,8 +44,7 @@ def describe_gpu(target: Target, device: OpenClDevice | None) -> Gpu:
     family = next((family for family in FAMILIES if family in name.lower()), "generic")
     if options.device and family != options.device.lower():
         _log.warning("the OpenCL device %r gets the defaults for %s GPUs", options.device, family)
-    cpu = Machine.of(target.arch, frozenset(package_target(target).cpu_features))
-    gpu = Gpu.for_family(family, cpu.lanes("float32"))
+    gpu = Gpu.for_family(family, machine_of(target).lanes("float32"))
     gpu = replace(
         gpu, multiplies_halves=_has_half_arithmetic(options.supports_float16, device, gpu)
     )

@@ -19,13 +19,15 @@ class Machine:
     has_half_arithmetic: bool = field(default=False, kw_only=True)
     # Whether it converts float16 to float32 without a call for each element.
     converts_half: bool = field(default=True, kw_only=True)
+    # AMD's cores add beside their multipliers. Intel's do both in the same units.
+    has_spare_adders: bool = field(default=False, kw_only=True)
     # Scales what estimates charge for making weights larger.
     weight_price: float = field(default=1.0, kw_only=True)
 
     device: ClassVar[str] = "cpu"
 
     @staticmethod
-    def of(arch: str, features: frozenset[str]) -> "Machine":
+    def of(arch: str, features: frozenset[str], *, is_amd: bool = False) -> "Machine":
         if arch == "x86_64":
             is_vnni = features & {"avx512vnni", "avxvnni"}
             dot = "vnni" if is_vnni else "byte_pairs" if "ssse3" in features else "words"
@@ -38,6 +40,7 @@ class Machine:
             integer_dot=dot,
             integer_lanes=lanes,
             has_half_arithmetic="fullfp16" in features,
+            has_spare_adders=is_amd or "sse4a" in features,
             converts_half=arch == "aarch64" or bool(features & {"f16c", "vfp4"}),
         )
 

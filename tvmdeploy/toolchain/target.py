@@ -4,7 +4,7 @@ import logging
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 from tvmdeploy.errors import UsageError
 from tvmdeploy.toolchain.runner import host_cpu_features
@@ -65,7 +65,7 @@ class OpenClTarget:
     supports_float16: bool | None = None  # None leaves it to the device or its family
 
     def __str__(self) -> str:
-        values = ((field, getattr(self, field.name)) for field in fields(self))
+        values = ((each, getattr(self, each.name)) for each in fields(self))
         changed = [f"-{f.name}={shlex.quote(str(v))}" for f, v in values if v != f.default]
         return " ".join(["opencl", *changed])
 
@@ -79,6 +79,8 @@ class Target:
     attributes: tuple[str, ...] = ()
     opt_level: int | None = None
     opencl: OpenClTarget | None = None
+    # Known of a probed device. It guides the choice of kernels, and asks nothing of the CPU.
+    is_amd: bool = field(default=False, compare=False)
 
     @property
     def arch(self) -> str:
@@ -117,7 +119,8 @@ def target_for_device(system: str, arch: str, libc: str, features: frozenset[str
         levels = (name for name, needed in _X86_LEVELS.items() if needed <= features)
         level = next(levels, "x86-64")
         dot = {"x86-64-v4": "avx512vnni", "x86-64-v3": "avxvnni"}.get(level)
-        return Target(triple, level, (f"+{dot}",) if dot in features else ())
+        attributes = (f"+{dot}",) if dot in features else ()
+        return Target(triple, level, attributes, is_amd="sse4a" in features)
     # The kernels are written for NEON's 128 bits, so SVE would only narrow where they run.
     extras = (features & CHECKED_FEATURES[arch]) - {"neon", "sve", "sve2"}
     return Target(triple, "generic", ("+neon", *(f"+{name}" for name in sorted(extras))))

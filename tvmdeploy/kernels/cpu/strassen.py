@@ -87,7 +87,10 @@ class DenseGemm(Gemm):
         return configs
 
     def estimated_configs(self, machine: Machine) -> list[GemmConfig]:
-        return super().estimated_configs(machine) + self._strassen_configs(machine)
+        plain = super().estimated_configs(machine)
+        # On Intel's cores the sums cost more than the product that they save.
+        may_gain = machine.has_spare_adders or machine.is_arm
+        return plain + self._strassen_configs(machine) if may_gain else plain
 
     def configs(self, machine: Machine) -> list[GemmConfig]:
         plain = Gemm(self.dtype, self.left, self.columns, self.which).configs(machine)
@@ -102,7 +105,7 @@ class DenseGemm(Gemm):
         products = _PRODUCTS * (
             half * cycles_per_depth(tiles, panels) + 20 * tiles.count * panels.count
         )
-        # Many x86 cores add beside their multipliers, but few rows cannot hide the second load.
+        # Spare adders hide the sums, but few rows cannot hide the second load.
         each_sum = 0.5 if machine.is_arm else 0.2 + max(6 - tile.rows, 0) / 4
         weight_sums = 3 * half * tiles.count * vectors * each_sum
         row_sums = self._pairs * (half / tile.lanes * (18 if is_shared else 13) + 60)
