@@ -21,6 +21,21 @@ def test_sums_are_exact_for_the_most_extreme_operands(target):
     assert {"int_gemm", "int_conv", "int_depthwise"} <= {k["template"] for k in net.kernels}
 
 
+@pytest.mark.parametrize("target", X86)
+def test_rows_that_meet_many_columns_are_exact_in_any_layout(target):
+    """Without VNNI, such rows are widened ahead."""
+    net = Quantized()
+    x = net.feed(net.bytes("uint8", 2, 431, 77))
+    views = [
+        (x, 77),
+        (net.op("Transpose", x, perm=[0, 2, 1]), 431),
+        (net.op("Slice", x, [3, 2], [400, 75], [1, 2], [1, 2]), 37),
+        (net.op("Slice", x, [-1], [-999], [1], [-1]), 77),
+    ]
+    outputs = [net.op("MatMulInteger", view, net.bytes("int8", n, 131)) for view, n in views]
+    assert_exact(net, outputs, net.run(*outputs, target=target))
+
+
 @settings(max_examples=14)
 @given(st.data())
 def test_integer_convolutions_are_exact(data):

@@ -20,6 +20,7 @@ from tvmdeploy.kernels.cpu.integer_dots import (
 from tvmdeploy.kernels.cpu.sliding import Depthwise
 from tvmdeploy.kernels.cpu.tile import MAX_ROWS, Panels, TileOperands, TileShape
 from tvmdeploy.kernels.cpu.transpose import widen
+from tvmdeploy.kernels.epilogue import Store
 from tvmdeploy.kernels.expressions import (
     Expr,
     cast,
@@ -29,11 +30,14 @@ from tvmdeploy.kernels.expressions import (
     lanes_of,
 )
 from tvmdeploy.kernels.machine import Machine
+from tvmdeploy.kernels.template import Argument
 
 _NARROWEST = 4
 _MAX_VECTORS = 6
 # With more, LLVM moves some to the stack, although they would fit.
 _MAX_VNNI_SUMS = 20
+_MIN_USES_TO_WIDEN = 48
+_WIDENED_PIECE = 1024
 _UNROLLED_GROUPS = {"vnni": 4, "sdot": 4, "widening": 1, "byte_pairs": 2, "words": 1}
 
 
@@ -96,9 +100,37 @@ class IntegerGemm(Gemm):
         return super().estimate(config, machine) * cost + 4 * results
 
     def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray:
-        words = _in_groups(weight, self.left.columns).view(np.int32)[..., 0]
-        packed = Panels(self.columns, config.tile).pack(words)
-        return DOTS[self.dot].arrange(packed, config.tile.lanes)
+        dot = DOTS[self.dot]
+        groups = _in_groups(weight, self.left.columns).view(f"i{dot.group}").swapaxes(2, 3)
+        packed = Panels(self.columns, config.tile).pack(
+            groups.reshape(len(weight), -1, self.columns)
+        )
+        return dot.arrange(packed.view(np.int32), config.tile.lanes)
+
+    @property
+    def _widened(self) -> int:
+        """How many bytes of the left matrix become words ahead, since each is used many times."""
+        dims = [*self.left.batch.dims, *self.left.rows.dims, *self.left.columns.dims]
+        if self.dot != "words" or any(stride < 0 for _, stride in dims):
+            return 0
+        extent = 1 + sum((length - 1) * stride for length, stride in dims)
+        return extent if self.flops // 2 >= _MIN_USES_TO_WIDEN * extent else 0
+
+    def scratch(self, config: GemmConfig) -> list[Argument]:
+        return [("int16", self._widened)] if self._widened else []
+
+    def emit(
+        self, code: KernelBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
+    ) -> None:
+        if count := self._widened:
+            source, weights, words = buffers
+            buffers, lanes = [words, weights], code.machine.lanes("int16")
+            with code.parallel((ceil_div(count, _WIDENED_PIECE),), 2 * count / lanes) as (piece,):
+                for length in code.piece_length(piece, count, _WIDENED_PIECE):
+                    for start, width in code.chunks(length, lanes):
+                        at = code.let(piece * _WIDENED_PIECE + start)
+                        code.store(words, at, cast(code.load(source, at, width), "int16"))
+        super().emit(code, config, buffers, store)
 
     def multiply(
         self, code: KernelBuilder, operands: TileOperands, vectors: int, lanes: int
@@ -107,6 +139,7 @@ class IntegerGemm(Gemm):
         zeros = [constant(0, "int32", width) for width in widths]
         sums = [[code.variable(zero) for zero in zeros] for _ in operands.row_offsets]
         run, stride = _innermost(operands.depth)
+        pitch = lanes * dot.group // GROUP
         with ExitStack() as loops:
             offset: Expr = 0
             done: Expr = 0
@@ -114,10 +147,11 @@ class IntegerGemm(Gemm):
                 counter = loops.enter_context(code.loop(length))
                 offset, done = offset + counter * outer_stride, done * length + counter
             for start, count in code.chunks(run, _UNROLLED_GROUPS[self.dot] * GROUP):
-                steps = ceil_div(count, GROUP)
+                steps = ceil_div(count, dot.group)
                 depth = code.let(done * ceil_div(run, GROUP) + _groups_before(start))
                 if ahead := operands.prefetch:
-                    for extra in range(0, ahead.step * steps, CACHE_LINE_BYTES // GROUP):
+                    fetched = ahead.step * ceil_div(count, GROUP)
+                    for extra in range(0, fetched, CACHE_LINE_BYTES // GROUP):
                         code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
                 starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
                 by_lane = code.machine.multiplies_by_lane and stride == 1 and count == 4 * GROUP
@@ -125,7 +159,7 @@ class IntegerGemm(Gemm):
                 panel = code.let(operands.panel_offset + depth * (vectors * lanes))
                 for step in range(steps):
                     loaded = (
-                        code.let(code.load(operands.packed, panel + at * lanes, width))
+                        code.let(code.load(operands.packed, panel + at * pitch, min(width, pitch)))
                         for at, width in enumerate(widths, step * vectors)
                     )
                     weights = [dot.prepare_weights(code, each) for each in loaded]
@@ -133,13 +167,10 @@ class IntegerGemm(Gemm):
                         if by_lane:
                             left = dot.prepare_row(code, held[row], step, lanes)
                         else:
-                            at, size = (
-                                starts[row] + step * GROUP * stride,
-                                min(GROUP, count - step * GROUP),
-                            )
-                            left = dot.prepare_row(
-                                code, _groups(code, operands.left, at, size, stride), 0, lanes
-                            )
+                            at = starts[row] + step * dot.group * stride
+                            size = min(dot.group, count - step * dot.group)
+                            group = _groups(code, operands.left, at, size, stride, dot.group)
+                            left = dot.prepare_row(code, group, 0, lanes)
                         for total, right in zip(totals, weights, strict=True):
                             total.set(dot.add(code, total.get(), left, right))
         return [[code.let(total.get()) for total in totals] for totals in sums]
@@ -149,10 +180,12 @@ def _groups_before(byte: Expr) -> Expr:
     return byte // GROUP if isinstance(byte, int) else byte >> 2
 
 
-def _groups(code: KernelBuilder, buffer: Buffer, at: Expr, count: int, stride: int) -> Expr:
-    """`count` bytes as int32, with zeros to fill the last lane."""
-    octets = code.load(buffer, at, count, stride)
-    return code.let(as_type(widen(octets, ceil_div(count, GROUP) * GROUP), "int32"))
+def _groups(
+    code: KernelBuilder, buffer: Buffer, at: Expr, count: int, stride: int, group: int = GROUP
+) -> Expr:
+    """`count` elements, `group` in each lane, with zeros to fill the last."""
+    elements = widen(code.load(buffer, at, count, stride), ceil_div(count, group) * group)
+    return code.let(as_type(elements, f"int{group * int(elements.ty.dtype.bits)}"))
 
 
 @dataclass(frozen=True)

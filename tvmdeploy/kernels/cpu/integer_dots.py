@@ -1,4 +1,4 @@
-"""The ways in which instruction sets add four products of bytes to each 32-bit lane.
+"""The ways in which instruction sets add products of bytes to each 32-bit lane.
 
 Each is exact. `prepare_row` and `prepare_weights` do what the tile's rows and vectors can share.
 """
@@ -14,7 +14,7 @@ from tvmdeploy.kernels.expressions import (
     Expr,
     cast,
     constant,
-    constant_like,
+    element_type,
     lanes_of,
     narrow,
     shuffle,
@@ -54,6 +54,7 @@ def add_widened(machine: Machine, total: Expr, left: Expr, right: Expr) -> Expr:
 
 class Dot(ABC):
     cost = 1.0  # relative to a float multiply-add of the same width
+    group = GROUP  # bytes of the depth that one `add` takes
 
     @abstractmethod
     def spare_registers(self, rows: int, vectors: int) -> int: ...
@@ -64,7 +65,7 @@ class Dot(ABC):
     ) -> Expr: ...
 
     def prepare_row(self, code: KernelBuilder, groups: Expr, which: int, lanes: int) -> list[Expr]:
-        """`groups` holds one or more groups of bytes as int32, and `which` is the one to use."""
+        """`groups` holds a group of bytes in each lane, and `which` is the one to use."""
         if lanes_of(groups) == 1:
             return [code.let(spread(groups, lanes))]
         return [code.let(shuffle([groups], [which] * lanes))]
@@ -110,30 +111,27 @@ class _BytePairs(Dot):
 
 
 class _Words(Dot):
-    """pmaddwd on the even bytes and then on the odd ones, widened in place."""
+    """pmaddwd, on two bytes that are widened to words."""
 
-    cost = 3.0
+    cost = 2.25
+    group = 2
 
     def spare_registers(self, rows: int, vectors: int) -> int:
-        return 2 * vectors + 4
+        return vectors + 2
 
     def prepare_row(self, code: KernelBuilder, groups: Expr, which: int, lanes: int) -> list[Expr]:
-        words = code.let(as_type(super().prepare_row(code, groups, which, lanes)[0], "uint16"))
-        even = tirx.BitwiseAnd(words, constant_like(words, 0xFF))
-        return [code.let(even), code.let(tirx.RShift(words, constant_like(words, 8)))]
+        (row,) = super().prepare_row(code, groups, which, lanes)
+        if element_type(row) == "int32":  # the rows were widened ahead
+            return [row]
+        return [code.let(cast(as_type(row, "uint8"), "int16"))]
 
     def prepare_weights(self, code: KernelBuilder, weights: Expr) -> list[Expr]:
-        unsigned = as_type(weights, "uint16")
-        raised = code.let(tirx.LShift(unsigned, constant_like(unsigned, 8)))
-        signed = [as_type(each, "int16") for each in (raised, weights)]
-        return [code.let(tirx.RShift(each, constant_like(each, 8))) for each in signed]
+        return [code.let(cast(as_type(weights, "int8"), "int16"))]
 
     def add(
         self, code: KernelBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
     ) -> Expr:
-        for left, right in zip(row, weights, strict=True):
-            total = code.let(add_word_pairs(code.machine, total, left, right))
-        return total
+        return add_word_pairs(code.machine, total, row[0], weights[0])
 
 
 class _Sdot(Dot):
