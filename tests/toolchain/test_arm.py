@@ -73,9 +73,10 @@ def test_a_small_cnn(arm):
     x = net.op("Conv", net.input(1, 3, 32, 32), net.random(16, 3, 3, 3), strides=[2, 2])
     x = net.op("Conv", net.op("Relu", x), net.random(16, 1, 3, 3), group=16, pads=[1] * 4)
     x = net.op("Conv", net.op("Clip", x, 0.0, 6.0), net.random(22, 16, 1, 1), net.random(22))
-    x = net.op("GlobalAveragePool", net.op("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]))
+    x = net.op("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+    x = net.op("GlobalAveragePool", net.op("Conv", x, net.random(22, 1, 3, 3), group=22))
     arm.check(net, [net.op("Gemm", net.op("Flatten", x), net.random(22, 10), net.random(10))])
-    assert {"conv", "depthwise", "pool", "gemm"} <= arm.templates()
+    assert {"conv", "bottleneck", "depthwise", "pool", "gemm"} <= arm.templates()
 
 
 def test_the_other_templates(arm):
