@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from tests.rig import PATIENCE_S, wait_until
 from tests.rpc.samples import X, one_kernel
 from tests.runner.packages import BIAS
+from tvmdeploy.rpc import existing_farm
+from tvmdeploy.rpc.server import DeviceServer
 from tvmdeploy.rpc.tracker_client import TrackerClient
 
 
@@ -24,7 +27,6 @@ def test_serve_then_run(cli, tracker, phone, adder):
     ):
         try:
             assert f"Serving {phone.on} as 'pixel'" in server.stdout.readline()
-            wait_until(lambda: "pixel" in client.summary().servers)
             outcome = cli(
                 "run",
                 adder.path,
@@ -46,6 +48,20 @@ def test_serve_then_run(cli, tracker, phone, adder):
         np.testing.assert_array_equal(outputs["y"], X + BIAS)
     report = json.loads(Path("r.json").read_text())
     assert (len(report["samples_ms"]), report["threads"]) == (4, 1)
+
+
+def test_a_device_is_announced_only_once_the_tracker_lists_it(cli, tracker, monkeypatch):
+    introduce = TrackerClient.introduce
+
+    def introduce_late(*arguments, **details):
+        time.sleep(0.5)
+        introduce(*arguments, **details)
+
+    monkeypatch.setattr(TrackerClient, "introduce", introduce_late)
+    monkeypatch.setattr(DeviceServer, "wait", lambda _: existing_farm(tracker.name, "late"))
+    outcome = cli("serve", f"--rpc-tracker={tracker.name}", "--rpc-key=late")
+    assert outcome.status == 0, outcome.stderr
+    assert outcome.stdout.startswith("Serving")
 
 
 def test_failures_have_their_exit_codes(cli, serve, tracker, adder, tmp_path):

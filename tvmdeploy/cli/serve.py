@@ -62,5 +62,6 @@ def execute(arguments: argparse.Namespace) -> None:
         shown_progress() as progress,
         DeviceServer(arguments.on, tracker, key, options, progress) as server,
     ):
+        server.await_registration()
         print(f"Serving {server.name} as {key!r} at {client.name}. Ctrl-C ends it.", flush=True)
         server.wait()

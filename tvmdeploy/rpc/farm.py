@@ -153,11 +153,12 @@ def open_farm(
 
 def _await_registration(server: DeviceServer, check: Callable[[], None]) -> None:
     deadline = time.monotonic() + _START_S
-    while not server.registered.wait(links.POLL_S):
+
+    def check_in_time() -> None:
         check()
-        if server.failure:
-            raise server.failure
         if time.monotonic() > deadline:
             raise DeviceError(
                 f"TVM's RPC tracker did not start within {_START_S} s. Run `tvmdeploy doctor`."
             )
+
+    server.await_registration(check_in_time)

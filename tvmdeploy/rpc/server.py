@@ -5,6 +5,7 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -91,6 +92,13 @@ class DeviceServer:
                 self._stop()
         finally:
             self._link.close()
+
+    def await_registration(self, check: Callable[[], None] = lambda: None) -> None:
+        """Until the tracker lists the device. `check` is called meanwhile, and may raise."""
+        while not self.registered.wait(links.POLL_S):
+            check()
+            if self._ended.is_set():
+                raise self.failure or self._link.lost("its RPC server ended")
 
     def wait(self) -> None:
         """Until the device is lost for good, which is raised."""
