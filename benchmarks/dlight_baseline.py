@@ -144,10 +144,10 @@ def compile_with_dlight(
         )
         first = written.setdefault(name, call)
         if first is call:
-            call.symbol = call.symbol_for(len(written))
-            source, call.launches = _kernels(function, call.symbol)
+            call.code.symbol = call.symbol_for(len(written))
+            source, call.code.launches = _kernels(function, call.code.symbol)
             sources.append(source)
-        call.symbol, call.launches = first.symbol, first.launches
+        call.code.symbol, call.code.launches = first.symbol, first.launches
         calls.append(call)
 
     (output_name,), result = output_names, blocks[main.body.body]

@@ -13,6 +13,7 @@ from tvmdeploy.backends.tir import functions
 from tvmdeploy.graph.cell import Cell
 from tvmdeploy.graph.ir import Node
 from tvmdeploy.package.plan import Launch
+from tvmdeploy.sizes import Size
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue
@@ -36,10 +37,11 @@ class KernelCode:
 
     symbol: str
     object_file: bytes = b""
-    workspace_bytes: int = 0  # for each thread
+    workspace_bytes: Size = 0  # for each thread
     source: str = ""
     launches: tuple[Launch, ...] = ()
     computes_in_half: bool = False
+    sizes: tuple[Size, ...] = ()  # what it takes after its tensors
 
 
 @dataclass(frozen=True)

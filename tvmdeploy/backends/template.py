@@ -11,10 +11,11 @@ import tvm_ffi
 from tvmdeploy.backends.processor import Processor
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import Size
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.workload import Workload
 
-Argument = tuple[str, int]  # dtype and element count
+Argument = tuple[str, Size]  # dtype and element count
 # Marks a configuration's field that older tuning records lack. They leave it out at its default.
 ADDED_KNOB = {"added": True}
 
@@ -90,7 +91,8 @@ class Kernel:
         inputs = [code.parameter(*argument) for argument in self.inputs]
         store = Store(code, self.epilogue, domain)
         scratch = [code.parameter(*argument) for argument in self.template.scratch(self.config)]
-        self.template.emit(code, self.config, inputs + scratch, store)
+        with code.reading_sizes():
+            self.template.emit(code, self.config, inputs + scratch, store)
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,7 +91,7 @@ def fit_work_groups(build: Build, limits: Mapping[str, int]) -> bool:
     """Shrink the work-groups that exceed their function's limit; False if none does."""
     changed = False
     for call in build.calls_on("opencl"):
-        for launch in call.launches:
+        for launch in call.code.launches:
             limit = limits[launch.function]
             if math.prod(launch.local_size) > limit > 0 and isinstance(call.backend, OpenClBackend):
                 call.backend = OpenClBackend(call.backend.processor.limited_to(limit))

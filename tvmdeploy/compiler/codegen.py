@@ -36,7 +36,8 @@ def build_library(
         for path, content in objects.items():
             path.write_bytes(content)
         library = link_library(list(objects), target, Path(name), linker)
-    return library, max((each.workspace_bytes for each in kernels), default=0)
+    needs = [each.workspace_bytes for each in kernels]
+    return library, max((n for n in needs if isinstance(n, int)), default=0)
 
 
 def write_program(calls: Sequence[Call], target: Target) -> OpenClProgram:
@@ -47,7 +48,7 @@ def write_program(calls: Sequence[Call], target: Target) -> OpenClProgram:
 def _generate(
     calls: Sequence[Call], target: Target, known: dict[Hashable, KernelCode]
 ) -> list[KernelCode]:
-    """The distinct kernels of one device's calls. Also gives each call its symbol and launches."""
+    """The distinct kernels of one device's calls. Also gives each call its code."""
     keys = [(call.backend, call.kernel) for call in calls]
     new: dict[Hashable, Job] = {}
     for key, call in zip(keys, calls, strict=True):
@@ -59,5 +60,5 @@ def _generate(
         known.update(zip(new, backend.generate(list(new.values()), target), strict=True))
     kernels = [known[key] for key in keys]
     for call, code in zip(calls, kernels, strict=True):
-        call.symbol, call.launches = code.symbol, code.launches
+        call.code = code
     return list({code.symbol: code for code in kernels}.values())

@@ -54,7 +54,7 @@ def _kernel_texts(build: Build, formats: Sequence[str]) -> dict[str, str]:
     target = tvm_target(build.target)
     first_calls: dict[str, Any] = {}
     for call in build.calls_on("cpu"):
-        first_calls.setdefault(call.symbol, call)
+        first_calls.setdefault(call.code.symbol, call)
     parts: dict[str, list[str]] = {name: [] for name in formats}
     for symbol, call in first_calls.items():
         with blaming(call.sources, symbol):

@@ -10,10 +10,11 @@ import numpy as np
 from tvmdeploy.backends.template import Kernel
 from tvmdeploy.compiler.passes.placement import Placement
 from tvmdeploy.compiler.planning.memory import Arenas
-from tvmdeploy.compiler.steps import Call, Program, Step
+from tvmdeploy.compiler.steps import Call, Program, RunnerStep, Step
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Value
+from tvmdeploy.package.plan import ControlStep
 from tvmdeploy.workloads.epilogue import Epilogue
 
 _MAX_SHOWN_ELEMENTS = 4
@@ -26,6 +27,9 @@ def graph_listing(graph: Graph, placement: Placement | None = None) -> str:
 def program_listing(program: Program) -> str:
     def lines(use: Callable[[Region], str]) -> Iterable[str]:
         for step in program.steps:
+            if isinstance(step, RunnerStep):
+                yield _control(step.control, map(use, step.reads))
+                continue
             arguments, name, epilogue = [use(region) for region in step.reads], "generic", ""
             if isinstance(step, Step):
                 name, epilogue = step.workload.name, _functions(step.epilogue)
@@ -42,6 +46,9 @@ def calls_listing(program: Program, calls: Sequence[Call], arenas: Arenas) -> st
 
     def lines(use: Callable[[Region], str]) -> Iterable[str]:
         for call in calls:
+            if call.control:
+                yield _control(call.control, map(use, call.reads), call.body_lengths)
+                continue
             epilogue = config = ""
             if isinstance(call.kernel, Kernel):
                 epilogue, config = _functions(call.kernel.epilogue), _config(call.kernel)
@@ -50,6 +57,21 @@ def calls_listing(program: Program, calls: Sequence[Call], arenas: Arenas) -> st
             yield f"{_results(call.writes, use)} = {text}{_comment(call.sources)}"
 
     return _with_signature(program, lines, ChainMap(*arenas.values()))
+
+
+def _control(step: ControlStep, reads: Iterable[str], body_lengths: Sequence[int] = ()) -> str:
+    hidden = (
+        "name=",
+        "inputs=",
+        "outputs=",
+        "sources=",
+        "then_nodes=",
+        "else_nodes=",
+        "body_nodes=",
+    )
+    settings = [each for each in _settings(step) if not each.startswith(hidden)]
+    bodies = " over the next " + " or ".join(map(str, body_lengths)) if body_lengths else ""
+    return f"{step.name}({', '.join([*reads, *settings])}){bodies}"
 
 
 def _functions(epilogue: Epilogue) -> str:

@@ -17,11 +17,11 @@ from tvmdeploy.package import Manifest, Method, Package, PackageTarget, TensorSp
 from tvmdeploy.package.manifest import (
     MAIN,
     FrozenInput,
-    Length,
     OpenClProgram,
     Requirements,
     Variant,
 )
+from tvmdeploy.package.plan import ControlStep
 
 _MAX_RECORDED_BYTES = 4096
 
@@ -49,7 +49,6 @@ def write_build(
     manifest, weights = _main_manifest(
         Code(package_target(build.target), build.library, build.workspace_bytes, opencl),
         {name: (each.program, each.calls, each.arenas) for name, each in build.variants.items()},
-        {name: value.length[0] for name, value in graph.outputs.items() if value.length},
     )
     assert preferred.placement is not None
     manifest = replace(
@@ -67,31 +66,27 @@ def write_build(
 def write_calls(program: Program, calls: Sequence[Call], code: Code, path: Path) -> Package:
     """A package with one variant, for calls that come from no graph."""
     variants = {"opencl" if code.opencl else "cpu": (program, calls, plan_arenas(program, calls))}
-    manifest, weights = _main_manifest(code, variants, {})
+    manifest, weights = _main_manifest(code, variants)
     return write_package(path, code.library, manifest, weights.arrays)
 
 
 def _main_manifest(
     code: Code,
     by_device: Mapping[str, tuple[Program, Sequence[Call], Arenas]],
-    bounded_axes: Mapping[str, int],
 ) -> tuple[Manifest, Weights]:
-    """One method, with a variant for each device. `bounded_axes` is by the outputs' names."""
+    """One method, with a variant for each device."""
     opencl, program = code.opencl, next(iter(by_device.values()))[0]
     weights, variants = Weights(program.inputs), []
+    symbols = tuple(dict.fromkeys(s for each, _, _ in by_device.values() for s in each.symbols))
     for device, planned in by_device.items():
         extensions = opencl.extensions if opencl and device == "opencl" else ()
         plan = make_plan(*planned, weights, code.workspace_bytes)
-        variants.append(Variant(device, device, plan, Requirements(opencl_extensions=extensions)))
-    # The program's heads are the outputs, then the lengths of the bounded ones.
-    count = len(program.outputs) - len(bounded_axes)
-    lengths = {name: Length(at, bounded_axes[name]) for at, name in enumerate(bounded_axes, count)}
-    inputs = tuple(TensorSpec(name, x.dtype, x.shape) for name, x in program.inputs.items())
-    outputs = tuple(
-        TensorSpec(name, block.dtype, shape, length=lengths.get(name))
-        for name, block, shape in program.outputs[:count]
-    )
-    methods = (Method(MAIN, inputs, outputs, tuple(variants)),)
+        has_control = any(isinstance(node, ControlStep) for node in plan.nodes)
+        features = ("symbols",) if symbols or has_control else ()
+        variants.append(Variant(device, device, plan, Requirements((), extensions, features)))
+    inputs = tuple(TensorSpec.of(name, x.dtype, x.shape) for name, x in program.inputs.items())
+    outputs = tuple(TensorSpec.of(name, x.dtype, shape) for name, x, shape in program.outputs)
+    methods = (Method(MAIN, inputs, outputs, tuple(variants), symbols),)
     return Manifest(code.target, methods, weight_alignment=WEIGHT_ALIGNMENT, opencl=opencl), weights
 
 

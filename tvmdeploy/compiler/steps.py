@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvmdeploy.backends.backend import Backend, Job
+from tvmdeploy.backends.backend import Backend, Job, KernelCode
 from tvmdeploy.backends.failures import blaming
 from tvmdeploy.backends.template import ImportedKernel, Kernel
 from tvmdeploy.compiler.choices import AlgorithmDecision, Choices, ConfigDecision
 from tvmdeploy.compiler.views import Block, Region, View
-from tvmdeploy.package.plan import Launch
+from tvmdeploy.package.plan import ControlStep
+from tvmdeploy.sizes import Shape, Size, Symbol, is_open
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.workload import Workload
 
@@ -28,7 +29,10 @@ class Content(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """A call of a configured kernel. A copy between devices has no kernel and no back end."""
+    """A call of a configured kernel. A copy between devices has no kernel and no back end.
+
+    Nor has one with a `control` step, whose `inputs` and counts of nodes the plan fills in.
+    """
 
     kernel: Kernel | ImportedKernel | None
     backend: Backend | None
@@ -36,13 +40,14 @@ class Call:
     writes: list[Region]
     sources: tuple[str, ...]
     label: str = "generic"
-    flops: int = 0
+    flops: Size = 0
     # Blocks that the first output may overwrite: each element is read once, just before.
     overwritable: list[Block] = field(default_factory=list)
     contents: tuple[Content, ...] = ()
-    # Code generation fills these in.
-    symbol: str = ""
-    launches: tuple[Launch, ...] = ()
+    results: Size | None = None  # how many it stores, if that is open
+    control: ControlStep | None = None
+    body_lengths: tuple[int, ...] = ()  # of a branch or a loop: the calls in each of its bodies
+    code: KernelCode = field(default_factory=lambda: KernelCode(""))  # once it is generated
 
     @staticmethod
     def copy(source: Block, target: Block, sources: tuple[str, ...]) -> "Call":
@@ -50,6 +55,8 @@ class Call:
 
     @property
     def device(self) -> str:
+        if self.control:
+            return "cpu"
         return self.backend.name if self.backend else self.writes[0].block.device
 
     def job(self, symbol: str) -> Job:
@@ -59,8 +66,24 @@ class Call:
     def symbol_for(self, number: int) -> str:
         """A name that ends in the checksum of the arguments, which the runner verifies."""
         arguments = (region.argument for region in self.reads + self.writes)
-        signature = ",".join(f"{dtype}:{count}" for dtype, count in arguments)
+        signature = ",".join(
+            f"{dtype}:{'?' if is_open(count) else count}" for dtype, count in arguments
+        )
         return f"{self.label}_{number}_{zlib.crc32(signature.encode()):08x}"
+
+
+@dataclass(eq=False)
+class RunnerStep:
+    """Something that the runner does itself, such as setting a symbol."""
+
+    control: ControlStep
+    sources: tuple[str, ...]
+    reads: list[Region] = field(default_factory=list)
+    writes: list[Region] = field(default_factory=list)
+
+    def configure(self, choices: Choices) -> Call:
+        name = self.control.name
+        return Call(None, None, self.reads, [], self.sources, name, control=self.control)
 
 
 @dataclass(eq=False)
@@ -135,6 +158,7 @@ class Step:
             template.flops,
             self._overwritable() if self.backend.works_in_place else [],
             self.contents,
+            results if is_open(results := self.epilogue.output.access.size) else None,
         )
 
     def _overwritable(self) -> list[Block]:
@@ -153,10 +177,13 @@ class Step:
         ]
 
 
+AnyStep = Step | ImportedStep | RunnerStep
+
+
 class Head(NamedTuple):
     name: str
     block: Block
-    shape: tuple[int, ...]
+    shape: Shape
 
 
 @dataclass
@@ -164,14 +191,15 @@ class Program:
     """Each input and each output fills a row-major block of its own."""
 
     inputs: dict[str, Block]
-    outputs: list[Head]  # in the order of `Graph.results`
-    steps: list[Step | ImportedStep]
+    outputs: list[Head]  # in the order of `Graph.outputs`
+    steps: list[AnyStep]
     # The convolutions that had a choice of algorithm, each with the names of its nodes.
     convolutions: list[tuple[AlgorithmDecision, tuple[str, ...]]] = field(default_factory=list)
+    symbols: list[Symbol] = field(default_factory=list)  # the inputs', then those that steps set
 
     def private_blocks(self) -> dict[Block, tuple[Step, Step]]:
         """The blocks that one step writes and one other reads, once, with those two steps."""
-        users: dict[Block, list[Step | ImportedStep]] = defaultdict(list)
+        users: dict[Block, list[AnyStep]] = defaultdict(list)
         for step in self.steps:
             for region in step.reads + step.writes:
                 users[region.block].append(step)

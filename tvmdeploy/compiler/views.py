@@ -1,6 +1,7 @@
 """Blocks of memory and strided views of them.
 
 As in numpy, a transpose, slice or broadcast only changes a view, and so do most reshapes.
+An open stride is never negative, since its sign could not be told.
 """
 
 import math
@@ -10,8 +11,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tvmdeploy.graph.builder import check_tensor
-from tvmdeploy.graph.ir import Shape
-from tvmdeploy.workloads.access import Access
+from tvmdeploy.sizes import Shape, Size, Span, is_open, product, typical
+from tvmdeploy.workloads.access import Access, pitch
 from tvmdeploy.workloads.epilogue import Operand
 
 _LONG_RUN = 8
@@ -31,8 +32,8 @@ class Block:
         return Block(data.dtype.name, data.shape, data)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Size:
+        return product(self.shape)
 
     @property
     def item_bytes(self) -> int:
@@ -48,11 +49,11 @@ class Region:
     """The run of elements that a kernel receives as one argument."""
 
     block: Block
-    start: int
-    count: int
+    start: Size
+    count: Size
 
     @property
-    def argument(self) -> tuple[str, int]:
+    def argument(self) -> tuple[str, Size]:
         return (self.block.dtype, self.count)
 
 
@@ -60,8 +61,8 @@ class Region:
 class View:
     block: Block
     shape: Shape
-    strides: tuple[int, ...]
-    offset: int = 0
+    strides: tuple[Size, ...]
+    offset: Size = 0
 
     @staticmethod
     def new(dtype: str, shape: Shape, order: Sequence[int] | None = None) -> "View":
@@ -73,7 +74,7 @@ class View:
 
     @staticmethod
     def of(block: Block) -> "View":
-        strides = tuple(math.prod(block.shape[axis + 1 :]) for axis in range(len(block.shape)))
+        strides = tuple(product(block.shape[axis + 1 :]) for axis in range(len(block.shape)))
         return View(block, block.shape, strides)
 
     @property
@@ -86,9 +87,15 @@ class View:
 
     @property
     def region(self) -> Region:
-        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        start = self.offset + sum(reach for reach in reaches if reach < 0)
-        return Region(self.block, start, 1 + sum(map(abs, reaches)))
+        start: Size = self.offset
+        count: Size = 1
+        for length, stride in zip(self.shape, self.strides, strict=True):
+            reach = (length - 1) * stride
+            if _is_backward(stride):
+                start, count = start + reach, count - reach
+            else:
+                count += reach
+        return Region(self.block, start, count)
 
     @property
     def runs_forward(self) -> bool:
@@ -110,8 +117,8 @@ class View:
 
     def memory_order(self) -> list[int]:
         """The axes, outermost first. One that takes no memory follows the axis before it."""
-        moving = [a for a in self.axes if self.shape[a] > 1 and self.strides[a]]
-        order = sorted(moving, key=lambda axis: -abs(self.strides[axis]))
+        moving = [a for a in self.axes if self.shape[a] not in (0, 1) and self.strides[a]]
+        order = sorted(moving, key=lambda axis: -pitch(self.strides[axis]))
         for axis in self.axes:
             if axis not in moving:
                 order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
@@ -125,38 +132,65 @@ class View:
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(own)), *own))
 
-    def slice(self, axis: int, picks: range) -> "View":
-        shape, strides = list(self.shape), list(self.strides)
-        shape[axis] = len(picks)
-        strides[axis] *= picks.step if len(picks) > 1 else 1
+    def slice(self, axis: int, picks: range | Span) -> "View":
+        shape, strides, picks = list(self.shape), list(self.strides), Span.of(picks)
+        shape[axis] = picks.length
+        assert picks.step > 0 or not is_open(strides[axis])
+        strides[axis] *= picks.step
         offset = self.offset + picks.start * self.strides[axis]
         return View(self.block, tuple(shape), tuple(strides), offset)
 
     def reshape(self, shape: Shape) -> "View | None":
         """None if the elements are not evenly spaced on each of the new axes."""
+        if product(shape) != product(self.shape):
+            return self._respelled(shape)
         axes = self.access(self.axes).split(shape)
         if axes is None or not all(axis.is_linear for axis in axes):
             return None
-        return replace(self, shape=shape, strides=tuple(axis.inner_stride for axis in axes))
+        strides = tuple(axis.inner_stride for axis in axes)
+        if any(map(_is_backward, self.strides)) and is_open(strides):
+            return None
+        return replace(self, shape=shape, strides=strides)
+
+    def _respelled(self, shape: Shape) -> "View | None":
+        """For a shape with as many elements by a run's checks, but not by arithmetic."""
+        if self.is_row_major:
+            return replace(View.of(Block(self.dtype, shape)), block=self.block, offset=self.offset)
+        return None
+
+    def equated(self, shape: Shape) -> "View":
+        """For a shape whose every axis equals this view's, by a run's checks."""
+        order = self.memory_order()
+        if not self.access(order).is_contiguous:
+            return replace(self, shape=shape)
+        return replace(View.new(self.dtype, shape, order), block=self.block, offset=self.offset)
 
     def order_for_reshape(self, shape: Shape) -> list[int]:
         """The memory order nearest to this view's own in which `reshape` succeeds."""
-        cuts = {math.prod(shape[:axis]) for axis in range(len(shape) + 1)}
+        if product(shape) != product(self.shape):
+            return list(self.axes)
+        cuts = {product(shape[:axis]) for axis in range(len(shape) + 1)}
         groups: list[list[int]] = []
         for axis in self.axes:
-            if math.prod(self.shape[:axis]) in cuts:
+            if product(self.shape[:axis]) in cuts:
                 groups.append([])
             groups[-1].append(axis)
 
         def widest_stride(group: list[int]) -> float:
             return (
-                max((abs(self.strides[a]) for a in group if self.shape[a] > 1), default=0)
+                max((pitch(self.strides[a]) for a in group if self.shape[a] != 1), default=0)
                 or math.inf
             )
 
         def rank(group: list[int]) -> tuple[bool, float]:
             # A long contiguous run stays innermost, so that its producer can make the copy.
-            ends_in_run = self.strides[group[-1]] == 1 and self.shape[group[-1]] >= _LONG_RUN
+            ends_in_run = (
+                self.strides[group[-1]] == 1 and typical(self.shape[group[-1]]) >= _LONG_RUN
+            )
             return ends_in_run, -widest_stride(group)
 
         return [axis for group in sorted(groups, key=rank) for axis in group]
+
+
+def _is_backward(stride: Size) -> bool:
+    return isinstance(stride, int) and stride < 0

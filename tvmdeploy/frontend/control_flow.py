@@ -59,7 +59,7 @@ def _if(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> list[Value
 
 
 def _are_alike(a: Value, b: Value) -> bool:
-    is_plain = a.dtype in DTYPES and a.length is None and b.length is None
+    is_plain = a.dtype in DTYPES
     return a is b or (is_plain and (a.shape, a.dtype) == (b.shape, b.dtype))
 
 
@@ -188,7 +188,7 @@ def _pick(graph: GraphBuilder, x: Value, axis: int, position: int) -> Value:
 
 def _stack(graph: GraphBuilder, parts: Sequence[Value], axis: int) -> Value:
     first = parts[0]
-    if first.length or first.dtype not in DTYPES or not all(_are_alike(first, p) for p in parts):
+    if first.dtype not in DTYPES or not all(_are_alike(first, p) for p in parts):
         raise ValueError("a scan output does not have the same fixed shape at every step")
     shape = (*first.shape[:axis], 1, *first.shape[axis:])
     return graph.concat([graph.reshape(part, shape) for part in parts], axis)

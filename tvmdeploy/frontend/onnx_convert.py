@@ -61,7 +61,6 @@ class NodeConverter:
             attrs = {"value": attrs["sparse_value"]}
         node = OnnxNode(proto, inputs, attrs, opset)
         _refuse_random(proto)
-        _refuse_unknown_lengths(node)
         if proto.domain in STANDARD_DOMAINS:
             check_against_schema(node)
         return node
@@ -132,12 +131,6 @@ class NodeConverter:
 def _refuse_random(proto: onnx.NodeProto) -> None:
     if proto.op_type in _RANDOM:
         raise ValueError("its result is random, so it cannot be reproduced")
-
-
-def _refuse_unknown_lengths(node: OnnxNode) -> None:
-    for name, value in zip(node.proto.input, node.inputs, strict=True):
-        if value is not None and value.length is not None and node.op != "Identity":
-            raise ValueError(f"the size of its input {name!r} depends on the data")
 
 
 def _half_outputs(node: OnnxNode, own: str) -> dict[int, str]:

@@ -23,4 +23,5 @@ def import_model(source: ModelSource) -> Graph:
     walk.raise_if_blocked(source.origin, scope)
     outputs = {info.name: value for info in model.graph.output if (value := scope[info.name])}
     scales = source.scales.document() if source.scales else {}
-    return Graph(inputs, outputs, walk.builder.nodes, walk.operators, dict(source.frozen), scales)
+    nodes, checks = walk.builder.nodes, list(walk.builder.checks.values())
+    return Graph(inputs, outputs, nodes, walk.operators, dict(source.frozen), scales, checks)

@@ -9,7 +9,8 @@ from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_order import weight_names
 from tvmdeploy.graph.builder import check_tensor
-from tvmdeploy.graph.ir import Shape, Value
+from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Shape
 
 _Declared = list[int | str] | None  # a name stands for an open dimension; None for an open rank
 _UNNAMED = ("?", "-1", "None", "*")

@@ -13,8 +13,9 @@ from tvmdeploy.frontend.folding import isolate
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.graph.ir import Shape, Value
+from tvmdeploy.graph.ir import Value
 from tvmdeploy.isolation import CrashError, isolated
+from tvmdeploy.sizes import Shape
 
 _DYNAMIC = "the shape of its result depends on the input data"
 # LRN divides by a power of this bias where its input is zero.

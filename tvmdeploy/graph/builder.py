@@ -1,23 +1,41 @@
 """Adds the operations of `ops` to a graph, and computes the shape that each one yields.
 
 Operands that do not fit together raise ValueError, which a frontend ties to the model's node.
+Where that depends on open sizes, the graph gets a `Check` instead.
 """
 
-import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.cell import Cell
-from tvmdeploy.graph.ir import DTYPES, Node, Shape, Value, is_op
+from tvmdeploy.graph.ir import DTYPES, Node, Value, is_op
 from tvmdeploy.graph.quantized import Quantized
 from tvmdeploy.graph.window import Window
+from tvmdeploy.sizes import (
+    Check,
+    OpenSize,
+    Shape,
+    Size,
+    Span,
+    Symbol,
+    fixed_shape,
+    is_open,
+    lower,
+    product,
+    symbols_in,
+    typical,
+    upper,
+)
 
-Operand = Value | float | int
+Operand = Value | float | Size
 
 # Kernels index with 32 bits; the margin leaves room for padding and whole tiles.
 MAX_ELEMENTS = 2**31 - 2**24
+# What kernels are chosen for, where the data decide a size and nothing bounds it lower.
+_TYPICAL_COUNT = 256
 _PREDICATES = ("equal", "less", "less_equal")
 
 
@@ -28,21 +46,23 @@ class TooLargeError(ValueError):
 def check_tensor(shape: Shape, dtype: str) -> None:
     if dtype not in DTYPES:
         raise ValueError(f"tensors of type {dtype} are not supported")
-    if min(shape, default=0) < 0:
+    if min(map(upper, shape), default=0) < 0:
         raise ValueError(f"the shape {list(shape)} has a negative dimension")
     check_size(shape)
 
 
-def check_size(shape: Sequence[int]) -> None:
+def check_size(shape: Sequence[Size]) -> None:
     """Call it before making a constant or a table whose size the model chooses."""
-    if math.prod(shape) > MAX_ELEMENTS:
+    if lower(product(shape)) > MAX_ELEMENTS:
         raise TooLargeError(f"the shape {list(shape)} has more than {MAX_ELEMENTS:,} elements")
 
 
 class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.checks: dict[tuple[Size, str, Size], Check] = {}
         self.sources: tuple[str, ...] = ()  # given to every node added from now on
+        self._symbols = 0
 
     def add_node(
         self, op: ops.Op, inputs: Sequence[Value], results: Sequence[tuple[Shape, str]]
@@ -50,80 +70,224 @@ class GraphBuilder:
         node = Node(op, list(inputs), [], self.sources)
         for shape, dtype in results:
             check_tensor(shape, dtype)
+            for length in shape:
+                if isinstance(length, OpenSize):
+                    self.require(0, "<=", length, "a dimension of its result is negative")
             node.outputs.append(Value(tuple(shape), dtype, producer=node))
         self.nodes.append(node)
-        return [v if v.size else Value.empty(v.shape, v.dtype) for v in node.outputs]
+        return [v if v.size else self.empty(v.shape, v.dtype) for v in node.outputs]
 
     def add(
-        self, op: ops.Op, inputs: Sequence[Value], shape: Sequence[int], dtype: str | None = None
+        self, op: ops.Op, inputs: Sequence[Value], shape: Sequence[Size], dtype: str | None = None
     ) -> Value:
         """Add a node with one result, whose type is that of the first input unless given."""
         return self.add_node(op, inputs, [(tuple(shape), dtype or inputs[0].dtype)])[0]
 
-    def _view(self, op: ops.View, x: Value, apply: Callable[[np.ndarray], np.ndarray]) -> Value:
-        if x.data is not None:
-            result = Value.constant(apply(x.data))
-            result.quantized = x.quantized and x.quantized.viewed(apply)
-            return result
-        # numpy checks the arguments and finds the shape, on an array that takes no memory.
-        shape = apply(np.broadcast_to(np.uint8(0), x.shape)).shape
-        return self.add(op, [x], shape)
+    def empty(self, shape: Shape, dtype: str) -> Value:
+        """A tensor with an axis of length 0. Its other axes may be open."""
+        if not is_open(shape):
+            return Value.empty(fixed_shape(shape), dtype)
+        node = Node(ops.Broadcast(), [Value.constant(0, dtype)], [], self.sources)
+        node.outputs.append(Value(shape, dtype, producer=node))
+        self.nodes.append(node)
+        return node.output
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        if tuple(shape) == x.shape:
+    def require(self, left: Size, relation: str, right: Size, message: str) -> None:
+        """`left == right` or `left <= right`. `message` says what is wrong otherwise."""
+        check = Check(left, relation, right, message, self.sources)
+        if check.outcome is False:
+            raise ValueError(message)
+        if check.outcome is None:
+            self.checks.setdefault((left, relation, right), check)
+
+    def same(self, sizes: Sequence[Size], message: str) -> Size:
+        """Require the sizes to be equal, and give the simplest spelling of them."""
+        simplest = min(sizes, key=_complexity)
+        for size in sizes:
+            self.require(size, "==", simplest, message)
+        return simplest
+
+    def conform(self, x: Value, shape: Sequence[Size], message: str) -> Value:
+        """`x` under a shape that has to equal its own, but may be spelled differently."""
+        if len(shape) != x.rank:
+            raise ValueError(message)
+        for own, wanted in zip(x.shape, shape, strict=True):
+            self.require(own, "==", wanted, message)
+        return self._respell(x, tuple(shape))
+
+    def _respell(self, x: Value, shape: Shape) -> Value:
+        return x if shape == x.shape else self.add(ops.Respell(), [x], shape)
+
+    def sizes(self, values: Any, dtype: str = "int64") -> Value:
+        """A tensor of a size, or of an array of them. `Value.as_sizes` gives them back."""
+        array = np.array(values, object)
+        if not is_open(elements := tuple(array.flat)):
+            return Value.constant(array.astype(dtype))
+        plain = tuple(n if isinstance(n, OpenSize) else int(n) for n in elements)
+        return self.add(ops.Sizes(plain), [], array.shape, dtype)
+
+    def positions(self, count: Size, dtype: str = "int64") -> Value:
+        """numpy's arange."""
+        check_size([count])
+        if isinstance(count, int):
+            return Value.constant(np.arange(count), dtype)
+        return self.cast(self.add(ops.Positions(), [], (count,), "int32"), dtype)
+
+    def new_symbol(self, low: int = 0, limit: Size | None = None, usual: int = 0) -> Symbol:
+        """One that a node is about to set. Kernels are chosen for its `usual` value."""
+        self._symbols += 1
+        usual = usual or min(_TYPICAL_COUNT, _TYPICAL_COUNT if limit is None else typical(limit))
+        return Symbol(f"#{self._symbols}", low, limit, usual)
+
+    def read_size(
+        self, x: Value, low: int = 0, limit: Size | None = None, usual: int = 0
+    ) -> OpenSize:
+        """The one whole number in `x`, as a size. A run fails if it is outside the limits."""
+        symbol = self.new_symbol(low, limit, usual)
+        self.add(ops.ReadSize(symbol), [self.reshape(self.cast(x, "int64"), ())], ())
+        if isinstance(limit, OpenSize):  # `require` would take this for known
+            check = Check(symbol.size, "<=", limit, "a computed size is too large", self.sources)
+            self.checks[symbol.size, "<=", limit] = check
+        return symbol.size
+
+    def draw_size(self) -> OpenSize:
+        """31 random bits, which are drawn anew whenever the node runs."""
+        symbol = self.new_symbol(0, 2**31 - 1)
+        self.add(ops.DrawSize(symbol), [], (), "int64")
+        return symbol.size
+
+    def _view(
+        self, op: ops.View, x: Value, shape: Shape, apply: Callable[[np.ndarray], np.ndarray]
+    ) -> Value:
+        if is_open((op, shape)) or (x.data is None and not is_op(x.producer, ops.Sizes)):
+            return self.add(op, [x], shape)
+        if x.data is None:
+            return self.sizes(apply(np.asarray(x.as_sizes)), x.dtype)
+        result = Value.constant(apply(x.data))
+        result.quantized = x.quantized and x.quantized.viewed(apply)
+        return result
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        """One axis may be -1, for what the others leave."""
+        message = f"cannot reshape {_describe([x])} to {list(shape)}"
+        rest = product(n for n in shape if n != -1)
+        if list(shape).count(-1) > 1 or (-1 in shape and not rest):
+            raise ValueError(message)
+        result = tuple(x.size // rest if n == -1 else n for n in shape)
+        check_tensor(result, x.dtype)
+        self.require(product(result), "==", x.size, message)
+        return self._reshape(x, result)
+
+    def _reshape(self, x: Value, shape: Shape) -> Value:
+        if shape == x.shape:
             return x
-        if is_op(x.producer, ops.Reshape):
+        if is_op(x.producer, ops.Reshape) and x.producer.inputs[0].size == x.size == product(shape):
             x = x.producer.inputs[0]
-        return self._view(ops.Reshape(), x, lambda a: a.reshape(shape))
+        return self._view(ops.Reshape(), x, shape, lambda a: a.reshape(fixed_shape(shape)))
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
-        return self._view(ops.Transpose(tuple(order)), x, lambda a: a.transpose(order))
+        if sorted(order) != list(range(x.rank)):
+            raise ValueError(f"{list(order)} is no order for the axes of {_describe([x])}")
+        shape = tuple(x.shape[axis] for axis in order)
+        return self._view(ops.Transpose(tuple(order)), x, shape, lambda a: a.transpose(order))
 
-    def broadcast(self, x: Value, shape: Sequence[int]) -> Value:
-        check_tensor(tuple(shape), x.dtype)
-        return self._view(ops.Broadcast(), x, lambda a: np.broadcast_to(a, shape))
+    def broadcast(self, x: Value, shape: Sequence[Size]) -> Value:
+        check_tensor(target := tuple(shape), x.dtype)
+        x = self._fitted(x, target, f"cannot broadcast {_describe([x])} to {list(shape)}")
+        return self._view(
+            ops.Broadcast(), x, target, lambda a: np.broadcast_to(a, fixed_shape(target))
+        )
 
-    def slice(self, x: Value, axis: int, picks: range) -> Value:
-        if picks == range(x.shape[axis]):
+    def _fitted(self, x: Value, shape: Shape, message: str) -> Value:
+        """`x` with each axis either 1 or spelled as in `shape`, whose last axes it matches."""
+        if x.rank > len(shape):
+            raise ValueError(message)
+        pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+        return self.conform(x, [1 if _is_unit(n) and n != m else m for n, m in pairs], message)
+
+    def broadcast_shape(self, shapes: Sequence[Shape], message: str) -> Shape:
+        """numpy's rule. An open axis is not repeated: it has to be as long as the others."""
+        result: list[Size] = []
+        for axis in range(-max(map(len, shapes)), 0):
+            lengths = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+            longer = [n for n in lengths if not _is_unit(n)]
+            result.append(self.same(longer or lengths or [1], message))
+        return tuple(result)
+
+    def aligned(self, values: Sequence[Value]) -> tuple[list[Value], Shape]:
+        """The values made ready to broadcast together, and the shape that they then have."""
+        message = f"{_describe(values)} do not broadcast together"
+        shape = self.broadcast_shape([value.shape for value in values], message)
+        return [self._fitted(value, shape, message) for value in values], shape
+
+    def slice(self, x: Value, axis: int, picks: range | Span) -> Value:
+        """The caller makes sure, or requires, that the picks lie inside the axis."""
+        picks = Span.of(picks)
+        if picks == Span(0, x.shape[axis]):
             return x
-        cut = slice(picks.start, picks.stop if picks.stop >= 0 else None, picks.step)
-        index = (*[slice(None)] * axis, cut if picks else slice(0))
-        return self._view(ops.Slice(axis, picks), x, lambda a: a[index])
+
+        def apply(array: np.ndarray) -> np.ndarray:
+            kept = picks.as_range() or range(0)
+            cut = slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step)
+            return array[(*[slice(None)] * axis, cut)]
+
+        shape = (*x.shape[:axis], picks.length, *x.shape[axis + 1 :])
+        return self._view(ops.Slice(axis, picks), x, shape, apply)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
-        first = parts[0]
-        if len({(p.dtype, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
-            raise ValueError(f"cannot concatenate {_describe(parts)} on axis {axis}")
-        shape = list(first.shape)
-        shape[axis] = sum(part.shape[axis] for part in parts)
+        message = f"cannot concatenate {_describe(parts)} on axis {axis}"
+        if len({(part.dtype, part.rank) for part in parts}) > 1:
+            raise ValueError(message)
+        shape = [
+            sum(lengths) if at == axis else self.same(lengths, message)
+            for at, lengths in enumerate(zip(*(part.shape for part in parts), strict=True))
+        ]
         if all(part.data is not None for part in parts):
             check_size(shape)
             return Value.constant(np.concatenate([np.asarray(p.data) for p in parts], axis))
-        return self.add(ops.Concat(axis), [part for part in parts if part.size], shape)
+        if all(part.data is not None or is_op(part.producer, ops.Sizes) for part in parts):
+            known = [array for part in parts if (array := part.as_sizes) is not None]
+            if len(known) == len(parts):
+                return self.sizes(np.concatenate(known, axis), parts[0].dtype)
+        inputs = [
+            self._respell(part, (*shape[:axis], part.shape[axis], *shape[axis + 1 :]))
+            for part in parts
+            if part.size
+        ]
+        return self.add(ops.Concat(axis), inputs, shape, parts[0].dtype)
 
-    def pad(self, x: Value, widths: Sequence[tuple[int, int]], fill: float) -> Value:
+    def pad(self, x: Value, widths: Sequence[tuple[Size, Size]], fill: float) -> Value:
         """Surround `x` with `fill`: so many elements before and after, on each axis."""
         if not any(before or after for before, after in widths):
             return x
         shape = [n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)]
-        if x.data is not None:
+        if x.data is not None and not is_open(list(widths)):
             check_size(shape)
-            result = Value.constant(np.pad(x.data, widths, constant_values=fill))
+            counts: Any = widths
+            result = Value.constant(np.pad(x.data, counts, constant_values=fill))
             if x.quantized and x.size and fill == 0:
-                result.quantized = x.quantized.padded(widths)
+                result.quantized = x.quantized.padded(counts)
             return result
+        if not x.size:
+            return self.broadcast(Value.constant(fill, x.dtype), shape)
         return self.add(ops.Pad(tuple(widths), fill), [x], shape)
 
     def apply(self, function: str, *operands: Operand) -> Value:
-        """An element-wise function, with numpy's broadcasting. Numbers take the tensors' type."""
+        """An element-wise function, with broadcasting. Numbers and sizes take the tensors' type."""
         typed = operands[1:] if function == "select" else operands
         dtypes = {operand.dtype for operand in typed if isinstance(operand, Value)}
         if len(dtypes) != 1:
             raise ValueError(f"its inputs must have one type, not {' and '.join(sorted(dtypes))}")
         dtype = dtypes.pop()
-        inputs = [x if isinstance(x, Value) else Value.constant(x, dtype) for x in operands]
-        result_dtype = "bool" if function in _PREDICATES else dtype
-        return self.add(ops.Map(function), inputs, _broadcast_shapes(inputs), result_dtype)
+        inputs, shape = self.aligned([self._operand(operand, dtype) for operand in operands])
+        return self.add(
+            ops.Map(function), inputs, shape, "bool" if function in _PREDICATES else dtype
+        )
+
+    def _operand(self, x: Operand, dtype: str) -> Value:
+        if isinstance(x, OpenSize):
+            return self.cast(self.sizes(x), dtype)
+        return x if isinstance(x, Value) else Value.constant(x, dtype)
 
     def cast(self, x: Value, dtype: str, *, implicit: bool = False) -> Value:
         if x.dtype == dtype:
@@ -131,9 +295,7 @@ class GraphBuilder:
         if x.data is not None:
             with np.errstate(all="ignore"):
                 return Value.constant(x.data.astype(dtype))
-        result = self.add(ops.Cast(implicit=implicit), [x], x.shape, dtype)
-        result.length = x.length
-        return result
+        return self.add(ops.Cast(implicit=implicit), [x], x.shape, dtype)
 
     def bit_cast(self, x: Value, dtype: str) -> Value:
         return self.add(ops.Map("bit_cast"), [x], x.shape, dtype)
@@ -149,7 +311,7 @@ class GraphBuilder:
         with np.errstate(all="ignore"):
             result = Value.constant((x.data.astype(dtype) - zero.data.astype(dtype)) * factor)
         if x.dtype in ("int8", "uint8"):
-            parts = (np.broadcast_to(each, x.shape) for each in (x.data, zero.data, factor))
+            parts = (np.broadcast_to(each, x.data.shape) for each in (x.data, zero.data, factor))
             result.quantized = Quantized(*parts)
         return result
 
@@ -157,7 +319,7 @@ class GraphBuilder:
         if isinstance(op, ops.Conv):
             shape = _conv_shape(x.shape, weight.shape, op.window)
         else:
-            shape = _matmul_shape(x.shape, weight.shape)
+            x, _, shape = self._factors(x, Value.constant(weight))
         return self.add(op, [x, Value.constant(weight)], shape, "int32")
 
     def take(self, x: Value, indices: dict[int, Value]) -> Value:
@@ -165,27 +327,43 @@ class GraphBuilder:
         for axis, index in indices.items():
             if index.data is not None and index.size:
                 low, high = int(index.data.min()), int(index.data.max())
-                if low < -x.shape[axis] or high >= x.shape[axis]:
-                    bad = high if high >= x.shape[axis] else low
-                    raise ValueError(f"index {bad} is outside an axis of length {x.shape[axis]}")
-        others = Value(tuple(1 if a in indices else n for a, n in enumerate(x.shape)), x.dtype)
-        shape = _broadcast_shapes([others, *indices.values()])
-        if math.prod(shape) and not x.size:
-            raise ValueError("it takes elements from an empty tensor")
-        return self.add(ops.Take(tuple(indices)), [x, *indices.values()], shape)
+                bad, length = high if high >= -low else low, x.shape[axis]
+                message = f"index {bad} is outside an axis of length {length}"
+                self.require(max(high + 1, -low), "<=", length, message)
+        others = tuple(1 if axis in indices else n for axis, n in enumerate(x.shape))
+        message = f"{_describe([x, *indices.values()])} do not broadcast together"
+        shape = self.broadcast_shape([others, *(each.shape for each in indices.values())], message)
+        if product(shape) and not x.size:
+            self.require(product(shape), "==", 0, "it takes elements from an empty tensor")
+            return self.broadcast(Value.constant(0, x.dtype), shape)
+        kept = zip(x.shape, others, shape[len(shape) - x.rank :], strict=True)
+        x = self.conform(x, [n if other == 1 else m for n, other, m in kept], message)
+        picks = [self._fitted(index, shape, message) for index in indices.values()]
+        return self.add(ops.Take(tuple(indices)), [x, *picks], shape)
 
     def matmul(self, left: Value, right: Value) -> Value:
-        if left.shape[-1] != right.shape[-2] or left.dtype != right.dtype:
+        if left.dtype != right.dtype:
             raise ValueError(f"cannot multiply {_describe([left, right])}")
-        shape = _matmul_shape(left.shape, right.shape)
+        left, right, shape = self._factors(left, right)
         if not left.shape[-1]:
             return self.broadcast(Value.constant(0, left.dtype), shape)
         return self.add(ops.Matmul(), [left, right], shape)
 
+    def _factors(self, left: Value, right: Value) -> tuple[Value, Value, Shape]:
+        """The two with one spelling of each size that they share, and their product's shape."""
+        message = f"cannot multiply {_describe([left, right])}"
+        depth = self.same([left.shape[-1], right.shape[-2]], message)
+        batch = self.broadcast_shape([left.shape[:-2], right.shape[:-2]], message)
+        rows, columns = left.shape[-2], right.shape[-1]
+        left = self._fitted(left, (*batch, rows, depth), message)
+        right = self._fitted(right, (*batch, depth, columns), message)
+        return left, right, (*batch, rows, columns)
+
     def conv(self, x: Value, weight: Value, window: Window, groups: int) -> Value:
-        fits = groups > 0 and x.shape[1] == weight.shape[1] * groups and x.dtype == weight.dtype
-        if not fits or weight.shape[0] % groups or not x.size:
-            raise ValueError(f"cannot convolve {_describe([x, weight])} in {groups} group(s)")
+        message = f"cannot convolve {_describe([x, weight])} in {groups} group(s)"
+        if groups < 1 or x.dtype != weight.dtype or weight.shape[0] % groups or not x.size:
+            raise ValueError(message)
+        x = self.conform(x, (x.shape[0], weight.shape[1] * groups, *x.shape[2:]), message)
         shape = _conv_shape(x.shape, weight.shape, window)
         return self.add(ops.Conv(window, groups), [x, weight], shape)
 
@@ -208,9 +386,9 @@ class GraphBuilder:
     ) -> Value:
         return self.add(ops.Normalize(tuple(axes), epsilon, centred), [x], x.shape)
 
-    def top_k(self, x: Value, axis: int, k: int, *, largest: bool) -> Value:
-        if not 0 <= k <= x.shape[axis]:
-            raise ValueError(f"cannot pick {k} of {x.shape[axis]} elements")
+    def top_k(self, x: Value, axis: int, k: Size, *, largest: bool) -> Value:
+        for small, large in ((0, k), (k, x.shape[axis])):
+            self.require(small, "<=", large, f"cannot pick {k} of {x.shape[axis]} elements")
         shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
         return self.add(ops.TopK(axis, largest), [x], shape, "int64")
 
@@ -235,11 +413,11 @@ class GraphBuilder:
         shape = (given.shape[0] + cell.states, *first.shape[1:])
         return self.add(ops.Recurrent(cell, has_lengths=lengths is not None), inputs, shape)
 
-    def compact(self, mask: Value) -> tuple[Value, Value]:
-        """The int32 positions where a flat mask is true, padded with zeros, and their count."""
+    def compact(self, mask: Value) -> Value:
+        """The int32 positions where a flat mask is true."""
         both = self.add(ops.Compact(), [mask], (mask.size + 1,), "int32")
-        count = self.slice(both, 0, range(mask.size, both.size))
-        return self.slice(both, 0, range(mask.size)), self.cast(count, "int64")
+        count = self.read_size(self.slice(both, 0, Span(mask.size, 1)), 0, mask.size)
+        return self.slice(both, 0, Span(0, count))
 
     def suppress(
         self,
@@ -248,23 +426,11 @@ class GraphBuilder:
         eligible: Value,
         overlap: Value,
         limit: Value,
-        bound: int,
+        bound: Size,
     ) -> Value:
         """The boxes that non-maximum suppression keeps, [image, class, bound], padded with -1."""
         inputs = [corners, scores, self.broadcast(eligible, scores.shape), overlap, limit]
         return self.add(ops.Suppress(), inputs, (*scores.shape[:2], bound), "int32")
-
-    def bounded(self, x: Value, axis: int, length: Value) -> Value:
-        """`x`, of which only the first `length` along `axis` count. It can only be an output."""
-        if not x.size:
-            raise ValueError("it selects from an empty tensor")
-        result = self.add(ops.Reshape(), [x], x.shape)
-        result.length = (axis, length)
-        return result
-
-
-def _matmul_shape(left: Shape, right: Shape) -> Shape:
-    return (*np.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
 
 
 def _conv_shape(x: Shape, weight: Shape, window: Window) -> Shape:
@@ -275,8 +441,13 @@ def _describe(values: Sequence[Value]) -> str:
     return " and ".join(f"{value.dtype}{list(value.shape)}" for value in values)
 
 
-def _broadcast_shapes(values: Sequence[Value]) -> Shape:
-    try:
-        return np.broadcast_shapes(*(value.shape for value in values))
-    except ValueError:
-        raise ValueError(f"{_describe(values)} do not broadcast together") from None
+def _is_unit(length: Size) -> bool:
+    """Whether an axis can only be meant to broadcast, as one cut to at most one element is."""
+    return length == 1 or (isinstance(length, OpenSize) and upper(length) == 1)
+
+
+def _complexity(size: Size) -> tuple[int, int, str]:
+    if not isinstance(size, OpenSize):
+        return (0, 0, "")
+    computed = any(symbol.name.startswith("#") for symbol in symbols_in(size))
+    return (1 + computed, len(size.key), str(size).rjust(16))

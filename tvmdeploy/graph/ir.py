@@ -4,7 +4,7 @@ Shapes are logical, in the model's own axis order. The order in memory is chosen
 compiler gives each value a strided view.
 """
 
-import math
+import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 from types import UnionType
@@ -15,8 +15,8 @@ import numpy as np
 
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.quantized import Quantized
+from tvmdeploy.sizes import Check, Shape, Size, Symbol, fixed_shape, product, symbols_in
 
-Shape = tuple[int, ...]
 _Op = TypeVar("_Op", bound=ops.Op)
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -33,8 +33,6 @@ class Value:
     name: str = ""
     data: np.ndarray | None = field(default=None, repr=False)
     producer: "Node | None" = field(default=None, repr=False)
-    # If the data decide the size of an axis: that axis, and its true extent. `shape` is the bound.
-    length: "tuple[int, Value] | None" = field(default=None, repr=False)
     quantized: Quantized | None = field(default=None, repr=False)  # of a constant only
 
     @staticmethod
@@ -43,8 +41,8 @@ class Value:
         return Value(array.shape, array.dtype.name, data=array)
 
     @staticmethod
-    def empty(shape: Shape, dtype: str) -> "Value":
-        """A tensor with no elements is fully known, so no kernel ever has to deal with one."""
+    def empty(shape: tuple[int, ...], dtype: str) -> "Value":
+        """A fixed tensor with no elements is fully known, so it needs no kernel."""
         return Value.constant(np.zeros(shape, dtype))
 
     @property
@@ -52,8 +50,17 @@ class Value:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def as_sizes(self) -> np.ndarray | None:
+        """Its elements as an array of `Size`, if they are whole and follow from the symbols."""
+        if sizes := op_of(self.producer, ops.Sizes):
+            return np.array(sizes.values, object).reshape(fixed_shape(self.shape))
+        if self.data is not None and self.dtype in ("bool", *INTEGER_DTYPES):
+            return self.data.astype("uint8" if self.dtype == "bool" else self.dtype).astype(object)
+        return None
 
     @property
     def scalar(self) -> Any:
@@ -74,6 +81,12 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        """Those that have to be set before it runs."""
+        shapes = [value.shape for value in self.inputs + self.outputs]
+        return (symbols_in(shapes) | self.op.reads).difference(self.op.sets)
+
 
 @dataclass
 class Graph:
@@ -83,30 +96,58 @@ class Graph:
     operators: dict[str, str]  # the type of each of the model's own nodes, by name
     frozen: dict[str, np.ndarray] = field(default_factory=dict)  # inputs that became constants
     quantization: dict[str, object] = field(default_factory=dict)  # as mod.json records it
-
-    def results(self) -> list[tuple[str, Value]]:
-        """The outputs, then the true lengths of those that have one, under their outputs' names."""
-        outputs = self.outputs.items()
-        return [*outputs, *((name, value.length[1]) for name, value in outputs if value.length)]
+    checks: list[Check] = field(default_factory=list)  # each is made once its symbols are set
 
     def readers(self) -> dict[Value, list[Node | None]]:
-        """Each use of each value. None stands for a use as a model output."""
+        """Each use of each value. None stands for a model output, or for the use of a symbol."""
         readers: dict[Value, list[Node | None]] = defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
                 readers[value].append(node)
-        for _, value in self.results():
+            for value in node.outputs if node.op.sets else ():
+                readers[value].append(None)
+        for value in self.outputs.values():
             readers[value].append(None)
         return readers
 
     def remove_dead_nodes(self) -> None:
-        needed = {value for _, value in self.results()}
+        """Also removes the checks of the symbols that are then no longer set."""
+        needed = set(self.outputs.values())
+        setters = {symbol: node for node in self.nodes for symbol in node.op.sets}
+        self.sort()
         live = []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 live.append(node)
                 needed.update(node.inputs)
+                if setters:
+                    needed.update(setters[s].output for s in node.symbols if s in setters)
         self.nodes = live[::-1]
+        unset = {symbol for symbol, node in setters.items() if needed.isdisjoint(node.outputs)}
+        self.checks = [check for check in self.checks if unset.isdisjoint(symbols_in(check))]
+
+    def sort(self) -> None:
+        """Puts each node behind those that set its symbols, which a rewrite may have passed."""
+        setters = {symbol: at for at, node in enumerate(self.nodes) for symbol in node.op.sets}
+        if not setters:
+            return
+        places = {value: at for at, node in enumerate(self.nodes) for value in node.outputs}
+        missing, followers = [], defaultdict(list)
+        for at, node in enumerate(self.nodes):
+            before = {places[value] for value in node.inputs if value in places}
+            before.update(setters[symbol] for symbol in node.symbols if symbol in setters)
+            missing.append(len(before))
+            for each in before:
+                followers[each].append(at)
+        ready, order = [at for at, count in enumerate(missing) if not count], []
+        while ready:
+            order.append(heapq.heappop(ready))
+            for at in followers[order[-1]]:
+                missing[at] -= 1
+                if not missing[at]:
+                    heapq.heappush(ready, at)
+        assert len(order) == len(self.nodes), "a size depends on itself"
+        self.nodes = [self.nodes[at] for at in order]
 
 
 def is_op(node: Node | None, kind: type[ops.Op] | UnionType) -> TypeGuard[Node]:

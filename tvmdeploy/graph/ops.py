@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from tvmdeploy.graph.cell import Cell
 from tvmdeploy.graph.window import Window
+from tvmdeploy.sizes import Size, Span, Symbol, symbols_in
 
 PoolFunction = Literal["max", "sum"]
 ReduceFunction = Literal["sum", "mean", "product", "max", "min"]
@@ -24,6 +25,16 @@ class Op:
     def name(self) -> str:
         """For listings, such as "integer_conv". Passes test the class instead."""
         return re.sub(r"\B(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @property
+    def reads(self) -> frozenset[Symbol]:
+        """The symbols in its settings."""
+        return symbols_in(self)
+
+    @property
+    def sets(self) -> tuple[Symbol, ...]:
+        """The symbols that it gives their values. It is needed as long as one of them is."""
+        return ()
 
 
 # Categories. A new operation inherits from each one that describes it.
@@ -64,7 +75,14 @@ class IntegerProduct(Product):
 
 
 class Reshape(View):
-    """The same elements in row-major order, in the shape of the result."""
+    """The same elements in row-major order, in the shape of the result.
+
+    The two open shapes may spell their number of elements differently, if a `Check` equates them.
+    """
+
+
+class Respell(Reshape):
+    """A reshape that keeps the length of every axis, and only spells some differently."""
 
 
 class Broadcast(View):
@@ -79,7 +97,7 @@ class Transpose(View):
 @dataclass(frozen=True)
 class Slice(View):
     axis: int
-    picks: range
+    picks: Span
 
 
 @dataclass(frozen=True)
@@ -89,7 +107,7 @@ class Concat(Movement):
 
 @dataclass(frozen=True)
 class Pad(Movement):
-    widths: tuple[tuple[int, int], ...]  # the elements added before and after, on each axis
+    widths: tuple[tuple[Size, Size], ...]  # the elements added before and after, on each axis
     fill: float
 
 
@@ -203,6 +221,43 @@ class TopK(Op):
 
     axis: int
     largest: bool
+
+
+# Sizes as tensors, and tensors as sizes.
+
+
+@dataclass(frozen=True)
+class Sizes(Op):
+    """A tensor of fixed shape with these elements, in row-major order. It has no inputs."""
+
+    values: tuple[Size, ...]
+
+
+class Positions(Op):
+    """0, 1, 2 and so on, in a vector as long as the result. It has no inputs."""
+
+
+@dataclass(frozen=True)
+class SetSize(Op):
+    """The runner sets a symbol. The result only marks the node, and nothing may read it."""
+
+    symbol: Symbol
+
+    @property
+    def reads(self) -> frozenset[Symbol]:
+        return symbols_in(self.symbol.limit)
+
+    @property
+    def sets(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+
+class ReadSize(SetSize):
+    """To the one int64 of its input."""
+
+
+class DrawSize(SetSize):
+    """To 31 random bits from the session's generator. It has no inputs."""
 
 
 # Sequential operations.

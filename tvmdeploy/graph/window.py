@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tvmdeploy.sizes import Size, ceil_div
+
 
 @dataclass(frozen=True)
 class WindowAxis:
     """One spatial axis. The padding after the input follows from `outputs`."""
 
-    inputs: int
-    outputs: int
+    inputs: Size
+    outputs: Size
     taps: int
     stride: int = 1
     dilation: int = 1
@@ -21,12 +23,12 @@ class WindowAxis:
         return (self.taps - 1) * self.dilation + 1
 
     @property
-    def reach(self) -> int:
+    def reach(self) -> Size:
         """The length of padded input that the windows cover."""
         return (self.outputs - 1) * self.stride + self.span
 
     @property
-    def pad_after(self) -> int:
+    def pad_after(self) -> Size:
         """Negative if the last inputs are never read."""
         return self.reach - self.pad_before - self.inputs
 
@@ -37,7 +39,8 @@ class WindowAxis:
     @property
     def folded(self) -> "WindowAxis":
         """The same window over groups of `stride` inputs, after `lead` more taps of weight 0."""
-        inputs, taps = (-(-n // self.stride) for n in (self.inputs, self.taps + self.lead))
+        inputs = ceil_div(self.inputs, self.stride)
+        taps = ceil_div(self.taps + self.lead, self.stride)
         pad_before = (self.pad_before + self.lead) // self.stride
         return WindowAxis(inputs, self.outputs, taps, pad_before=pad_before)
 

@@ -22,16 +22,17 @@ from tvmdeploy.package.manifest import (
 from tvmdeploy.package.plan import (
     BUFFER_SCOPE,
     Argument,
-    BranchStep,
+    ControlStep,
     DelegateStep,
     Input,
-    LoopStep,
     Plan,
+    RandomStep,
     SizeStep,
     State,
     Weight,
 )
-from tvmdeploy.package.sizes import symbols_in
+from tvmdeploy.package.sizes import SizeReader, SizeWriter, encode_symbol
+from tvmdeploy.sizes import Symbol
 
 FORMAT_VERSION = 2
 
@@ -43,14 +44,19 @@ _SIGNATURE = ("inputs", "outputs")
 
 def encode_manifest(manifest: Manifest) -> _Json:
     """Raises ValueError if a plan does not fit its method or its variant."""
-    methods = [to_json(method, without=("variants",)) for method in manifest.methods]
-    plans = []
+    methods, plans = [], []
     for method in manifest.methods:
+        sizes = SizeWriter(method.symbols)
+        methods.append(sizes.spell(to_json(method, without=("variants", "symbols"))))
         for variant in method.variants:
             _check_plan(variant.plan, manifest, method, variant)
             keys, graph = encode_plan(variant.plan)
             own = {"requires": {}} | to_json(variant, without=("plan_source",))
-            plans.append({"method": method.name, **own, **keys, "graph": graph})
+            plan = {"method": method.name, **own, **keys, "graph": graph}
+            plans.append(sizes.spell(plan) if method.symbols else plan)
+        if method.symbols:
+            symbols = [encode_symbol(symbol) for symbol in method.symbols]
+            methods[-1] |= {"symbols": symbols, "formulas": sizes.formulas}
     metadata = {
         "format_version": FORMAT_VERSION,
         **{key: methods[0].pop(key) for key in _SIGNATURE},
@@ -92,10 +98,15 @@ class _Decoder:
             source = functools.partial(self._plan, position)
             variants[read(entry, "method", str)].append(_variant(entry, source))
         methods: list[Method] = []
+        self._sizes: dict[str, SizeReader] = {}
         for entry in read(metadata, "methods", _ENTRIES):
             signature = {} if methods else {key: metadata.get(key) for key in _SIGNATURE}
-            own = tuple(variants.get(read(entry, "name", str), ()))
-            methods.append(from_json(Method, entry | signature, variants=own))
+            name = read(entry, "name", str)
+            symbols = tuple(map(_symbol, read(entry, "symbols", _ENTRIES | None) or ()))
+            formulas = read(entry, "formulas", tuple[Any, ...] | None) or ()
+            self._sizes[name] = sizes = SizeReader(symbols, formulas)
+            given = {"variants": tuple(variants.get(name, ())), "symbols": symbols}
+            methods.append(from_json(Method, entry | signature, sizes, **given))
         if unlisted := variants.keys() - {method.name for method in methods}:
             raise ValueError(f"a plan is for {min(unlisted)!r}, which 'methods' does not list")
         self.manifest = from_json(Manifest, metadata, methods=tuple(methods))
@@ -117,11 +128,18 @@ class _Decoder:
             if position == 0 and "graph" in entry:
                 raise ValueError("the first plan's graph must be the top level")
             graph = read(entry, "graph", dict[str, Any]) if position else self._document
-            plan = decode_plan(entry, graph, _argument_kinds(manifest, method))
+            plan = decode_plan(
+                entry, graph, _argument_kinds(manifest, method), self._sizes[method.name]
+            )
             _check_plan(plan, manifest, method, variant)
         except (ValueError, RecursionError) as error:
             raise damaged(self._path, f"in {GRAPH}, in {subject}, {error}") from error
         return plan
+
+
+def _symbol(entry: _Json) -> Symbol:
+    low, limit = read(entry, "min", int), read(entry, "max", int | None)
+    return Symbol(read(entry, "name", str), low, limit, read(entry, "typical", int))
 
 
 def _variant(entry: _Json, source: Callable[[], Plan]) -> Variant:
@@ -167,8 +185,7 @@ def _check_plan(plan: Plan, manifest: Manifest, method: Method, variant: Variant
     if not all(0 <= head < len(plan.heads) for head in heads):
         raise ValueError("an output has no head")
 
-    symbols = {name for tensor in tensors for name in symbols_in(tensor.dims or ())}
-    symbols |= {node.symbol for node in nodes if isinstance(node, SizeStep)}
+    symbols = {node.symbol for node in nodes if isinstance(node, SizeStep | RandomStep)}
     if unknown := symbols - {symbol.name for symbol in method.symbols}:
         raise ValueError(f"the symbol {min(unknown)!r} is not declared")
     delegates = {node.delegate for node in nodes if isinstance(node, DelegateStep)}
@@ -176,9 +193,8 @@ def _check_plan(plan: Plan, manifest: Manifest, method: Method, variant: Variant
         raise ValueError(f"the delegate {min(unknown)!r} is not declared")
 
     uses = {
-        "symbols": bool(method.symbols),
+        "symbols": bool(method.symbols) or any(isinstance(n, ControlStep) for n in nodes),
         "state": any(isinstance(node, State) for node in nodes),
-        "control_flow": any(isinstance(node, BranchStep | LoopStep) for node in nodes),
         "delegates": bool(delegates),
         "images": any(tensor.scope != BUFFER_SCOPE for tensor in tensors),
     }

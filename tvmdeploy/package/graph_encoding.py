@@ -11,13 +11,17 @@ from tvmdeploy.package.plan import (
     DEVICE_TYPES,
     Argument,
     BranchStep,
+    CheckStep,
+    ControlStep,
     CopyStep,
     DelegateStep,
     KernelStep,
     LoopStep,
     Node,
     Plan,
+    RandomStep,
     Ref,
+    Reservation,
     SizeStep,
     Step,
     StepInfo,
@@ -25,7 +29,8 @@ from tvmdeploy.package.plan import (
     ViewStep,
     Weight,
 )
-from tvmdeploy.package.sizes import Size
+from tvmdeploy.package.sizes import SizeReader
+from tvmdeploy.sizes import Size
 
 GRAPH_KEYS = ("nodes", "arg_nodes", "heads", "node_row_ptr", "attrs")
 
@@ -37,6 +42,8 @@ _STEP_KINDS: dict[str, type[Step]] = {
     "__copy": CopyStep,
     "__nop": ViewStep,
     "__size": SizeStep,
+    "__random": RandomStep,
+    "__check": CheckStep,
     "__branch": BranchStep,
     "__loop": LoopStep,
     "__delegate": DelegateStep,
@@ -52,7 +59,7 @@ class _Triple(NamedTuple):
 
 
 def encode_plan(plan: Plan) -> tuple[_Json, _Json]:
-    """The plan's keys in its entry of `plans`, and its graph."""
+    """The plan's keys in its entry of `plans`, and its graph. Open sizes are not yet spelled."""
     nodes = plan.nodes
     graph = {
         "nodes": [_encode_node(node) for node in nodes],
@@ -66,28 +73,32 @@ def encode_plan(plan: Plan) -> tuple[_Json, _Json]:
         for at, node in enumerate(nodes)
         if isinstance(node, Step) and node.info
     ]
-    return {"workspace_bytes": plan.workspace_bytes, "kernels": kernels}, graph
+    reserved = {"reserved": to_json(plan.reserved)} if plan.reserved else {}
+    return {"workspace_bytes": plan.workspace_bytes, "kernels": kernels, **reserved}, graph
 
 
-def decode_plan(entry: _Json, graph: _Json, arguments: Mapping[str, type[Argument]]) -> Plan:
+def decode_plan(
+    entry: _Json, graph: _Json, arguments: Mapping[str, type[Argument]], sizes: SizeReader
+) -> Plan:
     """`arguments` has the kind of each "null" node that is not a weight. Raises ValueError."""
-    tensors = _decode_tensors(read(graph, "attrs", dict[str, Any]))
+    tensors = _decode_tensors(read(graph, "attrs", dict[str, Any]), sizes)
     nodes = read(graph, "nodes", tuple[dict[str, Any], ...])
     rows = list(read(graph, "node_row_ptr", tuple[int, ...]))
     is_total = rows[:1] == [0] and rows[-1] == len(tensors) and rows == sorted(rows)
     if not is_total or len(rows) != len(nodes) + 1:
         raise ValueError("'node_row_ptr' is not a running total of the tensors")
     infos = {
-        read(kernel, "node", int): from_json(StepInfo, kernel)
+        read(kernel, "node", int): from_json(StepInfo, kernel, sizes)
         for kernel in read(entry, "kernels", tuple[dict[str, Any], ...])
     }
     return Plan(
         tuple(
-            _decode_node(node, tensors[rows[at] : rows[at + 1]], infos.get(at), arguments)
+            _decode_node(node, tensors[rows[at] : rows[at + 1]], infos.get(at), arguments, sizes)
             for at, node in enumerate(nodes)
         ),
         _references(graph, "heads"),
         read(entry, "workspace_bytes", int),
+        read(entry, "reserved", tuple[Reservation, ...] | None) or (),
     )
 
 
@@ -100,8 +111,12 @@ def _encode_node(node: Node) -> _Json:
         "num_inputs": len(node.inputs),
         "num_outputs": len(node.outputs),
         "flatten_data": 0,
-        **to_json(node, without=_COMMON_FIELDS),
     }
+    settings = to_json(node, without=_COMMON_FIELDS)
+    if isinstance(node, ControlStep):
+        entry["control"] = settings
+    else:
+        attrs |= settings
     # The graph executor's attributes are all strings.
     return entry | {"op": "tvm_op", "attrs": {key: str(value) for key, value in attrs.items()}}
 
@@ -111,6 +126,7 @@ def _decode_node(
     outputs: tuple[Tensor, ...],
     info: StepInfo | None,
     arguments: Mapping[str, type[Argument]],
+    sizes: SizeReader,
 ) -> Node:
     name, op, inputs = read(node, "name", str), read(node, "op", str), _references(node, "inputs")
     if op == "null":
@@ -121,8 +137,8 @@ def _decode_node(
     kind = _STEP_KINDS.get(read(attrs, "func_name", str), KernelStep)
     if (_count(attrs, "num_inputs"), _count(attrs, "num_outputs")) != (len(inputs), len(outputs)):
         raise ValueError(f"the step {name!r} miscounts its inputs or outputs")
-    counts = {f.name: _count(attrs, f.name) for f in dataclasses.fields(kind) if f.type is int}
-    return from_json(kind, attrs, name=name, inputs=inputs, outputs=outputs, info=info, **counts)
+    settings = read(node, "control", dict[str, Any]) if issubclass(kind, ControlStep) else attrs
+    return from_json(kind, settings, sizes, name=name, inputs=inputs, outputs=outputs, info=info)
 
 
 def _encode_tensors(tensors: list[Tensor]) -> _Json:
@@ -133,28 +149,27 @@ def _encode_tensors(tensors: list[Tensor]) -> _Json:
         "storage_offset": ["list_int", [tensor.offset for tensor in tensors]],
         "device_index": ["list_int", [DEVICE_TYPES[tensor.device] for tensor in tensors]],
     }
-    if any(tensor.dims is not None for tensor in tensors):
-        attrs["dims"] = ["list_dims", [to_json(tensor.dims) for tensor in tensors]]
     if any(tensor.scope != BUFFER_SCOPE for tensor in tensors):
         attrs["storage_scope"] = ["list_str", [tensor.scope for tensor in tensors]]
     return attrs
 
 
-def _decode_tensors(attrs: _Json) -> tuple[Tensor, ...]:
+def _decode_tensors(attrs: _Json, sizes: SizeReader) -> tuple[Tensor, ...]:
     def items(key: str, annotation: Any) -> tuple[Any, ...]:
         tagged = read(attrs, key, tuple[Any, ...])
-        return read({key: tagged[1]} if len(tagged) == 2 else {}, key, tuple[annotation, ...])
+        return read(
+            {key: tagged[1]} if len(tagged) == 2 else {}, key, tuple[annotation, ...], sizes
+        )
 
     devices = items("device_index", int)
     if unknown := set(devices) - _DEVICES.keys():
         raise ValueError(f"the device type {min(unknown)} is unknown")
     columns = (  # in the order of a Tensor's fields
         items("dltype", str),
-        items("shape", tuple[int, ...]),
+        items("shape", tuple[Size, ...]),
         items("storage_id", int),
-        items("storage_offset", int),
+        items("storage_offset", Size),
         [_DEVICES[number] for number in devices],
-        items("dims", tuple[Size, ...] | None) if "dims" in attrs else [None] * len(devices),
         items("storage_scope", str) if "storage_scope" in attrs else [BUFFER_SCOPE] * len(devices),
     )
     if any(len(column) != len(devices) for column in columns):

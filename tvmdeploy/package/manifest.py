@@ -9,7 +9,8 @@ from typing import Any
 
 from tvmdeploy.package.json_fields import json_key
 from tvmdeploy.package.plan import DEVICE_TYPES, Plan
-from tvmdeploy.package.sizes import Size, Symbol, is_valid_type, symbols_in
+from tvmdeploy.package.sizes import DTYPES, UNBOUNDED, bounds
+from tvmdeploy.sizes import Shape, Symbol, is_open
 
 LIBRARY, GRAPH, PARAMS = "mod.so", "mod.json", "mod.params"
 MEMBER_NAMES = (LIBRARY, GRAPH, PARAMS)
@@ -18,12 +19,12 @@ PROGRAMS = "mod.programs"
 
 MAIN = "main"
 # The names in `Requirements.runner_features` whose part of the format this schema covers.
-RUNNER_FEATURES = frozenset(["symbols", "state", "control_flow", "delegates", "images"])
+RUNNER_FEATURES = frozenset(["symbols", "state", "delegates", "images"])
 
 
 @dataclass(frozen=True)
 class Length:
-    """The plan's head that holds the true extent of an output's axis."""
+    """In format 1, the plan's head that holds the true extent of an output's axis."""
 
     head: int
     axis: int
@@ -31,16 +32,27 @@ class Length:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output of a method, or a block of state. `shape` holds the largest extents."""
+    """An input or output of a method, or a block of state.
+
+    `shape` holds the largest extents, or UNBOUNDED. With an open axis, `dims` has the true sizes.
+    """
 
     name: str
     dtype: str
     shape: tuple[int, ...]
-    dims: tuple[Size, ...] | None = field(default=None, repr=False)
+    dims: Shape | None = field(default=None, repr=False)
     length: Length | None = field(default=None, repr=False)
 
+    @staticmethod
+    def of(name: str, dtype: str, shape: Shape) -> "TensorSpec":
+        return TensorSpec(name, dtype, bounds(shape), shape if is_open(shape) else None)
+
+    @property
+    def sizes(self) -> Shape:
+        return self.shape if self.dims is None else self.dims
+
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype} {list(self.shape)}"
+        return f"{self.name}: {self.dtype} {list(self.sizes)}"
 
     def is_bounded(self, axis: int) -> bool:
         """Whether a run can find this axis shorter than `shape` says."""
@@ -168,11 +180,11 @@ class Manifest:
             raise ValueError("there is no method")
         _check_unique("methods", self.methods)
         _check_unique("blocks of state", self.state)
-        _check_specs(self.state, ())
+        _check_specs(self.state)
         for method in self.methods:
             # A method that only a later release can run may have types that are unknown here.
             if method is self.methods[0] or not all(v.unknown_features for v in method.variants):
-                _check_specs(method.inputs + method.outputs, method.symbols)
+                _check_specs(method.inputs + method.outputs)
 
 
 def _check_unique(what: str, items: Iterable[Variant | Symbol | Method | TensorSpec]) -> None:
@@ -181,11 +193,12 @@ def _check_unique(what: str, items: Iterable[Variant | Symbol | Method | TensorS
             raise ValueError(f"among the {what}, the name {name!r} is empty or listed twice")
 
 
-def _check_specs(specs: Iterable[TensorSpec], symbols: Iterable[Symbol]) -> None:
-    declared = {symbol.name for symbol in symbols}
+def _check_specs(specs: Iterable[TensorSpec]) -> None:
     for spec in specs:
         has_axis = spec.length is None or 0 <= spec.length.axis < len(spec.shape)
-        if not (has_axis and is_valid_type(spec.dtype, spec.shape, spec.dims)):
+        has_shape = len(spec.sizes) == len(spec.shape) and all(
+            bound >= 0 or (bound == UNBOUNDED and is_open(size))
+            for bound, size in zip(spec.shape, spec.sizes, strict=True)
+        )
+        if not (has_axis and has_shape and spec.dtype in DTYPES):
             raise ValueError(f"'{spec}' is not a valid tensor")
-        if unknown := set(symbols_in(spec.dims or ())) - declared:
-            raise ValueError(f"'{spec}' has the undeclared symbol {min(unknown)!r}")

@@ -1,11 +1,11 @@
 """A plan: the steps of one variant, over tensors whose places in memory are decided."""
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tvmdeploy.package.json_fields import json_key
-from tvmdeploy.package.sizes import DTYPES, Size, is_valid_type
+from tvmdeploy.package.sizes import DTYPES
+from tvmdeploy.sizes import Shape, Size, product, typical
 
 BUFFER_SCOPE = "global"
 DEVICE_TYPES = {"cpu": 1, "opencl": 4}  # DLPack's numbers
@@ -15,24 +15,28 @@ _MAX_RANK = 64
 @dataclass(frozen=True)
 class Tensor:
     dtype: str
-    shape: tuple[int, ...]  # the bounds, if there are `dims`
+    shape: Shape
     storage: int  # the block of memory that it lies in
-    offset: int = 0  # in bytes
+    offset: Size = 0  # in bytes
     device: str = "cpu"
-    dims: tuple[Size, ...] | None = None
     scope: str = BUFFER_SCOPE
 
     def __post_init__(self) -> None:
-        is_valid = is_valid_type(self.dtype, self.shape, self.dims) and len(self.shape) <= _MAX_RANK
-        if not (is_valid and self.offset >= 0 and self.nbytes < 1 << 63):
+        numbers = [n for n in (*self.shape, self.offset) if isinstance(n, int)]
+        is_valid = self.dtype in DTYPES and len(self.shape) <= _MAX_RANK
+        is_small = (
+            is_valid
+            and product(n for n in self.shape if isinstance(n, int)) * DTYPES[self.dtype] < 1 << 63
+        )
+        if not (is_small and min(numbers, default=0) >= 0):
             raise ValueError(f"{self.dtype} {list(self.shape)} is not a valid tensor")
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Size:
+        return product(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Size:
         return self.size * DTYPES[self.dtype]
 
 
@@ -48,10 +52,10 @@ class HeldTensor:
     """Where a tensor of the model lies in a step's output. Offset and strides count elements."""
 
     tensor: str
-    shape: tuple[int, ...]
+    shape: Shape
     output: int = 0
-    strides: tuple[int, ...] | None = None  # row-major if None
-    offset: int = 0
+    strides: tuple[Size, ...] | None = None  # row-major if None
+    offset: Size = 0
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Launch:
     """One enqueued function of the OpenCL program."""
 
     function: str
-    global_size: tuple[int, ...] = field(metadata=json_key("global"))
+    global_size: tuple[Size, ...] = field(metadata=json_key("global"))
     local_size: tuple[int, ...] = field(metadata=json_key("local"))
 
 
@@ -69,9 +73,12 @@ class StepInfo:
 
     template: str
     sources: tuple[str, ...]  # the model's nodes that it computes
-    flops: int
+    flops: Size
     holds: tuple[HeldTensor, ...] | None = None  # None if the package does not record them
     launches: tuple[Launch, ...] = ()
+    sizes: tuple[Size, ...] = ()  # the kernel's arguments after its tensors
+    results: Size | None = None  # the step is skipped if this is 0
+    workspace_bytes: Size | None = None  # for each thread, where the plan's may not be enough
 
 
 @dataclass(frozen=True)
@@ -124,24 +131,55 @@ class ViewStep(Step):
 
 
 @dataclass(frozen=True)
-class SizeStep(Step):
-    """Sets a symbol to the value of its input."""
+class ControlStep(Step):
+    """The runner does it itself, and it has no outputs."""
+
+
+@dataclass(frozen=True)
+class SizeStep(ControlStep):
+    """Sets a symbol to `value`, or else to the one int64 of its input."""
+
+    symbol: str
+    value: Size | None = None
+    sources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RandomStep(ControlStep):
+    """Sets a symbol to 31 bits from the session's generator."""
 
     symbol: str
 
 
 @dataclass(frozen=True)
-class BranchStep(Step):
-    """Runs the next `then_nodes` nodes if its input is true, or else the `else_nodes` after."""
+class CheckStep(ControlStep):
+    """Ends the run with `message` unless `left` is equal to, or at most, `right`."""
 
+    left: Size
+    relation: str
+    right: Size
+    message: str
+    sources: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if self.relation not in ("==", "<="):
+            raise ValueError(f"the relation {self.relation!r} is unknown")
+
+
+@dataclass(frozen=True)
+class BranchStep(ControlStep):
+    """Runs the next `then_nodes` nodes if `condition` is not 0, or else the `else_nodes` after."""
+
+    condition: Size
     then_nodes: int
     else_nodes: int
 
 
 @dataclass(frozen=True)
-class LoopStep(Step):
-    """Repeats the next `body_nodes` nodes."""
+class LoopStep(ControlStep):
+    """Repeats the next `body_nodes` nodes while `condition` is not 0."""
 
+    condition: Size
     body_nodes: int
 
 
@@ -152,6 +190,13 @@ class DelegateStep(Step):
     delegate: str
 
 
+class Reservation(NamedTuple):
+    """The most that an open block of memory can need."""
+
+    storage: int
+    bytes: int
+
+
 @dataclass(frozen=True)
 class Plan:
     """Raises ValueError at a reference that leads nowhere. The runner checks the memory plan."""
@@ -159,6 +204,7 @@ class Plan:
     nodes: tuple[Node, ...]  # in execution order
     heads: tuple[Ref, ...]  # the method's outputs, then the lengths of those that have one
     workspace_bytes: int = 0
+    reserved: tuple[Reservation, ...] = ()
 
     def __post_init__(self) -> None:
         for position, node in enumerate(self.nodes):
@@ -178,13 +224,15 @@ class Plan:
     @property
     def steps(self) -> list[Step]:
         """Those that run, which views do not. The runner's reports number them in this order."""
-        return [n for n in self.nodes if isinstance(n, Step) and not isinstance(n, ViewStep)]
+        idle = ViewStep | ControlStep
+        return [n for n in self.nodes if isinstance(n, Step) and not isinstance(n, idle)]
 
     def storage_bytes(self) -> dict[int, int]:
-        """The size of each block of memory."""
+        """The size of each block of memory, with the symbols at their typical values."""
         sizes: dict[int, int] = {}
         for tensor in self.tensors:
-            sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), tensor.offset + tensor.nbytes)
+            end = typical(tensor.offset + tensor.nbytes)
+            sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), end)
         return sizes
 
     def _check_references(self, references: tuple[Ref, ...], limit: int) -> None:

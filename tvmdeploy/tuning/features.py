@@ -11,7 +11,7 @@ from tvmdeploy.backends.opencl.gemm import OpenClGemmConfig
 from tvmdeploy.backends.opencl.winograd import OpenClWinograd
 from tvmdeploy.backends.template import Template
 from tvmdeploy.compiler.choices import ConfigDecision
-from tvmdeploy.workloads.sizes import ceil_div, round_up
+from tvmdeploy.sizes import ceil_div, round_up
 
 
 def config_features(decision: ConfigDecision) -> np.ndarray:

@@ -1,9 +1,10 @@
 """How a run of indices maps to memory."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from tvmdeploy.sizes import OpenSize, Shape, Size, exact_quotient, product, typical
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,11 @@ class Access:
     mappings compare equal.
     """
 
-    dims: tuple[tuple[int, int], ...] = ()
+    dims: tuple[tuple[Size, Size], ...] = ()
 
     @staticmethod
-    def of(dims: Iterable[tuple[int, int]]) -> "Access":
-        merged: list[tuple[int, int]] = []
+    def of(dims: Iterable[tuple[Size, Size]]) -> "Access":
+        merged: list[tuple[Size, Size]] = []
         for length, stride in dims:
             if length == 1:
                 continue
@@ -32,11 +33,11 @@ class Access:
         return Access.of(dim for part in parts for dim in part.dims)
 
     @property
-    def size(self) -> int:
-        return math.prod(length for length, _ in self.dims)
+    def size(self) -> Size:
+        return product(length for length, _ in self.dims)
 
     @property
-    def inner_stride(self) -> int:
+    def inner_stride(self) -> Size:
         return self.dims[-1][1] if self.dims else 0
 
     @property
@@ -47,42 +48,49 @@ class Access:
     def is_contiguous(self) -> bool:
         return not self.dims or (self.is_linear and self.inner_stride == 1)
 
-    def split(self, sizes: Sequence[int]) -> "list[Access] | None":
+    def split(self, sizes: Sequence[Size]) -> "list[Access] | None":
         """One access per axis of an index of shape `sizes`, or None if an axis cuts unevenly."""
         pending = list(reversed(self.dims))
         parts = []
         for size in sizes:
             taken = []
-            while size > 1:
-                length, stride = pending.pop()
-                if size % length and length % size:
+            while size not in (0, 1):
+                if not pending:
                     return None
-                if length > size:
-                    pending.append((length // size, stride))
-                    length, stride = size, stride * (length // size)
+                length, stride = pending.pop()
+                if (rest := exact_quotient(size, length)) is None:
+                    if (inner := exact_quotient(length, size)) is None:
+                        return None
+                    pending.append((inner, stride))
+                    length, stride, rest = size, stride * inner, 1
                 taken.append((length, stride))
-                size //= length
+                size = rest
             parts.append(Access(tuple(taken)))
         return parts
 
 
-def common_shape(accesses: Iterable[Access]) -> tuple[int, ...] | None:
+def pitch(stride: Size) -> float:
+    """Orders strides as they nest, even around an open length that is typically 1."""
+    if isinstance(stride, OpenSize):
+        return abs(typical(stride)) + 1 - 1 / (1 + max(map(len, stride.terms)))
+    return abs(stride)
+
+
+def common_shape(accesses: Iterable[Access]) -> Shape | None:
     """The coarsest shape in which every access is linear on every axis, if there is one."""
-    cuts = {1}
+    cuts: dict[Size, None] = {1: None}
     for access in accesses:
-        inner = 1
+        inner: Size = 1
         for length, _ in reversed(access.dims):
             inner *= length
-            cuts.add(inner)
-    ordered = sorted(cuts, reverse=True)
-    pairs = list(itertools.pairwise(ordered))
-    if any(outer % inner for outer, inner in pairs):
-        return None
-    return tuple(outer // inner for outer, inner in pairs) or (1,)
+            cuts[inner] = None
+    ordered = sorted(cuts, key=lambda cut: -sum(exact_quotient(cut, n) is not None for n in cuts))
+    shape = [exact_quotient(outer, inner) for outer, inner in itertools.pairwise(ordered)]
+    return None if None in shape else tuple(n for n in shape if n is not None) or (1,)
 
 
 # An axis that two operands share: its length, and its stride in each.
-SharedAxis = tuple[int, int, int]
+SharedAxis = tuple[Size, Size, Size]
 
 
 def shared_axes(first: Access, second: Access) -> list[SharedAxis] | None:

@@ -1,8 +1,8 @@
 """Workloads whose epilogue does all the work."""
 
-import math
 from dataclasses import dataclass
 
+from tvmdeploy.sizes import Shape, Size, product
 from tvmdeploy.workloads.access import common_shape
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.workload import Workload
@@ -14,7 +14,7 @@ class Elementwise(Workload):
 
     name = "elementwise"
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...] | None:
+    def domain(self, epilogue: Epilogue) -> Shape | None:
         return common_shape(epilogue.accesses)
 
     def accepts(self, epilogue: Epilogue) -> bool:
@@ -29,8 +29,30 @@ class Border(Workload):
     """
 
     name = "border"
-    shape: tuple[int, ...]
-    widths: tuple[tuple[int, int], ...]
+    shape: Shape
+    widths: tuple[tuple[Size, Size], ...]
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
-        return (math.prod(self.shape),)
+    def domain(self, epilogue: Epilogue) -> Shape:
+        return (product(self.shape),)
+
+
+@dataclass(frozen=True)
+class Positions(Workload):
+    """Each result is its own position, as an int32."""
+
+    name = "positions"
+    count: Size
+
+    def domain(self, epilogue: Epilogue) -> Shape:
+        return (self.count,)
+
+
+@dataclass(frozen=True)
+class Sizes(Workload):
+    """Writes out a few sizes, as int64."""
+
+    name = "sizes"
+    values: tuple[Size, ...]
+
+    def domain(self, epilogue: Epilogue) -> Shape:
+        return (len(self.values), 1)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tvmdeploy.sizes import Size
 from tvmdeploy.workloads.access import Access
 
 
@@ -9,8 +10,8 @@ from tvmdeploy.workloads.access import Access
 class Lookup:
     """An axis of an operand that is indexed by a computed value."""
 
-    length: int
-    stride: int
+    length: Size
+    stride: Size
     checked: bool  # the index may be negative or out of range
 
 
@@ -36,9 +37,9 @@ class Operand:
     """A kernel argument, and where in it each index of the workload's domain falls."""
 
     dtype: str
-    count: int
+    count: Size
     access: Access
-    origin: int = 0  # not 0 if some stride is negative
+    origin: Size = 0  # not 0 if some stride is negative
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 
 from tvmdeploy.graph.window import Window, WindowAxis
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import Gemm
-from tvmdeploy.workloads.sizes import ceil_div
 from tvmdeploy.workloads.workload import Workload
 
 # Some outputs of one axis, and the taps that fall inside the input for each of them.

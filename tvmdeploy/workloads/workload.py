@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from tvmdeploy.sizes import Shape, Size
 from tvmdeploy.workloads.epilogue import Epilogue
 
 
@@ -14,11 +15,11 @@ class Workload(ABC):
     name: str
 
     @abstractmethod
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...] | None:
+    def domain(self, epilogue: Epilogue) -> Shape | None:
         """The shape in which results are indexed for the epilogue. Vectors lie on the last axis."""
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 0
 
     @property

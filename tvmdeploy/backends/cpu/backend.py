@@ -31,11 +31,12 @@ from tvmdeploy.backends.cpu.top_k import CpuTopK
 from tvmdeploy.backends.cpu.winograd import CpuWinograd
 from tvmdeploy.backends.template import ImportedKernel
 from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS
+from tvmdeploy.backends.tir.numbers import PositionsTemplate, SizesTemplate
 from tvmdeploy.graph.cell import Cell
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.attention import Attention
-from tvmdeploy.workloads.elementwise import Border, Elementwise
+from tvmdeploy.workloads.elementwise import Border, Elementwise, Positions, Sizes
 from tvmdeploy.workloads.products import (
     ClippedConv,
     DenseGemm,
@@ -79,9 +80,11 @@ class CpuBackend(Backend):
         NarrowGroups: CpuNarrowGroups,
         PlanarConv: CpuPlanarConv,
         Pool: CpuPool,
+        Positions: PositionsTemplate,
         Recurrent: CpuRecurrent,
         Reduce: CpuReduce,
         Scan: CpuScan,
+        Sizes: SizesTemplate,
         Softmax: CpuSoftmax,
         Suppress: CpuSuppress,
         TopK: CpuTopK,

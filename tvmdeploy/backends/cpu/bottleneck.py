@@ -23,8 +23,8 @@ from tvmdeploy.backends.processor import USUAL_THREADS
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Panels
+from tvmdeploy.sizes import ceil_div, round_up
 from tvmdeploy.workloads.products import TileShape
-from tvmdeploy.workloads.sizes import ceil_div, round_up
 
 _TILES_TRIED = 4
 

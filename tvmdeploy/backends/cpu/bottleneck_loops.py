@@ -13,9 +13,9 @@ from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, lanes_of, quotient, remainder, spread
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Panels, Prefetch, TileOperands, odd_lines
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import TileShape
-from tvmdeploy.workloads.sizes import ceil_div
 from tvmdeploy.workloads.windows import Bottleneck
 
 Range = tuple[Expr, Expr]

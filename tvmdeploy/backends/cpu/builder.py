@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.template import Template
 from tvmdeploy.backends.tir.builder import KernelBuilder, sequence
-from tvmdeploy.backends.tir.expressions import Expr, as_index, cast, quotient
+from tvmdeploy.backends.tir.expressions import Expr, as_index, cast, constant, quotient
+from tvmdeploy.sizes import Size, product
 
 PARALLEL_TASKS = 64
 # Below this many cycles, waking other threads costs more than they save.
@@ -21,19 +21,24 @@ class CpuBuilder(KernelBuilder):
     machine: Machine
     targets_llvm = True
 
-    def _run(self, index: Expr, lanes: int, stride: int) -> Expr:
+    def _run(self, index: Expr, lanes: int, stride: Size) -> Expr:
         if self.machine.arch != "armv7":
             index = _as_address(as_index(index))
         return super()._run(index, lanes, stride)
 
     def finish(self) -> Any:
-        return tirx.PrimFunc(self.parameters, sequence(self._statements))
+        """The values of any open sizes come as a last argument."""
+        reads = []
+        if self.sizes:
+            given = self.parameter("int32", len(self.sizes))
+            reads = [tirx.Bind(v, self.load(given, at)) for at, v in enumerate(self.sizes.values())]
+        return tirx.PrimFunc(self.parameters, sequence(reads + self._statements))
 
     @contextmanager
-    def parallel(self, shape: Sequence[int], cycles: float) -> Iterator[list[Expr]]:
+    def parallel(self, shape: Sequence[Size], cycles: float) -> Iterator[list[Expr]]:
         """Each thread takes a contiguous share."""
-        units = int(np.prod(shape))
-        if units == 1 or cycles < MIN_PARALLEL_CYCLES:
+        units = product(shape)
+        if units == 1 or (isinstance(units, int) and cycles < MIN_PARALLEL_CYCLES):
             with self.loop(units) as unit:
                 yield self.unravel(unit, shape)
             return
@@ -41,7 +46,10 @@ class CpuBuilder(KernelBuilder):
         task = tirx.Var("task", "int32")
         with self._nested() as body:
             start, stop = (
-                cast(quotient(cast(edge, "int64") * units, PARALLEL_TASKS), "int32")
+                cast(
+                    quotient(cast(edge, "int64") * constant(units, "int64"), PARALLEL_TASKS),
+                    "int32",
+                )
                 for edge in (task, task + 1)
             )
             with self.loop(stop, start) as unit:

@@ -19,9 +19,9 @@ from tvmdeploy.backends.tir.expressions import Expr, as_index, offset_at, quotie
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Panels, RowTiles, TileOperands
 from tvmdeploy.backends.tir.transpose import widen
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import ClippedConv, TileShape
-from tvmdeploy.workloads.sizes import ceil_div
 from tvmdeploy.workloads.windows import Span, spans
 
 

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.template import Kernel
 from tvmdeploy.backends.tir.halves import with_fused_halves
 from tvmdeploy.isolation import one_child
-from tvmdeploy.workloads.sizes import round_up
+from tvmdeploy.sizes import round_up
 
 
 def compile_kernels(jobs: Sequence[Job], target: Any, folder: Path) -> list[KernelCode]:
@@ -42,26 +43,27 @@ def _compile_all(jobs: Sequence[Job], target_text: str, folder: Path) -> list[Ke
     # LLVM runs without the interpreter lock, beside the writing of the next kernels.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for job in jobs:
-            module, workspace = lower_kernel(job, target)
+            module, needs = lower_kernel(job, target)
             code = pool.submit(_object_code, module, target, folder / f"{job.symbol}.o")
-            started.append((job.symbol, code, workspace))
-        return [KernelCode(symbol, code.result(), workspace) for symbol, code, workspace in started]
+            started.append((needs, code))
+        return [replace(needs, object_file=code.result()) for needs, code in started]
 
 
-def lower_kernel(job: Job, target: Any) -> tuple[Any, int]:
-    """A module that is ready for LLVM, and the bytes of workspace that it needs per thread."""
+def lower_kernel(job: Job, target: Any) -> tuple[Any, KernelCode]:
+    """A module that is ready for LLVM, and what the runner has to give it."""
     passes, name, kernel, machine = tirx.transform, job.symbol, job.kernel, job.processor
     if isinstance(kernel, Kernel):
         code = CpuBuilder(machine)
         kernel.write(code)
-        function, workspace = code.finish(), code.workspace_bytes
+        function, sizes = code.finish(), tuple(atom.size for atom in code.sizes)
+        needs = KernelCode(name, workspace_bytes=code.workspace_bytes, sizes=sizes)
         # Templates write their loops and vectors out, so they need no further scheduling passes.
         middle = [passes.SplitHostDevice(), passes.MakePackedAPI()]
         if machine.is_emulated and machine.has_half_arithmetic:
             function = with_fused_halves(function)
     else:
         function = _without_pragmas(schedule_generic(kernel.function, machine))
-        workspace = _allocated_bytes(function)
+        needs = KernelCode(name, workspace_bytes=_allocated_bytes(function))
         middle = [tirx.get_tir_pipeline("s_tir")[0], _relax_alignment(kernel.unaligned)]
     function = function.with_attr({"global_symbol": name, "tirx.noalias": True})
     # The runner checks the arguments once, at load, so kernels carry no assertions.
@@ -69,7 +71,7 @@ def lower_kernel(job: Job, target: Any) -> tuple[Any, int]:
     pipeline = tvm.ir.transform.Sequential([passes.BindTarget(target), *middle, *last])
     module = pipeline(tvm.IRModule({name: function}))
     entryless = {var: f.without_attr("tirx.is_entry_func") for var, f in module.functions.items()}
-    return tvm.IRModule(entryless), workspace
+    return tvm.IRModule(entryless), needs
 
 
 def compile_module(module: Any, target: Any) -> Any:

@@ -19,8 +19,8 @@ from tvmdeploy.backends.tir.expressions import (
 from tvmdeploy.backends.tir.halves import load_as
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import MAX_ROWS, RowTiles
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.products import Dots, Matrices
-from tvmdeploy.workloads.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, element_type, narrow
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.transpose import transpose
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.elementwise import Elementwise
-from tvmdeploy.workloads.sizes import ceil_div
 
 # Elements per unit of parallel work: enough to hide the arithmetic that finds the unit.
 _UNIT_ELEMENTS = 1024

@@ -24,8 +24,8 @@ from tvmdeploy.backends.tir.tile import (
     tile_shapes,
 )
 from tvmdeploy.backends.tir.transpose import widen
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.products import Gemm, PlanarConv, TileShape
-from tvmdeploy.workloads.sizes import ceil_div
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
 _MAX_UNROLLED_EPILOGUE_CYCLES = 6

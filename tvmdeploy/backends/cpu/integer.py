@@ -24,9 +24,9 @@ from tvmdeploy.backends.tir.expressions import Expr, cast, constant, constant_li
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import MAX_ROWS, Panels, TileOperands
 from tvmdeploy.backends.tir.transpose import widen
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DOT_BYTES, IntegerGemm, TileShape
-from tvmdeploy.workloads.sizes import ceil_div
 from tvmdeploy.workloads.windows import IntegerDepthwise
 
 _NARROWEST = 4

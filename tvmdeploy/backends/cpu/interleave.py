@@ -13,7 +13,7 @@ from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.tir.expressions import Expr, shuffle
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.workloads.sizes import ceil_div
+from tvmdeploy.sizes import ceil_div
 
 _MAX_SHORT = 8
 _MAX_ROW = 48

@@ -7,9 +7,9 @@ from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, offset_at
 from tvmdeploy.backends.tir.tile import Panels
 from tvmdeploy.backends.tir.transpose import transpose, widen
+from tvmdeploy.sizes import round_up
 from tvmdeploy.workloads.access import SharedAxis
 from tvmdeploy.workloads.products import Matrices
-from tvmdeploy.workloads.sizes import round_up
 
 
 def walk_both(

@@ -19,10 +19,10 @@ from tvmdeploy.backends.tir.expressions import Expr, as_index, constant_like, na
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Panels, RowTiles, TileOperands, multiply_tile
 from tvmdeploy.graph.cell import Cell
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
 from tvmdeploy.workloads.sequential import Recurrent
-from tvmdeploy.workloads.sizes import ceil_div
 
 # Sums that do not wait for each other, to hide the latency of a multiply-add.
 _ACCUMULATORS = 8

@@ -11,9 +11,9 @@ from tvmdeploy.backends.tir.moments import emit_moments
 from tvmdeploy.backends.tir.reductions import combine, finish_reduction, identity, reduce_run
 from tvmdeploy.backends.tir.scan import emit_scan
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.reductions import GROUP_TERMS, Moments, Reduce, Scan
-from tvmdeploy.workloads.sizes import ceil_div
 
 _VECTORS_PER_UNIT = 4
 _PIECES = 8

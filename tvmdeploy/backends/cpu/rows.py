@@ -14,8 +14,8 @@ from tvmdeploy.backends.tir.expressions import Expr, offset_at, spread
 from tvmdeploy.backends.tir.reductions import reduce_run
 from tvmdeploy.backends.tir.rows import Vectors, deviations_from, row_mean, row_reader, row_scale
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.reductions import LayerNorm, RowWise, Softmax
-from tvmdeploy.workloads.sizes import ceil_div
 
 _BLOCK_ELEMENTS = 2048
 _MAX_TOGETHER = 16

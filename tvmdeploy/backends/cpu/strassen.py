@@ -45,9 +45,9 @@ from tvmdeploy.backends.tir.tile import (
     odd_lines,
     tile_shapes,
 )
+from tvmdeploy.sizes import ceil_div, round_up
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DenseGemm
-from tvmdeploy.workloads.sizes import ceil_div, round_up
 from tvmdeploy.workloads.strassen_weights import Balanced
 
 _PRODUCTS = 7

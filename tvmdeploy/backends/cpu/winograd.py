@@ -25,9 +25,9 @@ from tvmdeploy.backends.tir.tile import (
 )
 from tvmdeploy.backends.tir.winograd_patches import PatchedWinograd, clamped
 from tvmdeploy.graph.window import WindowAxis
+from tvmdeploy.sizes import ceil_div, round_up
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
-from tvmdeploy.workloads.sizes import ceil_div, round_up
 
 _FLOAT_BYTES = 4
 # What one core can draw from main memory and from a shared cache.

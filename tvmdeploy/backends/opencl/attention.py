@@ -16,7 +16,7 @@ from tvmdeploy.backends.tir.attention import AttentionConfig, TiledAttention
 from tvmdeploy.backends.tir.attention_loops import AttentionLoops, LoopStyle
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.workloads.sizes import ceil_div
+from tvmdeploy.sizes import ceil_div
 
 _MAX_ROWS = 8
 # A work-item keeps a block of keys and values on its stack.

@@ -28,8 +28,8 @@ from tvmdeploy.backends.tir.expressions import (
     spread,
 )
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div, round_up
 from tvmdeploy.workloads.access import Access
-from tvmdeploy.workloads.sizes import ceil_div, round_up
 
 _LANES = 4
 _MIN_MEMBERS = 4

@@ -13,7 +13,7 @@ from tvmdeploy.backends.template import Template
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder, sequence
 from tvmdeploy.backends.tir.expressions import Expr, cast, spread
 from tvmdeploy.backends.tir.halves import HALF_DTYPES, widened
-from tvmdeploy.workloads.sizes import ceil_div, round_up
+from tvmdeploy.sizes import ceil_div, round_up
 
 _LOCAL_MEMORY_FENCE = 1
 

@@ -9,9 +9,9 @@ from tvmdeploy.backends.opencl.transposition import Transposition
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, offset_at
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.elementwise import Border, Elementwise
-from tvmdeploy.workloads.sizes import ceil_div
 
 
 class SizedByWorkGroup(OpenClTemplate):

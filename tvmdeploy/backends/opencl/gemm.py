@@ -30,9 +30,9 @@ from tvmdeploy.backends.tir.expressions import (
 )
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Panels, TileOperands, multiply_tile
+from tvmdeploy.sizes import ceil_div, round_up
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Gemm, Matrices, TileShape
-from tvmdeploy.workloads.sizes import ceil_div, round_up
 
 # Takes a vector of results, and its batch, row and first column.
 _Sink = Callable[[Expr, tuple[Expr, Expr, Expr]], None]

@@ -10,8 +10,8 @@ from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, constant, constant_like, offset_at
 from tvmdeploy.backends.tir.moments import emit_moments
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.reductions import GROUP_TERMS, Moments
-from tvmdeploy.workloads.sizes import ceil_div
 
 _MAX_PARTS = 16
 _MIN_ROWS_PER_PART = 4

@@ -13,8 +13,8 @@ from tvmdeploy.backends.tir.reductions import across_lanes, finish_reduction, id
 from tvmdeploy.backends.tir.rows import deviations_from, row_mean, row_reader, row_scale
 from tvmdeploy.backends.tir.scan import emit_scan
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.reductions import LayerNorm, Reduce, Scan, Softmax
-from tvmdeploy.workloads.sizes import ceil_div
 
 _MIN_TERMS_PER_MEMBER = 4
 _MIN_GROUP = 8

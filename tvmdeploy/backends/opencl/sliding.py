@@ -10,7 +10,7 @@ from tvmdeploy.backends.opencl.elementwise import vector_at
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.sliding import DepthwiseLoops, PoolLoops, SlidingLoops
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.workloads.sizes import ceil_div
+from tvmdeploy.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvmdeploy.backends.opencl.builder import OpenClBuilder
 from tvmdeploy.backends.tir.expressions import Expr, as_index, remainder
-from tvmdeploy.workloads.sizes import ceil_div, round_up
+from tvmdeploy.sizes import ceil_div, round_up
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tvmdeploy.backends.opencl.builder import OpenClBuilder
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.expressions import Expr, shuffle
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.workloads.sizes import ceil_div
+from tvmdeploy.sizes import ceil_div
 
 _SIDE = 4
 _BLOCKS_PER_LINE = CACHE_LINE_BYTES // 4 // _SIDE

@@ -22,9 +22,9 @@ from tvmdeploy.backends.tir.expressions import Expr
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import odd_lines
 from tvmdeploy.backends.tir.winograd_patches import PatchedWinograd, Patches
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Matrices
-from tvmdeploy.workloads.sizes import ceil_div
 
 _FLOAT_BYTES = 4
 # A work-item holds a whole patch in its registers.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tvmdeploy.backends.opencl.builder import OpenClBuilder
 from tvmdeploy.backends.tir.expressions import Expr, as_index
 from tvmdeploy.backends.tir.reductions import across_lanes, combine, identity
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.reductions import GROUP_TERMS
-from tvmdeploy.workloads.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import Expr, constant, multiply_add, offset_at
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Panels, RowTiles, cycles_per_depth, tile_shapes
+from tvmdeploy.sizes import ceil_div, round_up
 from tvmdeploy.workloads.attention import Attention, Stack
 from tvmdeploy.workloads.products import TileShape
-from tvmdeploy.workloads.sizes import ceil_div, round_up
 
 # These limits bound a thread's workspace, however long the sequences are.
 _MAX_BLOCK_KEYS = 1024

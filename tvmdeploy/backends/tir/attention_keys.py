@@ -8,8 +8,8 @@ from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import Expr, constant, multiply_add, offset_at, shuffle
 from tvmdeploy.backends.tir.tile import Panels
 from tvmdeploy.backends.tir.transpose import transpose, widen
+from tvmdeploy.sizes import ceil_div, round_up
 from tvmdeploy.workloads.access import Access
-from tvmdeploy.workloads.sizes import ceil_div, round_up
 
 _MAX_PREFETCHED_KEYS = 4
 

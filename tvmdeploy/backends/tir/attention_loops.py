@@ -27,8 +27,8 @@ from tvmdeploy.backends.tir.expressions import (
 from tvmdeploy.backends.tir.reductions import across_lanes
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import RowTiles, TileOperands, multiply_tile
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.access import Access
-from tvmdeploy.workloads.sizes import ceil_div
 
 # A finite start for the largest score, so that -inf gets the weight 0 rather than NaN.
 LOWEST_SCORE = float(np.finfo(np.float32).min)

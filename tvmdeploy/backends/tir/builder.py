@@ -1,5 +1,6 @@
 """Writes one kernel as low-level TIR, with explicit loops, vectors and registers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +14,7 @@ from tvmdeploy.backends.tir.expressions import (
     Expr,
     as_index,
     cast,
+    constant,
     element_type,
     lanes_of,
     quotient,
@@ -20,7 +22,8 @@ from tvmdeploy.backends.tir.expressions import (
     spread,
     vector_type,
 )
-from tvmdeploy.workloads.sizes import round_up
+from tvmdeploy.graph.builder import MAX_ELEMENTS
+from tvmdeploy.sizes import Atom, OpenSize, Size, kernel_reader, round_up, upper
 
 Buffer = Any
 Case = TypeVar("Case")
@@ -32,7 +35,7 @@ def _stored_type(dtype: str) -> str:
     return {"bool": "uint8", "bfloat16": "uint16"}.get(dtype, dtype)
 
 
-def _declare(name: str, dtype: str, count: int, alignment: int) -> Buffer:
+def _declare(name: str, dtype: str, count: Expr, alignment: int) -> Buffer:
     return tirx.decl_buffer((count,), dtype, name, data_alignment=alignment, layout=None)
 
 
@@ -57,18 +60,42 @@ class KernelBuilder(ABC):
 
     def __init__(self, machine: Processor) -> None:
         self.machine = machine
-        self.workspace_bytes = 0
+        self.workspace_bytes: Size = 0
         self.parameters: list[Buffer] = []
+        # The atoms of the open sizes that the code uses. The runner passes their values.
+        self.sizes: dict[Atom, Expr] = {}
         self._statements: list[Any] = []
+
+    @contextmanager
+    def reading_sizes(self) -> Iterator[None]:
+        """Inside, an open size can stand wherever TIR takes a number."""
+        token = kernel_reader.set(self._size)
+        try:
+            yield
+        finally:
+            kernel_reader.reset(token)
+
+    def _size(self, size: OpenSize) -> Expr:
+        total: Expr = 0
+        for atoms, factor in size.terms.items():
+            term: Expr = 1
+            for atom in atoms:
+                if atom not in self.sizes:
+                    self.sizes[atom] = tirx.Var(f"size{len(self.sizes)}", "int32")
+                term = term * self.sizes[atom]
+            total = total + term * factor
+        return total
 
     def emit(self, statement: Any) -> None:
         self._statements.append(statement)
 
-    def parameter(self, dtype: str, count: int) -> Buffer:
+    def parameter(self, dtype: str, count: Size) -> Buffer:
         """The next argument. It may be a view at any offset, so only its elements are aligned."""
         stored = _stored_type(dtype)
         name = f"arg{len(self.parameters)}"
-        self.parameters.append(_declare(name, stored, count, np.dtype(stored).itemsize))
+        # Nothing checks or uses the length, which may be more than int32 sizes can spell.
+        length = MAX_ELEMENTS if isinstance(count, OpenSize) else count
+        self.parameters.append(_declare(name, stored, length, np.dtype(stored).itemsize))
         return self.parameters[-1]
 
     def stack_array(self, dtype: str, count: int, lanes: int = 1) -> Buffer:
@@ -76,16 +103,16 @@ class KernelBuilder(ABC):
         self.emit(tirx.AllocBuffer(buffer, _ON_STACK))
         return buffer
 
-    def workspace(self, dtype: str, count: int) -> Buffer:
+    def workspace(self, dtype: str, count: Size) -> Buffer:
         """Memory that belongs to the running thread until the enclosing loop body ends."""
-        buffer = _declare("workspace", dtype, count, np.dtype(dtype).itemsize)
+        buffer = _declare("workspace", dtype, as_index(count), np.dtype(dtype).itemsize)
         self.workspace_bytes += round_up(count * np.dtype(dtype).itemsize, CACHE_LINE_BYTES)
         self.emit(tirx.AllocBuffer(buffer))
         return buffer
 
     def let(self, value: Expr) -> Expr:
         """Evaluate `value` here, once, however often the result is used."""
-        if isinstance(value, int | tirx.Var | tirx.IntImm | tirx.FloatImm):
+        if isinstance(value, int | OpenSize | tirx.Var | tirx.IntImm | tirx.FloatImm):
             return value
         dtype = element_type(value)
         if lanes_of(value) > 1 and not dtype.startswith("float"):
@@ -103,18 +130,19 @@ class KernelBuilder(ABC):
     def variable(self, initial: Expr) -> Variable:
         return Variable(self, initial)
 
-    def load(self, buffer: Buffer, index: Expr, lanes: int = 1, stride: int = 1) -> Expr:
+    def load(self, buffer: Buffer, index: Expr, lanes: int = 1, stride: Size = 1) -> Expr:
         if stride == 0:
             return spread(self.load(buffer, index), lanes)
         return tirx.BufferLoad(buffer, [self._run(index, lanes, stride)])
 
-    def store(self, buffer: Buffer, index: Expr, value: Expr, stride: int = 1) -> None:
+    def store(self, buffer: Buffer, index: Expr, value: Expr, stride: Size = 1) -> None:
         lanes = lanes_of(value) // int(buffer.ty.dtype.dtype.lanes)
         self.emit(tirx.BufferStore(buffer, value, [self._run(index, lanes, stride)]))
 
-    def _run(self, index: Expr, lanes: int, stride: int) -> Expr:
+    def _run(self, index: Expr, lanes: int, stride: Size) -> Expr:
         index = as_index(index)
-        step = tirx.IntImm(str(index.ty.dtype), stride)
+        dtype = str(index.ty.dtype)
+        step = tirx.IntImm(dtype, stride) if isinstance(stride, int) else constant(stride, dtype)
         return index if lanes == 1 else tirx.Ramp(index, step, lanes)
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
@@ -146,7 +174,7 @@ class KernelBuilder(ABC):
 
     @contextmanager
     def loop(self, stop: Expr, start: Expr = 0) -> Iterator[Expr]:
-        if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:
+        if all(isinstance(n, int | OpenSize) for n in (start, stop)) and stop == start + 1:
             yield start
             return
         counter = tirx.Var("i", "int32")
@@ -157,25 +185,26 @@ class KernelBuilder(ABC):
         self.emit(tirx.For(counter, 0, extent, tirx.ForKind.SERIAL, sequence(body)))
 
     @abstractmethod
-    def parallel(self, shape: Sequence[int], cycles: float) -> AbstractContextManager[list[Expr]]:
-        """Loop over `shape` in parallel. `cycles` is a rough estimate of the whole loop's work."""
+    def parallel(self, shape: Sequence[Size], cycles: float) -> AbstractContextManager[list[Expr]]:
+        """Loop over `shape` in parallel. `cycles` is a rough estimate of the whole loop's work,
+        at the typical sizes."""
 
-    def unravel(self, index: Expr, shape: Sequence[int]) -> list[Expr]:
+    def unravel(self, index: Expr, shape: Sequence[Size]) -> list[Expr]:
         coordinates: list[Expr] = []
         for length in reversed(shape[1:]):
             coordinates.append(0 if length == 1 else self.let(remainder(index, length)))
             index = self.let(quotient(index, length))
         return [0 if shape[0] == 1 else index, *reversed(coordinates)]
 
-    def cases(self, index: Expr, runs: Sequence[tuple[int, Case]]) -> Iterator[Case]:
+    def cases(self, index: Expr, runs: Sequence[tuple[Size, Case]]) -> Iterator[Case]:
         """Branch on which of the (count, case) runs `index` falls in, and yield each case."""
         runs = [run for run in runs if run[0]]
-        start = 0
+        start: Size = 0
         for count, case in runs:
             if len(runs) == 1:
                 yield case
             else:
-                with self.when(tirx.all(index >= start, index < start + count)):
+                with self.when(tirx.all(as_index(index) >= start, as_index(index) < start + count)):
                     yield case
             start += count
 
@@ -184,13 +213,31 @@ class KernelBuilder(ABC):
         whole, rest = divmod(count, size)
         return self.cases(piece, [(whole, size), (min(rest, 1), rest)])
 
-    def chunks(self, count: int, size: int) -> Iterator[tuple[Expr, int]]:
-        """Yield (start, length) inside a loop over the whole chunks, then for the shorter rest."""
-        if count >= size:
-            with self.loop(count // size) as chunk:
+    def chunks(self, count: Size | Expr, size: int) -> Iterator[tuple[Expr, int]]:
+        """Yield (start, length) inside a loop over the whole chunks, then for the shorter rest.
+
+        Where only a run knows the count, the rest comes in powers of two, each behind a test.
+        """
+        if isinstance(count, int):
+            whole, rest = divmod(count, size)
+            if whole > 0:
+                with self.loop(whole) as chunk:
+                    yield chunk * size, size
+            if rest:
+                yield count - rest, rest
+            return
+        count = self.let(count)
+        if not isinstance(count, OpenSize) or upper(count) >= size:
+            with self.loop(quotient(as_index(count), size)) as chunk:
                 yield chunk * size, size
-        if count % size:
-            yield count - count % size, count % size
+        # Every possible rest is a multiple of this.
+        unit = math.gcd(size, *count.terms.values()) if isinstance(count, OpenSize) else 1
+        left = self.let(remainder(as_index(count), size))
+        for bit in reversed(range((size // unit - 1).bit_length())):
+            length = unit << bit
+            own = self.let(remainder(left, 2 * length))
+            with self.when(own >= length):
+                yield self.let(as_index(count) - own), length
 
 
 def sequence(statements: list[Any]) -> Any:

@@ -5,22 +5,27 @@ from typing import Any
 
 from tvm import tirx
 
+from tvmdeploy.sizes import OpenSize, Size, ceil_div, kernel_reader, product
 from tvmdeploy.workloads.access import Access
-from tvmdeploy.workloads.sizes import ceil_div
 
 Expr = Any
 
 
-def quotient(index: Expr, divisor: int) -> Expr:
+def quotient(index: Expr, divisor: Size) -> Expr:
     """Division of an index that is not negative, which needs no rounding fix-up."""
-    return index // divisor if isinstance(index, int) else tirx.truncdiv(index, divisor)
+    if isinstance(index, int | OpenSize):
+        return index // divisor
+    return tirx.truncdiv(index, divisor)
 
 
-def remainder(index: Expr, divisor: int) -> Expr:
-    return index % divisor if isinstance(index, int) else tirx.truncmod(index, divisor)
+def remainder(index: Expr, divisor: Size) -> Expr:
+    return index % divisor if isinstance(index, int | OpenSize) else tirx.truncmod(index, divisor)
 
 
 def as_index(index: Expr) -> Expr:
+    """A number or a size as an expression. TIR's operators take both as they are."""
+    if isinstance(index, OpenSize):
+        return kernel_reader.get()(index)
     return tirx.IntImm("int32", index) if isinstance(index, int) else index
 
 
@@ -41,11 +46,13 @@ def spread(value: Expr, lanes: int) -> Expr:
     return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
 
 
-def constant(number: float, dtype: str, lanes: int = 1) -> Expr:
+def constant(number: float | Size, dtype: str, lanes: int = 1) -> Expr:
+    if isinstance(number, OpenSize):
+        return spread(cast(as_index(number), dtype), lanes)
     return spread(tirx.const(number, dtype), lanes)
 
 
-def constant_like(value: Expr, number: float) -> Expr:
+def constant_like(value: Expr, number: float | Size) -> Expr:
     return constant(number, element_type(value), lanes_of(value))
 
 
@@ -100,10 +107,8 @@ def multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
 def offset_at(access: Access, index: Expr) -> Expr:
     """The element offset to which `access` maps `index`."""
     total: Any = 0
-    inner = access.size
     for position, (length, stride) in enumerate(access.dims):
-        inner //= length
         if stride:
-            coordinate = quotient(index, inner)
+            coordinate = quotient(index, product(n for n, _ in access.dims[position + 1 :]))
             total += (remainder(coordinate, length) if position else coordinate) * stride
     return total

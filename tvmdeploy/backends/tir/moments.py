@@ -11,8 +11,8 @@ from tvmdeploy.backends.tir.expressions import (
     offset_at,
 )
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.reductions import GROUP_TERMS, Moments
-from tvmdeploy.workloads.sizes import ceil_div
 
 _VECTORS_PER_UNIT = 4
 

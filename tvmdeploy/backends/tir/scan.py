@@ -4,8 +4,8 @@ from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import offset_at
 from tvmdeploy.backends.tir.reductions import combine, identity
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.reductions import Scan
-from tvmdeploy.workloads.sizes import ceil_div
 
 
 def emit_scan(work: Scan, code: KernelBuilder, source: Buffer, store: Store) -> None:

@@ -20,7 +20,7 @@ from tvmdeploy.backends.tir.halves import widened
 from tvmdeploy.backends.tir.reductions import combine, identity
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.graph.window import WindowAxis
-from tvmdeploy.workloads.sizes import ceil_div
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.windows import Depthwise, Pool, Sliding
 
 # Wider windows, or ones with more kinds of edge tile, loop over their taps instead of unrolling.

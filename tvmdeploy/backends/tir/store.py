@@ -20,6 +20,7 @@ from tvmdeploy.backends.tir.expressions import (
     spread,
 )
 from tvmdeploy.backends.tir.halves import HALF_DTYPES, rounded, widened
+from tvmdeploy.sizes import Size, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue, Instruction, Lookup
 
@@ -34,7 +35,7 @@ class Store:
         self,
         code: KernelBuilder,
         epilogue: Epilogue,
-        domain: Sequence[int],
+        domain: Sequence[Size],
         buffers: Sequence[Buffer] | None = None,
     ) -> None:
         """Given the `buffers` of its operands, it declares no arguments and can only `evaluate`."""
@@ -78,7 +79,7 @@ class Store:
         for position in self.loaded_operands:
             operand, (offset, stride) = self._operands[position], self._place(position, index)
             size = np.dtype(operand.dtype).itemsize
-            if stride == 1 and operand.count * size > cache_bytes // 2:
+            if stride == 1 and typical(operand.count) * size > cache_bytes // 2:
                 for ahead in range(0, count, CACHE_LINE_BYTES // size):
                     self._code.prefetch(self._buffers[position], offset + ahead)
 
@@ -164,7 +165,7 @@ class Store:
         value = functions.apply(code, function, arguments, "float32")
         return rounded(code, value, dtype) if function == "cast" else value
 
-    def _place(self, operand: int, index: Sequence[Expr]) -> tuple[Expr, int]:
+    def _place(self, operand: int, index: Sequence[Expr]) -> tuple[Expr, Size]:
         axes = self.axes[operand]
         offset: Any = self._operands[operand].origin
         for axis, coordinate in zip(axes, index, strict=True):
@@ -198,7 +199,8 @@ class Store:
         for lookup, pick in zip(lookups, picks, strict=True):
             if lookup.checked:
                 pick = self._code.let(cast(pick, "int64"))
-                self._code.fail_if(tirx.any(pick < -lookup.length, pick >= lookup.length))
-                pick = tirx.Select(pick < 0, pick + lookup.length, pick)
+                length = constant(lookup.length, "int64")
+                self._code.fail_if(tirx.any(pick < -length, pick >= length))
+                pick = tirx.Select(pick < 0, pick + length, pick)
             offset = offset + cast(pick, "int32") * lookup.stride
         return offset

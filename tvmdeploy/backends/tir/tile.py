@@ -21,9 +21,9 @@ from tvmdeploy.backends.tir.expressions import (
     shuffle,
 )
 from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS, load_as
+from tvmdeploy.sizes import ceil_div, round_up
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
-from tvmdeploy.workloads.sizes import ceil_div, round_up
 
 _DEPTH_UNROLL = 4
 # Rows a power of two apart share a cache set, and x86 has few registers for row addresses.

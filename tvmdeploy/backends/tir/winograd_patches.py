@@ -24,7 +24,7 @@ from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.backends.tir.winograd_transforms import MAX_POINTS, Transforms
 from tvmdeploy.graph.window import WindowAxis
-from tvmdeploy.workloads.sizes import ceil_div
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.winograd import MIN_WINOGRAD_CHANNELS, Winograd
 
 # A larger patch does not fit in the registers anyway, so its transforms are loops.

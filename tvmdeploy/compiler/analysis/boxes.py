@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.graph.ir import Shape, Value
+from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Shape
 
 Box = tuple[range, ...]
 

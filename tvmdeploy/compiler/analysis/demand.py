@@ -33,7 +33,7 @@ def partly_read(graph: Graph) -> set[Value]:
 
 
 def _walk(graph: Graph, max_kept_share: float) -> tuple[dict[Node, Narrowed], dict[Value, Box]]:
-    wanted = {value: whole(value.shape) for _, value in graph.results()}
+    wanted = {value: whole(value.shape) for value in graph.outputs.values()}
     plans = {}
     for node in reversed(graph.nodes):
         result = node.output
@@ -57,7 +57,7 @@ def _with(box: Box, changes: dict[int, range]) -> Box:
 
 def _narrowed(node: Node, box: Box) -> Narrowed | None:
     """None if the node needs all of its inputs."""
-    if not node.inputs or node.output.length:
+    if not node.inputs:
         return None
     x = node.inputs[0]
     match node.op:

@@ -5,7 +5,8 @@ import operator
 from collections import defaultdict
 
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.ir import Graph, Node, Shape, Value, is_op
+from tvmdeploy.graph.ir import Graph, Node, Value, is_op
+from tvmdeploy.sizes import Shape
 
 PixelAxes = dict[Value, frozenset[int]]
 

@@ -17,6 +17,7 @@ from tvmdeploy.compiler.lowering.emitter import Tensor
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value, op_of
+from tvmdeploy.sizes import Span
 
 # A part this many times smaller than its concatenation does not pay for keeping it all alive.
 _MAX_GROWTH = 16
@@ -146,9 +147,9 @@ def _parts(concat: Node) -> Iterator[tuple[Value, int]]:
     for part in concat.inputs:
         maker, length = part.producer, part.shape[axis]
         if maker and isinstance(maker.op, ops.Slice) and maker.op.axis == axis:
-            if maker.inputs[0] is not source or maker.op.picks[0] == 0:
+            if maker.inputs[0] is not source or maker.op.picks.start == 0:
                 source, covered = maker.inputs[0], 0
-            if maker.op.picks != range(covered, covered + length):
+            if maker.op.picks != Span(covered, length):
                 source = None
             covered += length
             if source and covered == source.shape[axis]:

@@ -8,6 +8,7 @@ from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.steps import Content, ImportedStep, Step
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import at_most
 
 
 class NotingEmitter(Emitter):
@@ -20,18 +21,21 @@ class NotingEmitter(Emitter):
     def note(self, values: Sequence[Value], views: Sequence[View]) -> None:
         """Record that the steps so far leave the model's `values` in `views`."""
         for step in self.steps[self._steps_seen :]:
+            if not isinstance(step, Step | ImportedStep):
+                continue
             for position, region in enumerate(step.writes):
                 self._last_writers[region.block] = step, position
         self._steps_seen = len(self.steps)
         for value, view in zip(values, views, strict=True):
-            if not value.name or value.length is not None or view.shape != value.shape:
+            if not value.name or view.shape != value.shape:
                 continue
             self._names.setdefault(view, value.name)
             if view.block not in self._last_writers:
                 continue
             step, position = self._last_writers[view.block]
             written, own = step.writes[position], view.region
-            is_inside = 0 <= own.start - written.start <= written.count - own.count
+            lead = own.start - written.start
+            is_inside = at_most(0, lead) and at_most(lead + own.count, written.count)
             if is_inside and all(each.output != position for each in step.contents):
                 step.contents += (Content(position, value.name, view),)
 
@@ -39,5 +43,6 @@ class NotingEmitter(Emitter):
         """After fusion, the copy may be the only place where its source exists."""
         super().copy(source, target)
         if isinstance(source, View) and source in self._names and source.shape == target.shape:
+            assert isinstance(self.steps[-1], Step)
             self.steps[-1].contents = (Content(0, self._names[source], target),)
         return target

@@ -1,6 +1,5 @@
 """Collects the steps of a program, with the copies that each kernel's layout calls for."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,9 +7,10 @@ import numpy as np
 
 from tvmdeploy.backends.backend import Backend
 from tvmdeploy.compiler.choices import AlgorithmDecision, Choices
-from tvmdeploy.compiler.steps import ImportedStep, Step
+from tvmdeploy.compiler.steps import AnyStep, Step
 from tvmdeploy.compiler.views import Block, View
-from tvmdeploy.graph.ir import Shape
+from tvmdeploy.sizes import Shape, Size, Span, product
+from tvmdeploy.workloads.access import pitch
 from tvmdeploy.workloads.elementwise import Border, Elementwise
 from tvmdeploy.workloads.epilogue import Epilogue, Instruction, Lookup, Operand
 from tvmdeploy.workloads.workload import Workload
@@ -27,7 +27,7 @@ class Emitter:
         self.backend = backend
         self.sources: tuple[str, ...] = ()
         self.allows_winograd = self.allows_strassen = False
-        self.steps: list[Step | ImportedStep] = []
+        self.steps: list[AnyStep] = []
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def view(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
@@ -66,11 +66,12 @@ class Emitter:
         picks: list[Tensor] = []
         lookups = []
         for axis, index in indices.items():
-            checked = isinstance(index, View)
+            length, checked = data.shape[axis], True
             if isinstance(index, np.ndarray):
-                index = (index % data.shape[axis]).astype(np.int32)
+                index = (index % length if isinstance(length, int) else index).astype(np.int32)
+                checked = bool((index < 0).any())
             picks.append(index)
-            lookups.append(Lookup(data.shape[axis], data.strides[axis], checked))
+            lookups.append(Lookup(length, data.strides[axis], checked))
         last = Instruction("take", data.dtype, tuple(range(len(picks))), lookups=tuple(lookups))
         self._elementwise(picks, output, last, (data, list(indices)))
         return output
@@ -101,12 +102,12 @@ class Emitter:
         return result
 
     def pad(
-        self, view: View, widths: Sequence[tuple[int, int]], fill: float, order: Sequence[int]
+        self, view: View, widths: Sequence[tuple[Size, Size]], fill: float, order: Sequence[int]
     ) -> View:
         shape = tuple(n + sum(width) for n, width in zip(view.shape, widths, strict=True))
         output = inside = View.new(view.dtype, shape, order)
         for axis, (before, _) in enumerate(widths):
-            inside = inside.slice(axis, range(before, before + view.shape[axis]))
+            inside = inside.slice(axis, Span(before, view.shape[axis]))
         self.copy(view, inside)
         if shape == view.shape:
             return output
@@ -133,7 +134,7 @@ class Emitter:
                 if tensor.size == 1:
                     instructions.append(_literal(tensor))
                     continue
-                tensor = self.view(np.broadcast_to(tensor, output.shape), order)
+                tensor = self.view(tensor[(None,) * (len(order) - tensor.ndim)], order)
             instructions.append(Instruction("load", tensor.dtype, operand=len(operands)))
             operands.append(tensor.broadcast(output.shape).operand(order))
             regions.append(tensor.region)
@@ -164,9 +165,9 @@ def _leading_order(tensors: Sequence[Tensor], shape: Shape) -> list[int]:
     if not views:
         return list(range(len(shape)))
 
-    def rank(view: View) -> tuple[int, bool]:
-        distinct = math.prod(n for n, s in zip(view.shape, view.strides, strict=True) if s)
+    def rank(view: View) -> tuple[float, bool]:
+        distinct = product(n for n, s in zip(view.shape, view.strides, strict=True) if s)
         # Of two layouts, the one that some kernel chose beats the one that the model came with.
-        return distinct, not view.is_row_major
+        return pitch(distinct), not view.is_row_major
 
     return max(views, key=rank).memory_order()

@@ -6,7 +6,7 @@ import numpy as np
 
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
-from tvmdeploy.graph.ir import Shape
+from tvmdeploy.sizes import Shape
 
 # A look-up that only pads becomes copies from this size on. Below it, their calls cost too much.
 _MIN_PADDED_SIZE = 1 << 14

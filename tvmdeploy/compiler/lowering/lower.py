@@ -24,6 +24,7 @@ from tvmdeploy.compiler.lowering.reductions import (
 )
 from tvmdeploy.compiler.lowering.regrouping import Regrouping
 from tvmdeploy.compiler.lowering.sequential import lower_sequential
+from tvmdeploy.compiler.lowering.sizing import Sizing, lower_numbers, lower_slice
 from tvmdeploy.compiler.lowering.windows import lower_conv, lower_integer_conv, lower_pool
 from tvmdeploy.compiler.steps import Head, ImportedStep, Program
 from tvmdeploy.compiler.views import Block, View
@@ -48,6 +49,7 @@ def lower(
     def tensor(value: Value) -> Tensor:
         return views[value] if value.data is None else value.data
 
+    sizing = Sizing(graph, emitter)
     for node in graph.nodes:
         emitter.sources, emitter.backend = node.sources, backends.get(node, cpu)
         emitter.allows_winograd = node in fast.winograd
@@ -58,6 +60,11 @@ def lower(
         with working_on(node.sources):
             if isinstance(node.op, ops.Imported):
                 results = _lower_imported(emitter, node, node.op, operands)
+            elif isinstance(node.op, ops.SetSize):
+                sizing.lower(node, node.op, operands)
+                continue
+            elif isinstance(node.op, ops.Respell):
+                results = [regrouping.whole(node.inputs[0], operands[0]).equated(node.output.shape)]
             elif isinstance(node.op, ops.Reshape | ops.Transpose):
                 results = [regrouping.lower(node, emitter.view(operands[0]))]
             elif isinstance(node.op, ops.Concat):
@@ -70,7 +77,7 @@ def lower(
 
     heads = []
     taken = set(inputs.values())
-    for name, value in graph.results():
+    for name, value in graph.outputs.items():
         emitter.sources = value.producer.sources if value.producer else (name,)
         emitter.backend = backends.get(value.producer, cpu) if value.producer else cpu
         result = tensor(value)
@@ -82,7 +89,7 @@ def lower(
             block = emitter.copy(result, View.new(value.dtype, value.shape)).block
         taken.add(block)
         heads.append(Head(name, block, value.shape))
-    return Program(inputs, heads, emitter.steps, emitter.convolutions)
+    return Program(inputs, heads, emitter.steps, emitter.convolutions, sizing.symbols)
 
 
 def _fills_block(view: View) -> bool:
@@ -90,12 +97,15 @@ def _fills_block(view: View) -> bool:
 
 
 def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
-    shape, dtype, x = node.output.shape, node.output.dtype, operands[0]
+    shape, dtype = node.output.shape, node.output.dtype
+    if isinstance(node.op, ops.Sizes | ops.Positions):
+        return lower_numbers(emitter, node.op, shape, dtype)
+    x = operands[0]
     match node.op:
         case ops.Broadcast():
             return emitter.view(x).broadcast(shape)
         case ops.Slice(axis, picks):
-            return emitter.view(x).slice(axis, picks)
+            return lower_slice(emitter, emitter.view(x), axis, picks)
         case ops.Pad(widths, fill):
             x = emitter.view(x)
             return emitter.pad(x, widths, fill, x.memory_order())

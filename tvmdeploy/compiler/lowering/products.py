@@ -6,7 +6,7 @@ import numpy as np
 
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
-from tvmdeploy.graph.ir import Shape
+from tvmdeploy.sizes import Shape
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DenseGemm, Dots, Gemm, IntegerGemm, Matrices, narrower
 from tvmdeploy.workloads.strassen_weights import is_dense

@@ -8,7 +8,7 @@ import numpy as np
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lowering.products import can_use
 from tvmdeploy.compiler.views import View
-from tvmdeploy.graph.ir import Shape
+from tvmdeploy.sizes import Shape
 from tvmdeploy.workloads.reductions import LayerNorm, Moments, Reduce, Scan, Softmax, TopK
 
 

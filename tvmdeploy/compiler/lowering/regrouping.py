@@ -4,10 +4,11 @@ Cutting an image into patches often merges its channels with its rows on the way
 would also leave the channels outermost for every step that follows.
 """
 
-from tvmdeploy.compiler.lowering.emitter import Emitter
+from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.ir import Graph, Node, Shape
+from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.sizes import Shape
 from tvmdeploy.workloads.access import Access
 
 _REGROUPING = ops.Reshape | ops.Transpose
@@ -19,7 +20,7 @@ class Regrouping:
         self._passing = {
             value
             for value, (reader, *others) in graph.readers().items()
-            if reader and isinstance(reader.op, _REGROUPING) and not others and not value.length
+            if reader and isinstance(reader.op, _REGROUPING) and not others
         }
 
     def lower(self, node: Node, x: View) -> View:
@@ -33,6 +34,10 @@ class Regrouping:
         if result in self._passing:
             return x.reshape(result.shape) or x
         return self._reshape(x, result.shape)
+
+    def whole(self, value: Value, x: Tensor) -> View:
+        """The value under its own shape, even inside a chain."""
+        return self._reshape(self._emitter.view(x), value.shape)
 
     def _reshape(self, x: View, shape: Shape) -> View:
         return x if x.shape == shape else self._emitter.reshape(x, shape)

@@ -8,9 +8,9 @@ from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node
+from tvmdeploy.sizes import ceil_div
 from tvmdeploy.workloads.products import TileShape
 from tvmdeploy.workloads.sequential import Compact, Recurrent, Suppress
-from tvmdeploy.workloads.sizes import ceil_div
 from tvmdeploy.workloads.workload import Workload
 
 

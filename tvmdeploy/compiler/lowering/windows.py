@@ -15,8 +15,8 @@ from tvmdeploy.compiler.lowering.image_layout import (
 from tvmdeploy.compiler.lowering.reductions import lower_reduce
 from tvmdeploy.compiler.lowering.winograd import lower_winograd, pick_winograd
 from tvmdeploy.compiler.views import View
-from tvmdeploy.graph.ir import Shape
 from tvmdeploy.graph.window import Window
+from tvmdeploy.sizes import Shape
 from tvmdeploy.workloads.products import DOT_BYTES
 from tvmdeploy.workloads.windows import Depthwise, IntegerDepthwise, Pool
 

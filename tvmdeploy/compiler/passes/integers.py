@@ -216,7 +216,7 @@ class _Rewriter:
         """Apply an operation that commutes with dequantizing to the integers instead."""
         formula = self._formulas.get(node.inputs[0]) if node.inputs else None
         term = formula and formula.narrow_term
-        if not formula or not term or node.output.length:
+        if not formula or not term:
             return None
         op = node.op
         keeps_maximum = isinstance(op, ops.Pool) and op.function == "max" and term.scale.item() > 0

@@ -1,15 +1,19 @@
-"""Gives every intermediate tensor a fixed place in its device's arena."""
+"""Gives every intermediate tensor a fixed place in its device's arena, or a slot if it is open.
+
+A slot is a block of memory that the runner grows, and that tensors use one after another.
+"""
 
 import bisect
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tvmdeploy.compiler.steps import Call, Program
 from tvmdeploy.compiler.views import Block
-from tvmdeploy.workloads.sizes import round_up
+from tvmdeploy.package.plan import LoopStep
+from tvmdeploy.sizes import is_open, round_up, typical
 
 # For each device, the byte offset of each intermediate block in its arena.
 Arenas = dict[str, dict[Block, int]]
@@ -25,15 +29,15 @@ _MAX_RETRY_WORK = 200_000  # live ranges and overlaps, over all retries
 class _LiveRange:
     """Needs `size` bytes from the call `first` to the call `last`."""
 
-    size: int
+    size: int  # for an open block, at the typical sizes
     first: int
     last: int
 
 
 def plan_arenas(program: Program, calls: Sequence[Call]) -> Arenas:
-    external = {*program.inputs.values(), *(head.block for head in program.outputs)}
+    skipped = _external(program) | _open_blocks(calls)
     devices = sorted({region.block.device for call in calls for region in call.writes})
-    arenas = {device: plan_memory(calls, external, device) for device in devices}
+    arenas = {device: plan_memory(calls, skipped, device) for device in devices}
     return {device: offsets for device, offsets in arenas.items() if offsets}
 
 
@@ -41,23 +45,81 @@ def plan_memory(
     calls: Sequence[Call], external: Collection[Block], device: str
 ) -> dict[Block, int]:
     """The byte offset of each block on `device` that is neither a weight nor in `external`."""
-    last_use = {r.block: at for at, call in enumerate(calls) for r in call.reads + call.writes}
+    ranges = _live_ranges(calls, lambda block: block not in external and block.device == device)
+    offsets = min(_plans(list(dict.fromkeys(ranges.values()))), key=_height)
+    return {block: offsets[live] for block, live in ranges.items()}
+
+
+def plan_slots(program: Program, calls: Sequence[Call]) -> list[list[Block]]:
+    """The open blocks that share each slot. Large ones go first, so that slots fit closely."""
+    sharing: dict[_LiveRange, list[Block]] = defaultdict(list)
+    wanted = _open_blocks(calls) - _external(program)
+    for block, live in _live_ranges(calls, wanted.__contains__).items():
+        sharing[live].append(block)
+    slots: list[tuple[list[Block], list[tuple[int, int]]]] = []
+    for live in sorted(sharing, key=lambda live: -live.size):
+        span, blocks = (live.first, live.last), sharing[live]
+        free = (s for s in slots if s[0][0].device == blocks[0].device and _is_free(s[1], span))
+        if (slot := next(free, None)) is None:
+            slots.append(slot := ([], []))
+        slot[0].extend(blocks)
+        bisect.insort(slot[1], span)
+    return [blocks for blocks, _ in slots]
+
+
+def _is_free(taken: list[tuple[int, int]], span: tuple[int, int]) -> bool:
+    at = bisect.bisect(taken, span)
+    return all(
+        a[1] < b[0] for a, b in itertools.pairwise([*taken[:at][-1:], span, *taken[at:][:1]])
+    )
+
+
+def _external(program: Program) -> set[Block]:
+    return {*program.inputs.values(), *(head.block for head in program.outputs)}
+
+
+def _open_blocks(calls: Sequence[Call]) -> set[Block]:
+    regions = (region for call in calls for region in call.reads + call.writes)
+    return {r.block for r in regions if is_open((r.block.shape, r.start, r.count))}
+
+
+def _live_ranges(
+    calls: Sequence[Call], is_wanted: Callable[[Block], bool]
+) -> dict[Block, _LiveRange]:
+    last_use, looped = _last_uses(calls)
     ranges: dict[Block, _LiveRange] = {}
     for at, call in enumerate(calls):
         for position, region in enumerate(call.writes):
             block = region.block
-            if block in ranges or block in external or block.device != device:
+            if block in ranges or not is_wanted(block):
                 continue
             # Writing over an input that is already in cache saves fetching the output's lines.
             dying = [b for b in call.overwritable if b in ranges and last_use[b] == at]
-            if dying and position == 0:
+            if dying and position == 0 and not looped.intersection([block, dying[0]]):
                 ranges[block] = ranges[dying[0]]
                 ranges[block].last = last_use[block]
             else:
-                size = round_up(block.size * block.item_bytes, _ALIGNMENT)
+                size = round_up(max(typical(block.size), 0) * block.item_bytes, _ALIGNMENT)
                 ranges[block] = _LiveRange(size, at, last_use[block])
-    offsets = min(_plans(list(dict.fromkeys(ranges.values()))), key=_height)
-    return {block: offsets[live] for block, live in ranges.items()}
+    return ranges
+
+
+def _last_uses(calls: Sequence[Call]) -> tuple[dict[Block, int], set[Block]]:
+    """Also gives the blocks that a loop uses from before it, which last until the loop's end."""
+    first_use: dict[Block, int] = {}
+    last_use: dict[Block, int] = {}
+    looped: set[Block] = set()
+    loops: list[tuple[int, int]] = []  # the first and last call of each, the outermost first
+    for at, call in enumerate(calls):
+        loops = [loop for loop in loops if loop[1] >= at]
+        for block in (region.block for region in call.reads + call.writes):
+            born = first_use.setdefault(block, at)
+            last_use[block] = next((end for start, end in loops if start > born), at)
+            if loops and loops[-1][0] > born:
+                looped.add(block)
+        if isinstance(call.control, LoopStep):
+            loops.append((at, at + sum(call.body_lengths)))
+    return last_use, looped
 
 
 def _plans(ranges: Sequence[_LiveRange]) -> Iterator[dict[_LiveRange, int]]:

@@ -3,42 +3,48 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from tvmdeploy.compiler.planning.memory import Arenas
+from tvmdeploy.compiler.planning.memory import Arenas, plan_slots
 from tvmdeploy.compiler.planning.weights import Weights
 from tvmdeploy.compiler.steps import Call, Content, Program
 from tvmdeploy.compiler.views import Block, Region
-from tvmdeploy.graph.ir import Shape
 from tvmdeploy.package.plan import (
+    BranchStep,
     CopyStep,
     HeldTensor,
     Input,
     KernelStep,
+    LoopStep,
     Node,
     Plan,
     Ref,
+    Reservation,
     StepInfo,
     Tensor,
     ViewStep,
     Weight,
 )
+from tvmdeploy.package.sizes import INT64
+from tvmdeploy.sizes import Shape, is_open, upper
 
 
 def make_plan(
     program: Program, calls: Sequence[Call], arenas: Arenas, weights: Weights, workspace_bytes: int
 ) -> Plan:
     """Adds the constants that the calls read to `weights`."""
-    builder = _PlanBuilder(program, arenas, weights)
-    for position, call in enumerate(calls):
-        builder.add_call(f"{call.label}_{position}", call)
+    builder = _PlanBuilder(program, arenas, plan_slots(program, calls), weights)
+    builder.add_calls(calls)
     heads = tuple(builder.read(head.block.whole, head.shape) for head in program.outputs)
-    return Plan(tuple(builder.nodes), heads, workspace_bytes)
+    return Plan(tuple(builder.nodes), heads, workspace_bytes, builder.reservations())
 
 
 class _PlanBuilder:
-    def __init__(self, program: Program, arenas: Arenas, weights: Weights) -> None:
+    def __init__(
+        self, program: Program, arenas: Arenas, slots: list[list[Block]], weights: Weights
+    ) -> None:
         self.nodes: list[Node] = []
         self._weights = weights
         self._written: dict[Block, list[tuple[Region, Ref]]] = defaultdict(list)
@@ -51,18 +57,59 @@ class _PlanBuilder:
             arena = next(self._storage_ids)
             self._places |= {block: (arena, offset) for block, offset in offsets.items()}
 
+        for blocks in slots:
+            self._places |= dict.fromkeys(blocks, (next(self._storage_ids), 0))
+        self._open = [*(b for b in external if is_open(b.shape)), *itertools.chain(*slots)]
         for name, block in program.inputs.items():
             self.nodes.append(Input(name, (), self._write([block.whole])))
 
-    def add_call(self, name: str, call: Call) -> None:
+    def reservations(self) -> tuple[Reservation, ...]:
+        most: dict[int, float] = defaultdict(int)
+        for block in self._open:
+            storage, _ = self._places[block]
+            most[storage] = max(most[storage], upper(block.size) * block.item_bytes)
+        return tuple(Reservation(at, int(n)) for at, n in most.items() if n < INT64.stop)
+
+    def add_calls(self, calls: Sequence[Call], first: int = 0) -> None:
+        at = 0
+        while at < len(calls):
+            call, place = calls[at], len(self.nodes)
+            self._add_call(f"{call.label}_{first + at}", call)
+            at += 1
+            counts = []
+            for length in call.body_lengths:
+                start = len(self.nodes)
+                self.add_calls(calls[at : at + length], first + at)
+                counts.append(len(self.nodes) - start)
+                at += length
+            if isinstance(step := self.nodes[place], BranchStep):
+                self.nodes[place] = replace(step, then_nodes=counts[0], else_nodes=counts[1])
+            elif isinstance(step, LoopStep):
+                self.nodes[place] = replace(step, body_nodes=counts[0])
+
+    def _add_call(self, name: str, call: Call) -> None:
         inputs = tuple(self.read(region) for region in call.reads)
+        if call.control:
+            self.nodes.append(replace(call.control, name=name, inputs=inputs))
+            return
         outputs = self._write(call.writes)
         holds = tuple(_held(each, call.writes[each.output]) for each in call.contents)
-        info = StepInfo(call.label, call.sources, call.flops, holds, call.launches)
+        code = call.code
+        workspace = code.workspace_bytes if is_open(code.workspace_bytes) else None
+        info = StepInfo(
+            call.label,
+            call.sources,
+            call.flops,
+            holds,
+            code.launches,
+            code.sizes,
+            call.results,
+            workspace,
+        )
         if call.kernel is None:
             self.nodes.append(CopyStep(name, inputs, outputs, info=info))
         else:
-            self.nodes.append(KernelStep(name, inputs, outputs, call.symbol, info=info))
+            self.nodes.append(KernelStep(name, inputs, outputs, code.symbol, info=info))
 
     def read(self, region: Region, shape: Shape | None = None) -> Ref:
         """The tensor that covers `region`: as it was written, or else through a view."""
@@ -88,8 +135,9 @@ class _PlanBuilder:
         if shape is None:
             shape = block.shape if region == block.whole else (region.count,)
         storage, offset = self._places[block]
-        offset += region.start * block.item_bytes
-        return Tensor(block.dtype, shape, storage, offset, block.device)
+        return Tensor(
+            block.dtype, shape, storage, offset + region.start * block.item_bytes, block.device
+        )
 
     def _weight(self, block: Block, data: np.ndarray) -> Block:
         """The one block with this content on the device."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tvmdeploy.graph.ir import Shape
+from tvmdeploy.sizes import Shape
 
 
 class Weights:

@@ -5,7 +5,8 @@ import numpy as np
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.cell import Activation, Cell, Direction
-from tvmdeploy.graph.ir import Shape, Value
+from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Shape
 
 _USUAL_ACTIVATIONS = {
     "RNN": ["tanh"],

@@ -7,7 +7,8 @@ import numpy as np
 from tvmdeploy.frontend.converters.indexing import gather
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.graph.ir import Shape, Value
+from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Shape
 
 # Unique sorts slices once for each of their elements.
 _MAX_UNIQUE_SLICE = 256

@@ -42,7 +42,7 @@ class Draft:
 
     def is_float_activation(self, name: str) -> bool:
         value = self.values.get(name)
-        if value is None or value.data is not None or value.length is not None:
+        if value is None or value.data is not None:
             return False
         return value.dtype == "float32" and value.size > 0
 

@@ -12,7 +12,7 @@ def extend_concatenations(graph: Graph) -> None:
 
     def extend(editor: Editor, node: Node) -> None:
         parts = node.inputs
-        if not isinstance(node.op, ops.Concat) or any(v.length for v in (*parts, node.output)):
+        if not isinstance(node.op, ops.Concat):
             return
         for direction in (1, -1):
             own = parts[::direction]

@@ -5,7 +5,8 @@ from collections.abc import Callable, Container, Sequence
 
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.graph.ir import Graph, Node, Shape, Value, merge_sources
+from tvmdeploy.graph.ir import Graph, Node, Value, merge_sources
+from tvmdeploy.sizes import Shape
 
 # Returns a value equal to the node's result, or None to keep the node.
 Rule = Callable[["Editor", Node], Value | None]

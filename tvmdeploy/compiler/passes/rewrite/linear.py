@@ -124,7 +124,7 @@ def flatten_channels_last(editor: Editor, node: Node) -> Value | None:
 def apply_to_each_part(editor: Editor, node: Node) -> Value | None:
     """Move an element-wise node before a concat, where it fuses with each part's producer."""
     variables = [value for value in node.inputs if value.data is None]
-    if not isinstance(node.op, ops.Map) or len(variables) != 1 or node.output.length:
+    if not isinstance(node.op, ops.Map) or len(variables) != 1:
         return None
     concat = editor.sole_producer(variables[0])
     if not concat or not isinstance(concat.op, ops.Concat):

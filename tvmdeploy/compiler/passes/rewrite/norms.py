@@ -138,7 +138,7 @@ def _bias(shift: Value, factor: Value, std: _StdDev) -> tuple[Value, Value] | No
 
 def skip_idle_reshape(editor: Editor, node: Node) -> Value | None:
     """Drop a reshape to the same shape, such as squeeze then unsqueeze, which hides a pattern."""
-    if not isinstance(node.op, ops.Reshape) or node.output.length:
+    if not isinstance(node.op, ops.Reshape):
         return None
     return node.inputs[0] if node.inputs[0].shape == node.output.shape else None
 
@@ -149,7 +149,7 @@ def keep_groups_apart(editor: Editor, node: Node) -> Value | None:
     PyTorch exports it as an instance norm of [N, groups, rest] between two reshapes, which would
     take a copy out of channels-last memory and another back.
     """
-    if not isinstance(node.op, ops.Reshape) or node.output.length or node.output.rank < 3:
+    if not isinstance(node.op, ops.Reshape) or node.output.rank < 3:
         return None
     steps: list[tuple[Node, np.ndarray]] = []
     norm = editor.sole_producer(node.inputs[0])

@@ -107,7 +107,7 @@ def _reads_its_own_part(editor: Editor, view: Node) -> bool:
         and isinstance(view.op, ops.Slice)
         and isinstance(other.op, ops.Slice)
         and other.op.axis == view.op.axis
-        and set(other.op.picks).isdisjoint(view.op.picks)
+        and set(other.op.picks.as_range()).isdisjoint(view.op.picks.as_range())
         for other in editor.readers(view.inputs[0])
         if other is not view
     )

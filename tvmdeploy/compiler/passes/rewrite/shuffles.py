@@ -59,7 +59,7 @@ class Shuffles:
     def _add_slice_or_concat(self, node: Node) -> None:
         if _on_channels(node):
             channels = np.concatenate([self._channels_of(value) for value in node.inputs])
-            picked = channels[node.op.picks] if isinstance(node.op, ops.Slice) else channels
+            picked = channels[node.op.picks.as_range()] if isinstance(node.op, ops.Slice) else channels
             self._add([node], node.inputs, picked)
 
     def _channels_of(self, value: Value) -> np.ndarray:

@@ -1,0 +1,67 @@
+"""Lowers what sets, checks and reads open sizes."""
+
+from collections.abc import Sequence
+
+from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
+from tvmdeploy.compiler.steps import RunnerStep
+from tvmdeploy.compiler.views import View
+from tvmdeploy.graph import ops
+from tvmdeploy.graph.ir import Graph, Node
+from tvmdeploy.package.plan import CheckStep, ControlStep, RandomStep, SizeStep
+from tvmdeploy.sizes import Shape, Span, is_open, symbols_in
+from tvmdeploy.workloads.elementwise import Positions, Sizes
+
+
+class Sizing:
+    """Makes each check as soon as its symbols are set, so that no step can come before it."""
+
+    def __init__(self, graph: Graph, emitter: Emitter) -> None:
+        self._emitter = emitter
+        lengths = [n for value in graph.inputs.values() for n in value.shape]
+        given = (symbol for n in lengths for symbol in sorted(symbols_in(n), key=str))
+        computed = [symbol for node in graph.nodes for symbol in node.op.sets]
+        self.symbols = list(dict.fromkeys([*given, *computed]))
+        self._unset = set(computed)
+        self._waiting = [(check, symbols_in(check)) for check in graph.checks]
+        self._check()
+
+    def lower(self, node: Node, op: ops.SetSize, operands: Sequence[Tensor]) -> None:
+        name = op.symbol.name
+        step: ControlStep = RandomStep("random", (), (), name)
+        if isinstance(op, ops.ReadSize):
+            step = SizeStep("size", (), (), name, sources=node.sources)
+        reads = [self._emitter.view(operand).region for operand in operands]
+        self._emitter.steps.append(RunnerStep(step, node.sources, reads))
+        self.note_set(node)
+
+    def note_set(self, node: Node) -> None:
+        self._unset.difference_update(node.op.sets)
+        self._check()
+
+    def _check(self) -> None:
+        for check, symbols in self._waiting:
+            if self._unset.isdisjoint(symbols):
+                relation = (check.left, check.relation, check.right)
+                step = CheckStep("check", (), (), *relation, check.message, check.sources)
+                self._emitter.steps.append(RunnerStep(step, check.sources))
+        self._waiting = [each for each in self._waiting if not self._unset.isdisjoint(each[1])]
+
+
+def lower_numbers(
+    emitter: Emitter, op: ops.Sizes | ops.Positions, shape: Shape, dtype: str
+) -> View:
+    is_sizes = isinstance(op, ops.Sizes)
+    workload = Sizes(op.values) if isinstance(op, ops.Sizes) else Positions(shape[0])
+    view = View.new("int64" if is_sizes else "int32", shape)
+    emitter.run(workload, [], view, view.axes)
+    return view if view.dtype == dtype else emitter.map("cast", [view], shape, dtype)
+
+
+def lower_slice(emitter: Emitter, x: View, axis: int, picks: Span) -> View:
+    if picks.step > 0 or not is_open(x.strides[axis]):
+        return x.slice(axis, picks)
+    # An open stride cannot run backwards, so the elements are looked up.
+    shape = tuple(n if at == axis else 1 for at, n in enumerate(x.shape))
+    positions = lower_numbers(emitter, ops.Positions(), (x.shape[axis],), "int32")
+    index = emitter.reshape(positions, shape).slice(axis, picks)
+    return emitter.take(x, {axis: index}, (*x.shape[:axis], picks.length, *x.shape[axis + 1 :]))
