@@ -27,6 +27,7 @@ from tvmdeploy.devices import DeviceInfo
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.rtvm import DriverChoice
+from tvmdeploy.extents import DimsLike, ShapesLike
 from tvmdeploy.files import StrPath, draft_of, write_json
 from tvmdeploy.frontend.formats.store import temporary_conversions
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
@@ -102,7 +103,8 @@ def compile_model(  # noqa: PLR0913 (the public keywords)
     model: StrPath,
     output: StrPath = CompileOptions.output,
     *,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: ShapesLike | None = None,
+    dims: DimsLike | None = None,
     input_values: ArraysOrFile | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
@@ -140,7 +142,8 @@ def compile_model(  # noqa: PLR0913 (the public keywords)
 ) -> Package:
     """Compile a model file to a package, and check it on the device `on` or else on this machine.
 
-    `input_shapes` fixes the inputs whose dimensions the model leaves open. `input_values`
+    The model's open dimensions stay open. `input_shapes` narrows them by input, and `dims` by
+    name, each to a number or a range such as "1..512", as in docs/open-sizes.md. `input_values`
     freezes inputs, and `outputs` ends the model at the named tensors. `target` is written as
     for `--target`. If it names no triple, the device `on` is asked what it is; that is this
     machine by default. `tuning_records` is a file from `tvmdeploy.tune`. The options from
@@ -152,7 +155,14 @@ def compile_model(  # noqa: PLR0913 (the public keywords)
     `min_sqnr` and `check_timeout_s` are its limits, as in docs/verifying.md.
     """
     source = ModelOptions(
-        model, input_shapes, input_values, outputs, model_format, accept_conversion, calibration
+        model,
+        input_shapes,
+        input_values,
+        outputs,
+        model_format,
+        accept_conversion,
+        calibration,
+        dims,
     )
     driver = DriverChoice(opencl_library, opencl_device)
     options = CompileOptions(

@@ -18,6 +18,7 @@ from tvmdeploy.compiler.pass_names import MAX_OPT_LEVEL, disabled_passes
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.target_tags import find_tag
 from tvmdeploy.errors import UsageError
+from tvmdeploy.extents import DimsLike, ShapesLike, checked_dims, checked_shapes
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.options import DEFAULT_TIMEOUT_S, check_timeout
@@ -38,15 +39,17 @@ class ModelOptions:
     """A model file, and how to read it."""
 
     model: StrPath
-    input_shapes: Mapping[str, Sequence[int]] | None = None
+    input_shapes: ShapesLike | None = None
     input_values: ArraysOrFile | None = None
     outputs: Sequence[str] | None = None
     model_format: str | None = None
     accept_conversion: bool = False
     calibration: CalibrationData | None = None
+    dims: DimsLike | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "input_shapes", self.input_shapes or None)
+        object.__setattr__(self, "input_shapes", checked_shapes(self.input_shapes) or None)
+        object.__setattr__(self, "dims", dict(sorted(checked_dims(self.dims).items())) or None)
 
     def with_shapes_of(self, arrays: Mapping[str, ArrayLike]) -> Self:
         """Fix the shapes that `input_shapes` leaves out to those of `arrays`."""
@@ -56,7 +59,8 @@ class ModelOptions:
         # This loads ONNX, which a cache hit does without.
         from tvmdeploy.frontend.source import open_model
 
-        return open_model(**vars(self), quantize=precision.quantize)
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return open_model(**given, quantize=precision.quantize)
 
 
 @dataclass(frozen=True)

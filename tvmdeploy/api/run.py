@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,12 +24,14 @@ from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.report import Result
 from tvmdeploy.execution.rtvm import DriverChoice, RunnerOptions
 from tvmdeploy.execution.run import run_plans
+from tvmdeploy.extents import DimsLike, ShapesLike
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.formats import is_model_file
 from tvmdeploy.options import DEFAULT_TIMEOUT_S, EVERY_PLAN, OUTPUT_KEYS, check_choice
 from tvmdeploy.overwriting import refuse_overwriting
 from tvmdeploy.package import Package
-from tvmdeploy.package.inputs import named_arrays, prepare_inputs
+from tvmdeploy.package.dimensions import open_dimensions, sizes_set_by
+from tvmdeploy.package.inputs import input_shapes_of, named_arrays, prepare_inputs, stated_sizes
 from tvmdeploy.package.sealing import is_sealed
 from tvmdeploy.progress import Progress, Step
 
@@ -40,7 +42,6 @@ _OPENCL_TARGET = "opencl, llvm"
 class CompileFirst:
     """How to compile a model that is given in place of a package."""
 
-    input_shapes: Mapping[str, Sequence[int]] | None = None
     target: str | None = None
     verify: bool = True
     accept_conversion: bool = False
@@ -55,6 +56,9 @@ class RunOptions:
     access: DeviceAccess
     tracker: TrackerOptions
     compiling: CompileFirst
+    # A model is compiled for these, and a package's inputs are made up to fit them.
+    input_shapes: ShapesLike | None = None
+    dims: DimsLike | None = None
     output_keys: str = OUTPUT_KEYS[0]
 
     def __post_init__(self) -> None:
@@ -66,11 +70,8 @@ class RunOptions:
             )
         if self.tracker.is_given:
             self._check_for_tracker()
-        elif self._is_specialized and not self.is_model:
-            raise UsageError(
-                f"{os.fspath(self.package)} is not a model, and a package's shapes and target are "
-                "fixed. Leave out --input-shapes and --target, or run the model file."
-            )
+        elif self.compiling.target and not self.is_model:
+            raise _not_a_model(self.package)
 
     def _check_for_tracker(self) -> None:
         if self.key_file is not None or is_sealed(self.package):
@@ -80,10 +81,10 @@ class RunOptions:
             )
         if self.access.is_remote:
             raise UsageError("--on and --rpc-tracker both choose the device. Keep one.")
-        if self.is_model or self._is_specialized:
+        if self.is_model or self.compiling.target:
             raise UsageError(
                 "a tracker's devices run only packages. Compile the model with --target first, "
-                "and leave out --input-shapes and --target here."
+                "and leave out --target here."
             )
         if not isinstance(self.runner.pre_compiled, bool):
             raise UsageError(
@@ -92,10 +93,6 @@ class RunOptions:
             )
         if not (wait_s := self.access.lock_timeout_s) >= 0:
             raise UsageError(f"lock_timeout is {wait_s!r}. Give seconds, from 0.")
-
-    @property
-    def _is_specialized(self) -> bool:
-        return bool(self.compiling.input_shapes or self.compiling.target)
 
     @property
     def is_model(self) -> bool:
@@ -111,7 +108,8 @@ def run_package(  # noqa: PLR0913 (the public keywords)
     ssh_config: StrPath | None = None,
     rpc_tracker: str | None = None,
     rpc_key: str | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: ShapesLike | None = None,
+    dims: DimsLike | None = None,
     target: str | None = None,
     verify: bool = True,
     accept_conversion: bool = False,
@@ -139,14 +137,16 @@ def run_package(  # noqa: PLR0913 (the public keywords)
     instead, for which it waits up to `lock_timeout_s`.
 
     A model file in place of the package is first compiled for that device, or for `target`, with
-    the shapes of `input_shapes` and of the inputs that are given. `verify` and
+    `input_shapes`, `dims` and the shapes of the inputs that are given. `verify` and
     `accept_conversion` are as for `compile`.
 
     `key_file` holds the key of a sealed package. `verify_weights=False` skips the runner's check
     of the weights' CRC-32, so that damaged ones run.
 
     `inputs` holds arrays by name, or is the path of an npz file. It must have every input,
-    unless `fill_mode` supplies the rest. Without `inputs`, all are seeded.
+    unless `fill_mode` supplies the rest. Without `inputs`, all are seeded. An open dimension has
+    the size that the given arrays set, or else that of `input_shapes` or `dims`, or else its
+    typical one.
 
     The model runs once, unless one of these options asks for timing. It then gives `repeat`
     samples (10 by default), each the mean of `number` runs. `end_to_end` counts the copying of
@@ -178,7 +178,9 @@ def run_package(  # noqa: PLR0913 (the public keywords)
         runner=runner,
         access=DeviceAccess(on, ssh_config, driver, lock_timeout_s, progress),
         tracker=TrackerOptions(rpc_tracker, rpc_key),
-        compiling=CompileFirst(input_shapes, target, verify, accept_conversion),
+        compiling=CompileFirst(target, verify, accept_conversion),
+        input_shapes=input_shapes,
+        dims=dims,
         output_keys=output_keys,
     )
     return run_with(options)
@@ -190,11 +192,12 @@ def run_with(options: RunOptions) -> Result:
     given = named_arrays(options.inputs.inputs)
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         if options.is_model:
-            package = _compile_first(options, given, Path(folder, "model.tar"))
+            package, stated = _compile_first(options, given, Path(folder, "model.tar")), {}
         else:
             # A Package is reopened too, since its file may have been compiled over.
             package = Package(options.package, key_file=options.key_file)
-        arrays = prepare_inputs(package.inputs, given, options.inputs.fill_mode)
+            stated = _stated_sizes(package, options)
+        arrays = prepare_inputs(package.inputs, given, options.inputs.fill_mode, stated)
         if options.tracker.is_given:
             # Imported late, so that other runs start sooner.
             from tvmdeploy.rpc.run import run_on_farm
@@ -202,12 +205,28 @@ def run_with(options: RunOptions) -> Result:
             by_plan = run_on_farm(package, arrays, runner, access, options.tracker.farm())
         else:
             by_plan = run_plans(package, arrays, runner, access)
+    dims = sizes_set_by(package.inputs, input_shapes_of(arrays))
     results = {
-        plan: replace(result, outputs=_keyed(result.outputs, package, options.output_keys))
+        plan: replace(
+            result, outputs=_keyed(result.outputs, package, options.output_keys), dims=dims
+        )
         for plan, result in by_plan.items()
     }
     first = next(iter(results.values()))
     return replace(first, plans=results) if runner.device == EVERY_PLAN else first
+
+
+def _not_a_model(package: StrPath) -> UsageError:
+    return UsageError(
+        f"{os.fspath(package)} is not a model, and this package's shapes and target are fixed. "
+        "Leave out --input-shapes and --target, or run the model file."
+    )
+
+
+def _stated_sizes(package: Package, options: RunOptions) -> dict[str, int]:
+    if options.input_shapes and not open_dimensions(package.inputs):
+        raise _not_a_model(package)
+    return stated_sizes(package.inputs, options.input_shapes, options.dims)
 
 
 def _compile_first(options: RunOptions, given: Mapping[str, ArrayLike], output: Path) -> Package:
@@ -220,7 +239,9 @@ def _compile_first(options: RunOptions, given: Mapping[str, ArrayLike], output: 
     if target is None and "opencl" in runner.choose_plans(["cpu", "opencl"]):
         target = _OPENCL_TARGET
     access.notify(Step(f"Compiling {os.fspath(model)} for {target or access.name}"))
-    source = ModelOptions(model, asked.input_shapes, accept_conversion=asked.accept_conversion)
+    source = ModelOptions(
+        model, options.input_shapes, accept_conversion=asked.accept_conversion, dims=options.dims
+    )
     has_both_plans = runner.device == EVERY_PLAN and "opencl" in str(target)
     compilation = compile_with(
         CompileOptions(

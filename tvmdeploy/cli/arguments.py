@@ -5,11 +5,13 @@ import dataclasses
 import re
 from typing import Any, TypeVar, get_type_hints
 
+from tvmdeploy.extents import Extent, extent_of
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TRACKER_PORT
 
 # A name runs up to the last colon before its bracket, so it may hold colons, slashes and spaces.
 _SHAPE_ENTRY = re.compile(r"(?P<name>.+?)\s*:\s*\[(?P<dimensions>[^\[\]]*)\][\s,;]*", re.DOTALL)
-_SHAPES_EXAMPLE = 'Write it as "x:[1,3,224,224] y:[1,10]".'
+_SHAPES_EXAMPLE = 'Write it as "x:[1,3,224,224] y:[1,1..512] z:[?,4]".'
+_DIM_EXAMPLE = "Write it as batch=1, or as a range such as length=1..512."
 
 _Record = TypeVar("_Record")
 
@@ -118,9 +120,9 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
-def input_shapes(text: str) -> dict[str, tuple[int, ...]]:
+def input_shapes(text: str) -> dict[str, tuple[Extent, ...]]:
     """Parse tvmc's `name:[d,d] name2:[d]`, and refuse whatever is left over."""
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, tuple[Extent, ...]] = {}
     rest = text.strip()
     while rest or not shapes:
         entry = _SHAPE_ENTRY.match(rest)
@@ -134,15 +136,41 @@ def input_shapes(text: str) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _dimensions(name: str, text: str) -> tuple[int, ...]:
-    """A negative dimension passes, so that the compiler can say which ones have to be fixed."""
+def _dimensions(name: str, text: str) -> tuple[Extent, ...]:
     items = text.strip().removesuffix(",").split(",") if text.strip() else []
+    extents = []
     for item in items:
-        if not re.fullmatch(r"\s*-?[0-9]+\s*", item):
+        try:
+            extents.append(extent_of(item))
+        except ValueError as error:
             raise argparse.ArgumentTypeError(
-                f"dimension {item.strip()!r} of {name!r} is not a number. {_SHAPES_EXAMPLE}"
-            )
-    return tuple(map(int, items))
+                f"dimension {item.strip()!r} of {name!r} {error}. {_SHAPES_EXAMPLE}"
+            ) from None
+    return tuple(extents)
+
+
+class _AddDim(argparse._AppendAction):
+    """Collects `NAME=N` and `NAME=LOW..HIGH` in a dict. A name may hold equals signs."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, option: str | None = None) -> None:
+        name, _, size = (part.strip() for part in text.rpartition("="))
+        dims = dict(getattr(namespace, self.dest) or {})
+        if not name:
+            raise argparse.ArgumentError(self, f"cannot read {text!r}. {_DIM_EXAMPLE}")
+        if name in dims:
+            raise argparse.ArgumentError(self, f"dimension {name!r} appears twice. Keep one.")
+        try:
+            dims[name] = extent_of(size)
+        except ValueError as error:
+            message = f"the size {size!r} for {name!r} {error}. {_DIM_EXAMPLE}"
+            raise argparse.ArgumentError(self, message) from None
+        setattr(namespace, self.dest, dims)
+
+
+def add_dim_argument(parser: argparse._ActionsContainer, purpose: str) -> None:
+    parser.add_argument(
+        "--dim", dest="dims", action=_AddDim, metavar="NAME=SIZE", help=f"{purpose} (repeatable)"
+    )
 
 
 def add_driver_arguments(group: argparse._ArgumentGroup) -> None:

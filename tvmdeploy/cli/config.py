@@ -163,9 +163,17 @@ def _parse(parser: argparse.ArgumentParser, flag: str, action: argparse.Action, 
 
 def _words(flag: str, value: Any) -> list[str]:
     if isinstance(value, dict) and flag not in ("--target", "--target-host"):
+        if flag == "--input-shapes":
+            value = {name: _shape_text(shape) for name, shape in value.items()}
         separator = ":" if flag.startswith("--input-") else "="
         return [f"{name}{separator}{_text(item)}" for name, item in value.items()]
     return [_text(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _shape_text(shape: Any) -> Any:
+    if not isinstance(shape, list):
+        return shape
+    return f"[{','.join('?' if size is None else _text(size) for size in shape)}]"
 
 
 def _text(value: Any) -> str:

@@ -5,7 +5,8 @@ import json
 import re
 from typing import Any
 
-from tvmdeploy.cli.arguments import input_shapes
+from tvmdeploy.cli.arguments import add_dim_argument, input_shapes
+from tvmdeploy.extents import show_extent
 
 # A name runs up to the first colon or equals sign that a whole value follows.
 _VALUE_ENTRY = re.compile(
@@ -22,8 +23,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--input-shapes",
         type=input_shapes,
         metavar="SHAPES",
-        help='fixes dynamic dimensions, as in "x:[1,3,224,224] y:[1,10]"',
+        help='narrows open dimensions, as in "x:[1,3,?,?] ids:[1,1..512]"',
     )
+    add_dim_argument(parser, "narrows an open dimension by name, as in batch=1 or length=1..512")
     parser.add_argument(
         "--input-values",
         type=input_values,
@@ -48,7 +50,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ("input_shapes", "input_values", "outputs", "model_format", "quantize", "calibration")
-    return {name: getattr(arguments, name) for name in names}
+    return {name: getattr(arguments, name) for name in (*names, "dims")}
 
 
 def model_flags(arguments: argparse.Namespace) -> list[str]:
@@ -59,6 +61,7 @@ def model_flags(arguments: argparse.Namespace) -> list[str]:
     flags = ["--input-values", values] if values else []
     # Joined to the option, a name may start with a dash, and what follows is not taken for one.
     flags += [f"--outputs={name}" for name in arguments.outputs or ()]
+    flags += [f"--dim={name}={show_extent(size)}" for name, size in (arguments.dims or {}).items()]
     for name in ("model_format", "quantize", "calibration"):
         if value := getattr(arguments, name):
             flags += [f"--{name.replace('_', '-')}", value]

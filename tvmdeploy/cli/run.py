@@ -7,6 +7,7 @@ from tvmdeploy import options
 from tvmdeploy.cli.arguments import (
     add_conversion_argument,
     add_device_arguments,
+    add_dim_argument,
     add_driver_arguments,
     add_key_argument,
     add_lock_argument,
@@ -49,12 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     model = parser.add_argument_group("compiling a model")
     model.add_argument("--target", metavar="T", help="as for compile (default: the device)")
-    model.add_argument(
-        "--input-shapes",
-        type=input_shapes,
-        metavar="SHAPES",
-        help='as in "x:[1,3,224,224]" (default: the shapes of --inputs)',
-    )
     add_verify_argument(model)
     add_conversion_argument(model)
 
@@ -65,6 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=options.FILL_MODES,
         help="make up the inputs that --inputs lacks (without --inputs: random, seeded)",
     )
+    data.add_argument(
+        "--input-shapes",
+        type=input_shapes,
+        metavar="SHAPES",
+        help='as in "x:[1,3,224,224]" (default: the shapes of --inputs)',
+    )
+    add_dim_argument(data, "the size of an open dimension, as in length=128")
     data.add_argument("-o", "--outputs", metavar="OUT.npz", help="save the outputs")
     data.add_argument(
         "--output-keys",

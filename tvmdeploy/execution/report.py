@@ -50,12 +50,14 @@ class Result:
     """The outputs, in the model's order, and the measurements of the run on device `on`.
 
     After `device="all"`, `plans` has each plan's own result, and the rest is the first plan's.
+    `dims` has the size that each open dimension of the inputs had.
     """
 
     outputs: dict[str, np.ndarray]
     report: Report
     on: str
     plans: dict[str, "Result"] = field(default_factory=dict)
+    dims: dict[str, int] = field(default_factory=dict)
 
 
 @contextlib.contextmanager

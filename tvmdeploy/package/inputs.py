@@ -1,34 +1,47 @@
 """Checking and completing inputs on the host, before anything is sent to a device."""
 
 import logging
+import math
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tvmdeploy.errors import InputError, UsageError
+from tvmdeploy.extents import DimsLike, ShapesLike, checked_shapes, checked_sizes, show_shapes
 from tvmdeploy.files import StrPath
 from tvmdeploy.options import FILL_MODES, check_choice
 from tvmdeploy.package import TensorSpec
-from tvmdeploy.package.npz import UnreadArray, open_npz
+from tvmdeploy.package.dimensions import at_sizes, choose_sizes, sizes_set_by
+from tvmdeploy.package.npz import open_npz
+
+# Kernels index a tensor with 32 bits.
+_MOST_ELEMENTS = (1 << 31) - 1
 
 _log = logging.getLogger(__name__)
 
 
 def prepare_inputs(
-    specs: Sequence[TensorSpec], given: Mapping[str, ArrayLike], fill_mode: str | None = None
+    specs: Sequence[TensorSpec],
+    given: Mapping[str, ArrayLike],
+    fill_mode: str | None = None,
+    sizes: Mapping[str, int] | None = None,
 ) -> dict[str, np.ndarray]:
-    """One array per input, of its exact shape and dtype. `fill_mode` supplies those not given."""
-    names = {spec.name for spec in specs}
-    if unknown := [name for name in given if name not in names]:
-        raise InputError(
-            f"the model has no input named {' or '.join(map(repr, unknown))}. "
-            f"Use its own input names: {'; '.join(map(str, specs)) or 'it has none'}."
-        )
+    """One array per input, of its dtype and of a shape that it takes.
+
+    `fill_mode` supplies those not given, with `sizes` for the dimensions that `given` leaves open.
+    """
+    check_names(specs, given)
     arrays = {}
-    for spec in specs:
+    # Shapes come first, since an array in a file has not been read yet.
+    for spec in at_sizes(specs, choose_sizes(specs, input_shapes_of(given), sizes or {})):
+        if math.prod(spec.shape) > _MOST_ELEMENTS:
+            raise InputError(
+                f"input {spec.name!r} of shape {list(spec.shape)} has more than {_MOST_ELEMENTS} "
+                "elements. Use smaller sizes."
+            )
         if spec.name in given:
             arrays[spec.name] = _convert(spec, given[spec.name])
         elif fill_mode is not None:
@@ -40,6 +53,34 @@ def prepare_inputs(
             "ask for made-up values with --fill-mode (fill_mode in Python and in a suite)."
         )
     return arrays
+
+
+def check_names(specs: Sequence[TensorSpec], given: Iterable[str]) -> None:
+    names = {spec.name for spec in specs}
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(
+            f"the model has no input named {' or '.join(map(repr, unknown))}. "
+            f"Use its own input names: {'; '.join(map(str, specs)) or 'it has none'}."
+        )
+
+
+def stated_sizes(
+    specs: Sequence[TensorSpec], input_shapes: ShapesLike | None, dims: DimsLike | None
+) -> dict[str, int]:
+    """The sizes that `--input-shapes` and `--dim` choose among those that a package takes."""
+    shapes = {}
+    for name, extents in checked_shapes(input_shapes).items():
+        shapes[name] = [extent for extent in extents if isinstance(extent, int)]
+        if len(shapes[name]) < len(extents):
+            raise UsageError(
+                f"the shape {show_shapes({name: extents})} is open, which only a model can be "
+                "compiled for. Give a number for every axis."
+            )
+    check_names(specs, shapes)
+    by_shape, by_name = sizes_set_by(specs, shapes), checked_sizes(dims)
+    if differing := [name for name, size in by_name.items() if by_shape.get(name, size) != size]:
+        raise UsageError(f"--input-shapes and --dim disagree on {differing[0]!r}. Keep one.")
+    return by_shape | by_name
 
 
 def choose_fill_mode(fill_mode: str | None, inputs: object) -> str | None:
@@ -73,8 +114,6 @@ def _transfer_dtype(spec: TensorSpec) -> np.dtype:
 
 
 def _convert(spec: TensorSpec, value: ArrayLike) -> np.ndarray:
-    if isinstance(value, UnreadArray):
-        _check_shape(spec, value.shape)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -87,7 +126,6 @@ def _convert(spec: TensorSpec, value: ArrayLike) -> np.ndarray:
             f"input {spec.name!r} has dtype {array.dtype}, which is not a real number. "
             f"Convert it to {spec.dtype}."
         )
-    _check_shape(spec, array.shape)
     dtype = _transfer_dtype(spec)
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(dtype, order="C", copy=False)
@@ -97,14 +135,6 @@ def _convert(spec: TensorSpec, value: ArrayLike) -> np.ndarray:
             f"Convert it to {spec.dtype} yourself."
         )
     return converted
-
-
-def _check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
-    if shape != spec.shape:
-        raise InputError(
-            f"input {spec.name!r} has shape {list(shape)}, and the package takes "
-            f"{list(spec.shape)}. Reshape it, or compile again with --input-shapes."
-        )
 
 
 def _keeps_values(original: np.ndarray, converted: np.ndarray) -> bool:

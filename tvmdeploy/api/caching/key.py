@@ -86,6 +86,8 @@ def _plain(value: Any) -> object:
         return {"mapping": [[_plain(name), _plain(item)] for name, item in value.items()]}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, range):
+        return {"range": [value.start, value.stop, value.step]}
     if isinstance(value, frozenset):
         return {"set": sorted(value)}
     if dataclasses.is_dataclass(value):
