@@ -1,8 +1,7 @@
-"""Imports a model as a static graph, or lists everything that blocks it."""
+"""Imports a model as a graph, or lists everything that blocks it."""
 
 from collections import ChainMap
 
-from tvmdeploy.frontend.onnx_inputs import model_inputs
 from tvmdeploy.frontend.onnx_walk import Scope, Walk
 from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.graph.ir import Graph, Value
@@ -12,11 +11,11 @@ from tvmdeploy.isolation import one_child
 @one_child()
 def import_model(source: ModelSource) -> Graph:
     model = source.proto
-    inputs = model_inputs(model.graph, source.input_shapes)
+    inputs = source.inputs()
     walk = Walk(model, source.file, inputs)
     # An empty input is fully known, like every other empty tensor.
     scope: Scope = ChainMap(
-        {name: v if v.size else Value.empty(v.shape, v.dtype) for name, v in inputs.items()}
+        {name: v if v.size else walk.builder.empty(v.shape, v.dtype) for name, v in inputs.items()}
     )
     walk.import_main_graph(scope)
     walk.check_outputs(scope)

@@ -1,74 +1,134 @@
-"""Fixes the static shape of each model input."""
+"""The shape of each model input: numbers, and a symbol for each dimension that stays open."""
 
 import operator
+import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import onnx
 
 from tvmdeploy.errors import InputError
+from tvmdeploy.frontend.dimension_roles import Roles
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_order import weight_names
-from tvmdeploy.graph.builder import check_tensor
+from tvmdeploy.graph.builder import MAX_ELEMENTS, check_tensor
 from tvmdeploy.graph.ir import Value
-from tvmdeploy.sizes import Shape
+from tvmdeploy.sizes import Size, Symbol
+
+# What the user says of an axis. None leaves it open, and a range up to sys.maxsize has no limit.
+GivenShape = Sequence[int | range | None]
 
 _Declared = list[int | str] | None  # a name stands for an open dimension; None for an open rank
 _UNNAMED = ("?", "-1", "None", "*")
 
 
-def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> dict[str, Value]:
+def model_inputs(
+    graph: onnx.GraphProto,
+    shapes: Mapping[str, GivenShape],
+    dims: Mapping[str, int | range] | None = None,
+    typical_sizes: Mapping[str, int] | None = None,
+) -> dict[str, Value]:
+    """`shapes` go by the names of inputs, and the other two by those of dimensions."""
+    named = named_shapes(graph, shapes)
+    dims, typical_sizes = dims or {}, typical_sizes or {}
+    known = list(dict.fromkeys(d for shape in named.values() for d in shape if isinstance(d, str)))
+    for name in (*dims, *typical_sizes):
+        if name not in known:
+            remedy = f"Use one of {', '.join(map(repr, known))}." if known else "It has none."
+            raise InputError(f"the model has no open dimension named {name!r}. {remedy}")
+    limits: dict[int | str, list[range]] = defaultdict(list)
+    for name, given in dims.items():
+        limits[name].append(_as_range(given, f"the dimension {name!r}"))
+    numbers: dict[int | str, set[int]] = defaultdict(set)
+    for name, shape in shapes.items():
+        for dim, each in zip(named[name], shape, strict=True):
+            if isinstance(each, range):
+                limits[dim].append(each)
+            elif each is not None:
+                numbers[dim].add(int(each))
+    roles, sizes = Roles(graph, named), dict[int | str, Size]()
+    for name in known:
+        # Inputs that are given different numbers keep them, as ONNX Runtime lets them.
+        if len(numbers[name]) == 1:
+            limits[name] += [range(n, n + 1) for n in numbers[name]]
+        sizes[name] = _size(name, limits[name], typical_sizes.get(name), roles)
+    inputs = {}
+    for info in (info for info in graph.input if info.name in named):
+        own = named[info.name]
+        pairs = zip(own, shapes.get(info.name, [None] * len(own)), strict=True)
+        lengths = [sizes.get(d, d) if n is None or type(n) is range else n for d, n in pairs]
+        inputs[info.name] = _input(info, lengths)
+    return inputs
+
+
+def named_shapes(
+    graph: onnx.GraphProto, shapes: Mapping[str, GivenShape]
+) -> dict[str, list[int | str]]:
+    """Each input's shape, with a name for each open dimension. Unnamed ones get one, as `x.2`."""
     weights = weight_names(graph)
-    infos = {info.name: info for info in graph.input if info.name not in weights}
-    declared = {name: declared_shape(info) for name, info in infos.items()}
-    for name in shapes:
-        if name not in infos:
+    declared = {i.name: declared_shape(i) for i in graph.input if i.name not in weights}
+    for name, shape in shapes.items():
+        if name not in declared:
             known = ", ".join(f"{each!r} {show_shape(dims)}" for each, dims in declared.items())
             raise InputError(
                 f"the model has no input named {name!r}. Use one of its inputs: {known or 'none'}."
             )
-    given = {name: _checked(name, shape, declared[name]) for name, shape in shapes.items()}
-    declared = _with_shared_sizes(declared, given)
-    unfixed = {
-        name: dims
-        for name, dims in declared.items()
-        if name not in given and (dims is None or any(isinstance(dim, str) for dim in dims))
-    }
-    if unfixed:
-        listed = ", ".join(f"{name!r} {show_shape(dims)}" for name, dims in unfixed.items())
-        example = " ".join(
-            f"{name}:[{','.join('1' if isinstance(d, str) else str(d) for d in dims or ['?'])}]"
-            for name, dims in unfixed.items()
-        )
+        _check_given(name, shape, declared[name])
+    if unranked := [name for name, dims in declared.items() if dims is None and name not in shapes]:
+        example = " ".join(f"{name}:[1,?]" for name in unranked)
         raise InputError(
-            f"the model has inputs with dynamic dimensions: {listed}. "
-            f'Fix each size, as in --input-shapes "{example}".'
+            f"the model has inputs of unknown rank: {', '.join(map(repr, unranked))}. "
+            f'Give the shape of each, with ? for an open size, as in --input-shapes "{example}".'
         )
-    inputs = {}
-    for name, info in infos.items():
-        shape = given[name] if name in given else tuple(map(int, declared[name] or ()))
-        try:
-            dtype = dtype_name(info.type.tensor_type.elem_type)
-            check_tensor(shape, dtype)
-        except ValueError as error:
-            raise InputError(
-                f"cannot use the input {name!r}: {error}. "
-                "Export the model with plain numeric inputs of a smaller size."
-            ) from error
-        inputs[name] = Value(shape, dtype, name)
-    return inputs
+    taken = {dim for dims in declared.values() for dim in dims or ()}
+
+    def unique(wanted: str) -> str:
+        wanted = wanted.lstrip("#") or "_"  # the names of computed sizes start with #
+        while wanted in taken:
+            wanted += "_"
+        taken.add(wanted)
+        return wanted
+
+    renamed = {d: unique(d) for d in sorted(map(str, taken)) if d.startswith("#")}
+    return {
+        name: [
+            unique(f"{name}.{axis}") if dim in _UNNAMED else renamed.get(str(dim), dim)
+            for axis, dim in enumerate(["?"] * len(shapes[name]) if dims is None else dims)
+        ]
+        for name, dims in declared.items()
+    }
 
 
-def _with_shared_sizes(
-    declared: Mapping[str, _Declared], given: Mapping[str, Shape]
-) -> dict[str, _Declared]:
-    """A named dimension has the size that the given shapes agree on, in the other inputs too."""
-    sizes: dict[int | str, set[int]] = {}
-    for name, shape in given.items():
-        for dim, size in zip(declared[name] or (), shape, strict=False):
-            if isinstance(dim, str) and dim not in _UNNAMED:
-                sizes.setdefault(dim, set()).add(size)
-    agreed = {dim: found.pop() for dim, found in sizes.items() if len(found) == 1}
-    return {name: dims and [agreed.get(d, d) for d in dims] for name, dims in declared.items()}
+def _size(name: str, limits: list[range], usual: int | None, roles: Roles) -> Size:
+    low = max((each.start for each in limits), default=int(not roles.is_cache(name)))
+    high = min((each.stop for each in limits), default=sys.maxsize) - 1
+    if high < low:
+        raise InputError(
+            f"the sizes given for the dimension {name!r} contradict each other: "
+            f"{' and '.join(map(_show_size, limits))}. Give it one size or one range."
+        )
+    if usual is not None and not low <= usual <= high:
+        raise InputError(
+            f"the size {usual} is outside the range of the dimension {name!r}, which is "
+            f"{_show_size(range(low, high + 1))}. Give a size within it."
+        )
+    if low == high:
+        return low
+    limit = high if high < MAX_ELEMENTS else None
+    return Symbol(name, low, limit, roles.role(name).value if usual is None else usual).size
+
+
+def _input(info: onnx.ValueInfoProto, lengths: Sequence[object]) -> Value:
+    shape = tuple(n if isinstance(n, Size) else operator.index(n) for n in lengths)  # type: ignore[arg-type]
+    try:
+        dtype = dtype_name(info.type.tensor_type.elem_type)
+        check_tensor(shape, dtype)
+    except ValueError as error:
+        raise InputError(
+            f"cannot use the input {info.name!r}: {error}. "
+            "Export the model with plain numeric inputs of a smaller size."
+        ) from error
+    return Value(shape, dtype, info.name)
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> _Declared:
@@ -84,30 +144,47 @@ def declared_shape(info: onnx.ValueInfoProto) -> _Declared:
     ]
 
 
-def _checked(name: str, given: Sequence[int], declared: _Declared) -> Shape:
+def _as_range(given: int | range, what: str) -> range:
     try:
-        shape = tuple(operator.index(dim) for dim in given)
+        sizes = given if isinstance(given, range) else range(given, given + 1)
     except TypeError:
-        shape = (-1,)
-    if min(shape, default=0) < 0:
+        sizes = range(0)
+    if not 0 <= sizes.start < sizes.stop or sizes.step != 1:
         raise InputError(
-            f"the shape {given!r} for the input {name!r} is not fixed. "
-            "Give a whole number that is not negative for every dimension."
+            f"{given!r} is no size for {what}. "
+            "Give a whole number that is not negative, or a range of them in steps of 1."
         )
-    if not fits(shape, declared):
+    return sizes
+
+
+def _check_given(name: str, given: GivenShape, declared: _Declared) -> None:
+    for axis, each in enumerate(given):
+        if each is not None:
+            _as_range(each, f"axis {axis} of the input {name!r}")
+    if not fits(given, declared):
         raise InputError(
-            f"the shape {show_shape(list(shape))} does not fit the input {name!r}, which the model "
+            f"the shape {show_shape(given)} does not fit the input {name!r}, which the model "
             f"declares as {show_shape(declared)}. Change only its dynamic dimensions, or export "
             "the model again with the new shape."
         )
-    return shape
 
 
-def fits(shape: Shape, dims: _Declared) -> bool:
+def fits(shape: GivenShape, dims: _Declared) -> bool:
     if dims is None or len(dims) != len(shape):
         return dims is None
-    return all(isinstance(dim, str) or dim == n for dim, n in zip(dims, shape, strict=True))
+    return all(
+        isinstance(dim, str) or n in (None, dim, range(dim, dim + 1))
+        for dim, n in zip(dims, shape, strict=True)
+    )
 
 
-def show_shape(dims: _Declared) -> str:
-    return "of unknown rank" if dims is None else f"[{', '.join(map(str, dims))}]"
+def show_shape(dims: Sequence[int | str | range | None] | None) -> str:
+    return "of unknown rank" if dims is None else f"[{', '.join(map(_show_size, dims))}]"
+
+
+def _show_size(size: int | str | range | None) -> str:
+    if not isinstance(size, range):
+        return "?" if size is None else str(size)
+    if size.stop == size.start + 1:
+        return str(size.start)
+    return f"{size.start}..{size.stop - 1 if size.stop < sys.maxsize else ''}"

@@ -8,8 +8,10 @@ import numpy as np
 import onnx
 
 from tvmdeploy.frontend.blockers import NotConstantError
+from tvmdeploy.frontend.size_tensors import read_sizes, sizes_of
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Size, fixed
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class OnnxNode:
             return np.asarray(self.attrs[name]).reshape(-1)
         value = self.optional(position)
         if value is not None and value.data is None:
+            for size in np.ravel(known) if (known := sizes_of(value)) is not None else ():
+                fixed(size, f"its {name!r}")
             raise NotConstantError(f"its {name!r}", value)
         return None if value is None or value.data is None else value.data.reshape(-1)
 
@@ -59,6 +63,23 @@ class OnnxNode:
         if default is None:
             raise ValueError(f"its {name!r} is missing")
         return list(default)
+
+    def sizes(
+        self,
+        graph: GraphBuilder,
+        position: int,
+        name: str,
+        default: Sequence[Size] | None = None,
+        *,
+        low: int = 0,
+    ) -> list[Size]:
+        """Like `ints`, but they may be open. One that is read from data has to be `low` or more."""
+        value = self.optional(position)
+        if name not in self.attrs and value is not None and value.data is None:
+            return read_sizes(graph, value, low)
+        if default is not None and self.static(position, name) is None:
+            return list(default)
+        return list(self.ints(position, name))
 
     def axis(self, default: int, rank: int | None = None) -> int:
         return normalize_axis(self.attrs.get("axis", default), rank or self[0].rank)

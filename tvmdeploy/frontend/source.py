@@ -17,12 +17,19 @@ from tvmdeploy.errors import InputError, UsageError
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.formats import onnx_file_of
 from tvmdeploy.frontend.onnx_file import dtype_name, read_model
-from tvmdeploy.frontend.onnx_inputs import declared_shape, fits, model_inputs, show_shape
+from tvmdeploy.frontend.onnx_inputs import (
+    GivenShape,
+    declared_shape,
+    fits,
+    model_inputs,
+    show_shape,
+)
 from tvmdeploy.frontend.onnx_order import given_names, keep_needed_nodes, names_read
 from tvmdeploy.frontend.quantizing.samples import Samples
 from tvmdeploy.frontend.quantizing.scales import Scales
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.graph.builder import check_size
+from tvmdeploy.graph.ir import Value
 from tvmdeploy.package import TensorSpec
 from tvmdeploy.package.inputs import named_arrays, prepare_inputs
 
@@ -32,17 +39,25 @@ class ModelSource:
     proto: onnx.ModelProto  # its external data stays on disk, beside `file`
     file: Path
     origin: Path  # what the user named; `file` too, unless that is a conversion
-    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    input_shapes: Mapping[str, GivenShape] = field(default_factory=dict)
     frozen: Mapping[str, np.ndarray] = field(default_factory=dict)
     unquantized: "ModelSource | None" = None  # what `quantize` made this one from
     samples: Samples | None = None  # what it was calibrated on
     scales: Scales | None = None  # what they gave
+    dims: Mapping[str, int | range] = field(default_factory=dict)  # by the dimension's name
+    typical_sizes: Mapping[str, int] = field(default_factory=dict)  # kernels are chosen for these
+
+    def inputs(self) -> dict[str, Value]:
+        """As declared and given. Importing the model may narrow their dimensions further."""
+        return model_inputs(self.proto.graph, self.input_shapes, self.dims, self.typical_sizes)
 
 
 def open_model(
     model: StrPath,
     *,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, GivenShape] | None = None,
+    dims: Mapping[str, int | range] | None = None,
+    typical_sizes: Mapping[str, int] | None = None,
     input_values: Mapping[str, ArrayLike] | StrPath | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
@@ -55,13 +70,27 @@ def open_model(
     file = onnx_file_of(origin, model_format, shapes, accept_conversion)
     proto = read_model(file)
     _open_zero_dimensions(proto.graph, shapes)
+    before = _dimension_names(proto.graph)
     frozen = _freeze(proto.graph, named_arrays(input_values), shapes)
     if frozen:  # before version 4, every weight had to be an input too
         proto.ir_version = max(proto.ir_version, 4)
     dropped = set() if outputs is None else _cut(proto.graph, outputs, origin)
     shapes = {name: shape for name, shape in shapes.items() if name not in {*frozen, *dropped}}
-    source = ModelSource(proto, file, origin, shapes, frozen)
+    gone = before - _dimension_names(proto.graph)
+    source = ModelSource(
+        proto,
+        file,
+        origin,
+        shapes,
+        frozen,
+        dims={name: n for name, n in (dims or {}).items() if name not in gone},
+        typical_sizes={name: n for name, n in (typical_sizes or {}).items() if name not in gone},
+    )
     return source if calibration is None else _quantized(source, calibration, {*frozen, *dropped})
+
+
+def _dimension_names(graph: onnx.GraphProto) -> set[str]:
+    return {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim}
 
 
 def _check_quantize(quantize: str | None, calibration: object) -> None:
@@ -84,7 +113,7 @@ def _quantized(
     from tvmdeploy.frontend.quantizing.driver import quantize_model, refuse_quantized
 
     refuse_quantized(source.proto, source.origin)
-    inputs = model_inputs(source.proto.graph, source.input_shapes)
+    inputs = source.inputs()
     specs = [TensorSpec(name, value.dtype, value.shape) for name, value in inputs.items()]
     data = calibration if isinstance(calibration, Scales) else Samples(calibration, specs, gone)
     proto, scales = quantize_model(Draft(source.proto, source.file, source.origin, inputs), data)
@@ -92,7 +121,7 @@ def _quantized(
     return replace(source, proto=proto, unquantized=source, samples=samples, scales=scales)
 
 
-def _open_zero_dimensions(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> None:
+def _open_zero_dimensions(graph: onnx.GraphProto, shapes: Mapping[str, GivenShape]) -> None:
     """Some exporters write 0 for a dynamic dimension. It means empty unless a shape is given."""
     for info in graph.input:
         if info.name in shapes:
@@ -102,7 +131,7 @@ def _open_zero_dimensions(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[
 
 
 def _freeze(
-    graph: onnx.GraphProto, values: Mapping[str, ArrayLike], shapes: Mapping[str, Sequence[int]]
+    graph: onnx.GraphProto, values: Mapping[str, ArrayLike], shapes: Mapping[str, GivenShape]
 ) -> dict[str, np.ndarray]:
     """Turn inputs into weights. One that has a default value gets the new value instead."""
     frozen = {}
@@ -119,9 +148,11 @@ def _freeze(
     return frozen
 
 
-def _typed(info: onnx.ValueInfoProto, value: ArrayLike, fixed: Sequence[int] | None) -> np.ndarray:
+def _typed(info: onnx.ValueInfoProto, value: ArrayLike, given: GivenShape | None) -> np.ndarray:
     """`value` in the input's type. A lone number fills the input's shape."""
-    dims = declared_shape(info) if fixed is None else list[int | str](fixed)
+    dims = declared_shape(info)
+    if given is not None:
+        dims = ["?" if n is None or isinstance(n, range) else int(n) for n in given]
     try:
         # The shape comes first, since an array in a file has not been read yet.
         shape, dtype = np.shape(value), dtype_name(info.type.tensor_type.elem_type)
