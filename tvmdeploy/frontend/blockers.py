@@ -9,6 +9,7 @@ import onnx
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.onnx_order import names_read
 from tvmdeploy.graph.ir import DTYPES, Node, Value
+from tvmdeploy.sizes import OpenSize, OpenSizeError, symbols_in, upper
 
 # An input any larger is the data itself, which nobody wants frozen.
 _LARGEST_SETTING = 64
@@ -51,13 +52,15 @@ class NotConstantError(ValueError):
 
 
 class Origins:
-    """Which model inputs each value is computed from. `nodes` may grow between questions."""
+    """Which model inputs each value is computed from. `nodes` may change between questions."""
 
     def __init__(self, inputs: Mapping[str, Value], nodes: Sequence[Node]) -> None:
-        self._inputs, self._nodes, self._seen = inputs, nodes, 0
+        self._inputs, self._nodes = inputs, nodes
         self._origins = {value: frozenset([name]) for name, value in inputs.items()}
 
     def explain(self, error: Exception) -> str:
+        if isinstance(error, OpenSizeError):
+            return f"{error}{self._remedy(error.size)}"
         if not isinstance(error, NotConstantError):
             return str(error)
         names = sorted({name for value in error.values for name in self._of(value)})
@@ -65,17 +68,25 @@ class Origins:
             return str(error)
         listed = ("inputs " if len(names) > 1 else "input ") + ", ".join(map(repr, names))
         reason = f"{error.role} depends on the data in the {listed}{error.remark}"
-        if any(self._inputs[name].size > _LARGEST_SETTING for name in names):
+        if any(upper(self._inputs[name].size) > _LARGEST_SETTING for name in names):
             return reason
         values = shlex.quote(" ".join(f"{name}:VALUE" for name in names))
         return f"{reason}. Freeze that with --input-values {values}"
 
+    def _remedy(self, size: OpenSize) -> str:
+        symbols = sorted(symbols_in(size), key=str)
+        given = symbols_in([value.shape for value in self._inputs.values()])
+        if not given.issuperset(symbols):
+            return ", which only a run knows"
+        flags = [word for symbol in symbols for word in ("--dim", f"{symbol.name}=N")]
+        return f". Fix that with {shlex.join(flags)}"
+
     def _of(self, value: Value) -> frozenset[str]:
         nothing: frozenset[str] = frozenset()
-        for node in self._nodes[self._seen :]:
-            found = nothing.union(*(self._origins.get(each, nothing) for each in node.inputs))
-            self._origins.update(dict.fromkeys(node.outputs, found))
-        self._seen = len(self._nodes)
+        for node in self._nodes:
+            if node.output not in self._origins:
+                found = nothing.union(*(self._origins.get(each, nothing) for each in node.inputs))
+                self._origins.update(dict.fromkeys(node.outputs, found))
         return self._origins.get(value, nothing)
 
 

@@ -10,6 +10,11 @@ from onnx import helper, numpy_helper
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.frontend.onnx_order import STANDARD_DOMAINS
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Shape
+
+
+def onnx_shape(shape: Shape) -> list[int | str]:
+    return [n if isinstance(n, int) else str(n) for n in shape]
 
 
 def isolate(node: OnnxNode, *, with_shapes: bool, largest_weight: float = -1) -> onnx.ModelProto:
@@ -26,7 +31,7 @@ def isolate(node: OnnxNode, *, with_shapes: bool, largest_weight: float = -1) ->
         helper.make_tensor_value_info(
             f"i{i}",
             helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)),
-            value.shape if with_shapes else None,
+            onnx_shape(value.shape) if with_shapes else None,
         )
         for i, value in enumerate(node.inputs)
         if value is not None
@@ -37,7 +42,7 @@ def isolate(node: OnnxNode, *, with_shapes: bool, largest_weight: float = -1) ->
         opsets.append(helper.make_opsetid(proto.domain, 1))
     graph = helper.make_graph([proto], "node", inputs, outputs)
     for i, value in enumerate(node.inputs):
-        if value is not None and value.data is not None and value.size <= largest_weight:
+        if value is not None and value.data is not None and value.data.size <= largest_weight:
             graph.initializer.append(numpy_helper.from_array(np.asarray(value.data), f"i{i}"))
     version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), 4)
     return helper.make_model(graph, opset_imports=opsets, ir_version=version)

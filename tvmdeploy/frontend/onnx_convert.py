@@ -21,14 +21,15 @@ from tvmdeploy.frontend.onnx_file import read_sparse_tensor, read_tensor
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.frontend.onnx_order import STANDARD_DOMAINS
 from tvmdeploy.frontend.onnx_schema import check_against_schema, definition, has_definition
+from tvmdeploy.frontend.size_folding import fold_sizes
 from tvmdeploy.frontend.sizes import check_result_size
 from tvmdeploy.frontend.tvm_import import import_with_tvm, tvm_operators
 from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Value
 
 _TVM_DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
-# Every input of these decides the size of the result, so they are folded and need no converter.
-_TABLES = ("Range", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix")
+# Every input of this decides the size of the result, so it is folded and needs no converter.
+_TABLES = ("MelWeightMatrix",)
 _RANDOM = (
     "Bernoulli",
     "Multinomial",
@@ -68,6 +69,11 @@ class NodeConverter:
     def convert(self, node: OnnxNode) -> list[Value | None]:
         if node.proto.domain not in _TVM_DOMAINS:
             check_supported(node.proto, node.opset)
+        if node.proto.domain in STANDARD_DOMAINS:
+            return fold_sizes(self.builder, node, self._fold_or_convert)
+        return self._fold_or_convert(node)
+
+    def _fold_or_convert(self, node: OnnxNode) -> list[Value | None]:
         is_like_onnx = node.proto.domain in STANDARD_DOMAINS or node.op == "DequantizeLinear"
         if is_like_onnx and node.op in MOVES_DATA_ONLY:
             return self._convert(node)

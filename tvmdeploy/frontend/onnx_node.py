@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from tvmdeploy.frontend.blockers import NotConstantError
-from tvmdeploy.frontend.size_tensors import read_sizes, sizes_of
+from tvmdeploy.frontend.size_tensors import Unread, listed_sizes, read_sizes, sizes_of
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
 from tvmdeploy.sizes import Size, fixed
@@ -74,9 +74,21 @@ class OnnxNode:
         low: int = 0,
     ) -> list[Size]:
         """Like `ints`, but they may be open. One that is read from data has to be `low` or more."""
+        value = self._computed(position, name)
+        return read_sizes(graph, value, low) if value else self._known(position, name, default)
+
+    def listed(
+        self, graph: GraphBuilder, position: int, name: str, default: Sequence[Size] | None = None
+    ) -> Sequence[Size | Unread]:
+        """Like `sizes`, but leaves it to the caller to read those that the data decide."""
+        value = self._computed(position, name)
+        return listed_sizes(graph, value) if value else self._known(position, name, default)
+
+    def _computed(self, position: int, name: str) -> Value | None:
         value = self.optional(position)
-        if name not in self.attrs and value is not None and value.data is None:
-            return read_sizes(graph, value, low)
+        return value if name not in self.attrs and value and value.data is None else None
+
+    def _known(self, position: int, name: str, default: Sequence[Size] | None) -> list[Size]:
         if default is not None and self.static(position, name) is None:
             return list(default)
         return list(self.ints(position, name))

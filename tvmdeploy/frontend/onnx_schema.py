@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from tvmdeploy.frontend.converters.retired import find_retired
+from tvmdeploy.frontend.folding import onnx_shape
 from tvmdeploy.frontend.local_functions import bind_attributes
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.graph.ir import DTYPES
@@ -62,7 +63,7 @@ def definition(node: OnnxNode) -> onnx.FunctionProto:
             onnx.TypeProto()
             if value is None
             else helper.make_tensor_type_proto(
-                helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), value.shape
+                helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), onnx_shape(value.shape)
             )
             for value in node.inputs
         ]

@@ -27,24 +27,26 @@ from tvmdeploy.graph.ir import Value
 
 _OLDEST_OPSET = 7
 MOST_UNROLLED_NODES = 50_000
+_UNROLLED = "unrolled nodes"  # in the builder's memo, so that an abandoned attempt does not count
 
 # None stands for a tensor that a blocked node would have produced.
 Scope = ChainMap[str, Value | None]
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     proto: onnx.NodeProto
     reads: list[str]
     name: str = ""
-    # What it last read and gave. What a loop does not change is then computed, and stored, once.
-    last: tuple[list[Value | None], list[Value | None]] | None = None
 
 
 class Body:
     """An ONNX graph made ready to be walked, once or at every step of a loop."""
 
-    def __init__(self, graph: onnx.GraphProto, outer: Container[str], path: Path) -> None:
+    def __init__(
+        self, graph: onnx.GraphProto, outer: Container[str], path: Path, read: dict[str, Value]
+    ) -> None:
+        """`read` holds those of its weights that have been read before, and gets the others."""
         self.graph = graph  # held, so that its id stays its own
         self.passes = 0
         own = given_names(graph)
@@ -52,18 +54,24 @@ class Body:
         self.steps = [Step(node, list(names_read(node))) for node in nodes]
         used = {name for step in self.steps for name in step.reads}
         used.update(info.name for info in graph.output)
-        self.weights: dict[str, Value | None] = {
-            tensor.name: Value.constant(read_tensor(tensor, path))
-            for tensor in graph.initializer
-            if tensor.name in used
-        }
-        for sparse in graph.sparse_initializer:
-            if sparse.values.name in used:
-                self.weights[sparse.values.name] = Value.constant(read_sparse_tensor(sparse, path))
+        wanted = used - read.keys()
+        for tensor in (each for each in graph.initializer if each.name in wanted):
+            read[tensor.name] = Value.constant(read_tensor(tensor, path))
+        for sparse in (each for each in graph.sparse_initializer if each.values.name in wanted):
+            read[sparse.values.name] = Value.constant(read_sparse_tensor(sparse, path))
+        self.weights: dict[str, Value | None] = dict(read)
 
 
 class Walk:
-    def __init__(self, model: onnx.ModelProto, path: Path, inputs: Mapping[str, Value]) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        path: Path,
+        inputs: Mapping[str, Value],
+        weights: dict[str, Value] | None = None,
+    ) -> None:
+        """Walks of one model that are given the same `weights` read those only once."""
+        self._weights = {} if weights is None else weights
         self.builder = GraphBuilder()
         self.blockers: dict[str, dict[str, None]] = {}  # each reason's nodes, in order
         self.operators: dict[str, str] = {}
@@ -73,7 +81,6 @@ class Walk:
         self._functions = functions_of(model)
         self._bodies: dict[int, Body] = {}
         self._namesakes: Counter[str] = Counter()
-        self._unrolled = 0
 
     def import_main_graph(self, scope: Scope) -> None:
         """Afterwards `scope` holds every tensor of the main graph."""
@@ -84,7 +91,7 @@ class Walk:
                 f"{self._path} uses ONNX opset {opset}. Convert or export it to an opset from "
                 f"{_OLDEST_OPSET} to {newest}."
             )
-        body = self.body(self._model.graph, scope)
+        body = self.body(self._model.graph, scope, self._weights)
         scope.update(body.weights)
         for step in body.steps:
             for name, value in self._take(step, scope, opset):
@@ -113,8 +120,7 @@ class Walk:
         if len(arguments) > len(formals) or set(formals[len(arguments) :]) - set(body.weights):
             raise ValueError(f"its body takes {len(formals)} inputs, and gets {len(arguments)}")
         if body.passes:
-            self.check_room(body, 1)
-            self._unrolled += len(body.steps) or 1
+            self.builder.memo[_UNROLLED] = self._unrolled_after(body, 1)
         body.passes += 1
         scope = outer.new_child(body.weights).new_child(dict(zip(formals, arguments, strict=False)))
         for step in body.steps:
@@ -125,19 +131,25 @@ class Walk:
             raise BlockedInsideError
         return results
 
-    def body(self, graph: onnx.GraphProto, outer: Scope) -> Body:
+    def body(
+        self, graph: onnx.GraphProto, outer: Scope, read: dict[str, Value] | None = None
+    ) -> Body:
         if id(graph) not in self._bodies:
-            self._bodies[id(graph)] = body = Body(graph, outer, self._path)
+            self._bodies[id(graph)] = body = Body(
+                graph, outer, self._path, {} if read is None else read
+            )
             for step in body.steps:
                 step.name = self._register(step.proto)
         return self._bodies[id(graph)]
 
-    def check_room(self, body: Body, passes: int) -> None:
-        if self._unrolled + passes * (len(body.steps) or 1) > MOST_UNROLLED_NODES:
-            raise ValueError(
-                f"unrolling it takes more than {MOST_UNROLLED_NODES:,} nodes, so it needs fewer "
-                "steps, or has to run in your program"
-            )
+    def readers(self, name: str) -> list[onnx.NodeProto]:
+        return [node for node in all_nodes(self._model.graph.node) if name in node.input]
+
+    def has_room(self, body: Body, passes: int) -> bool:
+        return self._unrolled_after(body, passes) <= MOST_UNROLLED_NODES
+
+    def _unrolled_after(self, body: Body, passes: int) -> int:
+        return int(self.builder.memo.get(_UNROLLED, 0)) + passes * (len(body.steps) or 1)
 
     def _block(self, reason: str, name: str) -> None:
         self.blockers.setdefault(reason, {})[name] = None
@@ -156,15 +168,17 @@ class Walk:
         results: list[Value | None] = [None] * len(proto.output)
         # An If on a constant needs only what its chosen branch reads.
         is_decided = proto.op_type == "If" and reads and reads[0] and reads[0].data is not None
-        if step.last and step.last[0] == reads:
-            results = step.last[1]
+        # What it last read and gave. What a loop does not change is computed, and stored, once.
+        last = self.builder.memo.get(step)
+        if last and last[0] == reads:
+            results = last[1]
         elif None in reads and not is_decided:
             self._survey(step, opset)
         else:
             self.builder.sources = (step.name,)
             try:
                 results = self._import_node(proto, scope, opset)
-                step.last = reads, results
+                self.builder.memo[step] = reads, results
             except BlockedInsideError:
                 pass
             except (ValueError, ArithmeticError, MemoryError) as error:
@@ -231,8 +245,11 @@ class _Subgraphs:
         finally:
             self.walk.blockers = reported
 
-    def expect(self, body: onnx.GraphProto, passes: int) -> None:
-        self.walk.check_room(self.walk.body(body, self.scope), passes)
+    def readers(self, name: str) -> list[onnx.NodeProto]:
+        return self.walk.readers(name)
+
+    def has_room(self, body: onnx.GraphProto, passes: int) -> bool:
+        return self.walk.has_room(self.walk.body(body, self.scope), passes)
 
 
 def _label(proto: onnx.NodeProto) -> str:

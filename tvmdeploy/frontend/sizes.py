@@ -7,6 +7,7 @@ import onnx
 from tvmdeploy.frontend.folding import isolate
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.graph.builder import MAX_ELEMENTS, check_size
+from tvmdeploy.sizes import lower
 
 _LARGEST_SETTING = 64
 # Their attributes or the values of their small inputs decide how large the result is.
@@ -19,11 +20,12 @@ _SIZED_BY_SETTINGS = frozenset(
 
 def check_result_size(node: OnnxNode, *, is_folded: bool) -> None:
     """Other converters make no tables, so the graph's own check comes early enough for them."""
-    sizes = [value.size for value in node.inputs if value is not None]
+    sizes = [lower(value.size) for value in node.inputs if value is not None]
     may_grow = bool(node.attrs) or math.prod(sizes) > MAX_ELEMENTS
     if node.op not in _SIZED_BY_SETTINGS and not (is_folded and may_grow):
         return
-    if node.op == "MaxUnpool":  # ONNX's inference does not read this input.
+    shape = node.optional(2) if node.op == "MaxUnpool" else None
+    if shape and shape.data is not None:  # ONNX's inference does not read this input.
         check_size(node.ints(2, "output_shape", []))
     model = isolate(node, with_shapes=True, largest_weight=_LARGEST_SETTING)
     for result in onnx.shape_inference.infer_shapes(model).graph.output:

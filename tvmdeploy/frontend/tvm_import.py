@@ -15,7 +15,7 @@ from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
 from tvmdeploy.isolation import CrashError, isolated
-from tvmdeploy.sizes import Shape
+from tvmdeploy.sizes import Shape, fixed_shape
 
 _DYNAMIC = "the shape of its result depends on the input data"
 # LRN divides by a power of this bias where its input is zero.
@@ -33,6 +33,8 @@ def tvm_operators() -> frozenset[str]:
 def import_with_tvm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
     from tvm import relax
 
+    for value in filter(None, node.inputs):
+        fixed_shape(value.shape, "each dimension of its inputs")
     module = _to_call_tir(node)
     main = module["main"]
     is_well_conditioned = node.op == "LRN" and node.attrs.get("bias", 1) >= _MIN_SAFE_LRN_BIAS

@@ -9,8 +9,10 @@ from tvmdeploy.frontend.converters import (
     microsoft,
     microsoft_quantized,
     ngrams,
+    padding,
     products,
     quantized,
+    ranges,
     rearranging,
     recurrent,
     reductions,
@@ -19,6 +21,7 @@ from tvmdeploy.frontend.converters import (
     selection,
     sequences,
     shapes,
+    slicing,
     windows,
 )
 
@@ -30,6 +33,9 @@ CONVERTERS = (
     | rearranging.CONVERTERS
     | sampling.CONVERTERS
     | indexing.CONVERTERS
+    | padding.CONVERTERS
+    | ranges.CONVERTERS
+    | slicing.CONVERTERS
     | products.CONVERTERS
     | quantized.CONVERTERS
     | recurrent.CONVERTERS
@@ -46,6 +52,8 @@ MICROSOFT_CONVERTERS = microsoft.CONVERTERS | microsoft_quantized.CONVERTERS
 
 # These take every type, and fold constant inputs themselves. A dequantized constant has to remember
 # its integers; the others do no arithmetic.
-MOVES_DATA_ONLY = frozenset({*shapes.CONVERTERS, *sequences.CONVERTERS, "DequantizeLinear"})
+MOVES_DATA_ONLY = frozenset(
+    {*shapes.CONVERTERS, *slicing.CONVERTERS, *sequences.CONVERTERS, "DequantizeLinear"}
+)
 # These check for themselves that their inputs are tensors of a supported type.
 TAKES_SEQUENCES = frozenset({*sequences.CONVERTERS, "Identity", "DequantizeLinear"})

@@ -1,22 +1,22 @@
 """Det, by Gaussian elimination with row pivoting, written out step by step."""
 
-import math
-
 import numpy as np
 
 from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import fixed_shape, product
 
 _MOST_ROWS = 64  # every row adds kernels
 
 
 def _det(graph: GraphBuilder, node: OnnxNode) -> Value:
-    *batch, rows, columns = node[0].shape
+    batch = node[0].shape[:-2]
+    rows, columns = fixed_shape(node[0].shape[-2:], "the size of its matrices")
     if rows != columns or rows > _MOST_ROWS:
         raise ValueError(f"it needs square matrices of at most {_MOST_ROWS} rows")
-    rest = Term(graph, node[0]).reshape(math.prod(batch), rows, rows)
+    rest = Term(graph, node[0]).reshape(product(batch), rows, rows)
     result = Term(graph, Value.constant(1, node[0].dtype))
     for size in range(rows, 1, -1):
         chosen = Term(graph, graph.top_k(rest.part(2, 0).map("abs").value, 1, 1, largest=True))

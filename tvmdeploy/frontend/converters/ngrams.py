@@ -9,17 +9,23 @@ from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import at_most, maximum, minimum, product
+
+
+def _zeros(graph: GraphBuilder, tokens: Term, grams: np.ndarray) -> Value:
+    return graph.broadcast(Value.constant(0, "float32"), (tokens.value.shape[0], 1, len(grams)))
 
 
 def _occurrences(tokens: Term, grams: np.ndarray, most_skipped: int) -> Term:
     """[batch, 1, gram], from tokens of [batch, position, 1]."""
-    graph, (batch, length, _), size = tokens.graph, tokens.value.shape, grams.shape[1]
-    total = Term(graph, Value.constant(np.zeros((batch, 1, len(grams)), "float32")))
-    for step in range(1, min(most_skipped + 1, (length - 1) // (size - 1)) + 1 if size > 1 else 2):
-        starts = length - (size - 1) * step
-        same = (
-            tokens.part(1, i * step, i * step + starts).equals(grams[:, i]) for i in range(size)
-        )
+    graph, length, size = tokens.graph, tokens.value.shape[1], grams.shape[1]
+    total = Term(graph, _zeros(graph, tokens, grams))
+    for step in range(1, most_skipped + 2 if size > 1 else 2):
+        if at_most(length, (size - 1) * step):
+            break
+        starts = maximum(length - (size - 1) * step, 0)
+        firsts = [minimum(i * step, length) for i in range(size)]
+        same = (tokens.part(1, at, at + starts).equals(grams[:, i]) for i, at in enumerate(firsts))
         total += graph.reduce(reduce(operator.and_, same).cast("float32").value, [1], "sum")
     return total
 
@@ -31,15 +37,14 @@ def _tf_idf(graph: GraphBuilder, node: OnnxNode) -> Value:
         raise ValueError(f"the mode {mode!r} is unknown")
     if len(set(places)) < len(places) or places.min() < 0:
         raise ValueError("each n-gram needs an output position of its own")
-    tokens, counts = Term(graph, x).cast("int64").reshape(-1, x.shape[-1], 1), []
+    tokens, counts = Term(graph, x).cast("int64").reshape(product(x.shape[:-1]), x.shape[-1], 1), []
     sizes = range(node.attribute("min_gram_length"), node.attribute("max_gram_length") + 1)
-    batch = tokens.value.shape[0]
     for size, grams in enumerate(np.split(pool, node.attribute("ngram_counts")[1:]), 1):
         grams = grams.reshape(-1, size)
         if size in sizes and len(grams):
             counts.append(_occurrences(tokens, grams, node.attribute("max_skip_count")).value)
         else:
-            counts.append(Value.constant(np.zeros((batch, 1, len(grams)), "float32")))
+            counts.append(_zeros(graph, tokens, grams))
     # Outputs that no n-gram names read a zero at the end.
     all_counts = graph.pad(graph.concat(counts, 2), [(0, 0), (0, 0), (0, 1)], 0)
     sources = np.full(places.max() + 1, -1)

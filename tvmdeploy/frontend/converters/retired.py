@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from tvmdeploy.frontend.converters import elementwise, shapes
+from tvmdeploy.frontend.converters import elementwise, slicing
 from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.frontend.onnx_order import STANDARD_DOMAINS
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Shape, Span
 
 _FLOAT, _FLOATS = onnx.AttributeProto.FLOAT, onnx.AttributeProto.FLOATS
 _INT, _INTS = onnx.AttributeProto.INT, onnx.AttributeProto.INTS
@@ -31,7 +32,7 @@ def _floats(graph: GraphBuilder, node: OnnxNode) -> Term:
     return Term(graph, node[0])
 
 
-def _image_shape(node: OnnxNode) -> tuple[int, ...]:
+def _image_shape(node: OnnxNode) -> Shape:
     if node[0].rank != 4:
         raise ValueError(f"its input has shape {list(node[0].shape)}, not [N, C, H, W]")
     return node[0].shape
@@ -50,9 +51,8 @@ def _image_scaler(graph: GraphBuilder, node: OnnxNode) -> Value:
     scaled = _scale(graph, node)
     if not bias:
         return scaled
-    if len(bias) != channels:
-        raise ValueError(f"it has {len(bias)} biases for {channels} channels")
-    return (Term(graph, scaled) + np.reshape(bias, (1, channels, 1, 1))).value
+    graph.require(channels, "==", len(bias), f"it has {len(bias)} biases for {channels} channels")
+    return (Term(graph, scaled) + np.reshape(bias, (1, -1, 1, 1))).value
 
 
 def _scaled_tanh(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -75,9 +75,11 @@ def _crop(graph: GraphBuilder, node: OnnxNode) -> Value:
     left, top, right, bottom = border
     rows, columns = size or (height - top - bottom, width - left - right)
     for axis, start, length in ((2, top, rows), (3, left, columns)):
-        if not 0 <= start <= start + length <= x.shape[axis]:
-            raise ValueError(f"what it keeps does not fit into {list(node[0].shape)}")
-        x = graph.slice(x, axis, range(start, start + length))
+        for small, large in ((0, start), (0, length), (start + length, x.shape[axis])):
+            graph.require(
+                small, "<=", large, f"what it keeps does not fit into {list(node[0].shape)}"
+            )
+        x = graph.slice(x, axis, Span(start, length))
     return x
 
 
@@ -94,7 +96,7 @@ def _mean_variance_normalization(graph: GraphBuilder, node: OnnxNode) -> Value:
 _RETIRED = {
     "Affine": Retired(_affine, _ALPHA_BETA),
     "Crop": Retired(_crop, {"border": _INTS, "scale": _INTS}),
-    "DynamicSlice": Retired(shapes.CONVERTERS["Slice"], {}, most_inputs=4),
+    "DynamicSlice": Retired(slicing.CONVERTERS["Slice"], {}, most_inputs=4),
     "ImageScaler": Retired(_image_scaler, {"scale": _FLOAT, "bias": _FLOATS}),
     "MeanVarianceNormalization": Retired(
         _mean_variance_normalization,

@@ -1,14 +1,21 @@
 """Operators that only name, rearrange or convert elements."""
 
-import itertools
-import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
+from tvmdeploy.frontend.size_facts import larger
+from tvmdeploy.frontend.size_tensors import Unread, read, tensor_of
 from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Size, is_open, product, typical
+
+# In the builder's memo, with an open length: a Squeeze would have removed its axis, were it 1.
+UNSQUEEZED = "unsqueezed"
 
 
 def _constant(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -22,17 +29,21 @@ def _constant(graph: GraphBuilder, node: OnnxNode) -> Value:
 
 def _constant_of_shape(graph: GraphBuilder, node: OnnxNode) -> Value:
     fill = np.reshape(node.attrs.get("value", np.float32(0)), ())
-    return graph.broadcast(Value.constant(fill), node.ints(0, "shape"))
+    return graph.broadcast(Value.constant(fill), node.sizes(graph, 0, "shape"))
 
 
 def _eye_like(graph: GraphBuilder, node: OnnxNode) -> Value:
     rows, columns = node[0].shape
     dtype = dtype_name(node.attrs["dtype"]) if "dtype" in node.attrs else node[0].dtype
-    return Value.constant(np.eye(rows, columns, node.attrs.get("k", 0), dtype))
+    offset = node.attrs.get("k", 0)
+    if isinstance(rows, int) and isinstance(columns, int):
+        return Value.constant(np.eye(rows, columns, offset, dtype))
+    diagonal = Term(graph, graph.positions(rows)).reshape(rows, 1) + offset
+    return _cast(graph, diagonal.equals(graph.positions(columns)).value, dtype)
 
 
 def _shape(graph: GraphBuilder, node: OnnxNode) -> Value:
-    return Value.constant(node[0].shape[node.attrs.get("start") : node.attrs.get("end")], "int64")
+    return graph.sizes(node[0].shape[node.attrs.get("start") : node.attrs.get("end")])
 
 
 def _cast(graph: GraphBuilder, x: Value, dtype: str) -> Value:
@@ -64,22 +75,53 @@ def _dropout(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
 
 
 def _reshape(graph: GraphBuilder, node: OnnxNode) -> Value:
-    shape = node.ints(1, "shape")
+    x, shape = node[0], list[Any](node.listed(graph, 1, "shape"))
+    copied = () if node.attrs.get("allowzero") else x.shape
     if not node.attrs.get("allowzero"):
-        shape = [n or node[0].shape[axis] for axis, n in enumerate(shape)]
-    return graph.reshape(node[0], shape)
+        shape = [n or x.shape[axis] for axis, n in enumerate(shape)]
+    if any(isinstance(n, Unread) for n in shape):
+        shape = _read_shape(graph, x, shape, copied)
+    return graph.reshape(x, shape)
+
+
+def _read_shape(
+    graph: GraphBuilder, x: Value, shape: Sequence[Size | Unread], copied: Sequence[Size]
+) -> list[Size]:
+    """Kernels replace a computed 0 or -1 by the length that it stands for, which is then read."""
+    lengths = {}
+    for axis, n in enumerate(shape):
+        if isinstance(n, Unread):
+            given = Term(graph, tensor_of(graph, n))
+            lengths[axis] = given.unless(given.equals(0), copied[axis]) if copied[axis:] else given
+    known = product(n for n in shape if not isinstance(n, Unread) and n != -1)
+    if -1 not in shape:
+        rest = Term(graph, graph.sizes(known))
+        for length in lengths.values():
+            rest *= length.map("abs")
+        left = Term(graph, graph.sizes(x.size)) / rest.map("max", 1)
+        lengths = {axis: n.unless(n.equals(-1), left) for axis, n in lengths.items()}
+    share = typical(x.size) / max(abs(typical(known)), 1)
+    usual = max(round(share ** (1 / (len(lengths) + (-1 in shape)))), 1)
+    return [
+        graph.read_size(lengths[axis].value, usual=usual) if isinstance(n, Unread) else n
+        for axis, n in enumerate(shape)
+    ]
 
 
 def _flatten(graph: GraphBuilder, node: OnnxNode) -> Value:
     shape, axis = node[0].shape, node.attrs.get("axis", 1)
     if not -len(shape) <= axis <= len(shape):
         raise ValueError(f"axis {axis} does not exist in a tensor of rank {len(shape)}")
-    return graph.reshape(node[0], (math.prod(shape[:axis]), math.prod(shape[axis:])))
+    return graph.reshape(node[0], (product(shape[:axis]), product(shape[axis:])))
 
 
 def _squeeze(graph: GraphBuilder, node: OnnxNode) -> Value:
     x = node[0]
     axes = {normalize_axis(axis, x.rank) for axis in node.ints(1, "axes", [])}
+    for axis in (axis for axis in axes if is_open(x.shape[axis])):
+        graph.require(x.shape[axis], "==", 1, f"it cannot remove axis {axis} of {list(x.shape)}")
+    # Without axes, an open one stays even where it turns out to be 1, since ranks are fixed.
+    graph.memo.update({(UNSQUEEZED, n): True for n in x.shape if is_open(n) and not axes})
     return graph.reshape(
         x, [n for a, n in enumerate(x.shape) if (a not in axes if axes else n != 1)]
     )
@@ -99,36 +141,30 @@ def _transpose(graph: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _expand(graph: GraphBuilder, node: OnnxNode) -> Value:
-    return graph.broadcast(node[0], np.broadcast_shapes(node[0].shape, node.ints(1, "shape")))
+    given = node.listed(graph, 1, "shape")
+    x = graph.reshape(node[0], (*[1] * (len(given) - node[0].rank), *node[0].shape))
+    message = f"cannot broadcast {list(node[0].shape)} to the shape that it is given"
+    shape = []
+    for axis, n in enumerate((*[1] * (x.rank - len(given)), *given)):
+        if isinstance(n, Unread) and x.shape[axis] != 1:
+            x = _repeated(graph, x, axis, Term(graph, tensor_of(graph, n)), message)
+            n = 1
+        shape.append(read(graph, n))
+    message = f"cannot broadcast {list(node[0].shape)} to {shape}"
+    return graph.broadcast(x, graph.broadcast_shape([x.shape, tuple(shape)], message))
 
 
-def _slice(graph: GraphBuilder, node: OnnxNode) -> Value:
-    x, starts = node[0], node.ints(1, "starts")
-    axes, steps = node.ints(3, "axes", range(len(starts))), node.ints(4, "steps", [1] * len(starts))
-    for axis, start, end, step in zip(axes, starts, node.ints(2, "ends"), steps, strict=True):
-        axis = normalize_axis(axis, x.rank)
-        if step < 0 and end in (2**31 - 1, 2**63 - 1):  # ONNX Runtime reads these as "to the end"
-            end = -x.shape[axis] - 1
-        # Unlike Python, ONNX starts a backward slice from before the axis at its first element.
-        x = graph.slice(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
-    return x
-
-
-def _split(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
-    x, axis, count = node[0], node.axis(0), len(node.proto.output)
-    length = x.shape[axis]
-    part = -(-length // count)
-    sizes = node.ints(1, "split", []) or [
-        max(min(part, length - i * part), 0) for i in range(count)
-    ]
-    return split_axis(graph, x, axis, sizes)
-
-
-def split_axis(graph: GraphBuilder, x: Value, axis: int, sizes: list[int]) -> list[Value]:
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
-        raise ValueError(f"the sizes {sizes} do not split an axis of length {x.shape[axis]}")
-    edges = itertools.accumulate(sizes, initial=0)
-    return [graph.slice(x, axis, range(*pair)) for pair in itertools.pairwise(edges)]
+def _repeated(graph: GraphBuilder, x: Value, axis: int, wanted: Term, message: str) -> Value:
+    """`x` broadcast to a computed length, where either that or its own may turn out to be 1."""
+    own = x.shape[axis]
+    length = graph.read_size(wanted.unless(wanted.equals(1), own).value, usual=typical(own))
+    shape = [length if at == axis else n for at, n in enumerate(x.shape)]
+    if isinstance(own, int):
+        return graph.conform(x, shape, message)
+    graph.require((own - 1) * (own - length), "==", 0, message)
+    picks = Term(graph, graph.positions(length)).map("min", larger(graph, own - 1, 0))
+    picks = picks.reshape(*(length if at == axis else 1 for at in range(x.rank)))
+    return graph.take(x, {axis: picks.value})
 
 
 def _concat(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -138,7 +174,9 @@ def _concat(graph: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _tile(graph: GraphBuilder, node: OnnxNode) -> Value:
-    pairs = list(zip(node.ints(1, "repeats"), node[0].shape, strict=True))
+    pairs = list(zip(node.sizes(graph, 1, "repeats"), node[0].shape, strict=True))
+    for times, _ in pairs:
+        graph.require(0, "<=", times, f"it cannot repeat an axis {times} times")
     x = graph.reshape(node[0], [n for _, length in pairs for n in (1, length)])
     x = graph.broadcast(x, [n for pair in pairs for n in pair])
     return graph.reshape(x, [times * length for times, length in pairs])
@@ -173,7 +211,7 @@ CONVERTERS: dict[str, Converter] = {
     "ConstantOfShape": _constant_of_shape,
     "EyeLike": _eye_like,
     "Shape": _shape,
-    "Size": lambda g, n: Value.constant(n[0].size, "int64"),
+    "Size": lambda g, n: g.sizes(n[0].size),
     "Identity": lambda g, n: n[0],
     "Dropout": _dropout,
     "Cast": lambda g, n: _cast(g, n[0], dtype_name(n.attribute("to"))),
@@ -185,8 +223,6 @@ CONVERTERS: dict[str, Converter] = {
     "Unsqueeze": _unsqueeze,
     "Transpose": _transpose,
     "Expand": _expand,
-    "Slice": _slice,
-    "Split": _split,
     "Concat": _concat,
     "Tile": _tile,
     "DepthToSpace": _depth_to_space,

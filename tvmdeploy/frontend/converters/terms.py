@@ -7,6 +7,7 @@ import numpy as np
 
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Size, Span, at_most, maximum
 
 
 def _binary(function: str, *, swapped: bool = False) -> Any:
@@ -18,7 +19,7 @@ def _binary(function: str, *, swapped: bool = False) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """Numbers and arrays take the type of the term that they meet."""
+    """Numbers, sizes and arrays take the type of the term that they meet."""
 
     graph: GraphBuilder
     value: Value
@@ -45,24 +46,30 @@ class Term:
         """This term where `condition` holds."""
         return self._apply("select", condition, self, otherwise)
 
-    def clamp(self, low: float, high: float) -> Self:
+    def unless(self, condition: "Operand", instead: "Operand") -> Self:
+        return self._apply("select", condition, instead, self)
+
+    def clamp(self, low: "Operand", high: "Operand") -> Self:
         return self.map("max", low).map("min", high)
 
     def cast(self, dtype: str) -> Self:
         return type(self)(self.graph, self.graph.cast(self.value, dtype))
 
-    def reshape(self, *shape: int) -> Self:
+    def reshape(self, *shape: Size) -> Self:
         return type(self)(self.graph, self.graph.reshape(self.value, shape))
 
     def transpose(self, *order: int) -> Self:
         return type(self)(self.graph, self.graph.transpose(self.value, order))
 
-    def part(self, axis: int, start: int, stop: int | None = None) -> Self:
+    def part(self, axis: int, start: Size, stop: Size | None = None) -> Self:
         """The elements from `start` to `stop` on one axis; without `stop`, only the first."""
-        picks = range(start, start + 1 if stop is None else stop)
-        if stop is None and start >= self.value.shape[axis]:
-            raise IndexError(start)
+        length = self.value.shape[axis]
+        if stop is None:
+            if at_most(length, start):
+                raise IndexError(start)
+            self.graph.require(start + 1, "<=", length, f"axis {axis} has no element {start}")
+        picks = Span(start, 1 if stop is None else maximum(stop - start, 0))
         return type(self)(self.graph, self.graph.slice(self.value, axis, picks))
 
 
-Operand = Term | Value | np.ndarray | float
+Operand = Term | Value | np.ndarray | float | Size
