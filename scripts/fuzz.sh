@@ -12,7 +12,8 @@ source scripts/setup.sh
 # What each harness links, besides its own file and `common`.
 common="fuzz/stand_ins src/base/text src/base/tensor"
 declare -A sources=(
-    [json]="fuzz/json_mutator src/package/json src/package/manifest src/package/plan"
+    [json]="fuzz/json_mutator src/package/json src/package/manifest src/package/plan
+            src/package/sizes src/package/signature src/package/controls"
     [params]="src/package/params"
     [npz]="src/npz/npz src/npz/zip src/npz/npy src/npz/inflate src/npz/convert src/base/file"
     [tar]="src/package/tar"

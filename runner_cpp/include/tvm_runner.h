@@ -18,7 +18,7 @@
 
 #define TVMR_API __attribute__((visibility("default")))
 
-#define TVMR_API_VERSION 3 /* Grows when something is added. */
+#define TVMR_API_VERSION 4 /* Grows when something is added. */
 #define TVMR_ALIGNMENT 64  /* Of memory that is bound to an input or output. */
 #define TVMR_KEY_SIZE 32
 
@@ -29,13 +29,14 @@ extern "C" {
 typedef struct tvmr_env tvmr_env;
 typedef struct tvmr_session tvmr_session;
 
-/* The values are rtvm's exit codes. */
+/* The values up to 4 are rtvm's exit codes. */
 typedef enum tvmr_status {
   TVMR_OK = 0,
   TVMR_ERROR_INTERNAL = 1,
-  TVMR_ERROR_USAGE = 2,    /* A wrong call, or a part that this build leaves out. */
-  TVMR_ERROR_DEVICE = 3,   /* Memory, threads or OpenCL. */
-  TVMR_ERROR_BAD_INPUT = 4 /* The package, its key or a tensor. */
+  TVMR_ERROR_USAGE = 2,      /* A wrong call, or a part that this build leaves out. */
+  TVMR_ERROR_DEVICE = 3,     /* Memory, threads or OpenCL. */
+  TVMR_ERROR_BAD_INPUT = 4,  /* The package, its key, a tensor or its size. */
+  TVMR_ERROR_INTERRUPTED = 5 /* By tvmr_session_interrupt. */
 } tvmr_status;
 
 enum { TVMR_DEVICE_CPU = 0, TVMR_DEVICE_OPENCL = 1 };
@@ -84,6 +85,9 @@ typedef struct tvmr_session_options {
   int32_t reserved;           /* Fills the padding, so that any new field changes struct_size. */
   const char* method;         /* The entry point to run. NULL is the package's first. */
   const char* variant;        /* NULL is the first that fits. A name overrides `device`. */
+  /* Bytes for the tensors and scratch memory that grow with open sizes. A run that would need more
+   * fails as bad input. 0 is half of the device's memory. */
+  uint64_t memory_limit;
 } tvmr_session_options;
 
 /* `options` may be NULL, and *session is NULL after a failure. */
@@ -102,10 +106,10 @@ TVMR_API tvmr_status tvmr_session_open_fd(tvmr_env* env, int fd, int64_t offset,
                                           const tvmr_session_options* options,
                                           tvmr_session** session);
 /* Opens another session on the package that `loaded` runs. It shares the weights, the code and the
- * environment, and has tensors and state of its own. Release them in any order: a borrowed tar must
- * outlive them all. A NULL `method` is that of `loaded`. A NULL `variant` is that of `loaded` too,
- * or for another method the first that fits the same device. Another thread may be running `loaded`
- * meanwhile. */
+ * environment, and has tensors and state of its own, under the same memory_limit. Release them in
+ * any order: a borrowed tar must outlive them all. A NULL `method` is that of `loaded`. A NULL
+ * `variant` is that of `loaded` too, or for another method the first that fits the same device.
+ * Another thread may be running `loaded` meanwhile. */
 TVMR_API tvmr_status tvmr_session_share(const tvmr_session* loaded, const char* method,
                                         const char* variant, tvmr_session** session);
 /* NULL is ignored. */
@@ -139,12 +143,21 @@ typedef struct tvmr_tensor_info {
   const char* name;
   const char* dtype; /* NumPy's name, such as "float32". */
   size_t rank;
-  const int64_t* shape;
-  size_t size;
-  /* -1, or the axis of an output whose extent depends on data. shape and size are then bounds. */
-  int32_t variable_axis;
-  int32_t reserved; /* Fills the padding, so that any new field changes struct_size. */
+  const int64_t* shape;  /* An open axis has its upper bound here, or -1 if it has none. */
+  size_t size;           /* Of that shape, or 0 if there is no such bound. */
+  int32_t variable_axis; /* The first open axis, whose extent is decided at run time, or -1. */
+  int32_t reserved;      /* Fills the padding, so that any new field changes struct_size. */
 } tvmr_tensor_info;
+
+/* Both bounds are inclusive, and are equal for a fixed axis. */
+typedef struct tvmr_axis_info {
+  size_t struct_size;
+  const char*
+      name; /* Axes of one name have one extent. "" if it is fixed or follows from others. */
+  int64_t min;
+  int64_t max;     /* -1 if there is none. */
+  int64_t typical; /* What the kernels were chosen for, if the axis has a name. */
+} tvmr_axis_info;
 
 /* Set info->struct_size first. */
 TVMR_API tvmr_status tvmr_session_get_info(const tvmr_session* session, tvmr_session_info* info);
@@ -152,6 +165,10 @@ TVMR_API tvmr_status tvmr_session_input_info(const tvmr_session* session, size_t
                                              tvmr_tensor_info* info);
 TVMR_API tvmr_status tvmr_session_output_info(const tvmr_session* session, size_t index,
                                               tvmr_tensor_info* info);
+TVMR_API tvmr_status tvmr_session_input_axis(const tvmr_session* session, size_t index, size_t axis,
+                                             tvmr_axis_info* info);
+TVMR_API tvmr_status tvmr_session_output_axis(const tvmr_session* session, size_t index,
+                                              size_t axis, tvmr_axis_info* info);
 
 TVMR_API tvmr_status tvmr_session_find_input(const tvmr_session* session, const char* name,
                                              size_t* index);
@@ -160,12 +177,24 @@ TVMR_API tvmr_status tvmr_session_find_output(const tvmr_session* session, const
 
 /* ---- Running ---- */
 
-/* Copies exactly the tensor's bytes. The value stays for later runs. */
+/* Copies exactly the tensor's bytes. The value stays for later runs. An open input keeps its last
+ * shape if that has `size` bytes. Otherwise it must have one open axis, which `size` sets. */
 TVMR_API tvmr_status tvmr_session_set_input(tvmr_session* session, size_t index, const void* data,
                                             size_t size);
+/* The same with a shape, which any input may be given. */
+TVMR_API tvmr_status tvmr_session_set_input_shaped(tvmr_session* session, size_t index,
+                                                   const void* data, size_t size,
+                                                   const int64_t* shape, size_t rank);
 
-/* Returns when the outputs are ready. Every input must have been set or bound. */
+/* Returns when the outputs are ready. Every input must have been set or bound, and axes of one name
+ * must agree by now. After a failure the session can run again. */
 TVMR_API tvmr_status tvmr_session_run(tvmr_session* session);
+/* Ends the run in progress before its next step, and does nothing to a later run. Any thread or
+ * signal handler may call it while the session lives. NULL is ignored. */
+TVMR_API void tvmr_session_interrupt(tvmr_session* session);
+/* Seeds the generator behind the model's random operators, which each run then advances. Without
+ * this call the seed comes from the system. */
+TVMR_API tvmr_status tvmr_session_seed(tvmr_session* session, uint64_t seed);
 
 /* Writes the true shape of an output of the last run. `capacity` is at least its rank. */
 TVMR_API tvmr_status tvmr_session_output_shape(const tvmr_session* session, size_t index,
@@ -173,6 +202,10 @@ TVMR_API tvmr_status tvmr_session_output_shape(const tvmr_session* session, size
 /* Copies an output of the last run, dense in its true shape. `size` may be NULL. */
 TVMR_API tvmr_status tvmr_session_get_output(const tvmr_session* session, size_t index, void* data,
                                              size_t capacity, size_t* size);
+/* The same without the copy. The bytes are valid until the next run or binding. With a NULL `data`
+ * it gives only their number. */
+TVMR_API tvmr_status tvmr_session_output_data(tvmr_session* session, size_t index,
+                                              const void** data, size_t* size);
 
 /* set_input for each input, run, and get_output for each output, in one call. The counts are the
  * model's. A NULL input keeps its value, and a NULL output is not copied. If an output of
@@ -190,10 +223,18 @@ TVMR_API tvmr_status tvmr_session_bind_input(tvmr_session* session, size_t index
                                              size_t size);
 TVMR_API tvmr_status tvmr_session_bind_output(tvmr_session* session, size_t index, void* data,
                                               size_t size);
+TVMR_API tvmr_status tvmr_session_bind_input_shaped(tvmr_session* session, size_t index,
+                                                    const void* data, size_t size,
+                                                    const int64_t* shape, size_t rank);
+/* As bind_output, but the output is dense in its true shape and may be shorter than the memory. A
+ * run whose output is longer fails as bad input, and says what it needs. */
+TVMR_API tvmr_status tvmr_session_bind_output_capacity(tvmr_session* session, size_t index,
+                                                       void* data, size_t capacity);
 
 /* Streaming state: from now on each run's `output` is the next run's `input`, with no copy. They
  * must have one type and shape. The state starts as zeros, set_input replaces it, get_output reads
- * it, and a run that fails leaves it as it was. */
+ * it, and a run that fails leaves it as it was. An open input, such as a cache of keys, needs only
+ * the output's dtype and rank. It starts at its smallest shape, and costs a copy for each run. */
 TVMR_API tvmr_status tvmr_session_bind_state(tvmr_session* session, size_t output, size_t input);
 /* Sets every state to zeros. */
 TVMR_API tvmr_status tvmr_session_reset_state(tvmr_session* session);

@@ -45,6 +45,7 @@ using EnvOptions = detail::Sized<tvmr_env_options>;
 using SessionOptions = detail::Sized<tvmr_session_options>;
 using SessionInfo = detail::Sized<tvmr_session_info>;
 using TensorInfo = detail::Sized<tvmr_tensor_info>;
+using AxisInfo = detail::Sized<tvmr_axis_info>;
 
 class Env {
  public:
@@ -88,6 +89,12 @@ class Session {
   TensorInfo OutputInfo(size_t index) const {
     return Fetch<TensorInfo>(tvmr_session_output_info, index);
   }
+  AxisInfo InputAxis(size_t index, size_t axis) const {
+    return Fetch<AxisInfo>(tvmr_session_input_axis, index, axis);
+  }
+  AxisInfo OutputAxis(size_t index, size_t axis) const {
+    return Fetch<AxisInfo>(tvmr_session_output_axis, index, axis);
+  }
   size_t FindInput(const std::string& name) const {
     return Fetch<size_t>(tvmr_session_find_input, name.c_str());
   }
@@ -102,13 +109,32 @@ class Session {
   void SetInput(size_t index, const std::vector<Element>& values) {
     SetInput(index, values.data(), values.size() * sizeof(Element));
   }
+  void SetInput(size_t index, const void* data, size_t size, const std::vector<int64_t>& shape) {
+    detail::Check(
+        tvmr_session_set_input_shaped(get(), index, data, size, shape.data(), shape.size()));
+  }
+  template <class Element>
+  void SetInput(size_t index, const std::vector<Element>& values,
+                const std::vector<int64_t>& shape) {
+    SetInput(index, values.data(), values.size() * sizeof(Element), shape);
+  }
 
   void Run() { detail::Check(tvmr_session_run(get())); }
+  void Interrupt() const noexcept { tvmr_session_interrupt(get()); }
+  void Seed(uint64_t seed) { detail::Check(tvmr_session_seed(get(), seed)); }
 
   std::vector<int64_t> OutputShape(size_t index) const {
     std::vector<int64_t> shape(OutputInfo(index).rank);
     detail::Check(tvmr_session_output_shape(get(), index, shape.data(), shape.size()));
     return shape;
+  }
+  size_t OutputSize(size_t index) const {
+    return Fetch<size_t>(tvmr_session_output_data, index, nullptr);
+  }
+  const void* OutputData(size_t index) const {
+    const void* data = nullptr;
+    Fetch<size_t>(tvmr_session_output_data, index, &data);
+    return data;
   }
   // Returns the number of bytes copied.
   size_t GetOutput(size_t index, void* data, size_t capacity) const {
@@ -117,9 +143,8 @@ class Session {
   // The bytes are not converted, so Element has to match the output's dtype.
   template <class Element>
   std::vector<Element> GetOutput(size_t index) const {
-    std::vector<Element> values(OutputInfo(index).size / sizeof(Element));
-    values.resize(GetOutput(index, values.data(), values.size() * sizeof(Element)) /
-                  sizeof(Element));
+    std::vector<Element> values(OutputSize(index) / sizeof(Element));
+    GetOutput(index, values.data(), values.size() * sizeof(Element));
     return values;
   }
 
@@ -128,6 +153,13 @@ class Session {
   }
   void BindOutput(size_t index, void* data, size_t size) {
     detail::Check(tvmr_session_bind_output(get(), index, data, size));
+  }
+  void BindInput(size_t index, const void* data, size_t size, const std::vector<int64_t>& shape) {
+    detail::Check(
+        tvmr_session_bind_input_shaped(get(), index, data, size, shape.data(), shape.size()));
+  }
+  void BindOutputCapacity(size_t index, void* data, size_t capacity) {
+    detail::Check(tvmr_session_bind_output_capacity(get(), index, data, capacity));
   }
   void BindState(size_t output, size_t input) {
     detail::Check(tvmr_session_bind_state(get(), output, input));

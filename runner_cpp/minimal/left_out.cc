@@ -26,7 +26,7 @@ Package OpenSealedPackage(ByteSpan, const std::string&, ByteSpan, ThreadPool&) {
 }
 Package OpenSealedPackage(const std::string&, ByteSpan, ThreadPool&) { Refuse("sealed packages"); }
 
-std::vector<Buffer> ReadNpzInputs(const std::string&, const std::vector<TensorInfo>&) {
+std::vector<Array> ReadNpzInputs(const std::string&, const std::vector<TensorInfo>&, size_t) {
   Refuse("npz files");
 }
 void WriteNpz(const std::string&, const std::vector<NamedArray>&) { Refuse("npz files"); }

@@ -87,9 +87,9 @@ TEST(ApiReadsAndWritesNpz) {
   session.LoadInputs(FixturePath("x.npz"));
   session.Run();
   session.SaveOutputs(FixturePath("y.npz"));
-  const std::vector<Buffer> saved =
+  const std::vector<Array> saved =
       ReadNpzInputs(FixturePath("y.npz"), {{"y", {{DType::kFloat, 4}, {10, 100}}}});
-  const auto* y = reinterpret_cast<const float*>(saved[0].data());
+  const auto* y = reinterpret_cast<const float*>(saved[0].data.data());
   CHECK(Floats(y, y + 1000) == Biased(5));
 }
 

@@ -11,9 +11,11 @@ namespace {
 // Enough for a steady median without doubling the time of a long benchmark.
 constexpr int kMaxKernelPasses = 20;
 
+// An open output has no size before a run.
 std::vector<Buffer> BuffersFor(const std::vector<TensorInfo>& infos) {
   std::vector<Buffer> buffers;
-  for (const TensorInfo& info : infos) buffers.emplace_back(info.type.byte_count());
+  for (const TensorInfo& info : infos)
+    buffers.emplace_back(info.is_open() ? 0 : info.type.byte_count());
   return buffers;
 }
 
@@ -41,13 +43,14 @@ void EvictFromCaches([[maybe_unused]] ByteSpan bytes) {
 }
 
 Benchmark::Benchmark(Session& session, ByteSpan weights, const Options& options,
-                     std::vector<Buffer> inputs)
+                     std::vector<Array> inputs)
     : session_(session), weights_(weights), options_(options) {
   sets_.push_back({std::move(inputs), BuffersFor(session.outputs())});
   if (options.zero_copy && options.profile && !options.no_copies) {
-    sets_.push_back({BuffersFor(session.inputs()), BuffersFor(session.outputs())});
-    for (size_t i = 0; i < session.inputs().size(); ++i) {
-      std::memcpy(sets_[1].inputs[i].data(), sets_[0].inputs[i].data(), sets_[0].inputs[i].size());
+    sets_.push_back({{}, BuffersFor(session.outputs())});
+    for (const Array& input : sets_[0].inputs) {
+      sets_[1].inputs.push_back({input.shape, Buffer(input.data.size())});
+      std::memcpy(sets_[1].inputs.back().data.data(), input.data.data(), input.data.size());
     }
   }
   if (options.no_copies) Feed();
@@ -56,23 +59,35 @@ Benchmark::Benchmark(Session& session, ByteSpan weights, const Options& options,
 void Benchmark::Feed() {
   current_set_ = (current_set_ + 1) % sets_.size();
   const BufferSet& set = sets_[current_set_];
-  if (!options_.zero_copy) {
-    for (size_t i = 0; i < set.inputs.size(); ++i) session_.SetInput(i, set.inputs[i].bytes());
-    return;
+  for (size_t i = 0; i < set.inputs.size(); ++i) {
+    const Array& input = set.inputs[i];
+    options_.zero_copy ? session_.BindInput(i, input.data.bytes(), &input.shape)
+                       : session_.SetInput(i, input.data.bytes(), &input.shape);
   }
-  for (size_t i = 0; i < set.inputs.size(); ++i) session_.BindInput(i, set.inputs[i].bytes());
-  for (size_t i = 0; i < set.outputs.size(); ++i) {
+  for (size_t i = 0; options_.zero_copy && i < set.outputs.size(); ++i) {
+    // An open output is read where it lies, since its size may change from run to run.
+    if (session_.outputs()[i].is_open()) continue;
     session_.BindOutput(i, set.outputs[i].data(), set.outputs[i].size());
   }
 }
 
+void Benchmark::Reseed() {
+  if (options_.seed) session_.Seed(*options_.seed);
+}
+
+ByteSpan Benchmark::Fetch(size_t output) {
+  Buffer& buffer = sets_[current_set_].outputs[output];
+  const size_t size = session_.OutputBytes(output).size;
+  if (size > buffer.size()) buffer = Buffer(size);
+  return {buffer.data(), session_.CopyOutput(output, buffer.data(), buffer.size())};
+}
+
 void Benchmark::Infer() {
   if (!options_.no_copies) Feed();
+  Reseed();
   session_.Run();
   if (options_.no_copies || options_.zero_copy) return;
-  const std::vector<Buffer>& outputs = sets_[current_set_].outputs;
-  for (size_t i = 0; i < outputs.size(); ++i)
-    session_.CopyOutput(i, outputs[i].data(), outputs[i].size());
+  for (size_t i = 0; i < session_.outputs().size(); ++i) Fetch(i);
 }
 
 double Benchmark::TimeInferencesMs(int count) {
@@ -118,25 +133,27 @@ std::vector<KernelTime> Benchmark::TimeKernels() {
   const std::vector<StepInfo>& steps = session_.steps();
   const int passes = std::min(options_.run_count, kMaxKernelPasses);
   std::vector<std::vector<double>> times(steps.size(), std::vector<double>(passes));
+  std::vector<StepCost> costs;
   for (int pass = 0; pass < passes; ++pass) {
-    const std::vector<double> step_ms = session_.RunTimed();
-    for (size_t step = 0; step < steps.size(); ++step) times[step][pass] = step_ms[step];
+    Reseed();
+    costs = session_.RunTimed();
+    for (size_t step = 0; step < steps.size(); ++step) times[step][pass] = costs[step].ms;
   }
   std::vector<KernelTime> kernels;
-  for (size_t step = 0; step < steps.size(); ++step)
-    kernels.push_back({steps[step], Median(times[step])});
+  for (size_t step = 0; step < steps.size(); ++step) {
+    kernels.push_back({steps[step], Median(times[step]), costs[step].calls});
+    kernels.back().step.flops = costs[step].flops;
+  }
   return kernels;
 }
 
 std::vector<NamedArray> Benchmark::Outputs() {
   std::vector<NamedArray> arrays;
   for (size_t i = 0; i < session_.outputs().size(); ++i) {
-    const Buffer& buffer = sets_[current_set_].outputs[i];
     TensorInfo info = session_.outputs()[i];
     info.type.shape = session_.OutputShape(i);
     // With --zero-copy this only closes the gaps in an output that is shorter than its bound.
-    const size_t size = session_.CopyOutput(i, buffer.data(), buffer.size());
-    arrays.push_back({std::move(info), {buffer.data(), size}});
+    arrays.push_back({std::move(info), Fetch(i)});
   }
   return arrays;
 }

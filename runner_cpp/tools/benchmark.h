@@ -18,7 +18,7 @@ void EvictFromCaches(ByteSpan bytes);
 // outputs. What it refers to must outlive it, and the session must not run after it.
 class Benchmark {
  public:
-  Benchmark(Session& session, ByteSpan weights, const Options& options, std::vector<Buffer> inputs);
+  Benchmark(Session& session, ByteSpan weights, const Options& options, std::vector<Array> inputs);
 
   // Fills in the report's first run, samples and kernels.
   void Measure(Report& report);
@@ -28,12 +28,15 @@ class Benchmark {
 
  private:
   struct BufferSet {
-    std::vector<Buffer> inputs;
+    std::vector<Array> inputs;
     std::vector<Buffer> outputs;
   };
 
   void Feed();
   void Infer();
+  void Reseed();
+  // Copies an output to the current set, whose buffer grows if it must.
+  ByteSpan Fetch(size_t output);
   double TimeInferencesMs(int count);
   double TimeSampleMs();
   std::vector<KernelTime> TimeKernels();

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <deque>
+#include <map>
 
 #include "base/stopwatch.h"
 #include "base/text.h"
@@ -47,17 +47,21 @@ void WakeAndEnter(const std::vector<int>& cpus) {
 void DumpSteps(Session& session, const Options& options) {
   const auto first = static_cast<size_t>(options.dump_from);
   const auto count = static_cast<size_t>(options.dump_count);
-  std::deque<Buffer> copies;
-  std::vector<NamedArray> arrays;
+  // By step and output. A step that is repeated leaves what it wrote last.
+  std::map<std::pair<size_t, size_t>, std::pair<TensorType, Buffer>> copies;
+  if (options.seed) session.Seed(*options.seed);
   session.Run([&](size_t step) {
     if (step < first || (count != 0 && step >= first + count)) return;
     const std::vector<TensorType> types = session.StepOutputs(step);
     for (size_t i = 0; i < types.size(); ++i) {
-      const Buffer& copy = copies.emplace_back(types[i].byte_count());
-      session.CopyStepOutput(step, i, copy.data());
-      arrays.push_back({{Concat(step, ".", i), types[i]}, copy.bytes()});
+      auto& copy = copies[{step, i}] = {types[i], Buffer(types[i].byte_count())};
+      session.CopyStepOutput(step, i, copy.second.data());
     }
   });
+  std::vector<NamedArray> arrays;
+  for (const auto& [place, copy] : copies) {
+    arrays.push_back({{Concat(place.first, ".", place.second), copy.first}, copy.second.bytes()});
+  }
   WriteNpz(options.dump_steps, arrays);
 }
 
@@ -69,12 +73,17 @@ void RunSession(Session& session, const Options& options, Report& report) {
   }
   if (options.dump_meta && !options.quiet) PrintMeta(options.model, session);
   Benchmark benchmark(session, package.params, options,
-                      options.input.empty() ? RandomInputs(session.inputs())
-                                            : ReadNpzInputs(options.input, session.inputs()));
+                      options.input.empty()
+                          ? RandomInputs(session.inputs(), options.dims, session.memory_limit())
+                          : ReadNpzInputs(options.input, session.inputs(), session.memory_limit()));
   benchmark.Measure(report);
   if (!options.output.empty()) WriteNpz(options.output, benchmark.Outputs());
   report.peak_rss_bytes = peak.Bytes();
   report.status = session.status();
+  report.symbols = session.SymbolValues();
+  for (size_t i = 0; i < session.outputs().size(); ++i) {
+    report.output_shapes.emplace_back(session.outputs()[i].name, session.OutputShape(i));
+  }
   if (!options.dump_steps.empty()) DumpSteps(session, options);
 }
 
@@ -97,7 +106,7 @@ std::unique_ptr<ThreadPool> StartThreads(const Options& options) {
 }
 
 SessionOptions SessionOptionsOf(const Options& options) {
-  return {options.device, options.method, options.variant};
+  return {options.device, options.method, options.variant, options.memory_limit};
 }
 
 OpenClOptions OpenClOptionsOf(const Options& options) {

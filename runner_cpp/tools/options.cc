@@ -2,6 +2,9 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <charconv>
+
 #include "base/text.h"
 #include "runtime/cpu_list.h"
 
@@ -25,6 +28,12 @@ Runs a package made by `tvmdeploy compile`. Write values as --flag=value or --fl
   --verify-weights     Check the CRC-32 of mod.params (default)
   --no-verify-weights  Skip that check, so that damaged weights run
   --quiet              Print only errors and warnings
+
+Open sizes and random operators:
+  --dim=NAME=N         A dimension of the random inputs (default: its typical size). Repeatable
+  --memory-limit=N     Bytes, or with K, M or G, for all that grows with the sizes (default: half
+                       of the device's memory)
+  --seed=N             Start every inference from this seed (default: one from the system)
 
 OpenCL:
   --pre-compiled=FILE    The program cache, which is written when it is missing or stale
@@ -155,6 +164,35 @@ std::vector<int> ParseCpus(std::string_view list) {
   return cpus;
 }
 
+void ParseDim(std::string_view text, Options& options) {
+  const size_t equals = text.rfind('=');
+  const int64_t value = ParseInteger(text.substr(equals + 1)).value_or(-1);
+  if (equals == 0 || equals == text.npos || value < 0) {
+    Misuse("--dim takes a name and a size, such as batch=4, not ", Quote(text));
+  }
+  options.dims[std::string(text.substr(0, equals))] = value;
+}
+
+uint64_t ParseSeed(std::string_view text) {
+  uint64_t seed = 0;
+  const char* end = text.data() + text.size();
+  const auto result = std::from_chars(text.data(), end, seed);
+  if (result.ec != std::errc() || result.ptr != end) {
+    Misuse("--seed takes a whole number from 0 to ", UINT64_MAX, ", not ", Quote(text));
+  }
+  return seed;
+}
+
+size_t ParseMemoryLimit(std::string_view text) {
+  const size_t unit = std::string_view("KMG").find(text.back());
+  const size_t shift = unit == text.npos ? 0 : 10 * (unit + 1);
+  const int64_t count = ParseInteger(text.substr(0, text.size() - (shift != 0))).value_or(0);
+  if (count < 1) {
+    Misuse("--memory-limit takes a number of bytes, such as 500M or 2G, not ", Quote(text));
+  }
+  return static_cast<size_t>(std::min<uint64_t>(count, kMaxTensorBytes >> shift) << shift);
+}
+
 void CheckSealedRun(const Options& options) {
   if (!options.serve.empty()) Misuse("The RPC server runs no sealed packages; drop --key-file");
   if (!options.dump_steps.empty()) Misuse("--dump-steps is off for a sealed package");
@@ -214,6 +252,9 @@ void CheckCombination(const Options& options, bool has_device) {
   if (options.kernel_times && options.no_kernel_times) {
     Misuse("--kernel-times and --no-kernel-times exclude each other");
   }
+  if (!options.dims.empty() && !options.input.empty()) {
+    Misuse("--dim and --input exclude each other, since the file's arrays have their sizes");
+  }
   CheckOverwriting(options);
   if (options.kernel_limits && (!options.may_use_opencl() || options.json.empty())) {
     Misuse("--kernel-limits needs --device=cl and --json");
@@ -253,6 +294,12 @@ Options ParseOptions(const std::vector<std::string_view>& arguments) {
                ", not ", Quote(text));
       }
       options.*count->value = static_cast<int>(value);
+    } else if (name == "--dim") {
+      ParseDim(take_value(), options);
+    } else if (name == "--seed") {
+      options.seed = ParseSeed(take_value());
+    } else if (name == "--memory-limit") {
+      options.memory_limit = ParseMemoryLimit(take_value());
     } else if (name == "--cpus") {
       options.cpus = ParseCpus(take_value());
     } else if (name == "--device") {

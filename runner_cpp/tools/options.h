@@ -1,6 +1,8 @@
 #ifndef TVMDEPLOY_TOOLS_OPTIONS_H_
 #define TVMDEPLOY_TOOLS_OPTIONS_H_
 
+#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,6 +29,9 @@ struct Options {
   std::string opencl_library;
   std::string opencl_device;
   std::string serve;
+  std::map<std::string, int64_t> dims;
+  std::optional<uint64_t> seed;
+  size_t memory_limit = 0;  // 0 leaves the choice to the runner.
   int session_timeout_s = 3600;
   int threads = 0;        // 0 leaves the choice to the runner.
   std::vector<int> cpus;  // Ascending. Empty leaves the choice to the runner.

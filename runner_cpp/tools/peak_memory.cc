@@ -45,7 +45,9 @@ std::vector<Use> UsesOf(const Plan& plan) {
     }
     for (size_t i = 0; i < step.input_count; ++i) {
       const Plan::Tensor& tensor = plan.tensors[step.arguments[i]];
-      const bool is_table = has_indices || static_cast<int64_t>(tensor.type.element_count()) > work;
+      const bool is_table =
+          has_indices ||
+          (!step.is_open && static_cast<int64_t>(tensor.type.element_count()) > work);
       uses[tensor.block] = std::max(uses[tensor.block], is_table ? Use::kRows : Use::kWhole);
     }
   }

@@ -14,7 +14,13 @@ void PrintTensors(const char* label, const std::vector<TensorInfo>& infos) {
   for (const TensorInfo& info : infos) {
     std::printf("        %s:%s\n", label, Printable(info.name).c_str());
     std::printf("            DType:%s\n", info.type.dtype.name().c_str());
-    std::printf("            Shape:%s\n", ShapeText(info.type.shape).c_str());
+    const std::string text = info.text();
+    std::printf("            Shape:%s\n", text.substr(text.find('[')).c_str());
+    for (const Dimension& axis : info.axes) {
+      if (axis.name.empty()) continue;
+      std::printf("            Dim:%s is %s\n", Printable(axis.name).c_str(),
+                  axis.range_text().c_str());
+    }
   }
 }
 
@@ -66,7 +72,8 @@ void PrintKernelTable(std::vector<KernelTime> kernels) {
   const auto ratio = [](double part, double whole) { return whole > 0 ? part / whole : 0; };
   std::printf("%10s %6s %8s  %-*s  %-*s  %s\n", "Median ms", "Share", "GFLOP/s", name_width,
               "Kernel", template_width, "Template", "Nodes");
-  for (const auto& [step, median_ms] : kernels) {
+  for (const auto& [step, median_ms, calls] : kernels) {
+    if (calls == 0) continue;
     std::printf("%10.4f %5.1f%% %8.1f  %-*s  %-*s  %s\n", median_ms,
                 100 * ratio(median_ms, total_ms),
                 ratio(static_cast<double>(step.flops), median_ms * 1e6), name_width,

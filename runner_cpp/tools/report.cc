@@ -39,7 +39,7 @@ std::string JsonList(const Items& items, ToJson to_json) {
   return "[" + Join(items, to_json) + "]";
 }
 
-using JsonMember = std::pair<const char*, std::string>;
+using JsonMember = std::pair<std::string_view, std::string>;
 
 std::string JsonObject(const std::vector<JsonMember>& members) {
   const auto to_json = [](const JsonMember& member) {
@@ -82,7 +82,12 @@ std::string KernelJson(const KernelTime& kernel) {
       {"sources", JsonList(kernel.step.sources, JsonString)},
       {"flops", Concat(kernel.step.flops)},
       {"median_ms", JsonMs(kernel.median_ms)},
+      {"calls", Concat(kernel.calls)},
   });
+}
+
+std::string OutputJson(const std::pair<std::string, Shape>& output) {
+  return JsonObject({{"name", JsonString(output.first)}, {"shape", ShapeText(output.second)}});
 }
 
 }  // namespace
@@ -101,6 +106,8 @@ std::string ReportJson(const Report& report) {
       {"program_cache", JsonMs(report.load.program_ms)},
       {"total", JsonMs(report.total_load_ms)},
   });
+  std::vector<JsonMember> symbols;
+  for (const auto& [name, value] : report.symbols) symbols.emplace_back(name, Concat(value));
   std::vector<JsonMember> members = {
       {"schema", Concat(kSchema)},
       {"device", DeviceJson(report.status.device)},
@@ -115,6 +122,8 @@ std::string ReportJson(const Report& report) {
       {"peak_rss_bytes", Concat(report.peak_rss_bytes)},
       {"program_cache", CacheStateJson(report.status.program_cache)},
       {"notes", JsonList(report.status.notes, JsonString)},
+      {"symbols", JsonObject(symbols)},
+      {"outputs", JsonList(report.output_shapes, OutputJson)},
   };
   if (report.status.device == Device::kOpenCl) {
     members.emplace_back("opencl_device", JsonString(report.status.opencl_device));
@@ -157,8 +166,7 @@ std::string OpenClProbeJson(const OpenClOptions& options) {
 
 std::string KernelLimitsJson(const std::map<std::string, size_t>& limits) {
   std::vector<JsonMember> members;
-  for (const auto& [function, limit] : limits)
-    members.emplace_back(function.c_str(), Concat(limit));
+  for (const auto& [function, limit] : limits) members.emplace_back(function, Concat(limit));
   return JsonObject({{"schema", Concat(kSchema)}, {"kernel_limits", JsonObject(members)}}) + "\n";
 }
 

@@ -13,7 +13,8 @@ namespace tvmdeploy {
 
 struct KernelTime {
   StepInfo step;
-  double median_ms;
+  double median_ms;  // This and the flops are summed over the calls of one run.
+  int64_t calls;
 };
 
 struct Report {
@@ -26,6 +27,8 @@ struct Report {
   std::vector<double> samples_ms;
   double unload_ms = 0;
   int64_t peak_rss_bytes = 0;
+  std::vector<std::pair<std::string, int64_t>> symbols;
+  std::vector<std::pair<std::string, Shape>> output_shapes;
   std::optional<std::vector<KernelTime>> kernels;
 };
 

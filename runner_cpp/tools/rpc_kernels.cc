@@ -65,7 +65,7 @@ void ClientMemory::FillRandomly(const RemoteTensor& tensor) const {
   }
   const DType dtype{DType::kFloat, static_cast<uint8_t>(tensor.dtype.bits / 8)};
   const TensorType flat{dtype, {static_cast<int64_t>(tensor.byte_count / dtype.bytes)}};
-  std::memcpy(data, RandomInputs({{"", flat}})[0].data(), tensor.byte_count);
+  std::memcpy(data, RandomInputs({{"", flat}})[0].data.data(), tensor.byte_count);
 }
 
 Module::Module(const std::string& path, const ClientMemory& memory, const Options& options)

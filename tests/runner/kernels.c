@@ -86,3 +86,26 @@ KERNEL(hang) {
 int function_that_no_library_has(void);
 KERNEL(unloadable) { return function_that_no_library_has(); }
 #endif
+
+// Fills its output with the first of its `sizes`.
+KERNEL(fill_with_size) {
+  const int32_t value = *(int32_t*)Data(args, count - 1);
+  for (int64_t i = 0; i < Count(args, count - 2); ++i) ((int32_t*)Data(args, count - 2))[i] = value;
+  return 0;
+}
+
+// Keeps the start of each row of a matrix of int32.
+KERNEL(trim_rows) {
+  const int64_t* from = ((DLTensor*)args[0].v_ptr)->shape;
+  const int64_t* to = ((DLTensor*)args[1].v_ptr)->shape;
+  for (int64_t row = 0; row < to[0]; ++row) {
+    memcpy((int32_t*)Data(args, 1) + row * to[1], (int32_t*)Data(args, 0) + row * from[1], to[1] * 4);
+  }
+  return 0;
+}
+
+// Writes 64 bytes past the end of its output.
+KERNEL(overrun) {
+  ((volatile int32_t*)Data(args, count - 1))[Count(args, count - 1) + 15] = 0;
+  return 0;
+}

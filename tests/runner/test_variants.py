@@ -63,7 +63,7 @@ def test_the_first_variant_that_suits_the_cpu_runs(rtvm, features):
 
 @pytest.mark.parametrize(
     "requires",
-    [{"runner_features": ["control_flow"]}, {"cpu_features": ["warp"]}, {"npu": {"version": 3}}],
+    [{"runner_features": ["images"]}, {"cpu_features": ["warp"]}, {"npu": {"version": 3}}],
 )
 def test_a_variant_for_a_later_runner_is_skipped_undecoded(rtvm, requires):
     files = variants(requires, {})
@@ -73,10 +73,10 @@ def test_a_variant_for_a_later_runner_is_skipped_undecoded(rtvm, requires):
 
 def test_a_method_for_a_later_runner_leaves_the_others_usable(rtvm):
     files = edited(three_methods(), "metadata/methods/1/inputs/0/dtype", "int4")
-    edited(files, "metadata/plans/1/requires", {"runner_features": ["symbols"]})
+    edited(files, "metadata/plans/1/requires", {"runner_features": ["delegates"]})
     edited(files, "metadata/plans/2/device", "npu")
     assert run(rtvm, files) == ("main", "cpu", 1)
-    assert "supports 'symbols'. Upgrade" in rtvm.refuse(files, None, "--method=twice")
+    assert "supports 'delegates'. Upgrade" in rtvm.refuse(files, None, "--method=twice")
     assert "supports 'npu'. Upgrade" in rtvm.refuse(files, None, "--variant=spare")
 
 
@@ -111,7 +111,7 @@ def test_format_1_has_one_method_and_a_variant_named_for_its_device(rtvm):
         ("metadata/plans/2/variant", "cpu", "variant name 'cpu' is empty or listed twice"),
         ("metadata/plans/2/requires", ["avx2"], "expected an object"),
         ("metadata/plans/2/requires", {"cpu_features": "avx2"}, "expected a list"),
-        ("metadata/plans/1/graph/nodes/2/attrs/func_name", "__loop", "feature control_flow"),
+        ("metadata/plans/1/graph/nodes/2/attrs/func_name", "__loop", "feature symbols"),
     ],
 )
 def test_inconsistent_methods_and_variants(rtvm, path, value, expected):

@@ -7,8 +7,8 @@
 
 namespace tvmdeploy {
 
-// The values are rtvm's exit codes.
-enum class ErrorKind { kUsage = 2, kDevice = 3, kBadInput = 4 };
+// The values are rtvm's exit codes. Only the library's callers interrupt a run.
+enum class ErrorKind { kUsage = 2, kDevice = 3, kBadInput = 4, kInterrupted = 5 };
 
 // Every expected failure. The message is one line that names the thing and the remedy.
 class Error : public std::runtime_error {

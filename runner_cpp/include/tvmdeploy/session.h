@@ -31,6 +31,8 @@ struct SessionOptions {
   Device device = Device::kCpu;
   std::string method = {};   // Empty is the package's first.
   std::string variant = {};  // Empty is the first that fits. A name overrides `device`.
+  // For the open blocks and the workspaces, in bytes. 0 is half of the device's memory.
+  size_t memory_limit = 0;
 };
 
 enum class ProgramCacheState { kOff, kMiss, kHit, kRebuilt };
@@ -62,13 +64,23 @@ struct StepInfo {
   std::string name;
   std::string template_name;
   std::vector<std::string> sources;  // The model's nodes that it computes.
-  int64_t flops = 0;
-  Device device = Device::kCpu;  // A copy to or from OpenCL counts as on OpenCL.
+  int64_t flops = 0;                 // 0 if they depend on open sizes.
+  Device device = Device::kCpu;      // A copy to or from OpenCL counts as on OpenCL.
 };
 
-// These throw Error for an index that is out of range, and a size that is not the tensor's.
+// What a step took in one run, summed over its calls.
+struct StepCost {
+  double ms = 0;
+  int64_t flops = 0;
+  int64_t calls = 0;
+};
+
+// These throw Error for an index that is out of range, a size that is not the tensor's, and memory
+// that cannot be bound.
+void RequireIndex(const char* kind, size_t index, size_t count);
 const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index);
 void RequireSize(const TensorInfo& info, size_t size);
+void RequireAligned(const TensorInfo& info, const uint8_t* memory);
 
 // Runs one method of a Program (runtime/program.h). A session owns all that a run changes: the
 // arena, the bindings, the kernels' workspaces, and its OpenCL queue, kernel objects and buffers.
@@ -76,7 +88,7 @@ void RequireSize(const TensorInfo& info, size_t size);
 // Failures are thrown as Error. An `index` is a position in inputs() or outputs().
 class Session {
  public:
-  // Called with a position in steps() when that step has finished.
+  // Called with a position in steps() each time that step has finished.
   using StepHook = std::function<void(size_t step)>;
 
   // Takes the first variant that fits, or says why each does not. `pool` must outlive the session.
@@ -84,8 +96,8 @@ class Session {
           const SessionOptions& options = {});
   ~Session();
 
+  // Where an axis is open, the shape here has its bound.
   const std::vector<TensorInfo>& inputs() const;
-  // Where a size depends on data, the shape here is its bound.
   const std::vector<TensorInfo>& outputs() const;
   const std::vector<StepInfo>& steps() const;
   const std::shared_ptr<const Program>& program() const;
@@ -93,23 +105,34 @@ class Session {
   // The program's times plus the session's own.
   const LoadTimes& load_times() const;
   const SessionStatus& status() const;
+  // 0 for a plan without symbols, which has no use for one.
+  size_t memory_limit() const;
 
-  // Copies the input into the session's own memory, where it stays for later runs.
-  void SetInput(size_t index, ByteSpan data);
+  // Copies the input into the session's own memory, where it stays for later runs. Without a
+  // `shape`, an open input keeps its last one if the bytes match, or has its one open axis
+  // inferred.
+  void SetInput(size_t index, ByteSpan data, const Shape* shape = nullptr);
 
   // Makes later runs use the caller's memory, which must be aligned to kAlignment, hold exactly the
-  // tensor's bytes and stay valid until the next SetInput or Bind call for that tensor.
-  void BindInput(size_t index, ByteSpan data);
+  // tensor's bytes and stay valid until the next SetInput or Bind call for that tensor. An open
+  // output may have any `size`, and a run fails if it does not fit.
+  void BindInput(size_t index, ByteSpan data, const Shape* shape = nullptr);
   void BindOutput(size_t index, uint8_t* data, size_t size);
   void UnbindInput(size_t index);
   void UnbindOutput(size_t index);
 
-  // Allocates nothing, looks nothing up, and returns when the outputs are ready.
+  // Returns when the outputs are ready. At sizes that the session has seen, it allocates nothing.
   void Run(const StepHook& after_step = nullptr);
-  // Runs, and returns each step's milliseconds. Those on OpenCL are by the device's own clock.
-  std::vector<double> RunTimed();
+  // Runs, and returns each step's cost. Times on OpenCL are by the device's own clock.
+  std::vector<StepCost> RunTimed();
+  // Makes the run in progress throw before its next step. Any thread or signal handler may call it.
+  void Interrupt() noexcept;
+  // Sets the state of the generator behind the random operators.
+  void Seed(uint64_t seed);
+  // The symbols that the last run set.
+  std::vector<std::pair<std::string, int64_t>> SymbolValues() const;
 
-  // The types of what a step writes, scratch buffers included.
+  // The types of what a step writes, scratch buffers included. Call it from that step's hook.
   std::vector<TensorType> StepOutputs(size_t step) const;
   // Copies one of them. Later steps reuse its memory, so call this from that step's hook.
   void CopyStepOutput(size_t step, size_t index, uint8_t* destination);
@@ -118,10 +141,12 @@ class Session {
   // drivers finish compiling only then. A failure becomes a note in status().
   void SaveProgramCache();
 
-  // The axis of an output whose extent depends on data.
+  // The first axis of an output whose extent is decided at run time.
   std::optional<size_t> VariableAxis(size_t index) const;
   // The true shape of an output of the last run.
   Shape OutputShape(size_t index) const;
+  // That output where it lies. One that has a `length` is laid out in the shape of its bound.
+  ByteSpan OutputBytes(size_t index) const;
   // Copies that output, dense in its true shape, and returns the number of bytes.
   size_t CopyOutput(size_t index, uint8_t* destination, size_t capacity) const;
 

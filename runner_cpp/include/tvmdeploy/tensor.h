@@ -51,11 +51,33 @@ struct TensorType {
   Shape shape;
 };
 
+// A size that is decided at run time, or an axis of an input or output. The bounds are inclusive.
+struct Dimension {
+  static constexpr int64_t kUnbounded = INT64_MAX;
+
+  bool Allows(int64_t value) const { return min <= value && value <= max; }
+  // As in "1 to 512" or "at least 1".
+  std::string range_text() const;
+
+  std::string name;  // Empty for an axis that is a number or a formula.
+  int64_t min = 0;
+  int64_t max = kUnbounded;
+  int64_t typical = 0;
+};
+
 // A model's input or output.
 struct TensorInfo {
+  bool is_open() const { return !axes.empty(); }
+  // As in "float32 [batch, 3]".
+  std::string text() const;
+
   std::string name;
-  TensorType type;
+  TensorType type;                   // An open axis has its upper bound here, or -1.
+  std::vector<Dimension> axes = {};  // Empty unless one is open.
 };
+
+// Throws Error unless the input can take this shape.
+void RequireShape(const TensorInfo& input, const Shape& shape);
 
 // As in "[1, 3]".
 std::string ShapeText(const Shape& shape);

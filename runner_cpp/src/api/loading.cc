@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <cstring>
@@ -88,7 +89,8 @@ SessionOptions SessionOptionsOf(const tvmr_session_options& options) {
   }
   if (options.reserved != 0) RefuseNewerOption();
   return {options.device == TVMR_DEVICE_CPU ? Device::kCpu : Device::kOpenCl,
-          OrEmpty(options.method), OrEmpty(options.variant)};
+          OrEmpty(options.method), OrEmpty(options.variant),
+          static_cast<size_t>(std::min<uint64_t>(options.memory_limit, SIZE_MAX))};
 }
 
 ProgramOptions ProgramOptionsOf(const tvmr_session_options& options) {
@@ -120,6 +122,7 @@ tvmr_session* NewSession(const std::shared_ptr<const Environment>& environment,
   for (const std::string& name : program->manifest().methods) {
     session->methods.push_back(name.c_str());
   }
+  session->memory_limit = options.memory_limit;
   session->input_dtypes = DTypeNames(session->core().inputs());
   session->output_dtypes = DTypeNames(session->core().outputs());
   return session.release();
@@ -195,7 +198,7 @@ tvmr_status tvmr_session_share(const tvmr_session* loaded, const char* method, c
     Need(session, "session") = nullptr;
     const Session& core = Need(loaded, "loaded").core();
     const SessionStatus& status = core.status();
-    SessionOptions options{status.device, OrEmpty(method), OrEmpty(variant)};
+    SessionOptions options{status.device, OrEmpty(method), OrEmpty(variant), loaded->memory_limit};
     if (options.method.empty()) options.method = status.method;
     if (options.variant.empty() && options.method == status.method) {
       options.variant = status.variant;

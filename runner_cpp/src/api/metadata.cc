@@ -14,8 +14,20 @@ void Describe(const TensorInfo& tensor, const std::string& dtype, std::optional<
   info.dtype = dtype.c_str();
   info.rank = tensor.type.shape.size();
   info.shape = tensor.type.shape.data();
-  info.size = tensor.type.byte_count();
+  info.size = tensor.type.IsValid() ? tensor.type.byte_count() : 0;
   info.variable_axis = axis ? static_cast<int32_t>(*axis) : -1;
+  WriteStruct(&info, sizeof(info), result);
+}
+
+void DescribeAxis(const TensorInfo& tensor, size_t axis, tvmr_axis_info* result) {
+  RequireIndex("axis", axis, tensor.type.shape.size());
+  const int64_t bound = tensor.type.shape[axis];
+  tvmr_axis_info info = {0, "", bound, bound, bound};
+  if (tensor.is_open()) {
+    const Dimension& open = tensor.axes[axis];
+    info = {0, open.name.c_str(), open.min, open.max == Dimension::kUnbounded ? -1 : open.max,
+            open.typical};
+  }
   WriteStruct(&info, sizeof(info), result);
 }
 
@@ -63,7 +75,11 @@ tvmr_status tvmr_session_input_info(const tvmr_session* session, size_t index,
                                     tvmr_tensor_info* info) {
   return Guard([&] {
     const TensorInfo& input = InfoAt(Need(session, "session").core().inputs(), index);
-    Describe(input, session->input_dtypes[index], std::nullopt, info);
+    std::optional<size_t> first_open;
+    for (size_t axis = input.axes.size(); axis-- > 0;) {
+      if (!input.axes[axis].name.empty()) first_open = axis;
+    }
+    Describe(input, session->input_dtypes[index], first_open, info);
   });
 }
 
@@ -73,6 +89,18 @@ tvmr_status tvmr_session_output_info(const tvmr_session* session, size_t index,
     const TensorInfo& output = InfoAt(Need(session, "session").core().outputs(), index);
     Describe(output, session->output_dtypes[index], session->core().VariableAxis(index), info);
   });
+}
+
+tvmr_status tvmr_session_input_axis(const tvmr_session* session, size_t index, size_t axis,
+                                    tvmr_axis_info* info) {
+  return Guard(
+      [&] { DescribeAxis(InfoAt(Need(session, "session").core().inputs(), index), axis, info); });
+}
+
+tvmr_status tvmr_session_output_axis(const tvmr_session* session, size_t index, size_t axis,
+                                     tvmr_axis_info* info) {
+  return Guard(
+      [&] { DescribeAxis(InfoAt(Need(session, "session").core().outputs(), index), axis, info); });
 }
 
 tvmr_status tvmr_session_find_input(const tvmr_session* session, const char* name, size_t* index) {

@@ -13,9 +13,12 @@ tvmr_status tvmr_session_load_inputs(tvmr_session* session, const char* npz_path
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!session->IsState(i)) wanted.push_back(inputs[i]);
     }
-    const std::vector<Buffer> values = ReadNpzInputs(npz_path, wanted);
+    const std::vector<Array> values =
+        ReadNpzInputs(npz_path, wanted, session->core().memory_limit());
     for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
-      if (!session->IsState(i)) session->SetInput(i, values[next++].bytes());
+      if (session->IsState(i)) continue;
+      const Array& value = values[next++];
+      session->SetInput(i, value.data.bytes(), &value.shape);
     }
   });
 }

@@ -7,12 +7,44 @@
 
 using namespace tvmdeploy;
 
+namespace {
+
+// The session keeps the copy, so that a call at a known rank allocates nothing.
+const Shape* ShapeOf(tvmr_session* session, const int64_t* shape, size_t rank) {
+  if (rank != 0) RequireNonNull(shape, "shape");
+  if (rank > kMaxRank)
+    Fail(ErrorKind::kUsage, "The rank is ", rank, ". Give at most ", kMaxRank, " axes.");
+  Shape& copy = Need(session, "session").given_shape;
+  copy.clear();
+  for (size_t axis = 0; axis < rank; ++axis) copy.push_back(shape[axis]);
+  return &copy;
+}
+
+}  // namespace
+
 tvmr_status tvmr_session_set_input(tvmr_session* session, size_t index, const void* data,
                                    size_t size) {
   return Guard([&] {
     if (size != 0) RequireNonNull(data, "data");
     Need(session, "session").SetInput(index, {static_cast<const uint8_t*>(data), size});
   });
+}
+
+tvmr_status tvmr_session_set_input_shaped(tvmr_session* session, size_t index, const void* data,
+                                          size_t size, const int64_t* shape, size_t rank) {
+  return Guard([&] {
+    if (size != 0) RequireNonNull(data, "data");
+    const Shape* given = ShapeOf(session, shape, rank);
+    session->SetInput(index, {static_cast<const uint8_t*>(data), size}, given);
+  });
+}
+
+void tvmr_session_interrupt(tvmr_session* session) {
+  if (session != nullptr) session->Interrupt();
+}
+
+tvmr_status tvmr_session_seed(tvmr_session* session, uint64_t seed) {
+  return Guard([&] { Need(session, "session").Seed(seed); });
 }
 
 tvmr_status tvmr_session_run(tvmr_session* session) {
@@ -38,6 +70,16 @@ tvmr_status tvmr_session_get_output(const tvmr_session* session, size_t index, v
     const Session& results = Need(session, "session").results();
     const size_t copied = results.CopyOutput(index, static_cast<uint8_t*>(data), capacity);
     if (size != nullptr) *size = copied;
+  });
+}
+
+tvmr_status tvmr_session_output_data(tvmr_session* session, size_t index, const void** data,
+                                     size_t* size) {
+  return Guard([&] {
+    Need(session, "session").results();
+    const ByteSpan bytes = session->DenseOutput(index);
+    if (data != nullptr) *data = bytes.data;
+    if (size != nullptr) *size = bytes.size;
   });
 }
 
@@ -87,6 +129,21 @@ tvmr_status tvmr_session_bind_input(tvmr_session* session, size_t index, const v
 tvmr_status tvmr_session_bind_output(tvmr_session* session, size_t index, void* data, size_t size) {
   return Guard(
       [&] { Need(session, "session").BindOutput(index, static_cast<uint8_t*>(data), size); });
+}
+
+tvmr_status tvmr_session_bind_input_shaped(tvmr_session* session, size_t index, const void* data,
+                                           size_t size, const int64_t* shape, size_t rank) {
+  return Guard([&] {
+    const Shape* given = ShapeOf(session, shape, rank);
+    session->BindInput(index, {static_cast<const uint8_t*>(data), size}, given);
+  });
+}
+
+tvmr_status tvmr_session_bind_output_capacity(tvmr_session* session, size_t index, void* data,
+                                              size_t capacity) {
+  return Guard([&] {
+    Need(session, "session").BindOutputCapacity(index, static_cast<uint8_t*>(data), capacity);
+  });
 }
 
 tvmr_status tvmr_session_bind_state(tvmr_session* session, size_t output, size_t input) {

@@ -12,7 +12,9 @@ namespace {
 
 thread_local const Allocator* current_allocator = nullptr;
 
-Mapping AllocateZeros(const Allocator& allocator, size_t size) {
+}  // namespace
+
+Mapping Allocate(const Allocator& allocator, size_t size) {
   Mapping memory(allocator.allocate(allocator.user_data, size, kAlignment), {size, &allocator});
   if (!memory) {
     Fail(ErrorKind::kDevice, "The application's allocator refused ", size,
@@ -23,11 +25,15 @@ Mapping AllocateZeros(const Allocator& allocator, size_t size) {
          "The application's allocator returned misaligned memory. Start it on a ", kAlignment,
          "-byte boundary.");
   }
-  std::memset(memory.get(), 0, size);
   return memory;
 }
 
-}  // namespace
+void FailToReserve(size_t size) {
+  Fail(ErrorKind::kDevice, "Cannot reserve ", size,
+       " bytes of memory. Free some, or compile the model for smaller inputs.");
+}
+
+const Allocator* ScopedAllocator::current() { return current_allocator; }
 
 ScopedAllocator::ScopedAllocator(const Allocator* allocator)
     : previous_(std::exchange(current_allocator, allocator)) {}
@@ -41,11 +47,10 @@ void Unmapper::operator()(void* address) const {
 
 Buffer::Buffer(size_t size) : size_(size) {
   if (current_allocator != nullptr) {
-    mapping_ = AllocateZeros(*current_allocator, size == 0 ? 1 : size);
-    data_ = static_cast<uint8_t*>(mapping_.get());
+    mapping_ = Allocate(*current_allocator, size == 0 ? 1 : size);
+    data_ = static_cast<uint8_t*>(std::memset(mapping_.get(), 0, size));
     return;
   }
-  constexpr size_t kHugePage = 2 << 20;
   // Clearing one huge page takes about as long as faulting in a quarter of it in small pages.
   const bool huge = size >= kHugePage / 4;
   // The spare bytes leave room to align, and give an empty buffer an address.
@@ -53,10 +58,7 @@ Buffer::Buffer(size_t size) : size_(size) {
   void* address = mapped < size ? MAP_FAILED
                                 : mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
                                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (address == MAP_FAILED) {
-    Fail(ErrorKind::kDevice, "Cannot reserve ", size,
-         " bytes of memory. Free some, or compile the model for smaller inputs.");
-  }
+  if (address == MAP_FAILED) FailToReserve(size);
   mapping_ = Mapping(address, Unmapper{mapped});
   data_ = static_cast<uint8_t*>(address);
   if (huge) {

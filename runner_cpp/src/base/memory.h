@@ -8,6 +8,8 @@
 
 namespace tvmdeploy {
 
+inline constexpr size_t kHugePage = 2 << 20;
+
 constexpr size_t RoundUp(size_t size, size_t multiple) {
   return (size + multiple - 1) / multiple * multiple;
 }
@@ -31,6 +33,8 @@ class ScopedAllocator {
   ScopedAllocator(const ScopedAllocator&) = delete;
   ~ScopedAllocator();
 
+  static const Allocator* current();
+
  private:
   const Allocator* previous_;
 };
@@ -41,6 +45,10 @@ struct Unmapper {
   const Allocator* allocator = nullptr;
 };
 using Mapping = std::unique_ptr<void, Unmapper>;
+
+// The memory is not cleared. Throws Error.
+Mapping Allocate(const Allocator& allocator, size_t size);
+[[noreturn]] void FailToReserve(size_t size);
 
 // Zeroed, page-aligned memory that costs nothing until it is touched. A large buffer asks for huge
 // pages, which saves page faults in the first run and TLB misses in every run. From
@@ -58,6 +66,12 @@ class Buffer {
   Mapping mapping_;
   uint8_t* data_ = nullptr;
   size_t size_ = 0;
+};
+
+// A tensor's value, of a dtype that is known from elsewhere.
+struct Array {
+  Shape shape;
+  Buffer data;
 };
 
 }  // namespace tvmdeploy

@@ -59,6 +59,42 @@ size_t TensorType::element_count() const {
 
 std::string TensorType::text() const { return Concat(dtype.name(), " ", ShapeText(shape)); }
 
+std::string Dimension::range_text() const {
+  if (max == kUnbounded) return Concat("at least ", min);
+  return min == max ? Concat(min) : Concat(min, " to ", max);
+}
+
+std::string TensorInfo::text() const {
+  if (!is_open()) return type.text();
+  const auto describe = [](const Dimension& axis) {
+    if (!axis.name.empty()) return Printable(axis.name);
+    return axis.min == axis.max ? Concat(axis.min) : Concat("?");
+  };
+  return Concat(type.dtype.name(), " [", Join(axes, describe), "]");
+}
+
+void RequireShape(const TensorInfo& input, const Shape& shape) {
+  const auto refuse = [&](const std::string& remedy) {
+    Fail(ErrorKind::kBadInput, "The input ", Quote(input.name), " has the shape ", ShapeText(shape),
+         ", and the model takes ", input.text(), ". ", remedy, ".");
+  };
+  const size_t rank = input.type.shape.size();
+  if (shape.size() != rank) refuse(Concat("Give it ", rank, " axes, not ", shape.size()));
+  for (size_t axis = 0; axis < rank; ++axis) {
+    if (!input.is_open() || input.axes[axis].name.empty()) {
+      if (shape[axis] == input.type.shape[axis]) continue;
+      refuse(Concat("Axis ", axis, " must be ", input.type.shape[axis],
+                    ". Reshape it, or compile the model with other --input-shapes"));
+    } else if (const Dimension& open = input.axes[axis]; !open.Allows(shape[axis])) {
+      refuse(Concat("Axis ", axis, " is the dimension ", Quote(open.name), ", which must be ",
+                    open.range_text(), ", not ", shape[axis],
+                    ". Resize it, or compile the model again with --dim ", Printable(open.name),
+                    "=LOW..HIGH"));
+    }
+  }
+  if (!TensorType{input.type.dtype, shape}.IsValid()) refuse("No tensor can have that size");
+}
+
 std::string ShapeText(const Shape& shape) {
   return "[" + Join(shape, [](int64_t extent) { return Concat(extent); }) + "]";
 }

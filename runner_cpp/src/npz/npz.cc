@@ -17,7 +17,7 @@ constexpr char kSaveAgain[] = "Save the inputs by name with numpy.savez.";
 std::string DescribeInputs(const std::vector<TensorInfo>& inputs) {
   if (inputs.empty()) return "The model has no inputs";
   return "The model's inputs are " + Join(inputs, [](const TensorInfo& input) {
-           return Concat(Quote(input.name), " (", input.type.text(), ")");
+           return Concat(Quote(input.name), " (", input.text(), ")");
          });
 }
 
@@ -48,7 +48,8 @@ std::vector<const ZipMember*> MatchMembers(const std::string& path,
   return matches;
 }
 
-Buffer ReadInput(const std::string& path, const ZipMember& member, const TensorInfo& input) {
+Array ReadInput(const std::string& path, const ZipMember& member, const TensorInfo& input,
+                size_t open_limit) {
   const std::string subject = Concat("the input ", Quote(input.name), " in ", Quote(path));
   Buffer storage;
   NpyHeader header;
@@ -56,7 +57,15 @@ Buffer ReadInput(const std::string& path, const ZipMember& member, const TensorI
   try {
     // The header comes first, so that the model and not the file bounds what is decompressed.
     header = ReadNpyHeader(member.Read(kMaxNpyHeaderBytes, storage));
-    if (header.type.shape != input.type.shape) {
+    if (input.is_open()) {
+      RequireShape(input, header.type.shape);
+      const size_t bytes = TensorType{input.type.dtype, header.type.shape}.byte_count();
+      if (bytes > open_limit) {
+        Fail(ErrorKind::kBadInput, "At ", bytes, " bytes, ", subject,
+             " passes the memory limit of ", open_limit,
+             ". Use a smaller one, or raise the limit (--memory-limit).");
+      }
+    } else if (header.type.shape != input.type.shape) {
       Fail(ErrorKind::kBadInput, "The shape of ", subject, " is ", ShapeText(header.type.shape),
            ", and the model takes ", ShapeText(input.type.shape),
            ". Reshape it, or compile the model with other --input-shapes.");
@@ -69,31 +78,32 @@ Buffer ReadInput(const std::string& path, const ZipMember& member, const TensorI
     Fail(ErrorKind::kBadInput, "Cannot read ", subject, ": ", error.what(), ". ", kSaveAgain);
   }
 
-  Buffer converted(input.type.byte_count());
+  Buffer converted(TensorType{input.type.dtype, header.type.shape}.byte_count());
   try {
     ConvertArray(header, content.data + header.size, input.type.dtype, converted.data());
   } catch (const FormatError& error) {
     Fail(ErrorKind::kBadInput, "Cannot convert ", subject, " from ", header.type.dtype.name(), ": ",
          error.what(), ". Save it as ", input.type.dtype.name(), ".");
   }
-  return converted;
+  return {header.type.shape, std::move(converted)};
 }
 
 }  // namespace
 
-std::vector<Buffer> ReadNpzInputs(const std::string& path, const std::vector<TensorInfo>& inputs) {
-  return ReadNpzInputs(MappedFile(path, "input file").bytes(), path, inputs);
+std::vector<Array> ReadNpzInputs(const std::string& path, const std::vector<TensorInfo>& inputs,
+                                 size_t open_limit) {
+  return ReadNpzInputs(MappedFile(path, "input file").bytes(), path, inputs, open_limit);
 }
 
-std::vector<Buffer> ReadNpzInputs(ByteSpan file, const std::string& path,
-                                  const std::vector<TensorInfo>& inputs) {
+std::vector<Array> ReadNpzInputs(ByteSpan file, const std::string& path,
+                                 const std::vector<TensorInfo>& inputs, size_t open_limit) {
   try {
     const std::vector<ZipMember> members = ReadZip(file);
     const std::vector<const ZipMember*> matches = MatchMembers(path, members, inputs);
-    std::vector<Buffer> buffers;
+    std::vector<Array> arrays;
     for (size_t i = 0; i < inputs.size(); ++i)
-      buffers.push_back(ReadInput(path, *matches[i], inputs[i]));
-    return buffers;
+      arrays.push_back(ReadInput(path, *matches[i], inputs[i], open_limit));
+    return arrays;
   } catch (const FormatError& error) {
     Fail(ErrorKind::kBadInput, Quote(path), " is not a usable npz file: ", error.what(), ". ",
          kSaveAgain);

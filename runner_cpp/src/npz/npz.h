@@ -10,11 +10,12 @@
 namespace tvmdeploy {
 
 // Reads one array for each of `inputs`, converted to its dtype. The file must hold exactly those
-// names, with those shapes. Throws Error.
-std::vector<Buffer> ReadNpzInputs(const std::string& path, const std::vector<TensorInfo>& inputs);
+// names, with shapes that they take. An open input may have up to `open_limit` bytes. Throws Error.
+std::vector<Array> ReadNpzInputs(const std::string& path, const std::vector<TensorInfo>& inputs,
+                                 size_t open_limit = 0);
 // The same for a file in memory. `path` appears in error messages.
-std::vector<Buffer> ReadNpzInputs(ByteSpan file, const std::string& path,
-                                  const std::vector<TensorInfo>& inputs);
+std::vector<Array> ReadNpzInputs(ByteSpan file, const std::string& path,
+                                 const std::vector<TensorInfo>& inputs, size_t open_limit = 0);
 
 struct NamedArray {
   TensorInfo info;

@@ -13,8 +13,9 @@ CacheKey MakeKey(const DeviceInfo& device, const Plan& plan) {
   std::string launches;
   for (const Plan::Step& step : plan.steps) {
     for (const auto& [function, global, local] : step.launches) {
-      launches += Concat(function, " ", global[0], " ", global[1], " ", global[2], " ", local[0],
-                         " ", local[1], " ", local[2], "\n");
+      launches += function;
+      for (const Size size : global) launches += size.is_number() ? Concat(" ", size.number) : " ?";
+      launches += Concat(" ", local[0], " ", local[1], " ", local[2], "\n");
     }
   }
   return {Concat(device.vendor, "\n", device.name),

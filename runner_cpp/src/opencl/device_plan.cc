@@ -13,7 +13,7 @@ BuiltPlan::BuiltPlan(std::shared_ptr<SharedDevice> device, const Package& packag
     : device_(std::move(device)),
       package_(package),
       plan_(plan),
-      waits_(PlanWaits(plan)),
+      waits_(plan.is_open ? std::vector<bool>() : PlanWaits(plan)),
       weight_buffers_(plan.blocks.size()) {
   context().CheckExtensions(plan.opencl.extensions);
   CheckDeviceLimits();
@@ -29,7 +29,8 @@ void BuiltPlan::CheckDeviceLimits() const {
   }
   const DeviceInfo& device = context().device();
   for (const Plan::Block& block : plan_.blocks) {
-    if (block.device == Device::kCpu || block.size <= device.max_allocation_bytes) continue;
+    if (block.device == Device::kCpu || block.is_open) continue;
+    if (block.size <= device.max_allocation_bytes) continue;
     Fail(ErrorKind::kDevice, "The model needs a buffer of ", block.size, " bytes, and ",
          Quote(device.name), " allows ", device.max_allocation_bytes,
          ". Compile the model with --on for this device, or for smaller inputs.");

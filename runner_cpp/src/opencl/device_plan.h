@@ -39,7 +39,7 @@ class BuiltPlan final : public DevicePlan {
   // Only for a plan that has a launch.
   ProgramId program() const { return program_->get(); }
   MemoryId weight_buffer(size_t block) const { return weight_buffers_[block]; }
-  // Whether the queue must drain before the step.
+  // Whether the queue must drain before the step. Only for a plan without symbols.
   bool must_wait(size_t step) const { return waits_[step]; }
 
  private:

@@ -41,4 +41,33 @@ std::vector<bool> PlanWaits(const Plan& plan) {
   return waits;
 }
 
+CopiesInFlight::CopiesInFlight(const Plan& plan, const TensorTable& tensors)
+    : plan_(plan), tensors_(tensors) {
+  if (plan.is_open) copies_.reserve(kMaxCopies);
+}
+
+bool CopiesInFlight::MustWait(const Plan::Step& step) const {
+  if (copies_.size() == kMaxCopies) return true;
+  for (size_t i = 0; !copies_.empty() && i < step.arguments.size(); ++i) {
+    const size_t tensor = step.arguments[i];
+    const bool is_written = i >= step.input_count;
+    if (plan_.IsOnOpenCl(tensor) || (is_written && plan_.IsQueued(step))) continue;
+    const uint8_t* start = tensors_.data(tensor);
+    const uint8_t* end = start + tensors_.byte_count(tensor);
+    for (const Copy& copy : copies_) {
+      if (copy.is_upload && !is_written) continue;
+      if (std::max(start, copy.host) < std::min(end, copy.host + copy.size)) return true;
+    }
+  }
+  return false;
+}
+
+void CopiesInFlight::Add(const Plan::Step& step) {
+  for (size_t i = 0; i < step.arguments.size(); ++i) {
+    const size_t tensor = step.arguments[i];
+    if (plan_.IsOnOpenCl(tensor)) continue;
+    copies_.push_back({tensors_.data(tensor), tensors_.byte_count(tensor), i == 0});
+  }
+}
+
 }  // namespace tvmdeploy::cl

@@ -17,6 +17,9 @@ class Json {
 
   static Json Parse(std::string_view text);
 
+  bool IsInteger() const { return type_ == Type::kInteger; }
+  bool IsString() const { return type_ == Type::kString; }
+
   int64_t AsInteger() const;
   const std::string& AsString() const;
   const std::vector<Json>& AsArray() const;

@@ -189,7 +189,10 @@ Plan ManifestReader::ReadPlan(const Manifest& manifest, size_t index) const {
     const Json& signature =
         variant.method == 0 ? metadata
                             : metadata["methods"].AsArray(manifest.methods.size())[variant.method];
-    Plan plan = DecodePlan(signature, entry, index == 0 ? root_ : entry["graph"]);
+    const Json* method = Contains(variant.requirements.runner_features, kSymbolsFeature)
+                             ? &metadata["methods"].AsArray(manifest.methods.size())[variant.method]
+                             : nullptr;
+    Plan plan = DecodePlan(signature, method, entry, index == 0 ? root_ : entry["graph"]);
     if (plan.device == Device::kOpenCl) {
       const Json* own = entry.Find("opencl");
       plan.opencl = ReadOpenClProgram(own ? *own : metadata["opencl"], variant.requirements);

@@ -12,6 +12,7 @@
 namespace tvmdeploy {
 
 inline constexpr int kFormatVersion = 2;
+inline constexpr char kSymbolsFeature[] = "symbols";
 
 struct Checksum {
   // These throw FormatError on a mismatch.

@@ -5,6 +5,8 @@
 
 #include "base/crc32.h"
 #include "base/text.h"
+#include "package/controls.h"
+#include "package/signature.h"
 
 namespace tvmdeploy {
 namespace {
@@ -15,77 +17,33 @@ using Role = Plan::Block::Role;
 constexpr int64_t kCpuDeviceIndex = 1;
 constexpr int64_t kOpenClDeviceIndex = 4;
 
-// Kinds of step that format 2 reserves. A variant that has one must require its runner feature, and
-// is then skipped before it is decoded.
-constexpr struct {
-  char function[12];
-  char feature[16];
-} kReservedSteps[] = {
-    {"__size", "symbols"},
-    {"__branch", "control_flow"},
-    {"__loop", "control_flow"},
-    {"__delegate", "delegates"},
-};
+constexpr int kMaxNesting = 64;
 
-Kind ReadKind(std::string_view function) {
-  for (const auto& reserved : kReservedSteps) {
-    if (function != reserved.function) continue;
-    Malformed("a plan with a ", function, " step must require the runner feature ",
-              reserved.feature);
-  }
-  return function == "__copy" ? Kind::kCopy : Kind::kKernel;
-}
-
-TensorType ReadType(const Json& dtype_name, const Json& shape) {
-  const std::optional<DType> dtype = DType::FromName(dtype_name.AsString());
-  if (!dtype) Malformed("the dtype ", Quote(dtype_name.AsString()), " is unknown");
-  TensorType type{*dtype, {}};
-  for (const Json& extent : shape.AsArray()) type.shape.push_back(extent.AsInteger());
-  if (!type.IsValid()) Malformed("the shape ", Quote(ShapeText(type.shape)), " is out of range");
-  return type;
-}
-
-std::vector<TensorInfo> ReadInterface(const Json& list) {
-  std::vector<TensorInfo> infos;
-  std::map<std::string_view, size_t> seen;
-  for (const Json& entry : list.AsArray()) {
-    const std::string& name = entry["name"].AsString();
-    if (seen[name]++ != 0) Malformed("the name ", Quote(name), " is listed twice");
-    infos.push_back({name, ReadType(entry["dtype"], entry["shape"])});
-  }
-  return infos;
-}
-
-Plan::Launch ReadLaunch(const Json& entry) {
-  constexpr size_t kMaxLocal = 1 << 20;  // Keeps the product of three from overflowing.
-  Plan::Launch launch{entry["function"].AsString(), {}, {}};
-  for (size_t axis = 0; axis < 3; ++axis) {
-    const size_t global = entry["global"].AsArray(3)[axis].AsIndex(INT32_MAX, "global size");
-    const size_t local = entry["local"].AsArray(3)[axis].AsIndex(kMaxLocal, "local size");
-    if (global == 0 || local == 0 || global % local != 0) {
-      Malformed(Quote(launch.function), " cannot cut ", global, " work items into groups of ",
-                local);
-    }
-    launch.global[axis] = global;
-    launch.local[axis] = local;
-  }
-  return launch;
+[[noreturn]] void RefuseStep(std::string_view function, const char* feature) {
+  Malformed("a plan with a ", function, " step must require the runner feature ", feature);
 }
 
 class PlanReader {
  public:
-  PlanReader(const Json& signature, const Json& entry, const Json& graph)
-      : signature_(signature), entry_(entry), graph_(graph), nodes_(graph["nodes"].AsArray()) {}
+  PlanReader(const Json& signature, const Json* method, const Json& entry, const Json& graph)
+      : signature_(signature),
+        entry_(entry),
+        graph_(graph),
+        nodes_(graph["nodes"].AsArray()),
+        sizes_(method, plan_.sizes),
+        is_input_symbol_(plan_.sizes.symbols.size()) {}
 
   Plan Read() && {
     if (entry_["device"].AsString() == DeviceName(Device::kOpenCl)) plan_.device = Device::kOpenCl;
     plan_.workspace_bytes = entry_["workspace_bytes"].AsIndex(kMaxTensorBytes, "workspace_bytes");
-    plan_.input_infos = ReadInterface(signature_["inputs"]);
-    plan_.output_infos = ReadInterface(signature_["outputs"]);
+    plan_.is_open = sizes_.has_symbols();
+    plan_.input_infos = ReadInterface(signature_["inputs"], sizes_, plan_.sizes);
+    plan_.output_infos = ReadInterface(signature_["outputs"], sizes_, plan_.sizes);
     ReadTensors();
     ReadRows();
     ReadInputsAndWeights();
     ReadOutputs();
+    ReadReserved();
     ReadSteps();
     return std::move(plan_);
   }
@@ -104,7 +62,7 @@ class PlanReader {
     const Json* devices = column("device_index");
 
     const bool may_use_opencl = plan_.device == Device::kOpenCl;
-    std::map<int64_t, size_t> block_of_storage;
+    plan_.tensors = std::vector<Plan::Tensor>(count);
     for (size_t i = 0; i < count; ++i) {
       const int64_t device_index = devices[i].AsInteger();
       const bool on_opencl = may_use_opencl && device_index == kOpenClDeviceIndex;
@@ -113,16 +71,57 @@ class PlanReader {
                   " plan is on device type ", device_index);
       }
       const Device device = on_opencl ? Device::kOpenCl : Device::kCpu;
-      TensorType type = ReadType(dtypes[i], shapes[i]);
-      const size_t offset = offsets[i].AsIndex(kMaxTensorBytes, "storage_offset");
-      if (offset % type.dtype.bytes != 0) Malformed("tensor ", i, " has a misaligned offset");
+      Plan::Tensor& tensor = plan_.tensors[i];
+      tensor.type.dtype = ReadDType(dtypes[i]);
+      ReadExtent(shapes[i], offsets[i], tensor);
+      if (tensor.offset % tensor.type.dtype.bytes != 0) {
+        Malformed("tensor ", i, " has a misaligned offset");
+      }
       const auto [found, is_new] =
-          block_of_storage.emplace(storage_ids[i].AsInteger(), plan_.blocks.size());
+          block_of_storage_.emplace(storage_ids[i].AsInteger(), plan_.blocks.size());
       if (is_new) plan_.blocks.push_back({Role::kIntermediate, 0, device});
       Plan::Block& block = plan_.blocks[found->second];
       if (block.device != device) Malformed("the block of tensor ", i, " is on two devices");
-      block.size = std::max(block.size, offset + type.byte_count());
-      plan_.tensors.push_back({std::move(type), found->second, offset});
+      tensor.block = found->second;
+      block.is_open |= tensor.is_open();
+      block.size = std::max(block.size, tensor.offset + tensor.type.byte_count());
+    }
+  }
+
+  void ReadExtent(const Json& shape, const Json& offset, Plan::Tensor& tensor) const {
+    const size_t rank = shape.AsArray().size();
+    std::vector<Size> sizes(rank + 1);
+    tensor.type.shape = Shape(rank);
+    bool is_open = false;
+    for (size_t axis = 0; axis <= rank; ++axis) {
+      sizes[axis] = sizes_.Read(axis < rank ? shape.children()[axis] : offset);
+      is_open |= !sizes[axis].is_number();
+      if (axis < rank) tensor.type.shape[axis] = sizes[axis].number;
+    }
+    if (!tensor.type.IsValid()) {
+      Malformed("the shape ", Quote(ShapeText(tensor.type.shape)), " is out of range");
+    }
+    if (is_open) {
+      tensor.sizes = std::move(sizes);
+    } else {
+      tensor.offset = offset.AsIndex(kMaxTensorBytes, "storage_offset");
+    }
+  }
+
+  void ReadReserved() {
+    for (Plan::Block& block : plan_.blocks) {
+      if (block.is_open) block.size = 0;
+    }
+    const Json* reserved = plan_.is_open ? entry_.Find("reserved") : nullptr;
+    if (reserved == nullptr) return;
+    for (const Json& entry : reserved->AsArray()) {
+      const auto found = block_of_storage_.find(entry.AsArray(2)[0].AsInteger());
+      const int64_t bytes = entry.children()[1].AsInteger();
+      if (found == block_of_storage_.end() || bytes < 0) Malformed("a reserved block is wrong");
+      Plan::Block& block = plan_.blocks[found->second];
+      // A loose bound may be more than any device has. Such a block grows instead.
+      if (block.is_open && bytes <= int64_t{kMaxTensorBytes})
+        block.size = static_cast<size_t>(bytes);
     }
   }
 
@@ -146,20 +145,30 @@ class PlanReader {
   }
 
   // An input, weight or head may lie in the caller's memory, which is exactly the tensor's size.
-  void ClaimBlock(size_t tensor_id, Role role, const std::string& name) {
+  void ClaimBlock(size_t tensor_id, Role role, const std::string& name, bool is_open = false) {
     const Plan::Tensor& tensor = plan_.tensors[tensor_id];
     Plan::Block& block = plan_.blocks[tensor.block];
-    if (block.role != Role::kIntermediate || block.size != tensor.type.byte_count()) {
+    if (block.role != Role::kIntermediate || tensor.is_open() != is_open ||
+        !(is_open ? tensor.sizes.back() == Size{} : block.size == tensor.type.byte_count())) {
       Malformed(Quote(name), " does not fill a block of its own");
     }
     block.role = role;
+    block.is_open = is_open;
   }
 
-  void RequireType(size_t tensor, const TensorInfo& info) const {
-    const TensorType& type = plan_.tensors[tensor].type;
-    if (type != info.type) {
-      Malformed(Quote(info.name), " is ", info.type.text(), " in the metadata but ", type.text(),
-                " in the plan");
+  // `entry` is the one that `info` was read from.
+  void RequireType(size_t tensor_id, const TensorInfo& info, const Json& entry) const {
+    const Plan::Tensor& tensor = plan_.tensors[tensor_id];
+    bool matches = tensor.type == info.type;
+    if (info.is_open()) {
+      matches = tensor.type.dtype == info.type.dtype && tensor.sizes.size() == info.axes.size() + 1;
+      for (size_t axis = 0; matches && axis < info.axes.size(); ++axis) {
+        matches = tensor.sizes[axis] == sizes_.Read(entry["dims"].children()[axis]);
+      }
+    }
+    if (!matches) {
+      Malformed(Quote(info.name), " is ", info.text(), " in the metadata but ",
+                tensor.is_open() ? "of other sizes" : tensor.type.text(), " in the plan");
     }
   }
 
@@ -177,8 +186,15 @@ class PlanReader {
     for (const TensorInfo& info : plan_.input_infos) {
       const auto found = null_nodes.find(info.name);
       if (found == null_nodes.end()) Malformed("the input ", Quote(info.name), " has no node");
-      RequireType(found->second, info);
-      ClaimBlock(found->second, Role::kInput, info.name);
+      RequireType(found->second, info, signature_["inputs"].children()[plan_.inputs.size()]);
+      ClaimBlock(found->second, Role::kInput, info.name, info.is_open());
+      for (const Size size : plan_.tensors[found->second].sizes) {
+        if (size.is_number()) continue;
+        if (size.term >= is_input_symbol_.size()) {
+          Malformed("the input ", Quote(info.name), " has a formula for an axis");
+        }
+        is_input_symbol_[size.term] = true;
+      }
       plan_.inputs.push_back(found->second);
       is_input[found->second] = true;
     }
@@ -192,19 +208,21 @@ class PlanReader {
   void ReadOutputs() {
     std::vector<size_t>& heads = plan_.heads;
     for (const Json& head : graph_["heads"].AsArray()) {
+      const size_t index = heads.size();
       heads.push_back(TensorOf(head, nodes_.size()));
-      ClaimBlock(heads.back(), Role::kHead, Concat("head ", heads.size() - 1));
+      ClaimBlock(heads.back(), Role::kHead, Concat("head ", index),
+                 index < plan_.output_infos.size() && plan_.output_infos[index].is_open());
     }
     if (heads.size() < plan_.output_infos.size()) Malformed("there are fewer heads than outputs");
     for (size_t i = 0; i < plan_.output_infos.size(); ++i) {
       const TensorInfo& info = plan_.output_infos[i];
-      RequireType(heads[i], info);
+      const Json& entry = signature_["outputs"].children()[i];
+      RequireType(heads[i], info, entry);
       Plan::Output output{heads[i], std::nullopt};
-      if (const Json* length = signature_["outputs"].AsArray()[i].Find("length")) {
+      if (const Json* length = entry.Find("length")) {
         output.length = {heads[(*length)["head"].AsIndex(heads.size(), "head")],
                          (*length)["axis"].AsIndex(info.type.shape.size(), "axis")};
-        const TensorType& type = plan_.tensors[output.length->tensor].type;
-        if (type.dtype != DType{DType::kInt, 8} || type.element_count() != 1) {
+        if (info.is_open() || !IsOneInt64(output.length->tensor)) {
           Malformed("the length of ", Quote(info.name), " is not one int64");
         }
       }
@@ -212,18 +230,110 @@ class PlanReader {
     }
   }
 
+  bool IsOneInt64(size_t tensor) const {
+    const TensorType& type = plan_.tensors[tensor].type;
+    return type.dtype == DType{DType::kInt, 8} && type.element_count() == 1;
+  }
+
   void ReadSteps() {
-    std::vector<const Json*> descriptions(nodes_.size());
+    descriptions_ = std::vector<const Json*>(nodes_.size());
     for (const Json& kernel : entry_["kernels"].AsArray()) {
-      descriptions[kernel["node"].AsIndex(nodes_.size(), "node")] = &kernel;
+      descriptions_[kernel["node"].AsIndex(nodes_.size(), "node")] = &kernel;
     }
-    for (size_t node = 0; node < nodes_.size(); ++node) {
+    ReadBody(0, nodes_.size(), 0);
+  }
+
+  void ReadBody(size_t node, size_t end, int depth) {
+    if (depth > kMaxNesting) Malformed("its bodies are nested more than ", kMaxNesting, " deep");
+    for (; node < end; ++node) {
       const std::string& op = nodes_[node]["op"].AsString();
-      if (op == "tvm_op") {
-        ReadStep(node, descriptions[node]);
-      } else if (op != "null") {
-        Malformed("the op ", Quote(op), " is unknown");
+      if (op == "null") continue;
+      if (op != "tvm_op") Malformed("the op ", Quote(op), " is unknown");
+      const std::string& function = nodes_[node]["attrs"]["func_name"].AsString();
+      if (function == "__delegate") RefuseStep(function, "delegates");
+      if (!IsControl(function)) {
+        ReadStep(node, descriptions_[node]);
+        continue;
       }
+      if (!plan_.is_open) RefuseStep(function, "symbols");
+      if (OutputCount(node) != 0) Malformed("a ", function, " step has outputs");
+      if (function == "__branch" || function == "__loop") {
+        node = ReadBodies(node, end, depth, function == "__loop");
+      } else {
+        ReadSimpleControl(node, function);
+      }
+    }
+  }
+
+  Plan::Position Here() const { return {plan_.steps.size(), plan_.controls.size()}; }
+
+  // It starts as a jump that is always taken.
+  Plan::Control& AddControl(size_t node) {
+    Plan::Control& control = plan_.controls.emplace_back();
+    control.step = plan_.steps.size();
+    control.info.name = nodes_[node]["name"].AsString();
+    return control;
+  }
+
+  // Returns the last node of the branch or loop.
+  size_t ReadBodies(size_t node, size_t end, int depth, bool is_loop) {
+    const Json& settings = nodes_[node]["control"];
+    const auto read_body = [&](size_t last, const char* key) {
+      const size_t count = settings[key].AsIndex(end - last, key);
+      ReadBody(last + 1, last + 1 + count, depth + 1);
+      return last + count;
+    };
+    const Plan::Position test = Here();
+    AddControl(node).left = sizes_.Read(settings["condition"]);
+    size_t last = read_body(node, is_loop ? "body_nodes" : "then_nodes");
+    const size_t jump = plan_.controls.size();
+    AddControl(node);
+    plan_.controls[test.control].target = Here();
+    if (!is_loop) last = read_body(last, "else_nodes");
+    plan_.controls[jump].target = is_loop ? test : Here();
+    return last;
+  }
+
+  void ReadSimpleControl(size_t node, const std::string& function) {
+    Plan::Control& control = AddControl(node);
+    ReadControl(function, nodes_[node]["control"], sizes_, control);
+    if (function != "__check" && is_input_symbol_[control.symbol]) {
+      Malformed("step ", Quote(control.info.name), " sets a dimension of an input");
+    }
+    if (control.kind != Plan::Control::Kind::kRead) return;
+    control.tensor = TensorOf(nodes_[node]["inputs"].AsArray(1)[0], node);
+    if (!IsOneInt64(control.tensor) || plan_.IsOnOpenCl(control.tensor)) {
+      Malformed("step ", Quote(control.info.name), " does not read one int64 on the CPU");
+    }
+  }
+
+  // Reads a size that the step's preparation depends on.
+  Size ReadSizeOf(Plan::Step& step, const Json& entry) const {
+    const Size size = sizes_.Read(entry);
+    step.mask |= plan_.sizes.MaskOf(size);
+    step.is_open |= !size.is_number();
+    return size;
+  }
+
+  void ReadOpenParts(Plan::Step& step, const Json* description) const {
+    for (size_t id : step.arguments) {
+      const Plan::Tensor& tensor = plan_.tensors[id];
+      step.is_open |= tensor.is_open() || plan_.blocks[tensor.block].is_open;
+      for (const Size size : tensor.sizes) step.mask |= plan_.sizes.MaskOf(size);
+    }
+    if (description == nullptr) return;
+    if (const Json* sizes = description->Find("sizes")) {
+      step.sizes = sizes_.ReadAll(*sizes);
+      for (const Size size : step.sizes) step.mask |= plan_.sizes.MaskOf(size);
+      step.is_open |= !step.sizes.empty();
+    }
+    if (const Json* results = description->Find("results")) {
+      step.results = ReadSizeOf(step, *results);
+      step.is_open = true;
+    }
+    if (const Json* bytes = description->Find("workspace_bytes")) {
+      step.workspace_bytes = ReadSizeOf(step, *bytes);
+      step.is_open = true;
     }
   }
 
@@ -232,7 +342,7 @@ class PlanReader {
     const Json& attrs = nodes_[node]["attrs"];
     const std::string& function = attrs["func_name"].AsString();
     Plan::Step step;
-    step.kind = ReadKind(function);
+    step.kind = function == "__copy" ? Kind::kCopy : Kind::kKernel;
     for (const Json& input : nodes_[node]["inputs"].AsArray()) {
       step.arguments.push_back(TensorOf(input, node));
     }
@@ -250,27 +360,27 @@ class PlanReader {
       }
       step.arguments.push_back(tensor);
     }
+    if (plan_.is_open) ReadOpenParts(step, description);
     if (step.kind == Kind::kKernel) {
       step.kernel = function;
       CheckSignature(step, name);
     } else if (input_count != 1 || step.arguments.size() != 2 ||
-               plan_.tensors[step.arguments[0]].type.byte_count() !=
-                   plan_.tensors[step.arguments[1]].type.byte_count()) {
+               (!step.is_open && plan_.tensors[step.arguments[0]].type.byte_count() !=
+                                     plan_.tensors[step.arguments[1]].type.byte_count())) {
       Malformed("the copy ", Quote(name), " needs one input and one output of equal size");
     }
 
     StepInfo info{name, step.kind == Kind::kCopy ? "copy" : "", {}, 0};
     if (description != nullptr) {
       info.template_name = (*description)["template"].AsString();
-      info.flops = (*description)["flops"].AsInteger();
-      for (const Json& source : (*description)["sources"].AsArray()) {
-        info.sources.push_back(source.AsString());
-      }
+      step.flops = sizes_.Read((*description)["flops"]);
+      info.flops = step.flops.number;
+      info.sources = (*description)["sources"].AsStrings();
     }
     if (plan_.IsQueued(step)) {
       info.device = Device::kOpenCl;
       CheckQueuedStep(step, name);
-      if (step.kind == Kind::kKernel) step.launches = ReadLaunches(description, name);
+      if (step.kind == Kind::kKernel) ReadLaunches(step, description, name);
     }
     plan_.steps.push_back(std::move(step));
     plan_.step_infos.push_back(std::move(info));
@@ -278,7 +388,7 @@ class PlanReader {
 
   void CheckQueuedStep(const Plan::Step& step, const std::string& name) const {
     if (step.kind == Kind::kCopy) {
-      if (plan_.Overlap(step.arguments[0], step.arguments[1])) {
+      if (!step.is_open && plan_.Overlap(step.arguments[0], step.arguments[1])) {
         Malformed("the copy ", Quote(name), " overwrites its own input");
       }
       return;
@@ -292,22 +402,44 @@ class PlanReader {
     }
   }
 
-  static std::vector<Plan::Launch> ReadLaunches(const Json* description, const std::string& name) {
+  void ReadLaunches(Plan::Step& step, const Json* description, const std::string& name) const {
+    constexpr size_t kMaxLocal = 1 << 20;  // Keeps the product of three from overflowing.
     const Json* entries = description != nullptr ? description->Find("launches") : nullptr;
     if (entries == nullptr) Malformed("the OpenCL step ", Quote(name), " lists no launches");
-    std::vector<Plan::Launch> launches;
-    for (const Json& entry : entries->AsArray()) launches.push_back(ReadLaunch(entry));
-    return launches;
+    step.launches = std::vector<Plan::Launch>(entries->AsArray().size());
+    for (size_t index = 0; index < step.launches.size(); ++index) {
+      const Json& entry = entries->children()[index];
+      Plan::Launch& launch = step.launches[index];
+      launch.function = entry["function"].AsString();
+      for (size_t axis = 0; axis < 3; ++axis) {
+        const Json& items = entry["global"].AsArray(3)[axis];
+        launch.global[axis] = ReadSizeOf(step, items);
+        const size_t global = items.IsInteger() ? items.AsIndex(INT32_MAX, "global size") : 0;
+        const size_t local = entry["local"].AsArray(3)[axis].AsIndex(kMaxLocal, "local size");
+        if ((global == 0 && !plan_.is_open) || local == 0 || global % local != 0) {
+          Malformed(Quote(launch.function), " cannot cut ", global, " work items into groups of ",
+                    local);
+        }
+        launch.local[axis] = local;
+      }
+    }
   }
 
   // Kernels trust their arguments, so this is all that keeps them inside their tensors.
   void CheckSignature(const Plan::Step& step, const std::string& name) const {
     std::string signature;
-    for (size_t tensor : step.arguments) {
-      const TensorType& type = plan_.tensors[tensor].type;
-      signature +=
-          Concat(signature.empty() ? "" : ",", type.dtype.name(), ":", type.element_count());
+    const auto add = [&](DType dtype, TextPiece count) {
+      signature += Concat(signature.empty() ? "" : ",", dtype.name(), ":", count);
+    };
+    for (size_t id : step.arguments) {
+      const Plan::Tensor& tensor = plan_.tensors[id];
+      bool has_open_axis = false;
+      for (size_t axis = 0; axis + 1 < tensor.sizes.size(); ++axis) {
+        has_open_axis |= !tensor.sizes[axis].is_number();
+      }
+      add(tensor.type.dtype, has_open_axis ? TextPiece("?") : tensor.type.element_count());
     }
+    if (!step.sizes.empty()) add({DType::kInt, 4}, step.sizes.size());
     if (!EndsWith(step.kernel, "_" + Crc32Text(AsBytes(signature)))) {
       Malformed("step ", Quote(name), " passes ", Quote(signature),
                 ", which is not the signature of kernel ", Quote(step.kernel));
@@ -319,7 +451,11 @@ class PlanReader {
   const Json& graph_;
   const std::vector<Json>& nodes_;
   std::vector<size_t> rows_;
+  std::vector<const Json*> descriptions_;  // By node: its entry of `kernels`.
+  std::map<int64_t, size_t> block_of_storage_;
   Plan plan_;
+  const SizeReader sizes_;
+  std::vector<uint8_t> is_input_symbol_;
 };
 
 }  // namespace
@@ -337,8 +473,8 @@ bool Plan::Overlap(size_t first, size_t second) const {
              std::min(a.offset + a.type.byte_count(), b.offset + b.type.byte_count());
 }
 
-Plan DecodePlan(const Json& signature, const Json& entry, const Json& graph) {
-  return PlanReader(signature, entry, graph).Read();
+Plan DecodePlan(const Json& signature, const Json* method, const Json& entry, const Json& graph) {
+  return PlanReader(signature, method, entry, graph).Read();
 }
 
 }  // namespace tvmdeploy

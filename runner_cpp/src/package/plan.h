@@ -7,25 +7,31 @@
 #include <vector>
 
 #include "package/json.h"
+#include "package/sizes.h"
 #include "tvmdeploy/session.h"
 #include "tvmdeploy/tensor.h"
 
 namespace tvmdeploy {
 
 // The memory and steps of one variant. Every index is in range, every tensor lies in its block, no
-// step writes an input or a weight, and every kernel's signature matches its arguments.
+// step writes an input or a weight, and every kernel's signature matches its arguments. What
+// depends on an open size is left for the run to check (runtime/open_plan.h).
 struct Plan {
   struct Block {
     enum class Role { kIntermediate, kInput, kWeight, kHead };
     Role role = Role::kIntermediate;
     size_t size = 0;
     Device device = Device::kCpu;
+    bool is_open = false;  // It has no fixed size. For an open block, `size` is what to reserve.
   };
 
   struct Tensor {
-    TensorType type;
+    bool is_open() const { return !sizes.empty(); }
+
+    TensorType type;  // An open axis is 0 here.
     size_t block;
     size_t offset;
+    std::vector<Size> sizes = {};  // The axes, then the offset. Empty if all are numbers.
   };
 
   struct Weight {
@@ -44,10 +50,10 @@ struct Plan {
     std::optional<Length> length;
   };
 
-  // One call of a function of the OpenCL program. `local` divides `global`.
+  // One call of a function of the OpenCL program. `local` divides the numbers of `global`.
   struct Launch {
     std::string function;
-    std::array<size_t, 3> global;
+    std::array<Size, 3> global;
     std::array<size_t, 3> local;
   };
 
@@ -59,6 +65,32 @@ struct Plan {
     std::vector<size_t> arguments;  // The input tensors, then the output tensors.
     size_t input_count = 0;
     std::vector<Launch> launches;  // Only for a kernel on OpenCL.
+
+    bool is_open = false;  // It has an open size or block, so a run must prepare it.
+    SymbolMask mask = 0;   // The symbols of all its sizes but `flops`.
+    std::vector<Size> sizes;
+    Size results = {1};
+    Size workspace_bytes;
+    Size flops;
+  };
+
+  // The next step and the next control step.
+  struct Position {
+    size_t step = 0;
+    size_t control = 0;
+  };
+
+  // Branches and loops are decoded into jumps.
+  struct Control {
+    enum class Kind { kAssign, kRead, kRandom, kCheckEqual, kCheckAtMost, kJumpIfZero };
+    Kind kind = Kind::kJumpIfZero;
+    size_t step = 0;   // It comes before this one.
+    Size left, right;  // `left` is also the value of kAssign and the condition of a jump.
+    uint32_t symbol = 0;
+    size_t tensor = 0;  // For kRead: one int64 on the CPU.
+    Position target;
+    StepInfo info;
+    std::string message;
   };
 
   struct OpenClProgram {
@@ -73,7 +105,7 @@ struct Plan {
   // Whether the step goes through the OpenCL queue: a kernel there, or a copy to, from or within
   // it.
   bool IsQueued(const Step& step) const;
-  // Whether the two tensors share a byte.
+  // Whether the two tensors share a byte. Both must be fixed.
   bool Overlap(size_t first, size_t second) const;
 
   Device device = Device::kCpu;  // An OpenCL plan may have steps on the CPU too.
@@ -86,6 +118,9 @@ struct Plan {
   std::vector<Output> outputs;
   std::vector<size_t> heads;  // The outputs' tensors and their lengths.
   size_t workspace_bytes = 0;
+  bool is_open = false;  // It requires the runner feature `symbols`.
+  SizeTable sizes;
+  std::vector<Control> controls;
 
   // These run parallel to the lists above.
   std::vector<StepInfo> step_infos;
@@ -94,8 +129,9 @@ struct Plan {
 };
 
 // Decodes an `entry` of metadata.plans and its graph-executor `graph`, all but Plan::opencl.
-// `signature` has the method's inputs and outputs. Throws FormatError.
-Plan DecodePlan(const Json& signature, const Json& entry, const Json& graph);
+// `signature` has the method's inputs and outputs. `method` has its symbols, and is null unless
+// the variant requires them. Throws FormatError.
+Plan DecodePlan(const Json& signature, const Json* method, const Json& entry, const Json& graph);
 
 }  // namespace tvmdeploy
 

@@ -7,6 +7,7 @@
 
 #include "package/params.h"
 #include "package/plan.h"
+#include "runtime/size_values.h"
 #include "runtime/tensor_table.h"
 #include "tvmdeploy/session.h"
 
@@ -24,6 +25,12 @@ class Accelerator {
   // Called after the session has filled an input, or has moved an input or head in the table.
   virtual void NoteHostMemory(size_t tensor, bool is_callers) = 0;
 
+  // Makes an open block's buffer hold `size` bytes and keeps its content, or with 0 frees it.
+  virtual void ResizeBlock(size_t block, size_t size, size_t spare) = 0;
+  // Called before an open step is offered, if its sizes may have changed. `sizes` are the kernel's
+  // further arguments. Throws as SizeValues::Get does.
+  virtual void NoteSizes(size_t step, const int32_t* sizes, SizeValues& values) = 0;
+
   virtual void BeginRun(bool is_timed) = 0;
   // Enqueues the step and returns true, or makes it safe to run on the CPU and returns false.
   virtual bool Offer(size_t step) = 0;
@@ -31,8 +38,8 @@ class Accelerator {
   virtual void Finish() = 0;
   // Copies a tensor that is on the device, once all that is enqueued has run.
   virtual void Read(size_t tensor, uint8_t* destination) = 0;
-  // Waits for the heads. After a timed run, it adds the device's time for each step to `step_ms`.
-  virtual void EndRun(std::vector<double>* step_ms) = 0;
+  // Waits for the heads. After a timed run, it adds the device's time for each step to `costs`.
+  virtual void EndRun(std::vector<StepCost>* costs) = 0;
   // After a failure, waits until the device has let go of host memory.
   virtual void AbandonRun() noexcept = 0;
 };

@@ -84,6 +84,10 @@ KernelContext::KernelContext(ThreadPool& pool, size_t workspace_bytes) : pool_(p
   for (int thread = 0; thread < pool.threads(); ++thread) workspaces_.emplace_back(workspace_bytes);
 }
 
+void KernelContext::ResizeWorkspaces(size_t bytes) {
+  for (Workspace& workspace : workspaces_) workspace.Resize(bytes);
+}
+
 KernelStatus KernelContext::Call(KernelFunction kernel, const std::vector<TVMFFIAny>& arguments) {
   const ScopedThreadState state({this, &workspaces_[0]});
   TVMFFIAny result{};

@@ -30,6 +30,9 @@ class KernelContext {
 
   [[nodiscard]] KernelStatus Call(KernelFunction kernel, const std::vector<TVMFFIAny>& arguments);
 
+  // Replaces each thread's scratch memory. Throws Error.
+  void ResizeWorkspaces(size_t bytes);
+
   ThreadPool& pool() { return pool_; }
   Workspace& workspace(int thread) { return workspaces_[thread]; }
 

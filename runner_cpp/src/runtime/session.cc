@@ -1,5 +1,7 @@
 #include "tvmdeploy/session.h"
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <optional>
 
@@ -7,65 +9,76 @@
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "package/package_error.h"
+#include "runtime/open_plan.h"
 #include "runtime/program.h"
+#include "runtime/step_errors.h"
 #include "runtime/tensor_table.h"
 #include "runtime/variants.h"
 
 namespace tvmdeploy {
 namespace {
 
-[[noreturn]] void FailStep(const StepInfo& step, KernelStatus status) {
-  const std::string nodes = step.sources.empty() ? "" : Concat(" (", QuoteAll(step.sources), ")");
-  if (status == KernelStatus::kOutOfMemory) {
-    Fail(ErrorKind::kDevice, "Step ", Quote(step.name), nodes,
-         " ran out of memory. Free some on the device, or use fewer threads.");
+void RequireBytes(const std::string& name, const TensorType& type, size_t size) {
+  if (size != type.byte_count()) {
+    Fail(ErrorKind::kBadInput, Quote(name), " is ", type.text(), ". Give it ", type.byte_count(),
+         " bytes, not ", size, ".");
   }
-  Fail(
-      ErrorKind::kBadInput, "Step ", Quote(step.name), nodes,
-      " got an index that is out of range. Check the inputs that hold indices, such as token ids.");
 }
+
+// The shape of `size` bytes of an input that has one open axis.
+Shape InferShape(const TensorInfo& input, size_t size) {
+  TensorType slice = input.type;
+  size_t open_axes = 0, open_axis = 0;
+  for (size_t axis = 0; axis < input.axes.size(); ++axis) {
+    if (input.axes[axis].min == input.axes[axis].max) continue;
+    slice.shape[open_axis = axis] = 1;
+    ++open_axes;
+  }
+  const size_t bytes = slice.byte_count();
+  if (open_axes > 1 || bytes == 0 || size % bytes != 0) {
+    Fail(ErrorKind::kBadInput, Quote(input.name), " is ", input.text(), ", so ", size,
+         " bytes do not tell its shape. Give the shape too.");
+  }
+  if (open_axes == 1) slice.shape[open_axis] = static_cast<int64_t>(size / bytes);
+  return slice.shape;
+}
+
+}  // namespace
 
 void RequireIndex(const char* kind, size_t index, size_t count) {
   if (index < count) return;
   Fail(ErrorKind::kUsage, "There is no ", kind, " number ", index, ". Use one below ", count, ".");
 }
 
-void RequireBindable(const TensorInfo& info, ByteSpan memory) {
-  RequireSize(info, memory.size);
-  if (!IsAligned(memory.data)) {
+void RequireAligned(const TensorInfo& info, const uint8_t* memory) {
+  if (!IsAligned(memory)) {
     Fail(ErrorKind::kBadInput, "The memory for ", Quote(info.name),
          " is misaligned. Start it on a ", kAlignment, "-byte boundary.");
   }
 }
-
-}  // namespace
 
 const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index) {
   RequireIndex("tensor", index, infos.size());
   return infos[index];
 }
 
-void RequireSize(const TensorInfo& info, size_t size) {
-  if (size != info.type.byte_count()) {
-    Fail(ErrorKind::kBadInput, Quote(info.name), " is ", info.type.text(), ". Give it ",
-         info.type.byte_count(), " bytes, not ", size, ".");
-  }
-}
+void RequireSize(const TensorInfo& info, size_t size) { RequireBytes(info.name, info.type, size); }
 
 class Session::Impl {
  public:
-  Impl(std::shared_ptr<const Program> program, size_t variant, ThreadPool& pool)
+  Impl(std::shared_ptr<const Program> program, size_t variant, ThreadPool& pool,
+       size_t memory_limit)
       : program_(std::move(program)),
         times_(program_->load_times()),
         variant_(program_->Load(variant, status_, times_)),
         tensors_(plan(), variant_->weights),
         context_(pool, plan().workspace_bytes),
-        arguments_(plan().steps.size()) {
+        arguments_(plan().steps.size()),
+        has_shape_(plan().inputs.size()) {
     const Manifest& manifest = program_->manifest();
     status_.method = manifest.methods[manifest.variants[variant].method];
     status_.variant = manifest.variants[variant].name;
     status_.device = plan().device;
-    PrepareArguments();
     times_.graph_ms += stopwatch_.LapMs();
     if (const DevicePlan* device_plan = variant_->device_plan.get()) {
       status_.opencl_device = device_plan->device_name();
@@ -73,6 +86,13 @@ class Session::Impl {
                                      [&] { return device_plan->NewAccelerator(tensors_); });
       times_.program_ms += stopwatch_.LapMs();
     }
+    if (plan().is_open) {
+      memory_limit_ = memory_limit != 0 ? memory_limit : DefaultMemoryLimit();
+      open_ =
+          std::make_unique<OpenPlan>(plan(), tensors_, context_, accelerator_.get(), memory_limit_);
+    }
+    PrepareArguments();
+    times_.graph_ms += stopwatch_.LapMs();
   }
 
   const std::shared_ptr<const Program>& program() const { return program_; }
@@ -80,34 +100,65 @@ class Session::Impl {
   const LoadTimes& times() const { return times_; }
   TensorTable& tensors() { return tensors_; }
   SessionStatus& status() { return status_; }
+  OpenPlan* open() { return open_.get(); }
+  size_t memory_limit() const { return memory_limit_; }
+  void Interrupt() { is_interrupted_.store(true, std::memory_order_relaxed); }
 
-  // Moves an input or head to the caller's memory, or with null back to the session's own.
-  void Place(size_t tensor, const uint8_t* memory) {
-    memory != nullptr ? tensors_.Bind(tensor, memory) : tensors_.Unbind(tensor);
-    if (accelerator_) accelerator_->NoteHostMemory(tensor, memory != nullptr);
+  // These move a tensor to the caller's memory, or with null to the session's own.
+  void PlaceInput(size_t index, const uint8_t* memory, size_t size, const Shape* shape) {
+    const TensorInfo& info = InfoAt(plan().input_infos, index);
+    const size_t tensor = plan().inputs[index];
+    const int64_t* extents = tensors_.shape(tensor);
+    const bool is_same =
+        (has_shape_[index] || !info.is_open()) && size == tensors_.byte_count(tensor) &&
+        (shape == nullptr ||
+         std::equal(shape->begin(), shape->end(), extents, extents + info.type.shape.size()));
+    Shape inferred;
+    if (!is_same) {
+      if (shape == nullptr) {
+        shape = info.is_open() ? &(inferred = InferShape(info, size)) : &info.type.shape;
+      }
+      RequireShape(info, *shape);
+      RequireBytes(info.name, {info.type.dtype, *shape}, size);
+      extents = shape->data();
+    }
+    RequireAligned(info, memory);
+    if (info.is_open()) open_->PlaceInput(index, extents, memory, size);
+    has_shape_[index] = true;
+    NotePlace(tensor, memory);
   }
 
-  // `step_ms` is null, or has a zero for each step.
-  void Run(const StepHook& after_step, std::vector<double>* step_ms) {
-    try {
-      if (accelerator_) accelerator_->BeginRun(step_ms != nullptr);
-      for (size_t step = 0; step < arguments_.size(); ++step) {
-        const bool is_queued = accelerator_ && accelerator_->Offer(step);
-        if (!is_queued && step_ms != nullptr) {
-          const Stopwatch stopwatch;
-          RunOnCpu(step);
-          (*step_ms)[step] = stopwatch.ElapsedMs();
-        } else if (!is_queued) {
-          RunOnCpu(step);
-        }
-        if (!after_step) continue;
-        if (is_queued) accelerator_->Finish();
-        after_step(step);
+  void PlaceOutput(size_t index, uint8_t* memory, size_t size) {
+    const TensorInfo& info = InfoAt(plan().output_infos, index);
+    if (memory != nullptr && !info.is_open()) RequireSize(info, size);
+    RequireAligned(info, memory);
+    if (info.is_open()) open_->PlaceOutput(index, memory, size);
+    NotePlace(plan().outputs[index].tensor, memory);
+  }
+
+  void UnbindInput(size_t index) {
+    if (InfoAt(plan().input_infos, index).is_open()) {
+      has_shape_[index] = false;
+    } else {
+      NotePlace(plan().inputs[index], nullptr);
+    }
+  }
+
+  // `costs` is null, or has an entry for each step.
+  void Run(const StepHook& after_step, std::vector<StepCost>* costs) {
+    is_interrupted_.store(false, std::memory_order_relaxed);
+    for (size_t input = 0; open_ && input < has_shape_.size(); ++input) {
+      const TensorInfo& info = plan().input_infos[input];
+      if (info.is_open() && !has_shape_[input]) RefuseUnsetInput(info);
+    }
+    while (true) {
+      try {
+        return ReadPackageFile(program_->package().name, "mod.json",
+                               [&] { RunSteps(after_step, costs); });
+      } catch (...) {
+        if (accelerator_) accelerator_->AbandonRun();
+        if (!open_ || !open_->AbandonRun()) throw;
       }
-      if (accelerator_) accelerator_->EndRun(step_ms);
-    } catch (...) {
-      if (accelerator_) accelerator_->AbandonRun();
-      throw;
     }
   }
 
@@ -121,7 +172,7 @@ class Session::Impl {
   }
 
   void Read(size_t tensor, uint8_t* destination) {
-    const size_t size = plan().tensors[tensor].type.byte_count();
+    const size_t size = tensors_.byte_count(tensor);
     if (size == 0) return;
     if (plan().IsOnOpenCl(tensor)) {
       accelerator_->Read(tensor, destination);
@@ -133,38 +184,85 @@ class Session::Impl {
   // The true extent of the axis whose size depends on data.
   size_t ReadLength(const TensorInfo& output, Plan::Length length) const {
     const auto extent = LoadUnaligned<int64_t>(tensors_.data(length.tensor));
-    if (extent < 0 || extent > output.type.shape[length.axis]) {
-      Fail(ErrorKind::kBadInput, "The output ", Quote(output.name), " came out with length ",
-           extent, ", which does not fit ", ShapeText(output.type.shape),
-           ". Check the inputs, or rebuild the package.");
-    }
+    if (extent < 0 || extent > output.type.shape[length.axis]) FailLength(output, extent);
     return static_cast<size_t>(extent);
   }
 
  private:
+  void NotePlace(size_t tensor, const uint8_t* memory) {
+    if (!plan().tensors[tensor].is_open()) {
+      memory != nullptr ? tensors_.Bind(tensor, memory) : tensors_.Unbind(tensor);
+    }
+    if (accelerator_) accelerator_->NoteHostMemory(tensor, memory != nullptr);
+  }
+
   void PrepareArguments() {
     for (size_t step = 0; step < arguments_.size(); ++step) {
       if (variant_->kernels[step] == nullptr) continue;
       const std::vector<size_t>& tensors = plan().steps[step].arguments;
-      arguments_[step] = std::vector<TVMFFIAny>(tensors.size());
-      for (size_t i = 0; i < tensors.size(); ++i) {
+      arguments_[step] = std::vector<TVMFFIAny>(tensors.size() + !plan().steps[step].sizes.empty());
+      for (size_t i = 0; i < arguments_[step].size(); ++i) {
         arguments_[step][i].type_index = kTVMFFIDLTensorPtr;
-        arguments_[step][i].v_ptr = tensors_.descriptor(tensors[i]);
+        arguments_[step][i].v_ptr =
+            i < tensors.size() ? tensors_.descriptor(tensors[i]) : open_->sizes_argument(step);
       }
     }
+  }
+
+  void RunSteps(const StepHook& after_step, std::vector<StepCost>* costs) {
+    if (costs != nullptr) std::fill(costs->begin(), costs->end(), StepCost{});
+    if (open_) open_->BeginRun();
+    if (accelerator_) accelerator_->BeginRun(costs != nullptr);
+    const std::vector<Plan::Control>& controls = plan().controls;
+    for (Plan::Position next;;) {
+      if (is_interrupted_.load(std::memory_order_relaxed)) {
+        Fail(ErrorKind::kInterrupted, "The run was interrupted.");
+      }
+      if (next.control < controls.size() && controls[next.control].step == next.step) {
+        next = open_->RunControl(next);
+      } else if (next.step < arguments_.size()) {
+        const size_t step = next.step++;
+        if (open_ && plan().steps[step].is_open && !open_->Prepare(step)) continue;
+        RunStep(step, after_step, costs != nullptr ? &(*costs)[step] : nullptr);
+      } else {
+        break;
+      }
+    }
+    if (open_) open_->SizeOutputs();
+    if (accelerator_) accelerator_->EndRun(costs);
+    if (open_) open_->ReturnOutputs();
+  }
+
+  void RunStep(size_t step, const StepHook& after_step, StepCost* cost) {
+    const bool is_queued = accelerator_ && accelerator_->Offer(step);
+    if (!is_queued && cost != nullptr) {
+      const Stopwatch stopwatch;
+      RunOnCpu(step);
+      cost->ms += stopwatch.ElapsedMs();
+    } else if (!is_queued) {
+      RunOnCpu(step);
+    }
+    if (cost != nullptr) {
+      const int64_t flops = open_ ? open_->Flops(step) : plan().step_infos[step].flops;
+      if (__builtin_add_overflow(cost->flops, flops, &cost->flops)) cost->flops = INT64_MAX;
+      ++cost->calls;
+    }
+    if (!after_step) return;
+    if (is_queued) accelerator_->Finish();
+    after_step(step);
   }
 
   void RunOnCpu(size_t index) {
     if (const KernelFunction kernel = variant_->kernels[index]) {
       const KernelStatus status = context_.Call(kernel, arguments_[index]);
-      if (status != KernelStatus::kDone) FailStep(plan().step_infos[index], status);
+      if (status != KernelStatus::kDone) FailKernel(plan().step_infos[index], status);
     } else {
       Copy(plan().steps[index].arguments[0], plan().steps[index].arguments[1]);
     }
   }
 
   void Copy(size_t source, size_t destination) {
-    const size_t size = plan().tensors[source].type.byte_count();
+    const size_t size = tensors_.byte_count(source);
     if (size != 0) std::memmove(tensors_.data(destination), tensors_.data(source), size);
   }
 
@@ -177,6 +275,10 @@ class Session::Impl {
   KernelContext context_;
   std::vector<std::vector<TVMFFIAny>> arguments_;  // By step, for the kernels of mod.so.
   std::unique_ptr<Accelerator> accelerator_;       // Null for a CPU variant.
+  std::unique_ptr<OpenPlan> open_;                 // Null for a plan without symbols.
+  std::vector<uint8_t> has_shape_;                 // By input. Only an open one needs it.
+  size_t memory_limit_ = 0;
+  std::atomic<bool> is_interrupted_{false};
 };
 
 Session::Session(std::shared_ptr<const Program> program, ThreadPool& pool,
@@ -192,7 +294,7 @@ Session::Session(std::shared_ptr<const Program> program, ThreadPool& pool,
     std::string reason = UnmetRequirements(variant);
     if (reason.empty()) {
       try {
-        impl_ = std::make_unique<Impl>(program, index, pool);
+        impl_ = std::make_unique<Impl>(program, index, pool, options.memory_limit);
         if (is_on_cpu) impl_->status().fallback_reason = opencl_reasons;
         return;
       } catch (const Error& error) {
@@ -217,47 +319,54 @@ const std::shared_ptr<const Program>& Session::program() const { return impl_->p
 const Plan& Session::plan() const { return impl_->plan(); }
 const LoadTimes& Session::load_times() const { return impl_->times(); }
 const SessionStatus& Session::status() const { return impl_->status(); }
+size_t Session::memory_limit() const { return impl_->memory_limit(); }
 
-void Session::SetInput(size_t index, ByteSpan data) {
-  RequireSize(InfoAt(inputs(), index), data.size);
-  const size_t tensor = impl_->plan().inputs[index];
-  impl_->Place(tensor, nullptr);
-  if (data.size != 0) std::memcpy(impl_->tensors().data(tensor), data.data, data.size);
+void Session::SetInput(size_t index, ByteSpan data, const Shape* shape) {
+  impl_->PlaceInput(index, nullptr, data.size, shape);
+  if (data.size != 0)
+    std::memcpy(impl_->tensors().data(plan().inputs[index]), data.data, data.size);
 }
 
-void Session::BindInput(size_t index, ByteSpan data) {
-  RequireBindable(InfoAt(inputs(), index), data);
-  impl_->Place(impl_->plan().inputs[index], data.data);
+void Session::BindInput(size_t index, ByteSpan data, const Shape* shape) {
+  impl_->PlaceInput(index, data.data, data.size, shape);
 }
 
 void Session::BindOutput(size_t index, uint8_t* data, size_t size) {
-  RequireBindable(InfoAt(outputs(), index), {data, size});
-  impl_->Place(impl_->plan().outputs[index].tensor, data);
+  impl_->PlaceOutput(index, data, size);
 }
 
-void Session::UnbindInput(size_t index) {
-  RequireIndex("tensor", index, inputs().size());
-  impl_->Place(impl_->plan().inputs[index], nullptr);
-}
-
-void Session::UnbindOutput(size_t index) {
-  RequireIndex("tensor", index, outputs().size());
-  impl_->Place(impl_->plan().outputs[index].tensor, nullptr);
-}
+void Session::UnbindInput(size_t index) { impl_->UnbindInput(index); }
+void Session::UnbindOutput(size_t index) { impl_->PlaceOutput(index, nullptr, 0); }
 
 void Session::Run(const StepHook& after_step) { impl_->Run(after_step, nullptr); }
 
-std::vector<double> Session::RunTimed() {
-  std::vector<double> step_ms(steps().size());
-  impl_->Run(nullptr, &step_ms);
-  return step_ms;
+std::vector<StepCost> Session::RunTimed() {
+  std::vector<StepCost> costs(steps().size());
+  impl_->Run(nullptr, &costs);
+  return costs;
+}
+
+void Session::Interrupt() noexcept { impl_->Interrupt(); }
+
+void Session::Seed(uint64_t seed) {
+  if (impl_->open()) impl_->open()->generator().Seed(seed);
+}
+
+std::vector<std::pair<std::string, int64_t>> Session::SymbolValues() const {
+  std::vector<std::pair<std::string, int64_t>> values;
+  const std::vector<Dimension>& symbols = plan().sizes.symbols;
+  for (uint32_t symbol = 0; symbol < symbols.size(); ++symbol) {
+    const std::optional<int64_t> value = impl_->open()->values().Find(symbol);
+    if (value) values.emplace_back(symbols[symbol].name, *value);
+  }
+  return values;
 }
 
 std::vector<TensorType> Session::StepOutputs(size_t step) const {
   const Plan::Step& planned = impl_->StepAt(step);
   std::vector<TensorType> types;
   for (size_t i = planned.input_count; i < planned.arguments.size(); ++i) {
-    types.push_back(impl_->plan().tensors[planned.arguments[i]].type);
+    types.push_back(impl_->tensors().type(planned.arguments[i]));
   }
   return types;
 }
@@ -271,28 +380,38 @@ void Session::CopyStepOutput(size_t step, size_t index, uint8_t* destination) {
 void Session::SaveProgramCache() { impl_->SaveProgramCache(); }
 
 std::optional<size_t> Session::VariableAxis(size_t index) const {
-  RequireIndex("tensor", index, outputs().size());
+  const TensorInfo& info = InfoAt(outputs(), index);
+  for (size_t axis = 0; axis < info.axes.size(); ++axis) {
+    if (!plan().tensors[plan().outputs[index].tensor].sizes[axis].is_number()) return axis;
+  }
   const auto& length = impl_->plan().outputs[index].length;
   return length ? std::optional(length->axis) : std::nullopt;
 }
 
 Shape Session::OutputShape(size_t index) const {
   const TensorInfo& info = InfoAt(outputs(), index);
-  Shape shape = info.type.shape;
+  Shape shape = impl_->tensors().type(plan().outputs[index].tensor).shape;
   if (const auto& length = impl_->plan().outputs[index].length) {
     shape[length->axis] = static_cast<int64_t>(impl_->ReadLength(info, *length));
   }
   return shape;
 }
 
+ByteSpan Session::OutputBytes(size_t index) const {
+  RequireIndex("tensor", index, outputs().size());
+  const size_t tensor = plan().outputs[index].tensor;
+  return {impl_->tensors().data(tensor), impl_->tensors().byte_count(tensor)};
+}
+
 size_t Session::CopyOutput(size_t index, uint8_t* destination, size_t capacity) const {
   const TensorInfo& info = InfoAt(outputs(), index);
   const Plan::Output& output = impl_->plan().outputs[index];
-  if (info.type.byte_count() == 0) return 0;
+  const ByteSpan source = OutputBytes(index);
+  if (source.size == 0) return 0;
 
   // Each index of the axes before the variable one is a row, of which only the start is kept.
   size_t rows = 1;
-  size_t row_bytes = info.type.byte_count();
+  size_t row_bytes = source.size;
   size_t kept_bytes = row_bytes;
   if (output.length) {
     const Shape& bound = info.type.shape;
@@ -306,9 +425,8 @@ size_t Session::CopyOutput(size_t index, uint8_t* destination, size_t capacity) 
     Fail(ErrorKind::kBadInput, "The output ", Quote(info.name), " does not fit in ", capacity,
          " bytes. Give it ", rows * kept_bytes, ".");
   }
-  const uint8_t* source = impl_->tensors().data(output.tensor);
   for (size_t row = 0; row < rows && kept_bytes != 0; ++row) {
-    std::memmove(destination + row * kept_bytes, source + row * row_bytes, kept_bytes);
+    std::memmove(destination + row * kept_bytes, source.data + row * row_bytes, kept_bytes);
   }
   return rows * kept_bytes;
 }

@@ -55,8 +55,10 @@ std::vector<size_t> CandidateVariants(const Manifest& manifest, const SessionOpt
 }
 
 std::string UnmetRequirements(const Variant& variant) {
-  // This runner has none of the features that docs/formats.md reserves, so any name is too new.
-  std::vector<std::string> unknown = variant.requirements.runner_features;
+  std::vector<std::string> unknown;
+  for (const std::string& feature : variant.requirements.runner_features) {
+    if (feature != kSymbolsFeature) unknown.push_back(feature);
+  }
   if (variant.device != DeviceName(Device::kCpu) && variant.device != DeviceName(Device::kOpenCl)) {
     unknown.push_back(variant.device);
   }

@@ -14,6 +14,9 @@ class alignas(128) Workspace {
  public:
   explicit Workspace(size_t capacity) : memory_(RoundUp(capacity, kAlignment)) {}
 
+  // Only while nothing is allocated.
+  void Resize(size_t capacity) { memory_ = Buffer(RoundUp(capacity, kAlignment)); }
+
   // Aligned to kAlignment. Null when memory has run out.
   void* Allocate(uint64_t bytes) {
     if (bytes == 0) bytes = 1;  // Every allocation needs an address of its own.

@@ -1,0 +1,88 @@
+#ifndef TVMDEPLOY_RUNTIME_OPEN_PLAN_H_
+#define TVMDEPLOY_RUNTIME_OPEN_PLAN_H_
+
+#include <string>
+#include <vector>
+
+#include "runtime/generator.h"
+#include "runtime/open_memory.h"
+#include "runtime/size_values.h"
+
+namespace tvmdeploy {
+
+// A session's part that only a plan with symbols has. It turns sizes into shapes, addresses and
+// kernel arguments, checks what the decoder could not, and runs the control steps. It calls no
+// kernel. Failures are thrown as Error, or as FormatError if mod.json is at fault.
+class OpenPlan {
+ public:
+  // The arguments must outlive it. `accelerator` may be null.
+  OpenPlan(const Plan& plan, TensorTable& tensors, KernelContext& context, Accelerator* accelerator,
+           size_t memory_limit);
+
+  SizeValues& values() { return values_; }
+  Generator& generator() { return generator_; }
+  // The last argument of a kernel that has `sizes`.
+  DLTensor* sizes_argument(size_t step) { return &steps_[step].sizes; }
+
+  // These put an open tensor in the caller's memory, or with null in the session's own. The shape
+  // has passed RequireShape.
+  void PlaceInput(size_t index, const int64_t* shape, const uint8_t* memory, size_t bytes);
+  void PlaceOutput(size_t index, uint8_t* memory, size_t capacity);
+
+  // Sets the symbols of the inputs.
+  void BeginRun();
+  // Readies an open step's arguments. False if the step is to be skipped.
+  bool Prepare(size_t step) {
+    const Step& state = steps_[step];
+    if (!values_.IsCurrent(plan_.steps[step].mask, state.prepared_at)) Resolve(step);
+    return !state.is_skipped;
+  }
+  // For a step that has just run.
+  int64_t Flops(size_t step);
+  // Runs the control step at `position`, and returns where the run goes on.
+  Plan::Position RunControl(Plan::Position position);
+  // Gives the outputs their shapes.
+  void SizeOutputs();
+  // Moves them to the memory that they are bound to, once they are on the host.
+  void ReturnOutputs();
+
+  // After a failure. If the memory limit was at fault, this frees what the run holds. It returns
+  // true, with the generator as the run found it, if a second try would have more room.
+  bool AbandonRun();
+
+ private:
+  struct Step {
+    SizeValues::Time prepared_at = 0;
+    bool is_skipped = false;
+    int64_t size_count = 0;
+    DLTensor sizes = {};
+  };
+
+  // Where a failure is reported: a step, or else an input or output.
+  struct Subject {
+    const StepInfo* step;
+    const TensorInfo* tensor = nullptr;
+  };
+
+  void Resolve(size_t step);
+  void ResolveTensor(size_t tensor);
+  void CheckCopy(size_t step) const;
+  void ForgetSteps();
+  // Call it in a catch block. It turns SizeOverflow and OverLimit into an Error.
+  [[noreturn]] void Explain(Subject subject);
+
+  const Plan& plan_;
+  TensorTable& tensors_;
+  Accelerator* const accelerator_;
+  SizeValues values_;
+  OpenMemory memory_;
+  Generator generator_, generator_at_start_;
+  std::vector<Step> steps_;
+  std::vector<int32_t> sizes_;    // The data of all steps' `sizes`.
+  bool has_idle_memory_ = false;  // Blocks may be larger than this run has needed them.
+  uint64_t refused_bytes_ = 0;
+};
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_RUNTIME_OPEN_PLAN_H_
