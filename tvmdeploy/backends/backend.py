@@ -1,5 +1,6 @@
 """What the compiler asks of a back end."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -42,6 +43,14 @@ class KernelCode:
     launches: tuple[Launch, ...] = ()
     computes_in_half: bool = False
     sizes: tuple[Size, ...] = ()  # what it takes after its tensors
+
+
+def with_sizes(symbol: str, count: int) -> str:
+    """A job's symbol, with its signature's checksum continued over a last argument of sizes."""
+    if not count:
+        return symbol
+    label, _, checksum = symbol.rpartition("_")
+    return f"{label}_{zlib.crc32(f',int32:{count}'.encode(), int(checksum, 16)):08x}"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tvmdeploy.sizes import Shape, Size
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import Matrices
@@ -31,30 +32,30 @@ class Attention(Workload):
     gating: Epilogue  # over [head and query, key]; it only scales or zeroes whole rows
 
     @property
-    def heads(self) -> int:
+    def heads(self) -> Size:
         return self.queries.batch.size
 
     @property
-    def rows(self) -> int:
+    def rows(self) -> Size:
         return self.queries.rows.size
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> Size:
         return self.queries.columns.size
 
     @property
-    def length(self) -> int:
+    def length(self) -> Size:
         return self.keys.matrices.columns.size
 
     @property
-    def width(self) -> int:
+    def width(self) -> Size:
         return self.values.matrices.columns.size
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 2 * self.heads * self.rows * self.length * (self.depth + self.width)
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.heads, self.rows, self.width)
 
     @property

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tvmdeploy.sizes import Shape, Size, ceil_div
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.workload import Workload
@@ -22,15 +23,15 @@ class Reduce(Workload):
     reduced: Access
 
     @property
-    def columns(self) -> int:
+    def columns(self) -> Size:
         """The length of the contiguous run of results, which is 1 if that axis is reduced."""
         return self.kept.dims[-1][0] if self.kept.inner_stride == 1 else 1
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.kept.size // self.columns, self.columns)
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return self.kept.size * self.reduced.size
 
 
@@ -43,9 +44,9 @@ class Scan(Workload):
     function: str
     outer: Access
     along: Access
-    columns: int
+    columns: Size
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.outer.size, self.along.size, self.columns)
 
 
@@ -54,9 +55,9 @@ class RowWise(Workload):
     """A function of each contiguous row of `length` float32 elements."""
 
     rows: Access
-    length: int
+    length: Size
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.rows.size, self.length)
 
 
@@ -80,22 +81,29 @@ class Moments(Workload):
     """result[0 for the mean or 1 for the variance, batch, piece, column].
 
     The rows are cut into equal pieces, which threads share and which stay in cache for the second
-    pass. Later steps combine the pieces' moments.
+    pass. Later steps combine the pieces' moments. Where the number of rows is open, the last piece
+    may be shorter, and result[2] is each piece's height over the average height.
     """
 
     name = "moments"
     batch: Access
     rows: Access
-    columns: int
-    pieces: int
+    columns: Size
+    pieces: Size
 
     @staticmethod
-    def of(batch: Access, rows: Access, columns: int) -> "Moments":
+    def of(batch: Access, rows: Access, columns: Size) -> "Moments":
+        if not isinstance(rows.size, int):
+            return Moments(batch, rows, columns, ceil_div(rows.size, GROUP_TERMS))
         divisors = [n for n in range(_MIN_PIECE_ROWS, GROUP_TERMS + 1) if rows.size % n == 0]
         return Moments(batch, rows, columns, rows.size // max(divisors, default=rows.size))
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
-        return (2, self.batch.size * self.pieces, self.columns)
+    @property
+    def is_weighted(self) -> bool:
+        return not isinstance(self.rows.size, int)
+
+    def domain(self, epilogue: Epilogue) -> Shape:
+        return (2 + self.is_weighted, self.batch.size * self.pieces, self.columns)
 
 
 @dataclass(frozen=True)
@@ -108,8 +116,8 @@ class TopK(Workload):
     name = "top_k"
     rows: Access
     row: Access
-    k: int
+    k: Size
     largest: bool
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.rows.size, self.k)

@@ -1,16 +1,26 @@
 """Writes one CPU kernel, for TVM's passes and LLVM."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.template import Template
-from tvmdeploy.backends.tir.builder import KernelBuilder, sequence
-from tvmdeploy.backends.tir.expressions import Expr, as_index, cast, constant, quotient
-from tvmdeploy.sizes import Size, product
+from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder, sequence
+from tvmdeploy.backends.tir.expressions import (
+    Expr,
+    as_index,
+    cast,
+    constant,
+    element_type,
+    lanes_of,
+    quotient,
+    vector_type,
+)
+from tvmdeploy.sizes import OpenSize, Size, lower, product, typical, upper
 
 PARALLEL_TASKS = 64
 # Below this many cycles, waking other threads costs more than they save.
@@ -20,6 +30,42 @@ MIN_PARALLEL_CYCLES = 6000
 class CpuBuilder(KernelBuilder):
     machine: Machine
     targets_llvm = True
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self.subroutines: dict[Any, Any] = {}  # the kernel's private functions, by their names
+        self._reciprocals: dict[OpenSize, tuple[Expr, Expr]] = {}
+        self._prologue: list[Any] = []
+
+    def _divide(self, index: Expr, divisor: OpenSize) -> Expr:
+        """By a reciprocal, which is quicker, and which LLVM may move out of loops and branches.
+
+        It is exact for 31 bits: see Granlund and Montgomery, "Division by invariant integers".
+        """
+        if divisor not in self._reciprocals:
+            with self._nested() as statements:
+                number = self.let(tirx.max(as_index(divisor), 1))
+                zeros = tirx.call_llvm_pure_intrin("int32", "llvm.ctlz", number - 1, False)
+                shift, one = self.let(cast(63 - zeros, "uint64")), constant(1, "uint64")
+                factor = tirx.Div(tirx.LShift(one, shift), cast(number, "uint64")) + one
+                self._reciprocals[divisor] = self.let(factor), shift
+            self._prologue += statements
+        factor, shift = self._reciprocals[divisor]
+        return cast(tirx.RShift(cast(index, "uint64") * factor, shift), element_type(index))
+
+    def _load_partly(self, buffer: Buffer, index: Expr, lanes: int, stride: Size) -> Expr:
+        if stride != 1:
+            return super()._load_partly(buffer, index, lanes, stride)
+        dtype, run = element_type(self.load(buffer, 0)), self._run(index, lanes, 1)
+        value = tirx.op.masked_load(vector_type(dtype, lanes), buffer, run, self._mask(lanes))
+        return self.filled(value, constant(0, dtype))  # LLVM would take those lanes for poison
+
+    def _store_partly(self, buffer: Buffer, index: Expr, value: Expr, stride: Size) -> None:
+        if stride != 1:
+            super()._store_partly(buffer, index, value, stride)
+            return
+        run, mask = self._run(index, lanes_of(value), 1), self._mask(lanes_of(value))
+        self.emit(tirx.Evaluate(tirx.op.masked_store(buffer, value, run, mask)))
 
     def _run(self, index: Expr, lanes: int, stride: Size) -> Expr:
         if self.machine.arch != "armv7":
@@ -32,32 +78,98 @@ class CpuBuilder(KernelBuilder):
         if self.sizes:
             given = self.parameter("int32", len(self.sizes))
             reads = [tirx.Bind(v, self.load(given, at)) for at, v in enumerate(self.sizes.values())]
-        return tirx.PrimFunc(self.parameters, sequence(reads + self._statements))
+        return tirx.PrimFunc(self.parameters, sequence(reads + self._prologue + self._statements))
 
     @contextmanager
-    def parallel(self, shape: Sequence[Size], cycles: float) -> Iterator[list[Expr]]:
-        """Each thread takes a contiguous share."""
-        units = product(shape)
-        if units == 1 or (isinstance(units, int) and cycles < MIN_PARALLEL_CYCLES):
-            with self.loop(units) as unit:
-                yield self.unravel(unit, shape)
-            return
-        # A fixed number of even tasks stays balanced however the runner groups them.
-        task = tirx.Var("task", "int32")
-        with self._nested() as body:
-            start, stop = (
-                cast(
-                    quotient(cast(edge, "int64") * constant(units, "int64"), PARALLEL_TASKS),
-                    "int32",
-                )
-                for edge in (task, task + 1)
-            )
+    def parallel(
+        self, shape: Sequence[Size], cycles: float, work: Size | None = None
+    ) -> Iterator[list[Expr]]:
+        """Each thread takes a contiguous share. Open sizes decide at run time if any are woken."""
+        with self.shares(product(shape), cycles, work) as (start, stop):
             with self.loop(stop, start) as unit:
                 yield self.unravel(unit, shape)
+
+    @contextmanager
+    def shares(
+        self, units: Size, cycles: float, work: Size | None = None
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """The (start, stop) of each share of `parallel`'s units. A share may be empty."""
+        work = units if work is None else work
+        enough = MIN_PARALLEL_CYCLES * max(typical(work), 1) / cycles if cycles > 0 else math.inf
+        if upper(units) <= 1 or upper(work) < enough or math.isinf(enough):
+            yield 0, units
+        elif isinstance(units, int) and lower(work) >= enough:
+            with self._tasks() as task:
+                yield _first_unit(task, units), _first_unit(task + 1, units)
+        else:
+            start, stop = (tirx.Var(name, "int32") for name in ("start", "stop"))
+            with self._nested() as body:
+                yield start, stop
+            is_long = self._estimate(work) >= constant(enough, "float32")
+            self._share(self._subroutine(body, [start, stop]), units, is_long)
+
+    @contextmanager
+    def _tasks(self) -> Iterator[Expr]:
+        """A fixed number of even tasks stays balanced however the runner groups them."""
+        task = tirx.Var("task", "int32")
+        with self._nested() as body:
+            yield task
         self.emit(tirx.For(task, 0, PARALLEL_TASKS, tirx.ForKind.PARALLEL, sequence(body)))
+
+    def _share(self, call: Callable[[Expr, Expr], None], units: Size, is_long: Expr) -> None:
+        """Call it on this thread for all units, or else once for each run of tasks."""
+        with self._nested() as alone:
+            call(as_index(0), as_index(units))
+        with self._nested() as shared:
+            count, end = self.variable(as_index(0)), self.variable(as_index(0))
+            with self._tasks() as task:
+                count.set(count.get() + 1)
+                end.set(task + 1)
+            edges = (end.get() - count.get(), end.get())
+            start, stop = (self.let(_first_unit(edge, units)) for edge in edges)
+            with self.when(start < stop):
+                call(start, stop)
+        launch = tirx.AttrStmt(0, "pragma_parallel_launch_point", as_index(1), sequence(shared))
+        self.emit(tirx.IfThenElse(tirx.And(is_long, as_index(units) > 1), launch, sequence(alone)))
+
+    def _subroutine(self, body: list[Any], bounds: list[Expr]) -> Callable[[Expr, Expr], None]:
+        """Make a function of `body`, so that two callers share its code. Gives what emits a call."""
+        parameters, arguments, views = list(bounds), [], []
+        for outer in tirx.analysis.undefined_vars(sequence(body), bounds):
+            if isinstance(outer.ty, ir.PrimType):
+                parameters.append(outer)
+                arguments.append(outer)
+            else:
+                parameters.append(tirx.Var("data", outer.data.ty))
+                arguments.append(outer.data)
+                views.append(tirx.DeclBuffer(outer, data=parameters[-1]))
+        name, status = ir.GlobalVar(f"units{len(self.subroutines)}"), ir.PrimType("int32")
+        code = sequence(views + body)
+        for key, value in (("device_id", 0), ("device_type", 1)):  # the CPU, for workspaces
+            code = tirx.AttrStmt("default", key, as_index(value), code)
+        self.subroutines[name] = tirx.PrimFunc(parameters, code, status)
+
+        def call(start: Expr, stop: Expr) -> None:
+            result = self.let(ir.Call(name, [start, stop, *arguments], ret_ty=status))
+            self.fail_if(tirx.NE(result, as_index(0)))
+
+        return call
+
+    def _estimate(self, size: Size) -> Expr:
+        """As a float32, since an amount of work may pass 32 bits."""
+        terms = size.terms if isinstance(size, OpenSize) else {(): size}
+        total = constant(0, "float32")
+        for atoms, factor in terms.items():
+            numbers = (constant(atom.size, "float32") for atom in atoms)
+            total = total + math.prod(numbers, start=constant(float(factor), "float32"))
+        return total
 
 
 CpuTemplate = Template[Machine, CpuBuilder]
+
+
+def _first_unit(task: Expr, units: Size) -> Expr:
+    return cast(quotient(cast(task, "int64") * constant(units, "int64"), PARALLEL_TASKS), "int32")
 
 
 def _as_address(index: Expr) -> Expr:

@@ -13,7 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvmdeploy.backends.backend import Job, KernelCode
+from tvmdeploy.backends.backend import Job, KernelCode, with_sizes
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.generic import schedule_generic
 from tvmdeploy.backends.failures import TVM_FAILURES, blaming, in_child
@@ -52,15 +52,19 @@ def _compile_all(jobs: Sequence[Job], target_text: str, folder: Path) -> list[Ke
 def lower_kernel(job: Job, target: Any) -> tuple[Any, KernelCode]:
     """A module that is ready for LLVM, and what the runner has to give it."""
     passes, name, kernel, machine = tirx.transform, job.symbol, job.kernel, job.processor
+    subroutines = {}
     if isinstance(kernel, Kernel):
         code = CpuBuilder(machine)
         kernel.write(code)
         function, sizes = code.finish(), tuple(atom.size for atom in code.sizes)
+        name = with_sizes(name, len(sizes))
         needs = KernelCode(name, workspace_bytes=code.workspace_bytes, sizes=sizes)
         # Templates write their loops and vectors out, so they need no further scheduling passes.
         middle = [passes.SplitHostDevice(), passes.MakePackedAPI()]
+        subroutines = {n: f.with_attr("tirx.noalias", True) for n, f in code.subroutines.items()}
         if machine.is_emulated and machine.has_half_arithmetic:
             function = with_fused_halves(function)
+            subroutines = {n: with_fused_halves(f) for n, f in subroutines.items()}
     else:
         function = _without_pragmas(schedule_generic(kernel.function, machine))
         needs = KernelCode(name, workspace_bytes=_allocated_bytes(function))
@@ -69,7 +73,7 @@ def lower_kernel(job: Job, target: Any) -> tuple[Any, KernelCode]:
     # The runner checks the arguments once, at load, so kernels carry no assertions.
     last = [passes.LowerTVMBuiltin(), passes.LowerIntrin(), passes.SkipAssert()]
     pipeline = tvm.ir.transform.Sequential([passes.BindTarget(target), *middle, *last])
-    module = pipeline(tvm.IRModule({name: function}))
+    module = pipeline(tvm.IRModule({name: function, **subroutines}))
     entryless = {var: f.without_attr("tirx.is_entry_func") for var, f in module.functions.items()}
     return tvm.IRModule(entryless), needs
 

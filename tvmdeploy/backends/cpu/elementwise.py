@@ -1,6 +1,5 @@
 """Element-wise functions, copies and look-ups: an epilogue with nothing before it."""
 
-import math
 from typing import Any
 
 from tvm import tirx
@@ -11,7 +10,7 @@ from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, element_type, narrow
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.transpose import transpose
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Size, ceil_div, is_open, minimum, product, typical
 from tvmdeploy.workloads.elementwise import Elementwise
 
 # Elements per unit of parallel work: enough to hide the arithmetic that finds the unit.
@@ -28,7 +27,8 @@ class CpuElementwise(Elementwise, CpuTemplate):
             operand: strides.index(1)
             for operand in store.loaded_operands
             if 1 in (strides := [axis.inner_stride for axis in store.axes[operand]])
-            and strides[-1] > 1
+            and typical(strides[-1]) > 0
+            and strides[-1] != 1
         }
         lanes, cycles = code.machine.lanes("float32"), _cycles(code, store, shape)
         if (axis := interleave.axis_of_short_rows(store, shape, lanes)) is not None:
@@ -43,28 +43,31 @@ class CpuElementwise(Elementwise, CpuTemplate):
             _emit_in_order(code, store, shape)
 
 
-def _cycles(code: CpuBuilder, store: Store, shape: list[int]) -> float:
-    return math.prod(shape) / code.machine.lanes("float32") * (store.cycles + 3)
+def _cycles(code: CpuBuilder, store: Store, shape: list[Size]) -> float:
+    return typical(product(shape)) / code.machine.lanes("float32") * (store.cycles + 3)
 
 
-def _emit_in_order(code: CpuBuilder, store: Store, shape: list[int]) -> None:
+def _emit_in_order(code: CpuBuilder, store: Store, shape: list[Size]) -> None:
     *outer, rows, columns = [1, *shape]
-    unit_columns = min(columns, _UNIT_ELEMENTS)
-    unit_rows = min(rows, ceil_div(_UNIT_ELEMENTS, unit_columns))
+    unit_columns = min(columns, _UNIT_ELEMENTS) if isinstance(columns, int) else _UNIT_ELEMENTS
+    unit_rows = ceil_div(_UNIT_ELEMENTS, columns) if rows != 1 else 1
+    if not is_open((rows, columns)):
+        unit_rows = minimum(rows, unit_rows)
     grid = (*outer, ceil_div(rows, unit_rows), ceil_div(columns, unit_columns))
-    with code.parallel(grid, _cycles(code, store, shape)) as (*index, down, across):
+    with code.parallel(grid, _cycles(code, store, shape), product(shape)) as unit:
+        *index, down, across = unit
         first_row = code.let(down * unit_rows)
         stop_row = first_row + unit_rows
         if rows % unit_rows:
-            stop_row = tirx.min(as_index(stop_row), rows)
+            stop_row = tirx.min(as_index(stop_row), as_index(rows))
         for length in code.piece_length(across, columns, unit_columns):
             with code.loop(stop_row, first_row) as row:
-                for column, lanes in code.chunks(length, code.machine.lanes("float32")):
+                for column, lanes in code.vectors(length, code.machine.lanes("float32")):
                     store(None, (*index, row, across * unit_columns + column)[1:], lanes)
 
 
 def _emit_transposing(
-    code: CpuBuilder, store: Store, shape: list[int], row_axis: int, transposed: list[int]
+    code: CpuBuilder, store: Store, shape: list[Size], row_axis: int, transposed: list[int]
 ) -> None:
     """Units of one cache line each way, since lines a power of two apart evict each other."""
     lanes = code.machine.lanes("float32")
@@ -72,37 +75,38 @@ def _emit_transposing(
     rows, columns = shape[row_axis], shape[-1]
     down, across = ceil_div(rows, _LINE_ELEMENTS), ceil_div(columns, _LINE_ELEMENTS)
     # The shorter side runs fastest, so that few streams of memory are open at once.
-    sides = [across, down] if rows < columns else [down, across]
-    with code.parallel(
-        [*(shape[a] for a in others), *sides], 2 * _cycles(code, store, shape)
-    ) as unit:
-        down, across = unit[-2:][:: -1 if rows < columns else 1]
+    is_wide = typical(rows) < typical(columns)
+    grid = [*(shape[a] for a in others), *([across, down] if is_wide else [down, across])]
+    with code.parallel(grid, 2 * _cycles(code, store, shape), product(shape)) as unit:
+        down, across = unit[-2:][:: -1 if is_wide else 1]
 
         def index(row: Expr, column: Expr) -> list[Expr]:
             place = [*unit[:-2], across * _LINE_ELEMENTS + column]
             place.insert(row_axis, down * _LINE_ELEMENTS + row)
             return place
 
-        if math.prod(shape) * 4 > code.machine.l2_bytes:
+        size = product(shape)
+        is_large = (size if isinstance(size, int) else as_index(size)) > code.machine.l2_bytes // 4
+        if is_large is not False:
             # Hardware does not follow this many streams.
-            with code.loop(_LINE_ELEMENTS) as line:
-                row, column = (0, _LINE_ELEMENTS) if rows < columns else (_LINE_ELEMENTS, 0)
+            with code.when(is_large), code.loop(_LINE_ELEMENTS) as line:
+                row, column = (0, _LINE_ELEMENTS) if is_wide else (_LINE_ELEMENTS, 0)
                 store.prefetch_line(-1, index(row + line, column))
                 for operand in transposed:
                     store.prefetch_line(operand, index(row, column + line))
         for height in code.piece_length(down, rows, _LINE_ELEMENTS):
             for length in code.piece_length(across, columns, _LINE_ELEMENTS):
-                for row, count in code.chunks(height, lanes):
-                    for column, width in code.chunks(length, lanes):
+                for row, count in code.vectors(height, lanes):
+                    active_rows = code.active
+                    for column, width in code.vectors(length, lanes):
+                        starts = [index(row, column + code.lane(c)) for c in range(width)]
                         tiles = {}
                         for operand in transposed:
-                            lines = [
-                                store.load(operand, index(row, column + c), count)
-                                for c in range(width)
-                            ]
+                            with code.partial(active_rows):
+                                lines = [store.load(operand, start, count) for start in starts]
                             tiles[operand] = code.stack_array(element_type(lines[0]), count, lanes)
                             for position, vector in enumerate(transpose(code, lines, lanes)):
                                 code.store(tiles[operand], position, vector)
-                        with code.loop(count) as step:
+                        with code.loop(count if active_rows is None else active_rows) as step:
                             given = {o: narrow(code.load(t, step), width) for o, t in tiles.items()}
                             store(None, index(row + step, column), width, given)

@@ -11,7 +11,7 @@ from tvmdeploy.backends.tir.moments import emit_moments
 from tvmdeploy.backends.tir.reductions import combine, finish_reduction, identity, reduce_run
 from tvmdeploy.backends.tir.scan import emit_scan
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Size, ceil_div, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.reductions import GROUP_TERMS, Moments, Reduce, Scan
 
@@ -28,23 +28,24 @@ class _Run(NamedTuple):
     base: Expr
     terms: Access
     first: Expr
-    length: int
+    length: Size | Expr
 
 
 class CpuReduce(Reduce, CpuTemplate):
     @property
     def _pieces(self) -> int:
         """With few rows of results, threads split the terms, as the kernel that wrote them did."""
-        is_long = self.reduced.size >= _PIECES * _MIN_PIECE_TERMS and self.flops >= _MIN_SPLIT_SIZE
-        has_few_rows = self.columns > 1 and self.kept.size < _PIECES * self.columns
-        # Pieces are rounded up; `_MIN_PIECE_TERMS` ensures that the last one is not empty.
+        terms, rows = typical(self.reduced.size), typical(self.kept.size // self.columns)
+        is_long = terms >= _PIECES * _MIN_PIECE_TERMS and typical(self.flops) >= _MIN_SPLIT_SIZE
+        has_few_rows = self.columns != 1 and rows < _PIECES
+        # Pieces are rounded up. With `_MIN_PIECE_TERMS`, only an open count leaves some empty.
         return _PIECES if is_long and has_few_rows else 1
 
     def scratch(self, config: Any) -> list[Argument]:
         return [(self.dtype, self._pieces * self.kept.size)] if self._pieces > 1 else []
 
     def emit(self, code: CpuBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
-        if self.columns > 1:
+        if self.columns != 1:
             self._emit_side_by_side(code, buffers, store)
         else:
             self._emit_one_by_one(code, buffers[0], store)
@@ -57,7 +58,8 @@ class CpuReduce(Reduce, CpuTemplate):
         if self._pieces > 1:
             length = ceil_div(terms.size, self._pieces)
             grid = (rows, self._pieces, units)
-            with code.parallel(grid, 2 * self.flops / lanes) as (row, piece, unit):
+            with code.parallel(grid, 2 * typical(self.flops) / lanes, self.flops) as at:
+                row, piece, unit = at
                 base = code.let(offset_at(starts, row * self.columns))
                 place = code.let((piece * rows + row) * self.columns)
                 for count in code.piece_length(piece, terms.size, length):
@@ -66,7 +68,8 @@ class CpuReduce(Reduce, CpuTemplate):
                         code.store(buffers[1], place + column, total)
             source, terms = buffers[1], Access.of([(self._pieces, self.kept.size)])
             starts = Access.of([(self.kept.size, 1)])
-        with code.parallel((rows, units), 2 * self.kept.size * terms.size / lanes) as (row, unit):
+        size = self.kept.size * terms.size
+        with code.parallel((rows, units), 2 * typical(size) / lanes, size) as (row, unit):
             run = _Run(
                 source, code.let(offset_at(starts, row * self.columns)), terms, 0, terms.size
             )
@@ -78,29 +81,34 @@ class CpuReduce(Reduce, CpuTemplate):
         lanes = code.machine.lanes(self.dtype)
         first = code.let(unit * (lanes * _VECTORS_PER_UNIT))
         for columns in code.piece_length(unit, self.columns, lanes * _VECTORS_PER_UNIT):
-            vectors = [(at, min(lanes, columns - at)) for at in range(0, columns, lanes)]
-            empty = [identity(self.function, self.dtype, width) for _, width in vectors]
-            totals = [code.variable(value) for value in empty]
-            for group, length in code.chunks(run.length, GROUP_TERMS):
-                partials = [code.variable(value) for value in empty]
-                with code.loop(length) as term:
-                    start = code.let(
-                        run.base + first + offset_at(run.terms, run.first + group + term)
-                    )
-                    for partial, (at, width) in zip(partials, vectors, strict=True):
-                        value = code.load(run.source, start + at, width)
-                        partial.set(combine(code, self.function, partial.get(), value))
-                for total, partial in zip(totals, partials, strict=True):
-                    total.set(combine(code, self.function, total.get(), partial.get()))
-            for total, (at, _) in zip(totals, vectors, strict=True):
-                yield first + at, total.get()
+            for vectors in code.vector_groups(columns, lanes, _VECTORS_PER_UNIT):
+                totals = self._walk(code, run, first, vectors)
+                yield from ((first + at, t) for (at, _), t in zip(vectors, totals, strict=True))
+
+    def _walk(
+        self, code: CpuBuilder, run: _Run, first: Expr, vectors: list[tuple[Expr, int]]
+    ) -> list[Expr]:
+        """The total of each (start, lanes), counted from the column `first`."""
+        empty = [identity(self.function, self.dtype, width) for _, width in vectors]
+        totals = [code.variable(value) for value in empty]
+        for group, length in code.pieces(run.length, GROUP_TERMS):
+            partials = [code.variable(value) for value in empty]
+            with code.loop(length) as term:
+                start = code.let(run.base + first + offset_at(run.terms, run.first + group + term))
+                for partial, (at, width) in zip(partials, vectors, strict=True):
+                    value = code.load(run.source, start + at, width)
+                    partial.set(combine(code, self.function, partial.get(), value))
+            for total, partial in zip(totals, partials, strict=True):
+                total.set(combine(code, self.function, total.get(), partial.get()))
+        return [total.get() for total in totals]
 
     def _emit_one_by_one(self, code: CpuBuilder, source: Buffer, store: Store) -> None:
         """All lanes work on one result."""
         *outer_dims, (length, stride) = self.reduced.dims or ((1, 1),)
         outer = Access(tuple(outer_dims))
-        cycles = self.kept.size * 10 + self.flops / code.machine.lanes(self.dtype)
-        with code.parallel((self.kept.size,), cycles) as (row,):
+        lanes = code.machine.lanes(self.dtype)
+        work = self.kept.size * 10 * lanes + self.flops
+        with code.parallel((self.kept.size,), typical(work) / lanes, work) as (row,):
             total = code.variable(identity(self.function, self.dtype, 1))
             with code.loop(outer.size) as run:
                 start = code.let(offset_at(self.kept, row) + offset_at(outer, run))

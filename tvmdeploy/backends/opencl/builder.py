@@ -97,7 +97,9 @@ class OpenClBuilder(KernelBuilder):
             yield self.unravel(item, shape)
 
     @contextmanager
-    def parallel(self, shape: Sequence[int], cycles: float) -> Iterator[list[Expr]]:
+    def parallel(
+        self, shape: Sequence[int], cycles: float, work: int | None = None
+    ) -> Iterator[list[Expr]]:
         with self.items(shape, self.gpu.group_size) as index:
             yield index
 

@@ -16,9 +16,12 @@ from tvmdeploy.backends.tir.expressions import (
     cast,
     constant,
     element_type,
+    kernel_divider,
     lanes_of,
+    piece_size,
     quotient,
     remainder,
+    shuffle,
     spread,
     vector_type,
 )
@@ -64,16 +67,22 @@ class KernelBuilder(ABC):
         self.parameters: list[Buffer] = []
         # The atoms of the open sizes that the code uses. The runner passes their values.
         self.sizes: dict[Atom, Expr] = {}
+        # Inside `partial`: how many of each vector's lanes count.
+        self.active: Expr | None = None
         self._statements: list[Any] = []
 
     @contextmanager
     def reading_sizes(self) -> Iterator[None]:
         """Inside, an open size can stand wherever TIR takes a number."""
-        token = kernel_reader.set(self._size)
+        reader, divider = kernel_reader.set(self._size), kernel_divider.set(self._divide)
         try:
             yield
         finally:
-            kernel_reader.reset(token)
+            kernel_reader.reset(reader)
+            kernel_divider.reset(divider)
+
+    def _divide(self, index: Expr, divisor: OpenSize) -> Expr:
+        return tirx.truncdiv(index, tirx.max(as_index(divisor), 1))
 
     def _size(self, size: OpenSize) -> Expr:
         total: Expr = 0
@@ -133,11 +142,51 @@ class KernelBuilder(ABC):
     def load(self, buffer: Buffer, index: Expr, lanes: int = 1, stride: Size = 1) -> Expr:
         if stride == 0:
             return spread(self.load(buffer, index), lanes)
+        if self.active is not None and lanes > 1:
+            return self._load_partly(buffer, index, lanes, stride)
         return tirx.BufferLoad(buffer, [self._run(index, lanes, stride)])
 
     def store(self, buffer: Buffer, index: Expr, value: Expr, stride: Size = 1) -> None:
         lanes = lanes_of(value) // int(buffer.ty.dtype.dtype.lanes)
-        self.emit(tirx.BufferStore(buffer, value, [self._run(index, lanes, stride)]))
+        if self.active is not None and lanes > 1:
+            self._store_partly(buffer, index, value, stride)
+        else:
+            self.emit(tirx.BufferStore(buffer, value, [self._run(index, lanes, stride)]))
+
+    @contextmanager
+    def partial(self, count: Expr | None) -> Iterator[None]:
+        """Inside, loads and stores touch only a vector's first `count` lanes: one or more, or all
+        for None. The other lanes hold anything. Arrays of whole vectors are not affected."""
+        outer, self.active = self.active, count
+        try:
+            yield
+        finally:
+            self.active = outer
+
+    def lane(self, lane: int) -> Expr:
+        """The lane itself if it is active, and otherwise one that is."""
+        return lane if self.active is None or not lane else tirx.min(self.active - 1, lane)
+
+    def filled(self, vector: Expr, filler: Expr) -> Expr:
+        """The vector with `filler` in the lanes that are not active."""
+        lanes = lanes_of(vector)
+        if self.active is None or lanes == 1:
+            return vector
+        return tirx.Select(self._mask(lanes), vector, spread(filler, lanes))
+
+    def _mask(self, lanes: int) -> Expr:
+        return tirx.Ramp(as_index(0), as_index(1), lanes) < spread(self.active, lanes)
+
+    def _load_partly(self, buffer: Buffer, index: Expr, lanes: int, stride: Size) -> Expr:
+        index = self.let(index)
+        elements = [self.load(buffer, index + self.lane(lane) * stride) for lane in range(lanes)]
+        return shuffle(elements, range(lanes))
+
+    def _store_partly(self, buffer: Buffer, index: Expr, value: Expr, stride: Size) -> None:
+        index, value = self.let(index), self.let(value)
+        for lane in range(lanes_of(value)):
+            with self.when(self.active > lane if lane else True):
+                self.store(buffer, index + lane * stride, shuffle([value], [lane]))
 
     def _run(self, index: Expr, lanes: int, stride: Size) -> Expr:
         index = as_index(index)
@@ -179,15 +228,18 @@ class KernelBuilder(ABC):
             return
         counter = tirx.Var("i", "int32")
         start = self.let(start)
+        start = as_index(start) if isinstance(start, OpenSize) else start
         with self._nested() as body:
             yield counter + start
         extent = as_index(stop - start)
         self.emit(tirx.For(counter, 0, extent, tirx.ForKind.SERIAL, sequence(body)))
 
     @abstractmethod
-    def parallel(self, shape: Sequence[Size], cycles: float) -> AbstractContextManager[list[Expr]]:
-        """Loop over `shape` in parallel. `cycles` is a rough estimate of the whole loop's work,
-        at the typical sizes."""
+    def parallel(
+        self, shape: Sequence[Size], cycles: float, work: Size | None = None
+    ) -> AbstractContextManager[list[Expr]]:
+        """Loop over `shape` in parallel. `cycles` is a rough estimate of the whole loop at the
+        typical sizes. At others it is in proportion to `work`, or else to the number of units."""
 
     def unravel(self, index: Expr, shape: Sequence[Size]) -> list[Expr]:
         coordinates: list[Expr] = []
@@ -208,10 +260,59 @@ class KernelBuilder(ABC):
                     yield case
             start += count
 
-    def piece_length(self, piece: Expr, count: int, size: int) -> Iterator[int]:
-        """Branch on whether the numbered piece of `count` is `size` long or the shorter rest."""
-        whole, rest = divmod(count, size)
-        return self.cases(piece, [(whole, size), (min(rest, 1), rest)])
+    def piece_length(self, piece: Expr, count: Size, size: Size) -> Iterator[Any]:
+        """Branch on whether the numbered piece of `count` is `size` long or the shorter rest.
+
+        Where only a run knows, there is one case, whose length is an expression.
+        """
+        if isinstance(size, int) and isinstance(rest := count % size, int):
+            return self.cases(piece, [(count // size, size), (min(rest, 1), rest)])
+        return iter([self.let(piece_size(piece, count, size))])
+
+    def pieces(self, count: Size | Expr, size: int) -> Iterator[tuple[Expr, Any]]:
+        """Like `chunks`, but an open count gets one loop, in which the length is an expression."""
+        if isinstance(count, int):
+            yield from self.chunks(count, size)
+        elif isinstance(count, OpenSize) and upper(count) <= size:
+            yield 0, count
+        else:
+            count = self.let(as_index(count))
+            with self.loop(quotient(count + (size - 1), size)) as piece:
+                yield piece * size, self.let(piece_size(piece, count, size))
+
+    def vectors(self, count: Size | Expr, lanes: int) -> Iterator[tuple[Expr, int]]:
+        """Like `chunks`, but the rest of an open count is one `partial` vector."""
+        with self.partial(None):
+            if isinstance(count, int):
+                yield from self.chunks(count, lanes)
+                return
+            if isinstance(count, OpenSize) and isinstance(rest := count % lanes, int):
+                with self.loop(count // lanes) as vector:
+                    yield vector * lanes, lanes
+                if rest:
+                    yield count - rest, rest
+                return
+            is_short = isinstance(count, OpenSize) and upper(count) < lanes
+            count = self.let(as_index(count))
+            if not is_short:
+                with self.loop(quotient(count, lanes)) as vector:
+                    yield vector * lanes, lanes
+            left = self.let(remainder(count, lanes))
+            with self.when(left > 0), self.partial(left):
+                yield self.let(count - left), lanes
+
+    def vector_groups(
+        self, count: int | Expr, lanes: int, together: int
+    ) -> Iterator[list[tuple[Expr, int]]]:
+        """The (start, lanes) of up to `together` vectors, all at once unless an open `count` turns
+        out to be too short for that."""
+        if isinstance(count, int):
+            yield [(at, min(lanes, count - at)) for at in range(0, count, lanes)]
+            return
+        with self.when(count >= together * lanes):
+            yield [(at * lanes, lanes) for at in range(together)]
+        with self.when(count < together * lanes):
+            yield from ([vector] for vector in self.vectors(count, lanes))
 
     def chunks(self, count: Size | Expr, size: int) -> Iterator[tuple[Expr, int]]:
         """Yield (start, length) inside a loop over the whole chunks, then for the shorter rest.

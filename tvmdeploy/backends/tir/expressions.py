@@ -1,6 +1,7 @@
 """Helpers for TIR expressions that may be scalars, vectors or plain Python numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from tvm import tirx
@@ -10,16 +11,23 @@ from tvmdeploy.workloads.access import Access
 
 Expr = Any
 
+# While a kernel is written: how its code divides an index by an open size.
+kernel_divider: ContextVar[Callable[[Expr, OpenSize], Expr]] = ContextVar("kernel_divider")
+
 
 def quotient(index: Expr, divisor: Size) -> Expr:
     """Division of an index that is not negative, which needs no rounding fix-up."""
     if isinstance(index, int | OpenSize):
         return index // divisor
+    if isinstance(divisor, OpenSize):
+        return kernel_divider.get()(index, divisor)
     return tirx.truncdiv(index, divisor)
 
 
 def remainder(index: Expr, divisor: Size) -> Expr:
-    return index % divisor if isinstance(index, int | OpenSize) else tirx.truncmod(index, divisor)
+    if isinstance(index, int | OpenSize) or isinstance(divisor, OpenSize):
+        return index - quotient(index, divisor) * divisor
+    return tirx.truncmod(index, divisor)
 
 
 def as_index(index: Expr) -> Expr:
@@ -27,6 +35,11 @@ def as_index(index: Expr) -> Expr:
     if isinstance(index, OpenSize):
         return kernel_reader.get()(index)
     return tirx.IntImm("int32", index) if isinstance(index, int) else index
+
+
+def piece_size(piece: Expr, count: Size | Expr, size: Size) -> Expr:
+    """The length of the numbered piece, where `count` is cut into pieces of `size`."""
+    return tirx.min(as_index(count - piece * size), as_index(size))
 
 
 def lanes_of(value: Expr) -> int:

@@ -1,13 +1,14 @@
 """The parts of softmax and layer norm that do not depend on who shares a row."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import Expr, constant, intrinsic, offset_at, spread
 from tvmdeploy.workloads.reductions import LayerNorm, RowWise
 
 Vectors = Callable[[Expr, int], Expr]  # some lanes of a row, from a position on
-_Reducer = Callable[[str, str, int, Vectors], Expr]
+_Reducer = Callable[[str, str, Any, Vectors], Expr]
 
 
 def row_reader(work: RowWise, code: KernelBuilder, source: Buffer, row: Expr) -> Vectors:

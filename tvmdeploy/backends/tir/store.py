@@ -66,7 +66,7 @@ class Store:
     def has_lookups(self) -> bool:
         return any(each.function == "take" for each in self._instructions)
 
-    def load(self, operand: int, index: Sequence[Expr], count: int, skip: int = 0) -> Expr:
+    def load(self, operand: int, index: Sequence[Expr], count: int, skip: Size = 0) -> Expr:
         """Consecutive elements of an operand, from `skip` after the one at `index` on."""
         return self._code.load(self._buffers[operand], self._place(operand, index)[0] + skip, count)
 
@@ -187,9 +187,12 @@ class Store:
             value = self._code.load(buffer, offset, lanes if stride else 1, stride)
         else:
             elements = []
+            if self._code.active is not None:  # the other lanes' picks may be out of range
+                picks = [self._code.let(self._code.filled(p, shuffle([p], [0]))) for p in picks]
             for lane in range(lanes):
                 own = [shuffle([pick], [lane % lanes_of(pick)]) for pick in picks]
-                place = offset + lane * stride + self._looked_up(instruction.lookups, own)
+                place = offset + self._code.lane(lane) * stride
+                place = place + self._looked_up(instruction.lookups, own)
                 elements.append(self._code.let(self._code.load(buffer, place)))
             value = shuffle(elements, range(lanes))
         return value

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tvmdeploy.compiler.fusion.attention_inputs import KEYS, QUERIES, VALUES, absorb_input
 from tvmdeploy.compiler.steps import ImportedStep, Program, Step
 from tvmdeploy.graph.ir import merge_sources
+from tvmdeploy.sizes import is_open
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.attention import Attention, Stack
 from tvmdeploy.workloads.epilogue import Epilogue
@@ -48,6 +49,8 @@ def _fused(first: Step, softmax: Step, last: Step) -> Step | None:
         return None
     # A constant matrix is better packed ahead.
     if scores.right is None or mix.right is None or weights.log:
+        return None
+    if is_open((scores, mix)):
         return None
     if max(scores.depth, mix.columns) > _MAX_HEAD_SIZE:
         return None

@@ -100,7 +100,7 @@ def _moments_by_column(
 
     In memory, `x` must have kept axes, then the rows, which are reduced, then contiguous columns.
     """
-    order = [axis for axis in x.memory_order() if x.shape[axis] > 1]
+    order = [axis for axis in x.memory_order() if x.shape[axis] not in (0, 1)]
     outer = list(takewhile(lambda axis: axis not in axes, order))
     rows = list(takewhile(lambda axis: axis in axes, order[len(outer) :]))
     columns = order[len(outer) + len(rows) :]
@@ -111,14 +111,22 @@ def _moments_by_column(
     shape = tuple(1 if axis in rows else n for axis, n in enumerate(x.shape))
     pieces = tuple(workload.pieces if axis == rows[0] else n for axis, n in enumerate(shape))
     walk = [0, *(axis + 1 for axis in x.memory_order())]
-    both = emitter.run(workload, [x], View.new(x.dtype, (2, *pieces), walk), walk)
-    means, variances = (emitter.reshape(both.slice(0, range(i, i + 1)), pieces) for i in (0, 1))
+    planes = 2 + workload.is_weighted
+    moments = emitter.run(workload, [x], View.new(x.dtype, (planes, *pieces), walk), walk)
+    means, variances, *weights = (
+        emitter.reshape(moments.slice(0, range(i, i + 1)), pieces) for i in range(planes)
+    )
     if all(pieces[axis] == 1 for axis in axes):
         return means, variances, shape
-    mean = lower_reduce(emitter, means, axes, "mean")
+
+    def average(values: View) -> View:
+        weighted = _like(emitter, "multiply", values, *weights) if weights else values
+        return lower_reduce(emitter, weighted, axes, "mean")
+
+    mean = average(means)
     offsets = _like(emitter, "subtract", means, mean)
     squares = _like(emitter, "multiply_add", offsets, offsets, variances)
-    return mean, lower_reduce(emitter, squares, axes, "mean"), shape
+    return mean, average(squares), shape
 
 
 def lower_top_k(emitter: Emitter, x: View, axis: int, largest: bool, shape: Shape) -> View:
