@@ -8,10 +8,18 @@ import enum
 import math
 
 from tvmdeploy.compiler.analysis.bounds import Bounds
-from tvmdeploy.compiler.analysis.constants import depth_of, gain_of, is_learnt, scale_of, weight_of
+from tvmdeploy.compiler.analysis.constants import (
+    depth_of,
+    gain_of,
+    is_learnt,
+    made_of_sizes,
+    scale_of,
+    weight_of,
+)
 from tvmdeploy.compiler.analysis.discontinuities import Readers, compares, rounds
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import FLOAT_DTYPES, Graph, Node, Value, function_of
+from tvmdeploy.sizes import upper
 
 # Activations are of moderate size, so their rounding error may be magnified by this much.
 _MAX_GAIN = 16
@@ -36,11 +44,15 @@ class _Stage(enum.IntEnum):
 
 
 def needing_float32(graph: Graph) -> set[Node]:
-    stages, readers, bounds = _stages(graph), graph.readers(), Bounds(graph)
+    sized = made_of_sizes(graph)
+    stages, readers, bounds = _stages(graph, sized), graph.readers(), Bounds(graph)
     gains: dict[Value, float] = {}
     sums = (node for node in graph.nodes if isinstance(node.op, _SUMS))
     found = {node for node in sums if _Stage.INTEGERS in map(stages.get, node.inputs)}
     for node in reversed(graph.nodes):
+        if node.output in sized:
+            found.add(node)
+            continue
         gain = max((gains[value] for value in node.outputs if value in gains), default=None)
         if gain is not None:
             gain = _before(node, gain, stages, bounds)
@@ -58,7 +70,7 @@ def needing_float32(graph: Graph) -> set[Node]:
 
 def _own_gain(node: Node, readers: Readers) -> float | None:
     function = function_of(node)
-    if function in ("sin", "cos", "tan"):
+    if function in ("sin", "cos", "tan") or isinstance(node.op, ops.Nested):
         return 1
     if function == "fmod" and rounds(node):
         return math.tau / abs(node.inputs[1].scalar or 1)
@@ -69,7 +81,7 @@ def _own_gain(node: Node, readers: Readers) -> float | None:
 
 def _before(node: Node, gain: float, stages: dict[Value, _Stage], bounds: Bounds) -> float | None:
     """The gain at the node's inputs, or None if it and the nodes before it may use 16 bits."""
-    variables = [value for value in node.inputs if value.data is None]
+    variables = [value for value in node.inputs if value in stages]
     weight = weight_of(node)
     if weight is not None:
         gain = gain and gain * gain_of(node, weight)
@@ -82,7 +94,7 @@ def _before(node: Node, gain: float, stages: dict[Value, _Stage], bounds: Bounds
     if is_bounded and gain <= _MAX_GAIN:
         return None if stages[node.output] is _Stage.FEATURES else gain
     if isinstance(node.op, ops.Scan):
-        return gain * node.output.shape[node.op.axis]
+        return gain * upper(node.output.shape[node.op.axis])
     if isinstance(node.op, ops.Matmul) or function_of(node) in ("multiply", "divide"):
         # A factor that no layer computed, such as a time step, may be large and scale the error.
         given = (bounds.of(value) for value in variables if stages[value] < _Stage.LAYER)
@@ -100,11 +112,12 @@ def _is_layer(node: Node) -> bool:
     return is_learnt(weight)
 
 
-def _stages(graph: Graph) -> dict[Value, _Stage]:
+def _stages(graph: Graph, sized: set[Value]) -> dict[Value, _Stage]:
+    """Constants have none, and nor have the `sized` values."""
     stages = dict.fromkeys(graph.inputs.values(), _Stage.INPUT)
-    for node in graph.nodes:
-        variables = [v for v in node.inputs if v.data is None and v.dtype in FLOAT_DTYPES]
-        before = [stages.get(value, _Stage.INPUT) for value in variables] or [_Stage.INPUT]
+    for node in (node for node in graph.nodes if node.output not in sized):
+        variables = [v for v in node.inputs if v in stages and v.dtype in FLOAT_DTYPES]
+        before = [stages[value] for value in variables] or [_Stage.INPUT]
         is_linear = (
             isinstance(node.op, _SUMS | ops.Movement) or function_of(node) in _LINEAR_FUNCTIONS
         )

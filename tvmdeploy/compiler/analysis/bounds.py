@@ -6,6 +6,7 @@ import numpy as np
 
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.sizes import at_most
 
 Interval = tuple[float, float]
 _ANY = (-math.inf, math.inf)
@@ -47,12 +48,15 @@ class Bounds:
                 return self._hull(node.inputs)
             case ops.Pad(fill=fill):
                 return self._hull([node.inputs[0], Value.constant(fill)])
-            case ops.Movement() if node.inputs[0].data is None:
+            case ops.Movement() if node.inputs[0].data is None or isinstance(node.op, ops.View):
                 return self.of(node.inputs[0])
             case ops.Reduce() | ops.Pool() | ops.Scan() if node.inputs[0].data is None:
                 low, high = self.of(node.inputs[0])
                 if node.op.function == "sum" and low >= 0:
-                    return (0.0 if isinstance(node.op, ops.Pool) else low), math.inf
+                    may_be_empty = isinstance(node.op, ops.Pool) or not all(
+                        at_most(1, length) for length in node.inputs[0].shape
+                    )
+                    return (0.0 if may_be_empty else low), math.inf
                 return _ANY if node.op.function in ("sum", "product") else (low, high)
         return _ANY
 

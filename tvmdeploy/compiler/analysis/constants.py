@@ -1,17 +1,47 @@
 """What a constant's values say about its role."""
 
 import math
+from collections.abc import Container, Iterable
 
 import numpy as np
 
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.ir import Node, function_of
+from tvmdeploy.graph.ir import Graph, Node, Value, function_of, is_op
+from tvmdeploy.sizes import is_open, product, typical
 
 # Adding up to this much rounds a float32 by at most 2**-16. A model may add a larger constant on
 # purpose, to round to a grid, so no rewrite may move or merge one.
 MAX_PLAIN_SHIFT = 256
 _SAMPLES = 1024
 _PRIME = 1_000_003
+
+
+def made_of_sizes(graph: Graph) -> set[Value]:
+    """The values that would be constants if the sizes were fixed."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        if follows_from_sizes(node, found):
+            found.update(node.outputs)
+    return found
+
+
+def follows_from_sizes(node: Node, sized: Container[Value]) -> bool:
+    """Whether the node reads only constants and `sized` values, and open sizes play a part."""
+    variables = [value for value in node.inputs if value.data is None]
+    if isinstance(node.op, ops.SetSize | ops.Nested) or not all(v in sized for v in variables):
+        return False
+    return bool(variables) or is_open((node.op, node.output.shape))
+
+
+def constant_under(value: Value) -> np.ndarray | None:
+    """The constant that the value is, or that it shows some of through open views."""
+    while is_op(value.producer, ops.View):
+        value = value.producer.inputs[0]
+    return value.data
+
+
+def constants_of(values: Iterable[Value]) -> list[np.ndarray]:
+    return [data for data in map(constant_under, values) if data is not None]
 
 
 def sample(data: np.ndarray) -> np.ndarray:
@@ -52,25 +82,25 @@ def weight_of(node: Node) -> np.ndarray | None:
     return next((value.data for value in node.inputs[::-1] if value.data is not None), None)
 
 
-def depth_of(product: Node) -> int:
-    """The number of terms in each of the product's sums."""
-    left, right = product.inputs
-    return math.prod(right.shape[1:]) if isinstance(product.op, ops.Conv) else left.shape[-1]
+def depth_of(layer: Node) -> int:
+    """The number of terms in each sum of a product that has a constant operand."""
+    left, right = layer.inputs
+    is_conv = isinstance(layer.op, ops.Conv)
+    return typical(product(right.shape[1:]) if is_conv else left.shape[-1])
 
 
-def gain_of(product: Node, weight: np.ndarray) -> float:
+def gain_of(layer: Node, weight: np.ndarray) -> float:
     """An estimate of how much larger the product's results are than its inputs."""
     sizes = np.sort(np.abs(sample(weight)))
     sizes = sizes[sizes > 0]
-    return float(sizes[len(sizes) // 2]) * math.sqrt(depth_of(product)) if sizes.size else 0.0
+    return float(sizes[len(sizes) // 2]) * math.sqrt(depth_of(layer)) if sizes.size else 0.0
 
 
 def scale_of(node: Node) -> float:
     """The constant factor that an element-wise node applies, or else 1."""
     function = function_of(node)
     if function in ("multiply", "multiply_add"):
-        factors = (largest(value.data) for value in node.inputs[:2] if value.data is not None)
-        return next(factors, 1.0)
-    if function == "divide" and (divisor := node.inputs[1].data) is not None:
+        return next(map(largest, constants_of(node.inputs[:2])), 1.0)
+    if function == "divide" and (divisor := constant_under(node.inputs[1])) is not None:
         return 1 / max(float(np.abs(divisor).min()), 1e-38)
     return 1.0

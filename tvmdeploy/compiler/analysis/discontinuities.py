@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmdeploy.compiler.analysis.constants import MAX_PLAIN_SHIFT
+from tvmdeploy.compiler.analysis.constants import MAX_PLAIN_SHIFT, constants_of
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import FLOAT_DTYPES, Node, Value, function_of
 
@@ -29,7 +29,7 @@ def rounds(node: Node) -> bool:
     if not function or node.inputs[0].dtype not in FLOAT_DTYPES:
         return False
     if function in ("add", "subtract"):
-        shifts = (np.abs(value.data) for value in node.inputs if value.data is not None)
+        shifts = map(np.abs, constants_of(node.inputs))
         return any(((shift > MAX_PLAIN_SHIFT) & (shift == shift.flat[0])).all() for shift in shifts)
     return function in _ROUNDINGS or (function == "cast" and node.output.dtype not in FLOAT_DTYPES)
 
@@ -47,7 +47,7 @@ def compares(node: Node, readers: Readers) -> bool:
 
 def tests_finiteness(comparison: Node) -> bool:
     left, right = comparison.inputs
-    limits = (value.data for value in comparison.inputs if value.data is not None)
+    limits = constants_of(comparison.inputs)
     return left is right or any(not np.isfinite(limit).any() for limit in limits)
 
 

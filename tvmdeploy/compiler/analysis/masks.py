@@ -10,17 +10,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tvmdeploy.compiler.analysis.constants import is_learnt, largest, scale_of, weight_of
+from tvmdeploy.compiler.analysis.constants import (
+    constants_of,
+    is_learnt,
+    largest,
+    made_of_sizes,
+    sample,
+    scale_of,
+    weight_of,
+)
 from tvmdeploy.compiler.analysis.demand import partly_read
 from tvmdeploy.compiler.analysis.discontinuities import is_continuous, tests_finiteness
 from tvmdeploy.compiler.analysis.pixels import PixelAxes, varies_along_pixels
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import FLOAT_DTYPES, Graph, Node, Value, function_of, is_op
+from tvmdeploy.sizes import at_most
 
 _HUGE = 999
 # These functions and operations give moderate results, however large their inputs are.
 _BOUNDING_FUNCTIONS = ("sigmoid", "tanh", "erf", "exp", "log", "sin", "cos")
 _BOUNDING = ops.Softmax | ops.Normalize | ops.Recurrent
+# These functions give whole numbers if their operands are whole.
+_WHOLE_FUNCTIONS = ("add", "subtract", "multiply", "min", "max", "abs", "cast", "select")
 _CROP = "crop"
 
 
@@ -42,6 +53,9 @@ class _Origin:
     is_raw: bool = False  # the value grows with a float input, as nothing has bounded it
     is_enlarged: bool = False  # the value was multiplied by a huge constant
     has_huge: bool = False  # the value mixes huge elements with moderate ones
+    is_sized: bool = False  # the value follows from open sizes alone
+    has_fractions: bool = False  # a sized value that is no mask, such as interpolation's weights
+    is_picked: bool = False  # learnt scores chose the elements, so they are no longer an image
 
 
 def garbage_readers(graph: Graph, pixels: PixelAxes) -> set[Node]:
@@ -81,7 +95,7 @@ def _is_causal(conv: ops.Conv, *, is_cropped: bool) -> bool:
     return any(
         axis.taps > 2 and axis.pad_before >= axis.span - axis.stride > axis.span // 2
         for axis in conv.window
-        if axis.pad_after <= 0 or is_cropped
+        if is_cropped or not at_most(1, axis.pad_after)
     )
 
 
@@ -90,16 +104,32 @@ def _origins(graph: Graph) -> dict[Value, _Origin]:
     for value in graph.inputs.values():
         floats = frozenset([value] if value.dtype in FLOAT_DTYPES else [])
         origins[value] = _Origin(frozenset([value]), floats, floats, is_raw=bool(floats))
+    sized = made_of_sizes(graph)
     for node in graph.nodes:
-        parts = [origins[value] for value in node.inputs]
+        parts, is_sized = [origins[value] for value in node.inputs], node.output in sized
+        is_layered = any(part.is_layered for part in parts) or is_learnt(weight_of(node))
+        picks = is_layered and isinstance(node.op, ops.TopK | ops.Suppress | ops.Compact)
         origin = _Origin(
             frozenset().union(*(part.inputs for part in parts)),
-            is_layered=any(part.is_layered for part in parts) or is_learnt(weight_of(node)),
+            is_layered=is_layered and not is_sized,
+            is_sized=is_sized,
+            has_fractions=is_sized and _has_fractions(node, parts),
+            is_picked=picks or any(part.is_picked for part in parts),
         )
         if node.output.dtype in FLOAT_DTYPES:
             origin = _with_floats(origin, node, origins)
         origins.update(dict.fromkeys(node.outputs, origin))
     return origins
+
+
+def _has_fractions(node: Node, parts: list[_Origin]) -> bool:
+    function = function_of(node)
+    if node.output.dtype not in FLOAT_DTYPES or function in ("floor", "ceil", "round"):
+        return False
+    if any(part.has_fractions for part in parts) or function not in (None, *_WHOLE_FUNCTIONS):
+        return True
+    floats = (value for value in node.inputs if value.dtype in FLOAT_DTYPES)
+    return any((sample(data) != np.rint(sample(data))).any() for data in constants_of(floats))
 
 
 def _with_floats(origin: _Origin, node: Node, origins: dict[Value, _Origin]) -> _Origin:
@@ -123,11 +153,15 @@ def _with_floats(origin: _Origin, node: Node, origins: dict[Value, _Origin]) -> 
     if isinstance(node.op, _BOUNDING) or function_of(node) in _BOUNDING_FUNCTIONS:
         return origin
     is_scaled = scale_of(node) > _HUGE
-    is_enlarged = [origins[value].is_enlarged for value in node.inputs if value.data is None]
+    is_enlarged = [
+        part.is_enlarged
+        for value, part in zip(node.inputs, parts, strict=True)
+        if value.data is None and (part.is_enlarged or not part.is_sized)
+    ]
     has_huge = (
         any(part.has_huge for part in parts)
         or _fills_in_huge(node)
-        or (is_scaled and not origin.floats and not origin.is_layered)
+        or (is_scaled and not (origin.floats or origin.is_layered or origin.has_fractions))
         or (len(set(is_enlarged)) > 1 and function_of(node) not in ("multiply", "divide"))
     )
     is_raw = any(part.is_raw for part in parts)
@@ -140,7 +174,7 @@ def _fills_in_huge(node: Node) -> bool:
     function = function_of(node)
     if isinstance(node.op, ops.Pad):
         return not abs(node.op.fill) <= _HUGE
-    constants = [value.data for value in node.inputs if value.data is not None]
+    constants = constants_of(node.inputs)
     if isinstance(node.op, ops.Concat) or function == "select":
         return any(largest(each) > _HUGE or np.isnan(each).any() for each in constants)
     if function not in ("add", "subtract", "multiply", "max", "min"):
@@ -166,9 +200,16 @@ def _applied_masks(node: Node, origins: dict[Value, _Origin]) -> Iterator[tuple[
     for value in candidates:
         origin = origins[value]
         if value.data is None and not origin.is_layered:
-            yield value, _Mask(origin.inputs, origin.whole)
+            if not origin.has_fractions:
+                yield value, _mask_of(value, origin)
         elif value.data is not None and _is_zeros_and_ones(value.data):
             yield value, _Mask((value.shape, value.data.astype(bool).tobytes()))
+
+
+def _mask_of(value: Value, origin: _Origin) -> _Mask:
+    while origin.is_sized and is_op(value.producer, ops.Reshape | ops.Broadcast):
+        value = value.producer.inputs[0]
+    return _Mask(value) if origin.is_sized else _Mask(origin.inputs, origin.whole)
 
 
 def _is_zeros_and_ones(data: np.ndarray) -> bool:
@@ -195,14 +236,19 @@ def _masks_of_pixels(
         yield _Mask(_CROP)
     elif isinstance(node.op, ops.Take) and not pixels[x].isdisjoint(node.op.axes):
         for index in set(given) - {x}:
-            yield _Mask(_CROP if index.data is not None else origins[index].inputs)
+            is_crop = index.data is not None or origins[index].is_sized
+            yield _Mask(_CROP if is_crop else origins[index].inputs)
+    elif isinstance(node.op, ops.Nested):
+        if any(pixels[value] and not origins[value].is_picked for value in node.inputs):
+            yield _Mask(node)
     elif isinstance(node.op, ops.Recurrent) and node.op.has_lengths:
         yield _Mask(origins[node.inputs[-1]].inputs)
     elif isinstance(node.op, ops.Matmul):  # a masked sum
         left, right = node.inputs
         for value, other, depth in ((left, right, right.rank - 2), (right, left, left.rank - 1)):
-            if value in given and value.data is None and depth in pixels[other]:
-                yield _Mask(origins[value].inputs, origins[value].whole)
+            may_mask = value in given and value.data is None and not origins[value].has_fractions
+            if may_mask and depth in pixels[other]:
+                yield _mask_of(value, origins[value])
 
 
 def _drops_what_is_not_finite(select: Node) -> bool:

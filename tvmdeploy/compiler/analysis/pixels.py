@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value, is_op
-from tvmdeploy.sizes import Shape
+from tvmdeploy.sizes import Shape, Size, at_most, exact_quotient
 
 PixelAxes = dict[Value, frozenset[int]]
 
@@ -17,7 +17,7 @@ def pixel_axes(graph: Graph) -> PixelAxes:
     for node in graph.nodes:
         for result in node.outputs:
             axes = _of_result(node, result, found)
-            found[result] = frozenset(axis for axis in axes if result.shape[axis] > 1)
+            found[result] = frozenset(axis for axis in axes if result.shape[axis] not in (0, 1))
     return found
 
 
@@ -26,7 +26,7 @@ def varies_along_pixels(operand: Value, result: Value, pixels: PixelAxes) -> boo
     while is_op(operand.producer, ops.Broadcast):
         operand = operand.producer.inputs[0]
     shape = (1,) * (result.rank - operand.rank) + operand.shape
-    return any(shape[axis] > 1 for axis in pixels[result])
+    return any(shape[axis] not in (0, 1) for axis in pixels[result])
 
 
 def _of_result(node: Node, result: Value, found: PixelAxes) -> set[int]:
@@ -41,22 +41,30 @@ def _of_result(node: Node, result: Value, found: PixelAxes) -> set[int]:
             return set(range(2, result.rank))
         case ops.Transpose():
             return {at for at, axis in enumerate(node.op.order) if axis in found[x]}
+        case ops.Respell():
+            return set(found[x])
         case ops.Reshape():
             before, after = _spans(x.shape), _spans(result.shape)
             return {
                 at
                 for at, (first, last) in enumerate(after)
-                if any(first < before[axis][1] and before[axis][0] < last for axis in found[x])
+                for start, stop in (before[axis] for axis in found[x])
+                if not (_is_within(stop, first) or _is_within(last, start))
             }
         case ops.Matmul():
             return (aligned(x) - {result.rank - 1}) | (aligned(node.inputs[1]) - {result.rank - 2})
         case ops.Recurrent():
             return {0, 1}.intersection(found[x])
-        case ops.Imported() | ops.Compact() | ops.Suppress():
+        case ops.Imported() | ops.Nested() | ops.Compact() | ops.Suppress():
             return set(range(result.rank))
     return {axis for value in node.inputs for axis in aligned(value) if axis >= 0}
 
 
-def _spans(shape: Shape) -> list[tuple[int, int]]:
+def _is_within(count: Size, other: Size) -> bool:
+    """Whether `count <= other` for any tensor that has elements."""
+    return at_most(count, other) or (bool(other) and exact_quotient(other, count) is not None)
+
+
+def _spans(shape: Shape) -> list[tuple[Size, Size]]:
     """For each axis, the product of the lengths before it, without and with its own."""
     return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))

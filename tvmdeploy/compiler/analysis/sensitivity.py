@@ -12,11 +12,19 @@ from collections import defaultdict
 import numpy as np
 
 from tvmdeploy.compiler.analysis.bounds import Bounds
-from tvmdeploy.compiler.analysis.constants import gain_of, is_learnt, sample, scale_of, weight_of
+from tvmdeploy.compiler.analysis.constants import (
+    gain_of,
+    is_learnt,
+    made_of_sizes,
+    sample,
+    scale_of,
+    weight_of,
+)
 from tvmdeploy.compiler.analysis.discontinuities import compares, rounds
 from tvmdeploy.compiler.analysis.pixels import PixelAxes, varies_along_pixels
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import FLOAT_DTYPES, Graph, Node, Value, function_of
+from tvmdeploy.sizes import at_most, product
 
 # The arguments at which each function's slope is infinite.
 _POLES = {
@@ -57,6 +65,7 @@ class Sensitivity:
     def __init__(self, graph: Graph, pixels: PixelAxes) -> None:
         self._graph, self._pixels = graph, pixels
         self._bounds, self._readers = Bounds(graph), graph.readers()
+        self._sized = made_of_sizes(graph)
         self._reciprocals: set[Value] = set()  # values that are huge where a divisor is tiny
         for node in graph.nodes:
             function = function_of(node)
@@ -106,7 +115,7 @@ class Sensitivity:
             if node.op.centred and self._spans_pixels(node, node.op.axes):
                 return ~_ONWARD
         if isinstance(node.op, ops.Reduce) and node.op.function in ("sum", "mean"):
-            is_long = node.inputs[0].size >= _MIN_AVERAGED * node.output.size
+            is_long = at_most(_MIN_AVERAGED, product(node.inputs[0].shape[a] for a in node.op.axes))
             if self._spans_pixels(node, node.op.axes) if across_pixels else is_long:
                 return _JUMPS  # the large terms of the sum hide the errors of the tiny ones
         return _JUMPS | _POLE_NEEDS
@@ -117,6 +126,8 @@ class Sensitivity:
     def _magnified(self, node: Node, operand: Value, across_pixels: bool) -> Need:
         if isinstance(node.op, ops.Imported):
             return Need.NONE if node.op.is_well_conditioned else _POLE_NEEDS
+        if isinstance(node.op, ops.Nested):
+            return _JUMPS | _POLE_NEEDS
         if isinstance(node.op, ops.Normalize):
             is_steep = node.op.epsilon < _SAFE_DISTANCE**2 and across_pixels
             is_local = not self._spans_pixels(node, node.op.axes)
@@ -136,7 +147,7 @@ class Sensitivity:
     def _at_pole(self, node: Node, function: str) -> Value | None:
         """The operand that may come near a pole of the node's function."""
         operand = node.inputs[function == "divide"]
-        if operand.data is not None:
+        if operand.data is not None or operand in self._sized:
             return None
         low, high = self._bounds.of(operand)
         if function == "pow" and low >= 0 and self._bounds.of(node.inputs[1])[0] >= 1:

@@ -8,10 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tvmdeploy.compiler.steps import ImportedStep, Program, Step
+from tvmdeploy.compiler.steps import AnyStep, Program, Step
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.graph.ir import merge_sources
-from tvmdeploy.workloads.access import Access
+from tvmdeploy.workloads.access import Access, pitch
 from tvmdeploy.workloads.elementwise import Elementwise
 from tvmdeploy.workloads.epilogue import Epilogue, Instruction, Operand
 
@@ -28,7 +28,7 @@ def fuse_epilogues(program: Program) -> None:
 
 
 def _fuse_by(merge: Callable[[Step, Step], Step | None], program: Program) -> None:
-    steps: list[Step | ImportedStep | None] = list(program.steps)
+    steps: list[AnyStep | None] = list(program.steps)
     writers = Counter(region.block for step in program.steps for region in step.writes)
     readers: dict[Block, set[int]] = defaultdict(set)
     for position, step in enumerate(program.steps):
@@ -162,7 +162,8 @@ def _chain(
 
 
 def _by_stride(access: Access) -> list[int]:
-    return sorted(range(len(access.dims)), key=lambda dim: -access.dims[dim][1])
+    strides = [n if isinstance(n, int) else pitch(n) for _, n in access.dims]
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
 def _visits_once(operand: Operand, block: Block) -> bool:

@@ -5,8 +5,7 @@ block as soon as it is made, and they read it there, so that the move is all tha
 original and fuses too. A concatenation that is itself a part grows in the outer one's block.
 """
 
-import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,7 +16,8 @@ from tvmdeploy.compiler.lowering.emitter import Tensor
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value, op_of
-from tvmdeploy.sizes import Span
+from tvmdeploy.sizes import Size, Span, product, typical
+from tvmdeploy.workloads.access import pitch
 
 # A part this many times smaller than its concatenation does not pay for keeping it all alive.
 _MAX_GROWTH = 16
@@ -27,11 +27,11 @@ _MAX_NESTING = 64
 
 class _Slot(NamedTuple):
     concat: Node
-    start: int
+    start: Size
 
     def within(self, block: View, part: Value) -> View:
         axis = _axis(self.concat)
-        return block.slice(axis, range(self.start, self.start + part.shape[axis]))
+        return block.slice(axis, Span(self.start, part.shape[axis]))
 
 
 class Concats:
@@ -43,6 +43,8 @@ class Concats:
         self._blocks: dict[Node, View] = {}
         # For each value, the part that it is stored as: itself, or a concatenation's reshape.
         self._reshaped: dict[Value, Value] = {}
+        self._unset = {symbol for node in graph.nodes for symbol in node.op.sets}
+        self._ahead = deque(graph.nodes)
         readers = graph.readers()
         inside: dict[Value, int] = defaultdict(int)  # the levels of concatenation in each value
         for concat in (node for node in graph.nodes if isinstance(node.op, ops.Concat)):
@@ -60,7 +62,7 @@ class Concats:
                     continue
                 if all(
                     node
-                    and not isinstance(node.op, ops.Imported)
+                    and not isinstance(node.op, ops.Imported | ops.Nested)
                     and backends.get(node) == backends.get(concat)
                     for node in (source.producer, maker, *readers[part])
                 ):
@@ -70,6 +72,9 @@ class Concats:
 
     def move_in(self, value: Value, view: View) -> View:
         """Where the readers of a value that was just made will find it."""
+        self._reach(value.producer)
+        if value not in self._slots:
+            return view
         steps, order = self._emitter.steps, view.memory_order()
         is_fresh = steps and steps[-1].writes == [view.block.whole]
         if not (is_fresh and value.size == view.block.size and self._suits(value, order)):
@@ -81,16 +86,23 @@ class Concats:
 
     def lower(self, concat: Node, parts: Sequence[Tensor]) -> View:
         """One copy for each part that is not there yet, which fusion may leave to its producer."""
-        axis = _axis(concat)
-        views = [part for part in parts if isinstance(part, View)]
-        block = self._block_of(concat, max(views, key=lambda v: v.shape[axis]).memory_order())
-        start = 0
+        self._reach(concat)
+        axis, views = _axis(concat), [part for part in parts if isinstance(part, View)]
+        longest = max(views, key=lambda view: pitch(view.shape[axis]), default=None)
+        order = longest.memory_order() if longest else range(concat.output.rank)
+        block = self._block_of(concat, order)
+        start: Size = 0
         for value, part in zip(concat.inputs, parts, strict=True):
             target = _Slot(concat, start).within(block, value)
             if not (isinstance(part, View) and _is_same(part, target)):
                 self._emitter.copy(part, target)
             start += value.shape[axis]
         return block
+
+    def _reach(self, node: Node | None) -> None:
+        """Note the symbols that are set before `node`."""
+        while self._ahead[0] is not node:
+            self._unset.difference_update(self._ahead.popleft().op.sets)
 
     def _block_of(self, concat: Node, order: Sequence[int]) -> View:
         """The first part to ask decides the memory order."""
@@ -114,21 +126,23 @@ class Concats:
             return False
         concat = self._slots[part].concat
         whole, axis = concat.output, _axis(concat)
-        own = View.new(part.dtype, part.shape, order)
+        if self._unset and not self._unset.isdisjoint(concat.symbols):
+            return False
+        own, size = View.new(part.dtype, part.shape, order), typical(part.size)
         if concat in self._blocks:
             if View.new(part.dtype, part.shape, self._blocks[concat].memory_order()).access(
                 order
             ) != own.access(order):
                 return False
         # A row-major part must not set the block's order: a larger part's kernel may want another.
-        elif whole.size > _MAX_GROWTH * part.size or (
-            own.is_row_major and any(other.size > part.size for other in concat.inputs)
+        elif typical(whole.size) > _MAX_GROWTH * size or (
+            own.is_row_major and any(typical(other.size) > size for other in concat.inputs)
         ):
             return False
         # Readers of a narrow part would mostly fetch its neighbours.
-        run = math.prod(part.shape[a] for a in order[order.index(axis) :])
-        is_long = run == part.size or run * own.block.item_bytes >= CACHE_LINE_BYTES
-        return is_long or 2 * part.size >= whole.size
+        run = typical(product(part.shape[a] for a in order[order.index(axis) :]))
+        is_long = run == size or run * own.block.item_bytes >= CACHE_LINE_BYTES
+        return is_long or 2 * size >= typical(whole.size)
 
 
 def _is_concat(value: Value) -> bool:
@@ -140,10 +154,11 @@ def _axis(concat: Node) -> int:
     return concat.op.axis
 
 
-def _parts(concat: Node) -> Iterator[tuple[Value, int]]:
+def _parts(concat: Node) -> Iterator[tuple[Value, Size]]:
     """Each part and its start. Slices that spell out a whole tensor count as that tensor."""
-    axis, start = _axis(concat), 0
-    source, covered = None, 0
+    axis, source = _axis(concat), None
+    start: Size = 0
+    covered: Size = 0
     for part in concat.inputs:
         maker, length = part.producer, part.shape[axis]
         if maker and isinstance(maker.op, ops.Slice) and maker.op.axis == axis:

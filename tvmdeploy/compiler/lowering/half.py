@@ -1,6 +1,5 @@
 """Fits operands to the 16-bit arithmetic and storage that a node's processor has."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +8,7 @@ from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node, op_of
+from tvmdeploy.sizes import Size, product, upper
 
 
 def lower_in_precision(
@@ -37,11 +37,11 @@ def lower_in_precision(
 def _needs_float32(emitter: Emitter, node: Node) -> bool:
     if not isinstance(node.op, ops.Product | ops.Pool):
         return False
-    terms = 1
+    terms: Size = 1
     # A depthwise kernel sums all its taps in one register.
     if isinstance(node.op, ops.Conv) and node.inputs[1].shape[1] == 1:
-        terms = math.prod(node.inputs[1].shape[2:])
-    return terms > emitter.backend.max_half_terms
+        terms = product(node.inputs[1].shape[2:])
+    return upper(terms) > emitter.backend.max_half_terms
 
 
 def _cast(emitter: Emitter, tensor: Tensor, dtype: str) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
-from tvmdeploy.sizes import Shape
+from tvmdeploy.sizes import Shape, fixed, product, typical
 
 # A look-up that only pads becomes copies from this size on. Below it, their calls cost too much.
 _MIN_PADDED_SIZE = 1 << 14
@@ -23,14 +23,15 @@ def lower_take(emitter: Emitter, x: Tensor, indices: dict[int, Tensor], shape: S
     if isinstance(x, View) and emitter.backend.has_cheap_calls:
         found = {a: padding for a, index in indices.items() if (padding := _padding(x, a, index))}
         is_plain = all(n == x.shape[axis] for axis, n in enumerate(shape) if axis not in found)
-        if len(found) == len(indices) and is_plain and np.prod(x.shape) >= _MIN_PADDED_SIZE:
+        is_large = typical(product(x.shape)) >= _MIN_PADDED_SIZE
+        if len(found) == len(indices) and is_plain and is_large:
             return _pad(emitter, x, found, shape)
     return emitter.take(x, indices, shape)
 
 
 def _padding(x: View, axis: int, index: Tensor) -> _Padding | None:
     length = x.shape[axis]
-    if isinstance(index, View) or index.ndim != len(x.shape):
+    if isinstance(index, View) or index.ndim != len(x.shape) or not isinstance(length, int):
         return None
     if not length < index.shape[axis] == index.size < 2 * length:
         return None
@@ -52,11 +53,11 @@ def _pad(emitter: Emitter, x: View, paddings: dict[int, _Padding], shape: Shape)
     axes = [axis for axis in x.memory_order() if axis in paddings]
     for axis in axes:
         start = len(paddings[axis].before)
-        views.append(views[-1].slice(axis, range(start, start + x.shape[axis])))
+        views.append(views[-1].slice(axis, range(start, start + fixed(x.shape[axis]))))
     emitter.copy(x, views[-1])
     for level, axis in reversed(list(enumerate(axes))):
         padded, inside, (before, after) = views[level], views[level + 1], paddings[axis]
-        for start, picks in ((0, before), (shape[axis] - len(after), after)):
+        for start, picks in ((0, before), (fixed(shape[axis]) - len(after), after)):
             if len(picks):
                 target = padded.slice(axis, range(start, start + len(picks)))
                 first, last = int(picks[0]), int(picks[-1])

@@ -2,6 +2,7 @@
 
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node
+from tvmdeploy.sizes import typical
 
 
 def lookups_into_outputs(graph: Graph) -> set[Node]:
@@ -14,7 +15,7 @@ def lookups_into_outputs(graph: Graph) -> set[Node]:
         data, result = node.inputs[0], node.output
         if isinstance(node.op, ops.Map):
             wanted.update(value for value in node.inputs if value.shape == result.shape)
-        elif data.data is None and result.size >= 2 * data.size:
+        elif data.data is None and typical(result.size) >= 2 * typical(data.size):
             keeps_rows = all(index.shape[-1:] == (1,) for index in node.inputs[1:])
             if keeps_rows and result.rank - 1 not in node.op.axes:
                 found.add(node)

@@ -57,7 +57,7 @@ def lower_precision(
         ):
             continue
         weight = node.inputs[node.op.weight_input]
-        is_large = weight.data is not None and weight.size >= _MIN_WEIGHT_ELEMENTS
+        is_large = weight.data is not None and weight.data.size >= _MIN_WEIGHT_ELEMENTS
         wants_half = precision.mixed_precision or (own == "float16" and not asked)
         is_half = has_half and wants_half and isinstance(node.op, ops.Product)
         if not (is_half or is_large) or weight.dtype != "float32":

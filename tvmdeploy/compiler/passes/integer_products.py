@@ -10,6 +10,7 @@ from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Node, Value, op_of
 from tvmdeploy.graph.quantized import Quantized, compacted
 from tvmdeploy.graph.window import Window
+from tvmdeploy.sizes import maximum
 
 BYTE_DTYPES = ("int8", "uint8")
 
@@ -108,13 +109,11 @@ def _dense(
 def _padded_with(
     graph: GraphBuilder, x: Value, fill: Value, window: Window
 ) -> tuple[Value, Window]:
-    widths = [(axis.pad_before, max(axis.pad_after, 0)) for axis in window]
-    inside = np.pad(np.ones(x.shape[2:], bool), widths)
-    if inside.all():
+    widths = [(axis.pad_before, maximum(axis.pad_after, 0)) for axis in window]
+    if not any(before or after for before, after in widths):
         return x, window
-    x = graph.apply(
-        "select", Value.constant(inside), graph.pad(x, [(0, 0), (0, 0), *widths], 0), fill
-    )
+    inside = graph.pad(graph.broadcast(Value.constant(True), x.shape[2:]), widths, 0)
+    x = graph.apply("select", inside, graph.pad(x, [(0, 0), (0, 0), *widths], 0), fill)
     return x, tuple(
         replace(axis, inputs=n, pad_before=0) for axis, n in zip(window, inside.shape, strict=True)
     )

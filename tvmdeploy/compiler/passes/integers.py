@@ -11,6 +11,7 @@ import numpy as np
 
 from tvmdeploy.compiler.passes.affine import Affine, Term, rounded
 from tvmdeploy.compiler.passes.integer_products import BYTE_DTYPES, integer_product
+from tvmdeploy.compiler.passes.rewrite.editor import adopt
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Graph, Node, Value, merge_sources
@@ -33,8 +34,7 @@ def use_integers(graph: Graph, byte_dtype: str) -> None:
         graph.outputs = {
             name: rewriter.materialized(value) for name, value in graph.outputs.items()
         }
-        graph.nodes = rewriter.graph.nodes
-        graph.remove_dead_nodes()
+        adopt(graph, rewriter.graph)
 
 
 class _Rewriter:
@@ -164,7 +164,7 @@ class _Rewriter:
         if operand is None or operand[0].dtype not in BYTE_DTYPES:
             return None
         x, zero, scale = operand
-        if zero.size > 1 or (scale and scale.size > 1):
+        if zero.size != 1 or (scale and scale.size != 1):
             return None
         product = integer_product(graph, node, x, graph.reshape(zero, ()))
         if product is None:

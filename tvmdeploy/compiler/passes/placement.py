@@ -1,6 +1,5 @@
 """Decides which of a graph's nodes are offloaded, and records why the others stay on the CPU."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from tvmdeploy.compiler.passes.node_precision import node_precisions
 from tvmdeploy.errors import InputError
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.sizes import product, typical
 
 # What a phone's CPU computes in the time of one round trip to its GPU, and of each byte copied.
 _FLOPS_PER_ROUND_TRIP = 4e6
@@ -139,14 +139,14 @@ def _islands(nodes: Iterable[Node]) -> list[list[Node]]:
 
 def _flops(node: Node) -> float:
     if isinstance(node.op, ops.Conv):
-        return 2 * node.output.size * math.prod(node.inputs[1].shape[1:])
+        return 2 * typical(node.output.size * product(node.inputs[1].shape[1:]))
     if isinstance(node.op, ops.Matmul):
-        return 2 * node.output.size * node.inputs[0].shape[-1]
+        return 2 * typical(node.output.size * node.inputs[0].shape[-1])
     if isinstance(node.op, ops.Recurrent):
-        return 2 * node.inputs[0].size * node.output.shape[-1]
-    largest = max(value.size for value in (*node.inputs, *node.outputs))
+        return 2 * typical(node.inputs[0].size * node.output.shape[-1])
+    largest = max(typical(value.size) for value in (*node.inputs, *node.outputs))
     return 0 if isinstance(node.op, ops.View) else _FLOPS_PER_ELEMENT * largest
 
 
 def _bytes(value: Value) -> int:
-    return value.size * np.dtype(value.dtype).itemsize
+    return typical(value.size) * np.dtype(value.dtype).itemsize

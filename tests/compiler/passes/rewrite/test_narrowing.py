@@ -8,6 +8,7 @@ from tests.compiler.passes.rewrite.graphs import conv, encoder_layer, shapes
 from tests.compiler.test_random_graphs import RandomGraph
 from tests.reference import Net
 from tvmdeploy.compiler.analysis.boxes import across_reshape
+from tvmdeploy.sizes import Span
 
 
 @pytest.mark.parametrize(("batch", "token"), [(1, 0), (3, -1)])
@@ -58,7 +59,8 @@ def test_boxes_keep_their_elements_across_a_reshape():
         numbers = np.arange(math.prod(shape))
         choices = [{range(n), range(n - 1, n), range(0, n, 2), range(n // 2, n)} for n in shape]
         for box in itertools.product(*choices):
-            own, theirs = across_reshape(box, shape, other)
+            found = across_reshape(tuple(map(Span.of, box)), shape, other)
+            own, theirs = ([picks.as_range() for picks in each] for each in found)
             assert all(set(a) <= set(b) for a, b in zip(box, own, strict=True))
             np.testing.assert_array_equal(
                 numbers.reshape(shape)[np.ix_(*own)].ravel(),

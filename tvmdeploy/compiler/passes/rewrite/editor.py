@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
 
+from tvmdeploy.compiler.analysis.constants import follows_from_sizes, made_of_sizes
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Graph, Node, Value, merge_sources
@@ -15,6 +16,14 @@ Rule = Callable[["Editor", Node], Value | None]
 _MAX_SOURCES = 64
 
 
+def adopt(graph: Graph, builder: GraphBuilder) -> None:
+    """Give the graph the builder's nodes in place of its own, and the checks that they added."""
+    known = {(check.left, check.relation, check.right) for check in graph.checks}
+    graph.checks += [check for key, check in builder.checks.items() if key not in known]
+    graph.nodes = builder.nodes
+    graph.remove_dead_nodes()
+
+
 class Editor(GraphBuilder):
     """Applies rules to a graph. New nodes go before the visited one, and inherit its sources."""
 
@@ -22,6 +31,7 @@ class Editor(GraphBuilder):
         """The nodes in `kept` are offered to no rule."""
         super().__init__()
         self._graph, self._kept = graph, kept
+        self.sized = made_of_sizes(graph)
         self._replaced: dict[Value, Value] = {}
         self._positions: dict[Node | None, int] = {node: at for at, node in enumerate(graph.nodes)}
         self._uses: dict[Value, Counter[Node | None]] = defaultdict(Counter)
@@ -37,21 +47,32 @@ class Editor(GraphBuilder):
                 continue
             node.inputs = [self._replaced.get(value, value) for value in node.inputs]
             self.sources = node.sources
-            offers = (rule(self, node) for rule in rules if node not in self._kept)
+            offers = (rule(self, node) for rule in rules if self._may_change(node))
             result = next(filter(None, offers), None)
             self.nodes.append(node)
             if result is not None:
                 self._replace(node, result)
-        self._graph.nodes = self.nodes
-        self._graph.remove_dead_nodes()
+        adopt(self._graph, self)
+        self.checks.clear()
+
+    def _may_change(self, node: Node) -> bool:
+        return node not in self._kept and not node.op.sets
 
     def add_node(
         self, op: ops.Op, inputs: Sequence[Value], results: Sequence[tuple[Shape, str]]
     ) -> list[Value]:
+        position = len(self.nodes)
         outputs = super().add_node(op, inputs, results)
+        node = self.nodes[position]
         for value in inputs:
-            self._uses[value][self.nodes[-1]] += 1
+            self._uses[value][node] += 1
+        if follows_from_sizes(node, self.sized):
+            self.sized.update(node.outputs)
         return outputs
+
+    def is_known(self, value: Value) -> bool:
+        """Whether the value is a constant, or would be one if the sizes were fixed."""
+        return value.data is not None or value in self.sized
 
     def readers(self, value: Value) -> list[Node | None]:
         """The distinct readers of a value. None stands for a use as a model output."""

@@ -8,16 +8,16 @@ from tvmdeploy.compiler.analysis import boxes
 from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.layers import Layer
 from tvmdeploy.compiler.passes.rewrite.matching import (
-    aligned,
+    aligned_shape,
     channel_axis,
     is_finite,
     is_padded,
-    with_constant,
     with_number,
 )
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.ir import Node, Value, is_op, op_of
+from tvmdeploy.graph.ir import Node, Value, function_of, is_op, op_of
 from tvmdeploy.graph.window import Window
+from tvmdeploy.sizes import Size, Span, at_most, fixed_shape, is_open, typical
 
 _MAX_PARTS = 8
 _MAX_STEPS = 8
@@ -36,6 +36,8 @@ def average_first(editor: Editor, node: Node) -> Value | None:
         axes, layer = node.op.axes, Layer.ending_in(editor, node.inputs[0])
         if not layer or not layer.is_pointwise or channel_axis(layer.product) in axes:
             return None
+        if not all(at_most(1, layer.x.shape[axis]) for axis in axes):  # the bias would show
+            return None
         editor.absorb(*layer.nodes)
         return layer.build(editor, editor.reduce(layer.x, axes, "mean"), layer.weight, layer.bias)
     pair = with_number(node, "divide")
@@ -48,7 +50,7 @@ def average_first(editor: Editor, node: Node) -> Value | None:
         return None
     if pair[1] != math.prod(axis.taps for axis in window):
         return None
-    if 2 * pool.output.size > pool.inputs[0].size:
+    if 2 * typical(pool.output.size) > typical(pool.inputs[0].size):
         return None
     editor.absorb(*layer.nodes, pool)
     average = editor.apply("multiply", editor.pool(layer.x, window, "sum"), 1 / pair[1])
@@ -58,20 +60,23 @@ def average_first(editor: Editor, node: Node) -> Value | None:
 def average_last(editor: Editor, node: Node) -> Value | None:
     """Move a same-size average pool after a pointwise layer that reduces the channels."""
     layer = Layer.of(node, ops.Conv)
-    if not layer or not layer.is_pointwise or node.output.size >= layer.x.size:
+    if not layer or not layer.is_pointwise or len(layer.weight) >= layer.weight.shape[1]:
         return None
     division = editor.sole_producer(layer.x)
-    pair = with_constant(division, "divide")
-    pool = editor.sole_producer(pair[0]) if pair else None
-    window = _sum_pool_window(pool)
-    if not division or not pair or not pool or window is None:
+    if not division or function_of(division) != "divide":
         return None
-    if pool.inputs[0].shape != layer.x.shape or aligned(pair[1], layer.x.rank).shape[1] > 1:
+    pool, counts = editor.sole_producer(division.inputs[0]), division.inputs[1]
+    window = _sum_pool_window(pool)
+    if not pool or window is None or not editor.is_known(counts):
+        return None
+    if not pool.inputs[0].shape == pool.output.shape == layer.x.shape:
+        return None
+    if aligned_shape(counts, layer.x.rank)[1] != 1:
         return None
     editor.absorb(pool, division)
     result = layer.build(editor, pool.inputs[0], layer.weight, layer.bias)
     total = editor.pool(result, window, "sum")
-    return editor.apply("divide", total, division.inputs[1])
+    return editor.apply("divide", total, counts)
 
 
 def merge_layers(editor: Editor, node: Node) -> Value | None:
@@ -107,16 +112,18 @@ def flatten_channels_last(editor: Editor, node: Node) -> Value | None:
     image = origin = flatten.inputs[0]
     for _ in range(_MAX_STEPS):
         if is_op(origin.producer, ops.Map | ops.Pool):
-            origin = max(origin.producer.inputs, key=lambda value: (value.data is None, value.size))
+            operands = origin.producer.inputs
+            origin = max(operands, key=lambda v: (not editor.is_known(v), typical(v.size)))
     if not is_op(origin.producer, ops.Conv) or image.shape[:2] != origin.shape[:2]:
         return None
     if image.shape[0] != layer.x.shape[0] or image.shape[1] in (1, layer.x.shape[1]):
         return None
-    if layer.weight.size > _MAX_PERMUTED_WEIGHTS:
+    if layer.weight.size > _MAX_PERMUTED_WEIGHTS or is_open(image.shape[1:]):
         return None
     editor.absorb(flatten)
     order = (0, *range(2, image.rank), 1)
-    weight = layer.weight.reshape(-1, *image.shape[1:]).transpose(order).reshape(layer.weight.shape)
+    by_pixel = layer.weight.reshape(-1, *fixed_shape(image.shape[1:]))
+    weight = by_pixel.transpose(order).reshape(layer.weight.shape)
     x = editor.reshape(editor.transpose(image, order), layer.x.shape)
     return layer.build(editor, x, weight, layer.bias)
 
@@ -134,10 +141,12 @@ def apply_to_each_part(editor: Editor, node: Node) -> Value | None:
     makers = [editor.sole_producer(part) for part in concat.inputs]
     if not all(is_op(maker, ops.Product | ops.Pool | ops.Map) for maker in makers):
         return None
-    axis, start, parts = concat.op.axis, 0, []
+    axis, parts = concat.op.axis, []
+    start: Size = 0
     for part in concat.inputs:
         box = list(boxes.whole(part.shape))
-        box[axis] = range(start, start := start + part.shape[axis])
+        box[axis] = Span(start, part.shape[axis])
+        start += part.shape[axis]
         inputs = [
             part
             if value.data is None

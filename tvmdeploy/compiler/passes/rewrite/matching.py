@@ -5,6 +5,7 @@ import numpy as np
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node, Value, function_of, is_op
 from tvmdeploy.graph.window import Window
+from tvmdeploy.sizes import Shape, at_most
 
 NON_REPEATING_VIEWS = ops.Reshape | ops.Transpose | ops.Slice
 
@@ -52,25 +53,20 @@ def channel_axis(product: Node) -> int:
 
 
 def is_padded(window: Window) -> bool:
-    return any(axis.pad_before or axis.pad_after > 0 for axis in window)
+    return any(axis.pad_before or not at_most(axis.pad_after, 0) for axis in window)
 
 
 def aligned(number: np.ndarray, rank: int) -> np.ndarray:
     return number.reshape((1,) * (rank - number.ndim) + number.shape)
 
 
+def aligned_shape(value: Value, rank: int) -> Shape:
+    return (1,) * (rank - value.rank) + value.shape
+
+
 def along(number: np.ndarray, value: Value, axis: int) -> np.ndarray | None:
     """One number for each position on `axis` of `value`, if `number` varies on no other axis."""
-    if aligned(number, value.rank).shape[axis] != number.size:
+    length = value.shape[axis]
+    if aligned(number, value.rank).shape[axis] != number.size or not isinstance(length, int):
         return None
-    return np.broadcast_to(number.reshape(-1), value.shape[axis])
-
-
-def viewed(node: Node, array: np.ndarray) -> np.ndarray:
-    """Apply a reshape, transpose or slice node to an array."""
-    match node.op:
-        case ops.Transpose(order):
-            return array.transpose(order)
-        case ops.Slice(axis, picks):
-            return array.take(picks, axis)
-    return array.reshape(node.output.shape)
+    return np.broadcast_to(number.reshape(-1), length)

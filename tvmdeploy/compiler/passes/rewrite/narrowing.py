@@ -8,6 +8,7 @@ readers need, and this rewrite shrinks the nodes to those boxes.
 from tvmdeploy.compiler.analysis import boxes
 from tvmdeploy.compiler.analysis.boxes import Box, whole
 from tvmdeploy.compiler.analysis.demand import narrowed_nodes
+from tvmdeploy.compiler.passes.rewrite.editor import adopt
 from tvmdeploy.compiler.passes.rewrite.matching import NON_REPEATING_VIEWS
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
@@ -43,5 +44,4 @@ def compute_only_what_is_read(graph: Graph) -> None:
         ):
             fusable.add(result)
         builder.nodes.append(node)
-    graph.nodes = builder.nodes
-    graph.remove_dead_nodes()
+    adopt(graph, builder)

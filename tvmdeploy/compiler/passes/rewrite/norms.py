@@ -10,6 +10,7 @@ from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.matching import aligned, made_by, with_constant, with_number
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node, Value, function_of, is_op
+from tvmdeploy.sizes import fixed_shape, is_open
 
 
 @dataclass
@@ -162,18 +163,21 @@ def keep_groups_apart(editor: Editor, node: Node) -> Value | None:
     if not is_op(merge, ops.Reshape) or norm.output.rank != 3:
         return None
     (batch, groups, _), x = norm.output.shape, merge.inputs[0]
-    if x.shape != node.output.shape or x.shape[0] != batch or x.shape[1] % groups:
+    if x.shape != node.output.shape or x.shape[0] != batch or is_open((groups, x.shape[1])):
+        return None
+    groups, channels = fixed_shape((groups, x.shape[1]))
+    if channels % groups:
         return None
     if any(number.shape[2] > 1 for _, number in steps):
         return None
     editor.absorb(merge, norm, *(step for step, _ in steps))
-    grouped = editor.reshape(x, (batch, groups, -1, *x.shape[2:]))
+    grouped = editor.reshape(x, (batch, groups, channels // groups, *x.shape[2:]))
     op = replace(norm.op, axes=tuple(range(2, grouped.rank)))
     result = editor.reshape(editor.add(op, [grouped], grouped.shape), x.shape)
     for step, number in steps:
         function = "multiply" if function_of(step) == "multiply" else "add"
         if (number != (function == "multiply")).any():
-            each = np.broadcast_to(number, (len(number), groups, x.shape[1] // groups))
+            each = np.broadcast_to(number, (len(number), groups, channels // groups))
             per_channel = each.reshape(len(number), -1, *[1] * (x.rank - 2))
             result = editor.apply(function, result, Value.constant(per_channel))
     return result

@@ -6,6 +6,8 @@ from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.layers import Layer
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node, Value
+from tvmdeploy.sizes import fixed_shape, is_open
+from tvmdeploy.workloads.access import pitch
 
 # With fewer upsampled channels, the added sum costs more than the multiplications that it saves.
 _MIN_REPEATED_CHANNELS = 8
@@ -17,11 +19,17 @@ def convolve_repeats_once(editor: Editor, node: Node) -> Value | None:
     concat = editor.sole_producer(layer.x) if layer and layer.is_pointwise else None
     if not layer or not concat or not isinstance(concat.op, ops.Concat) or concat.op.axis != 1:
         return None
-    ends = np.cumsum([part.shape[1] for part in concat.inputs])
+    if is_open(widths := [part.shape[1] for part in concat.inputs]):
+        return None
+    ends = np.cumsum(fixed_shape(widths))
     coarse, fine = [], []
     for part, weight in zip(concat.inputs, np.split(layer.weight, ends[:-1], 1), strict=True):
         small = _original(part)
-        if small and small.shape[:2] == part.shape[:2] and part.shape[1] >= _MIN_REPEATED_CHANNELS:
+        if (
+            small
+            and small.shape[:2] == part.shape[:2]
+            and weight.shape[1] >= _MIN_REPEATED_CHANNELS
+        ):
             coarse.append((small, weight))
         else:
             fine.append((part, weight))
@@ -51,13 +59,13 @@ def broadcast_repeats(editor: Editor, node: Node) -> Value | None:
 
 def _apply(editor: Editor, function: str, inputs: list[Value], like: Value) -> Value:
     """Apply `function` with each upsampled axis split in two, so the smaller input broadcasts."""
-    counts = min(inputs, key=lambda value: value.size).shape
+    counts = min(inputs, key=lambda value: pitch(value.size)).shape
     operands = []
     for value in inputs:
         shape = [
             length
             for own, count, whole in zip(value.shape, counts, like.shape, strict=True)
-            for length in ((count, own // count) if 1 < count < whole else (own,))
+            for length in ((count, own // count) if count not in (1, whole) else (own,))
         ]
         operands.append(editor.reshape(value, shape))
     return editor.reshape(editor.apply(function, *operands), like.shape)
@@ -69,7 +77,7 @@ def _original(value: Value) -> Value | None:
     if node is None or not isinstance(node.op, ops.Take | ops.Broadcast):
         return None
     small, *indices = node.inputs
-    if small.data is not None or small.rank != value.rank or small.size >= value.size:
+    if small.data is not None or small.rank != value.rank or pitch(small.size) >= pitch(value.size):
         return None
     if isinstance(node.op, ops.Broadcast):
         return small
@@ -77,7 +85,9 @@ def _original(value: Value) -> Value | None:
     for axis, index in zip(node.op.axes, indices, strict=True):
         if index.data is None or index.rank != value.rank or index.shape[axis] != index.size:
             return None
-        wanted = np.arange(small.shape[axis]).repeat(index.size // small.shape[axis])
+        if not isinstance(length := small.shape[axis], int):
+            return None
+        wanted = np.arange(length).repeat(index.data.size // length)
         if not np.array_equal(index.data.reshape(-1), wanted):
             return None
         shape[axis] = index.size

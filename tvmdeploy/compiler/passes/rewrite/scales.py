@@ -13,11 +13,12 @@ from tvmdeploy.compiler.passes.rewrite.matching import (
     constant_weight,
     is_finite,
     is_padded,
-    viewed,
     with_constant,
 )
+from tvmdeploy.compiler.passes.rewrite.tracing import Trace, listed
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node, Value, function_of, is_op, merge_sources
+from tvmdeploy.sizes import Span, fixed, is_open
 
 # A larger shift is never moved: the model may use it to round, or to cancel a large mean.
 _MAX_MOVED_SHIFT = 8
@@ -107,22 +108,35 @@ def _reads_its_own_part(editor: Editor, view: Node) -> bool:
         and isinstance(view.op, ops.Slice)
         and isinstance(other.op, ops.Slice)
         and other.op.axis == view.op.axis
-        and set(other.op.picks.as_range()).isdisjoint(view.op.picks.as_range())
+        and _are_disjoint(other.op.picks, view.op.picks)
         for other in editor.readers(view.inputs[0])
         if other is not view
     )
 
 
+def _are_disjoint(first: Span, second: Span) -> bool:
+    one, other = first.as_range(), second.as_range()
+    return one is not None and other is not None and set(one).isdisjoint(other)
+
+
 def _per_column(product: Node, views: list[Node], scale: np.ndarray) -> np.ndarray | None:
     """A factor for each column of the product, if the views scale whole columns uniformly."""
-    shape, axis = product.output.shape, channel_axis(product)
-    factors = np.ones(shape[axis], scale.dtype)
+    shape, axis, last = product.output.shape, channel_axis(product), views[-1].output
+    factors = np.ones(fixed(shape[axis]), scale.dtype)
     layout = (-1, *[1] * (len(shape) - 1 - axis))
-    columns = np.broadcast_to(np.arange(shape[axis], dtype=np.int32).reshape(layout), shape)
-    for view in views:
-        columns = viewed(view, columns)
+    if scale.size == 1 and not any(isinstance(view.op, ops.Slice) for view in views):
+        return (factors * scale.item()).reshape(layout)
+    trace = Trace.of(shape, [int(at == axis) for at in range(len(shape))]).through(views)
+    if trace is None or is_open(trace.offset):
+        return None
+    scale, columns = aligned(scale, last.rank), np.array(trace.offset)
+    for access, varying in zip(trace.axes, scale.shape, strict=True):
+        dims = [(length, stride) for length, stride in access.dims if stride or varying > 1]
+        if is_open(dims):
+            return None
+        columns = np.add.outer(columns, listed(dims))
     factors[columns] = scale
-    is_whole = np.isin(np.bincount(columns.ravel()), (0, product.output.size // shape[axis])).all()
+    is_whole = last.size * len(factors) == product.output.size * len(np.unique(columns))
     return factors.reshape(layout) if is_whole and (factors[columns] == scale).all() else None
 
 
@@ -178,7 +192,7 @@ def fold_forwards(editor: Editor, node: Node) -> Value | None:
         return None
     x, axis = layer.x, channel_axis(node)
     steps: list[Node] = []
-    scale, shift = np.ones(x.shape[axis]), np.zeros(x.shape[axis])
+    scale, shift = np.ones(layer.weight.shape[1]), np.zeros(layer.weight.shape[1])
     while len(steps) < _MAX_STEPS and (step := editor.sole_producer(x)):
         pair = with_constant(step, "add", "subtract", "multiply", "divide")
         if not pair or (number := along(pair[1], x, axis)) is None:

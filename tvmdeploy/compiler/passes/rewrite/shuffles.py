@@ -1,13 +1,15 @@
 """Finds channel shuffles, and the slices and concats of channels that are connected to them."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tvmdeploy.compiler.passes.rewrite.matching import NON_REPEATING_VIEWS, viewed
+from tvmdeploy.compiler.passes.rewrite.matching import NON_REPEATING_VIEWS
+from tvmdeploy.compiler.passes.rewrite.tracing import Trace, listed
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value, is_op
+from tvmdeploy.sizes import exact_quotient, fixed, is_open, product
+from tvmdeploy.workloads.access import Access
 
 _MAX_VIEWS = 5
 
@@ -46,11 +48,7 @@ class Shuffles:
             x = x.producer.inputs[0]
         if x.rank != result.rank or x.rank < 3 or not any(is_op(n, ops.Transpose) for n in chain):
             return
-        moved = places = np.arange(x.size, dtype=np.int32).reshape(x.shape)
-        for node in reversed(chain):
-            moved = viewed(node, moved)
-        picks = moved.reshape(*result.shape[:2], -1)[0, :, 0] // math.prod(x.shape[2:])
-        if picks.max() >= x.shape[1] or not np.array_equal(moved, places[:, picks]):
+        if (picks := _picked_channels(x, chain[::-1])) is None:
             return
         if x not in self._regions and is_op(x.producer, ops.Concat):
             self._add_slice_or_concat(x.producer)
@@ -59,14 +57,15 @@ class Shuffles:
     def _add_slice_or_concat(self, node: Node) -> None:
         if _on_channels(node):
             channels = np.concatenate([self._channels_of(value) for value in node.inputs])
-            picked = channels[node.op.picks.as_range()] if isinstance(node.op, ops.Slice) else channels
-            self._add([node], node.inputs, picked)
+            if isinstance(node.op, ops.Slice):
+                channels = channels[list(node.op.picks.as_range() or ())]
+            self._add([node], node.inputs, channels)
 
     def _channels_of(self, value: Value) -> np.ndarray:
         if value not in self.channels:
-            self.channels[value] = self._count + np.arange(value.shape[1])
+            self.channels[value] = self._count + np.arange(fixed(value.shape[1]))
             self._regions[value] = ShuffleRegion(sources=[value])
-            self._count += value.shape[1]
+            self._count += len(self.channels[value])
         return self.channels[value]
 
     def _add(self, nodes: list[Node], inputs: list[Value], channels: np.ndarray) -> None:
@@ -82,4 +81,24 @@ class Shuffles:
 
 
 def _on_channels(node: Node) -> bool:
-    return isinstance(node.op, ops.Slice | ops.Concat) and node.op.axis == 1
+    if not isinstance(node.op, ops.Slice | ops.Concat) or node.op.axis != 1:
+        return False
+    return not is_open([node.op, *(value.shape[1] for value in node.inputs)])
+
+
+def _picked_channels(x: Value, views: list[Node]) -> np.ndarray | None:
+    """The channel of `x` at each channel of the views' result, if they move nothing else."""
+    strides = [product(x.shape[axis + 1 :]) for axis in range(x.rank)]
+    before = Trace.of(x.shape, strides)
+    after = before.through(views)
+    if after is None or is_open(x.shape[1]):
+        return None
+    if any(Access.concat([after.axes[a]]) != before.axes[a] for a in range(x.rank) if a != 1):
+        return None
+    dims = [(n, exact_quotient(step, strides[1])) for n, step in after.axes[1].dims]
+    first = exact_quotient(after.offset, strides[1])
+    steps = [(n, step) for n, step in dims if isinstance(n, int) and isinstance(step, int)]
+    if len(steps) < len(dims) or not isinstance(first, int):
+        return None
+    picks = first + listed(steps)
+    return picks if picks.size and picks.max() < fixed(x.shape[1]) else None

@@ -8,6 +8,7 @@ from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import MAX_ELEMENTS
 from tvmdeploy.graph.ir import Graph, Node, Value, is_op
+from tvmdeploy.sizes import Span, product, typical
 
 _MAX_READERS = 8
 _MAX_VIEWS = 4
@@ -21,8 +22,8 @@ def fuse_siblings(graph: Graph) -> None:
             _fuse(editor, node.inputs[0], fused)
         if node not in fused:
             return None
-        product, picks = fused[node]
-        return editor.slice(product, product.rank - 1, picks)
+        wide, picks = fused[node]
+        return editor.slice(wide, wide.rank - 1, picks)
 
     Editor(graph).walk(rule)
 
@@ -31,14 +32,14 @@ def _fuse(editor: Editor, x: Value, fused: dict[Node, tuple[Value, range]]) -> N
     found = (_projection(editor, reader) for reader in editor.readers(x))
     layers = [layer for layer in found if layer and layer.nodes[-1] not in fused]
     columns = sum(len(layer.weight) for layer in layers)
-    if len(layers) < 2 or x.size // x.shape[-1] * columns > MAX_ELEMENTS:
+    if len(layers) < 2 or typical(product(x.shape[:-1])) * columns > MAX_ELEMENTS:
         return
     editor.absorb(*(node for layer in layers for node in layer.nodes))
     weight = np.concatenate([layer.weight for layer in layers])
-    product = layers[0].build(editor, x, weight, np.concatenate([layer.bias for layer in layers]))
+    wide = layers[0].build(editor, x, weight, np.concatenate([layer.bias for layer in layers]))
     start = 0
     for layer in layers:
-        fused[layer.nodes[-1]] = product, range(start, start := start + len(layer.weight))
+        fused[layer.nodes[-1]] = wide, range(start, start := start + len(layer.weight))
 
 
 def _projection(editor: Editor, node: Node | None) -> Layer | None:
@@ -50,7 +51,7 @@ def _projection(editor: Editor, node: Node | None) -> Layer | None:
     # As a slice of a wider product, the result must still pass its reshapes without a copy.
     *rows, columns = last.output.shape
     wider = View.of(Block(last.output.dtype, (*rows, columns + 1)))
-    view: View | None = wider.slice(len(rows), range(columns))
+    view: View | None = wider.slice(len(rows), Span(0, columns))
     for _ in range(_MAX_VIEWS):
         if view is None or not is_op(reader, ops.Reshape | ops.Transpose):
             break

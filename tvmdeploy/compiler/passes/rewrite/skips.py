@@ -12,6 +12,7 @@ from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.layers import Layer
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.sizes import fixed, typical
 
 # The extra convolution costs a pass over the result, so split only concats that set peak memory.
 _MIN_SIZE = 1 << 21
@@ -20,7 +21,7 @@ _MIN_SKIPPED_NODES = 8
 
 
 def convolve_skips_early(graph: Graph) -> None:
-    largest = max((value.size for node in graph.nodes for value in node.outputs), default=0)
+    largest = max((typical(v.size) for node in graph.nodes for v in node.outputs), default=0)
     if largest < _MIN_SIZE:
         return
     following: dict[Node | None, list[Node]] = defaultdict(list)
@@ -30,11 +31,11 @@ def convolve_skips_early(graph: Graph) -> None:
         concat = editor.sole_producer(layer.x) if layer else None
         if not layer or not concat or not _is_large_pair(concat, largest):
             return None
-        weights = np.split(layer.weight, [concat.inputs[0].shape[1]], 1)
+        weights = np.split(layer.weight, [fixed(concat.inputs[0].shape[1])], 1)
         (skip, early_weight), (other, late_weight) = sorted(
             zip(concat.inputs, weights, strict=True), key=lambda pair: position(pair[0].producer)
         )
-        if not node.output.size <= skip.size <= 2 * other.size:
+        if not typical(node.output.size) <= typical(skip.size) <= 2 * typical(other.size):
             return None
         last = max(set(editor.readers(skip)) - {concat}, key=position, default=None)
         # The early convolution goes after `last`, which must not be a concat: it may be removed.
@@ -51,10 +52,12 @@ def convolve_skips_early(graph: Graph) -> None:
     graph.nodes = [
         each for node in graph.nodes if node not in moved for each in (node, *following[node])
     ]
+    graph.sort()
 
 
 def _is_large_pair(concat: Node, largest: int) -> bool:
     if not isinstance(concat.op, ops.Concat) or concat.op.axis != 1 or len(concat.inputs) != 2:
         return False
-    is_large = concat.output.size >= max(_MIN_SIZE, largest // 2)
-    return is_large and all(p.producer and p.shape[1] >= _MIN_CHANNELS for p in concat.inputs)
+    is_large = typical(concat.output.size) >= max(_MIN_SIZE, largest // 2)
+    widths = (part.shape[1] if part.producer else 0 for part in concat.inputs)
+    return is_large and all(isinstance(n, int) and n >= _MIN_CHANNELS for n in widths)

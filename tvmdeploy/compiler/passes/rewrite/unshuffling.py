@@ -6,6 +6,7 @@ its channels beside those of its first reader, so in a ShuffleNet V2 unit only t
 the input is copied, and the channels that pass through stay where they are.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.shuffles import ShuffleRegion, Shuffles
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.sizes import at_most
 
 # Copying one run costs as much as interleaving this many channels.
 _CHANNELS_PER_RUN = 12
@@ -87,14 +89,15 @@ def _plan(
     for node in sorted(dict.fromkeys(region.nodes), key=editor.position):
         if outside := [each for each in editor.readers(node.output) if each not in inside]:
             reordering = channels.of_readers(editor, node.output, outside)
-            if reordering is None or len(set(held.get(node.output, ()))) < node.output.shape[1]:
+            distinct = len(set(held.get(node.output, ())))
+            if reordering is None or not at_most(node.output.shape[1], distinct):
                 return None  # a reader in the middle of a shuffle, or of repeated channels
             leaving[node.output] = reordering
     # For each channel, the index of its first reader, and its group in that reader.
     needs: dict[int, tuple[int, int]] = {}
     for turn, (value, reordering) in enumerate(leaving.items()):
         for place, channel in enumerate(held[value].tolist()):
-            needs.setdefault(channel, (turn, place * reordering.groups // value.shape[1]))
+            needs.setdefault(channel, (turn, place * reordering.groups // len(held[value])))
     sources, never = [], (len(leaving), 0)
     fresh: dict[int, list[_Source]] = {}
     for value in region.sources:
@@ -158,9 +161,9 @@ def _build(editor: Editor, reader: _Reader | None) -> Value | None:
         shifted = range(source.start + picks.start, source.start + picks.stop)
         return editor.slice(source.holder, 1, shifted)
 
-    batch, count, *spatial = reader.value.shape
+    (batch, _, *spatial), count = reader.value.shape, len(reader.part)
     if reader.blocks:
-        split = (batch, *reader.blocks, -1, *spatial)
+        split = (batch, *reader.blocks, count // math.prod(reader.blocks), *spatial)
         x = editor.reshape(read(reader.runs[0].source, range(count)), split)
         return editor.reshape(editor.transpose(x, (0, 2, 1, *range(3, x.rank))), reader.value.shape)
     parts = [read(run.source, run.picks) for run in reader.runs]
@@ -168,5 +171,5 @@ def _build(editor: Editor, reader: _Reader | None) -> Value | None:
     for run, part in zip(reader.runs, parts, strict=True):
         if part is run.source.value:  # with no other reader, its producer writes it in place
             run.source.holder, run.source.start = concat, start
-        start += part.shape[1]
+        start += len(run.picks)
     return editor.slice(concat, 1, reader.part)

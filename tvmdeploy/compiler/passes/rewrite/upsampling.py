@@ -2,22 +2,23 @@
 
 from dataclasses import replace
 
-from tvmdeploy.compiler.analysis.constants import may_round
+from tvmdeploy.compiler.analysis.constants import constants_of, may_round
 from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.layers import Layer
-from tvmdeploy.compiler.passes.rewrite.matching import aligned
+from tvmdeploy.compiler.passes.rewrite.matching import aligned_shape
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node, Value, function_of
+from tvmdeploy.sizes import typical
 
 _MAX_NODES = 32
 
 
 def convolve_before_upsampling(editor: Editor, node: Node) -> Value | None:
     layer = Layer.of(node, ops.Conv)
-    if not layer or not layer.is_pointwise or node.output.size > 2 * layer.x.size:
+    if not layer or not layer.is_pointwise or len(layer.weight) > 2 * layer.weight.shape[1]:
         return None
     found = _mixing_of_pixels(editor, node)
-    if not found or 2 * found[0].size > layer.x.size:
+    if not found or 2 * typical(found[0].size) > typical(layer.x.size):
         return None
     small, steps = found
     if small.shape[:2] != layer.x.shape[:2] or small.rank != layer.x.rank:
@@ -45,7 +46,7 @@ def _mixing_of_pixels(editor: Editor, reader: Node) -> tuple[Value, list[Node]] 
         ready = (
             value
             for value in pending
-            if _is_linear_in_pixels(value.producer)
+            if _is_linear_in_pixels(editor, value.producer)
             and all(each is reader or each in steps for each in editor.readers(value))
         )
         value = next(ready, None)
@@ -54,24 +55,25 @@ def _mixing_of_pixels(editor: Editor, reader: Node) -> tuple[Value, list[Node]] 
         step = value.producer
         steps.append(step)
         pending.remove(value)
-        pending += [v for v in dict.fromkeys(step.inputs) if v.data is None and v not in pending]
+        variables = (v for v in dict.fromkeys(step.inputs) if not editor.is_known(v))
+        pending += [v for v in variables if v not in pending]
         if len(pending) == 1 and isinstance(step.op, ops.Take):
             found = pending[0], steps[::-1]
     return found
 
 
-def _is_linear_in_pixels(node: Node | None) -> bool:
+def _is_linear_in_pixels(editor: Editor, node: Node | None) -> bool:
     """Whether the node is linear and treats all channels alike, so a 1x1 layer commutes."""
     if node is None or node.output.rank < 3:
         return False
-    variables = [value for value in node.inputs if value.data is None]
-    constants = [aligned(v.data, node.output.rank) for v in node.inputs if v.data is not None]
-    if any(constant.shape[:2] != (1, 1) for constant in constants):
+    variables = [value for value in node.inputs if not editor.is_known(value)]
+    known = [value for value in node.inputs if editor.is_known(value)]
+    if any(aligned_shape(value, node.output.rank)[:2] != (1, 1) for value in known):
         return False
     if isinstance(node.op, ops.Take):
         return variables == node.inputs[:1] and min(node.op.axes) >= 2
     kind = function_of(node)
     is_whole = all(value.shape == node.output.shape for value in variables)
-    if any(map(may_round, constants)):  # as in x * 4097 - (x * 4097 - x)
+    if any(map(may_round, constants_of(known))):  # as in x * 4097 - (x * 4097 - x)
         return False
     return is_whole and (kind, len(variables)) in (("add", 2), ("multiply", 1))
