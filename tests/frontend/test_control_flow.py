@@ -1,7 +1,4 @@
-"""If, Loop, Scan and SequenceMap, and the advice that comes with their refusals."""
-
-import re
-import shlex
+"""If, Loop, Scan and SequenceMap."""
 
 import numpy as np
 import onnx
@@ -9,6 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import tvmdeploy
+from tests.open_sizes import OpenNet
 from tests.reference import Net, assert_close
 from tvmdeploy.frontend.blockers import BlockedError
 from tvmdeploy.frontend.onnx_graph import import_model
@@ -136,67 +134,132 @@ def test_an_if_on_data_selects_between_safe_branches(flag):
     net.check(*net.op("If", net.feed([flag]), then_branch=then, else_branch=other, outputs=2))
 
 
-def test_an_if_does_not_run_a_layer_on_lengths_that_it_guards(tmp_path):
+def test_an_if_does_not_run_a_layer_on_lengths_that_it_guards():
     net = Net()
     x, w, lengths = net.input(1, 1, 3), net.weight(net.random(1, 3, 3)), net.feed(np.int32([9]))
     code = f'all, y = RNN<hidden_size=3>({x}, {w}, {w}, "", {lengths})'
     then, other = body("", "float[1,1,3] y", code), body("", "float[1,1,3] y", f"y = Neg({x})")
-    result = net.op("If", net.feed(False), then_branch=then, else_branch=other)
-    assert "not safe to run" in str(blocked(net, tmp_path, result))
+    net.check(net.op("If", net.feed(False), then_branch=then, else_branch=other))
 
 
-def data_dependent(kind):
-    """A model, its output, the setting that decides a shape, and that setting's value."""
+def setting(net, name):
+    """An int64 input whose value a test lists among its sizes."""
+    return net.input(dtype="int64", make=lambda _, sizes: sizes[name])
+
+
+def test_branches_differ_in_shape_and_only_one_runs():
+    net = OpenNet()
+    x, k = net.op("Exp", net.input("n", 3)), setting(net, "k")
+    code = f'y = Concat<axis=0>("{x}", "{x}") z = Gather("{x}", {k})'
+    then = body("", "float[] y, float[] z", code)
+    code = f'm = Greater("{x}", one) at = NonZero(m) y = Cast<to=1>(at) z = Neg(row)'
+    other = body("", "float[] y, float[] z", code, one=np.float32(1), row=net.random(3))
+    is_small = net.op("Less", k, np.int64(5))
+    y, z = net.op("If", is_small, then_branch=then, else_branch=other, outputs=2)
+    sizes = {"n": [5, 2, 40, 9], "k": [4, 99, 0, 7]}
+    net.check(net.op("Neg", y), y, net.op("Add", x, z), sizes=sizes)
+
+
+def test_an_if_on_sizes_that_changes_the_rank_takes_the_usual_branch():
+    net = OpenNet()
+    x = net.input(2, "n")
+    is_one = net.op("Equal", net.op("Shape", x, start=1), [1])
+    then = body("", "float[] y", f"y = Squeeze({x}, axis)", axis=np.int64([1]))
+    y = net.op("If", is_one, then_branch=then, else_branch=body("", "float[] y", f"y = Neg({x})"))
+    with net.compiled(y) as package:
+        net.resize(n=3)
+        assert_close(net.execute(package, 1)[y], net.expected(y)[0])
+        net.resize(n=1)
+        with pytest.raises(tvmdeploy.InputError, match="--dim"):
+            net.execute(package, 1)
+
+
+def test_a_run_decides_how_long_a_loop_takes():
+    net = OpenNet()
+    x, trips, stop = net.input("n", 3), setting(net, "trips"), setting(net, "stop")
+    # The states swap, one grows, and `scale` is the same in every iteration.
+    code = f"""
+        on = Less(i, {stop})  scale = Sigmoid({x})  product = MatMul(a, w)  c = Mul(product, scale)
+        longer = Concat<axis=0>(list, b)  same = Identity(a)  step = Cast<to=1>(i)
+        row = Add(c, step)"""
+    states = "float[?,3] a, float[?,3] b, float[?,3] list"
+    results = (
+        "bool on, float[?,3] c, float[?,3] same, float[?,3] longer, float[?,3] row, float step"
+    )
+    cell = body(f"{STEP}, {states}", results, code, w=net.random(3, 3))
+    empty = np.zeros((0, 3), "float32")
+    outputs = net.op("Loop", trips, TRUE, x, net.op("Neg", x), empty, body=cell, outputs=5)
+    sizes = {"n": [2, 1, 9, 3], "trips": [1, 4, 2**63 - 1, 70], "stop": [9, 9, 2, 99]}
+    net.check(*outputs, net.op("ReduceSum", outputs[2]), sizes=sizes)
+    net.check(*outputs[:3], outputs[4], sizes={"n": [2], "trips": [0, -3], "stop": [5]})
+
+
+def test_loops_nest_and_work_out_sizes():
+    net = OpenNet()
+    x = net.input("n")
+    code = 'on = Identity(go)  u = Mul(t, half)  r = Add(u, "part")'
+    inner = body(f"{STEP}, float[?] t", "bool on, float[?] r", code, half=np.float32(0.5))
+    code = f"""
+        more = Identity(going)  end = Unsqueeze(j, zero)  part = Slice({x}, zero, end)
+        looped = Loop(j, going, part)  sum = ReduceSum<keepdims=0>(looped)  next = Add(s, sum)"""
+    outer = body("int64 j, bool going, float s", "bool more, float next", code, zero=np.int64([0]))
+    outer.node[3].attribute.append(helper.make_attribute("body", inner))
+    y = net.op("Loop", setting(net, "trips"), TRUE, np.float32(1), body=outer)
+    net.check(y, sizes={"n": [4, 20], "trips": [7, 12]})
+
+
+@pytest.mark.parametrize(("axis", "new_axis"), [(1, 0), (-1, 1)])
+def test_a_loop_appends_to_a_list(axis, new_axis):
+    net = OpenNet()
+    x = net.input(2, "n")
+    code = f"""
+        on = Identity(go)  step = Unsqueeze(i, zero)  part = Slice({x}, zero, step, one)
+        factor = Cast<to=1>(i)  whole = Mul({x}, factor)
+        longer = SequenceInsert(list, {"whole" if new_axis else "part"})"""
+    weights = {"zero": np.int64([0]), "one": np.int64([1])}
+    cell = body(f"{STEP}, seq(float) list", "bool on, seq(float) longer", code, **weights)
+    first = net.op("SequenceConstruct", x)
+    items = net.op("Loop", setting(net, "trips"), TRUE, first, body=cell)
+    y = net.op("ConcatFromSequence", items, axis=axis, new_axis=new_axis)
+    net.check(y, sizes={"n": [5, 3], "trips": [4, 0]})
+
+
+def test_a_scan_over_an_open_axis():
+    net = OpenNet()
+    code = "sum = Add(s, a) next = Mul(sum, b) row = Tanh(next)"
+    cell = body("float[?] s, float[?] a, float[?] b", "float[?] next, float[?] row", code)
+    settings = {
+        "scan_input_axes": [0, 1],
+        "scan_input_directions": [1, 0],
+        "scan_output_axes": [1],
+        "scan_output_directions": [1],
+    }
+    inputs = net.input("n"), net.input("t", "n"), net.input("n", "t")
+    outputs = net.op("Scan", *inputs, body=cell, num_scan_inputs=2, outputs=2, **settings)
+    net.check(*outputs, sizes={"n": [3, 1, 17], "t": [1, 6, 33]})
+
+
+@pytest.mark.parametrize(("count", "condition"), [(np.int64(60), "i, i"), ("", "i, two")])
+def test_a_loop_is_unrolled_only_while_it_is_short(tmp_path, monkeypatch, count, condition):
     net = Net()
-    x, n = net.op("Exp", net.input(3)), net.feed(np.int64(2))
-    is_positive = net.op("Greater", n, np.int64(0))
-    if kind == "count":
-        result = net.op("Loop", n, TRUE, x, body=summing(), outputs=2)[1]
-    elif kind == "condition":
-        result = net.op("Loop", "", TRUE, x, body=summing(f"Less(i, {n})"), outputs=2)[1]
-    elif kind == "shapes":
-        then = body("", "float[] y", f'y = Concat<axis=0>("{x}", "{x}")')
-        other = body("", "float[] y", f'y = Neg("{x}")')
-        result = net.op("If", is_positive, then_branch=then, else_branch=other)
-    elif kind == "unsafe":
-        then = body("", "float y", f'y = Gather("{x}", {n})')
-        other = body("", "float y", f'y = ReduceMax<keepdims=0>("{x}")')
-        result = net.op("If", is_positive, then_branch=then, else_branch=other)
-    elif kind == "range":
-        steps = net.op("Cast", net.op("Range", np.int64(0), n, np.int64(1)), to=1)
-        result = net.op("Concat", steps, x, axis=0)
-    else:
-        result = net.op("Tile", x, net.op("Unsqueeze", n, [0]))
-    return net, net.op("Neg", result)
+    test = "LessOrEqual" if isinstance(count, str) else "Equal"
+    cell = summing(f"{test}({condition})")
+    outputs = net.op("Loop", count, TRUE, net.input(3), body=cell, outputs=2)
+
+    def has_loop():
+        graph = import_model(open_model(net.save(tmp_path, *outputs)))
+        return len(graph.family()) > 1
+
+    assert not has_loop()
+    monkeypatch.setattr("tvmdeploy.frontend.onnx_walk.MOST_UNROLLED_NODES", 5)
+    assert has_loop()
+    net.check(*outputs)
 
 
-@pytest.mark.parametrize("kind", ["count", "condition", "shapes", "unsafe", "range", "tile"])
-def test_following_the_advice_compiles(cli, tmp_path, kind):
-    net, result = data_dependent(kind)
-    message = str(blocked(net, tmp_path, result))
-    assert "input 'input1'" in message
-    path, package = tmp_path / "net.onnx", tmp_path / "net.tar"
-    freeze = shlex.split(re.search(r"--input-values \S+", message)[0].replace("VALUE", "2"))
-    assert cli("compile", path, "-o", package, *freeze).status == 0
-    outputs = tvmdeploy.run(package, {"input0": net.feeds["input0"]}).outputs
-    assert_close(outputs[result], net.expected(result)[0])
-    cut = shlex.split(message[message.index("--outputs") :])[1:]
-    assert "Exp0:0" in cut
-    assert list(import_model(open_model(path, outputs=cut)).outputs) == cut
-
-
-@pytest.mark.parametrize(("count", "phrase"), [(np.int64(10**12), "50,000"), ("", "never ends")])
-def test_a_loop_that_is_too_long(tmp_path, count, phrase):
+def test_a_loop_that_can_never_end_is_refused(tmp_path):
     net = Net()
-    result = net.op("Loop", count, TRUE, net.input(3), body=summing(), outputs=2)[0]
-    assert phrase in str(blocked(net, tmp_path, result))
-
-
-def test_a_counted_condition_meets_the_bound_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("tvmdeploy.frontend.onnx_walk.MOST_UNROLLED_NODES", 100)
-    net = Net()
-    result = net.op("Loop", "", TRUE, net.input(3), body=summing("Equal(i, i)"), outputs=2)[0]
-    assert "more than 100 nodes" in str(blocked(net, tmp_path, result))
+    result = net.op("Loop", "", TRUE, net.input(3), body=summing(), outputs=2)[0]
+    assert "never ends" in str(blocked(net, tmp_path, result))
 
 
 def test_blockers_inside_and_behind_others_are_all_listed(tmp_path):
@@ -207,14 +270,10 @@ def test_blockers_inside_and_behind_others_are_all_listed(tmp_path):
         cell = body(f"{STEP}, float[3] s", "bool on, float[3] r", f"on = Identity(go) {code}")
         return net.op("Loop", count, TRUE, x, body=cell)
 
-    first = loop(np.int64(3), "r = RandomNormalLike(s)")
-    error = blocked(
-        net,
-        tmp_path,
-        net.op("Bernoulli", first),
-        loop(net.feed(np.int64(2)), "r = custom.Mystery(s)"),
-        net.op("Dropout", x, np.float32(0.5), TRUE),
-    )
+    first = loop(np.int64(3), "r = custom.Riddle(s)")
+    behind = net.op("Neg", first)
+    net.nodes[-1].op_type, net.nodes[-1].domain = "Puzzle", "custom"
+    error = blocked(net, tmp_path, behind, loop(net.feed(np.int64(2)), "r = custom.Mystery(s)"))
     kinds = sorted(reason.split(":")[0] for reason in error.blockers)
-    assert kinds == ["Bernoulli", "Dropout", "Loop", "Mystery", "RandomNormalLike"]
+    assert kinds == ["Mystery", "Puzzle", "Riddle"]
     assert all(len(names) == 1 for names in error.blockers.values())

@@ -1,11 +1,14 @@
 """Seeded manifests that the schema accepts, with every optional part. None of them can run."""
 
+import operator
 import random
+from dataclasses import replace
 
 from tests.package.samples import TARGET
 from tvmdeploy.package import manifest as m
 from tvmdeploy.package import plan as p
-from tvmdeploy.package.sizes import DTYPES, OPERATORS, Expression, Symbol
+from tvmdeploy.package.sizes import DTYPES
+from tvmdeploy.sizes import Symbol, maximum, minimum
 
 
 def random_manifest(seed):
@@ -28,38 +31,40 @@ class _Draw(random.Random):
     def numbers(self, least=0, most=3):
         return self.some(lambda: self.randrange(9), least, most)
 
-    def size(self, symbols):
-        if self.random() < 0.3:
-            return Expression(self.choice(OPERATORS), self.size(symbols), self.size(symbols))
-        return self.choice([self.randrange(9), self.choice(symbols).name])
+    def size(self, symbols, depth=2):
+        if not symbols or self.random() < 0.3:
+            return self.randrange(9)
+        if not depth or self.random() < 0.5:
+            return self.choice(symbols).size
+        left, right = (self.size(symbols, depth - 1) for _ in range(2))
+        functions = [operator.add, operator.mul, maximum, minimum, lambda a, b: a // (b + 1)]
+        return self.choice(functions)(left, right)
 
-    def type(self, symbols):
-        shape = self.numbers()
-        dims = self.maybe(lambda: tuple(self.size(symbols) for _ in shape)) if symbols else None
-        return self.choice(list(DTYPES)), shape, dims
+    def shape(self, symbols, least=0):
+        return self.some(lambda: self.size(symbols), least, 3)
 
     def spec(self, symbols=(), is_output=False):
-        dtype, shape, dims = self.type(symbols)
-        length = self.maybe(lambda: m.Length(0, len(shape) - 1)) if is_output and shape else None
-        return m.TensorSpec(self.name(), dtype, shape, dims, length)
+        spec = m.TensorSpec.of(self.name(), self.choice(list(DTYPES)), self.shape(symbols))
+        has_length = is_output and spec.shape and self.random() < 0.4
+        return replace(spec, length=m.Length(0, len(spec.shape) - 1)) if has_length else spec
 
     def tensor(self, symbols):
-        dtype, shape, dims = self.type(symbols)
         scope = "global.texture" if self.random() < 0.03 else p.BUFFER_SCOPE
-        device = self.choice(list(p.DEVICE_TYPES))
-        return p.Tensor(dtype, shape, *self.numbers(2, 2), device, dims, scope)
+        place = self.randrange(9), self.size(symbols), self.choice(list(p.DEVICE_TYPES))
+        return p.Tensor(self.choice(list(DTYPES)), self.shape(symbols), *place, scope)
 
-    def info(self):
+    def info(self, symbols):
         def held():
-            place = self.randrange(2), self.maybe(self.numbers), self.randrange(2)
-            return p.HeldTensor(self.name(), self.numbers(), *place)
+            place = self.randrange(2), self.maybe(lambda: self.shape(symbols)), self.size(symbols)
+            return p.HeldTensor(self.name(), self.shape(symbols), *place)
 
-        launches = self.some(lambda: p.Launch(self.name(), self.numbers(3), self.numbers(3)))
+        launches = self.some(lambda: p.Launch(self.name(), self.shape(symbols, 3), self.numbers(3)))
         flops, holds = self.randrange(1 << 50), self.maybe(lambda: self.some(held))
-        return p.StepInfo(self.name(), self.some(self.name), flops, holds, launches)
+        sizes = self.shape(symbols), *(self.maybe(lambda: self.size(symbols)) for _ in range(2))
+        return p.StepInfo(self.name(), self.some(self.name), flops, holds, launches, *sizes)
 
     def reference(self, nodes):
-        node = self.randrange(len(nodes))
+        node = self.choice([at for at, node in enumerate(nodes) if node.outputs])
         return p.Ref(node, self.randrange(len(nodes[node].outputs)))
 
     def add_steps(self, nodes, count, symbols, delegates):
@@ -68,17 +73,21 @@ class _Draw(random.Random):
         while (room := end - len(nodes) - 1) >= 0:
             first = self.randint(0, room)
             second = self.randint(0, room - first)
+            size, sources = self.size(symbols), self.some(self.name)
             kind, *own = self.choice(
                 [(p.KernelStep, self.name()), (p.CopyStep,), (p.ViewStep,)] * 2
-                + [(p.BranchStep, first, second), (p.LoopStep, first)]
-                + [(p.SizeStep, symbol.name) for symbol in symbols]
+                + [(p.BranchStep, size, first, second), (p.LoopStep, size, first)]
+                + [(p.CheckStep, size, "<=", self.size(symbols), self.name(), sources)]
+                + [(p.SizeStep, s.name, self.choice([size, None]), sources) for s in symbols]
+                + [(p.RandomStep, symbol.name) for symbol in symbols]
                 + [(p.DelegateStep, delegate.name) for delegate in delegates]
             )
             inputs = self.some(lambda: self.reference(nodes))
-            outputs = self.some(lambda: self.tensor(symbols), 1)
-            info = None if kind is p.ViewStep else self.info()
+            is_control = issubclass(kind, p.ControlStep)
+            outputs = () if is_control else self.some(lambda: self.tensor(symbols), 1)
+            info = None if kind is p.ViewStep or is_control else self.info(symbols)
             nodes.append(kind(self.name(), inputs, outputs, *own, info=info))
-            for body in own if kind in (p.BranchStep, p.LoopStep) else ():
+            for body in own[1:] if kind in (p.BranchStep, p.LoopStep) else ():
                 self.add_steps(nodes, body, symbols, delegates)
 
     def variant(self, inputs, outputs, symbols, state):
@@ -91,9 +100,8 @@ class _Draw(random.Random):
         plan = p.Plan(tuple(nodes), tuple(self.reference(nodes) for _ in outputs), self.count)
         kinds = set(map(type, nodes))
         uses = {
-            "symbols": symbols,
+            "symbols": symbols or any(issubclass(kind, p.ControlStep) for kind in kinds),
             "state": p.State in kinds,
-            "control_flow": kinds & {p.BranchStep, p.LoopStep},
             "delegates": p.DelegateStep in kinds,
             "images": any(tensor.scope != p.BUFFER_SCOPE for tensor in plan.tensors),
         }
@@ -106,7 +114,9 @@ class _Draw(random.Random):
         return m.OpenClProgram.of(self.name(), self.choice(["", "-w"]), self.some(self.name))
 
     def method(self, state):
-        symbols = self.some(lambda: Symbol(self.name(), *sorted(self.numbers(2, 2))))
+        symbols = self.some(
+            lambda: Symbol(self.name(), self.randrange(3), self.choice([None, 9]), 5)
+        )
         inputs = self.some(lambda: self.spec(symbols))
         outputs = self.some(lambda: self.spec(symbols, is_output=True), 1)
         variants = self.some(lambda: self.variant(inputs, outputs, symbols, state), 1)

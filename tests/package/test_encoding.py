@@ -18,7 +18,7 @@ from tvmdeploy.inspection.text import package_lines
 from tvmdeploy.package import Package, write_package
 from tvmdeploy.package.encoding import decode_manifest, encode_manifest
 from tvmdeploy.package.manifest import RUNNER_FEATURES, OpenClProgram, Requirements
-from tvmdeploy.package.plan import Argument, BranchStep, LoopStep, Plan, Step, ViewStep
+from tvmdeploy.package.plan import Argument, ControlStep, BranchStep, LoopStep, Plan, Step, ViewStep
 
 PATH = Path("net.tar")
 SEEDS = range(60)
@@ -52,7 +52,8 @@ def test_decoding_gives_back_what_was_encoded():
         assert document_of(decoded) == document, seed
         kinds |= {type(node) for plan in plans(manifest) for node in plan.nodes}
         features |= {name for v in variants(manifest) for name in v.requires.runner_features}
-    assert kinds == {*Argument.__subclasses__(), *Step.__subclasses__()}
+    groups = {Argument, Step, ControlStep}
+    assert kinds == {kind for group in groups for kind in group.__subclasses__()} - groups
     assert features == RUNNER_FEATURES
 
 
@@ -123,8 +124,11 @@ def test_a_variant_of_a_later_release_is_listed_and_not_decoded(changes):
         (lambda m: m.update(plans=[]), "'main' has no plan"),
         (lambda m: m["plans"].append(m["plans"][0]), "'cpu' is empty or listed twice"),
         (lambda m: m["methods"].append({"name": "main"}), "'inputs' is missing"),
-        (lambda m: m["inputs"][0].update(dims=["n", 3]), "undeclared symbol 'n'"),
-        (lambda m: m["inputs"][0].update(dims=[["%", 1, 2], 3]), "not an operator"),
+        (lambda m: m["inputs"][0].update(dims=["n", 3]), "'n' is not declared"),
+        (
+            lambda m: m["inputs"][0].update(dims=[["%", 1, 2], 3]),
+            "no number, symbol or earlier formula",
+        ),
         (lambda m: m["outputs"][0].update(length={"head": 1, "axis": 0}), "not a valid tensor"),
     ],
 )
@@ -137,11 +141,11 @@ def test_an_inconsistent_manifest_is_refused(change, phrase):
 
 def test_a_body_stays_inside_the_one_around_it():
     view = ViewStep("view", (), ())
-    Plan((BranchStep("if", (), (), 2, 1), LoopStep("for", (), (), 1), view, view), ())
+    Plan((BranchStep("if", (), (), 1, 2, 1), LoopStep("for", (), (), 1, 1), view, view), ())
     with pytest.raises(ValueError, match="the body of 'for'"):
-        Plan((BranchStep("if", (), (), 2, 1), LoopStep("for", (), (), 2), view, view), ())
+        Plan((BranchStep("if", (), (), 1, 2, 1), LoopStep("for", (), (), 1, 2), view, view), ())
     with pytest.raises(ValueError, match="the body of 'if'"):
-        Plan((BranchStep("if", (), (), 1, 1), view), ())
+        Plan((BranchStep("if", (), (), 1, 1, 1), view), ())
 
 
 def test_format_1_has_one_method_with_a_variant_for_each_device():

@@ -26,7 +26,7 @@ def graph_listing(graph: Graph, placement: Placement | None = None) -> str:
 
 def program_listing(program: Program) -> str:
     def lines(use: Callable[[Region], str]) -> Iterable[str]:
-        for step in program.steps:
+        for step in program.in_order():
             if isinstance(step, RunnerStep):
                 yield _control(step.control, map(use, step.reads))
                 continue
@@ -47,7 +47,7 @@ def calls_listing(program: Program, calls: Sequence[Call], arenas: Arenas) -> st
     def lines(use: Callable[[Region], str]) -> Iterable[str]:
         for call in calls:
             if call.control:
-                yield _control(call.control, map(use, call.reads), call.body_lengths)
+                yield _control(call.control, map(use, call.reads))
                 continue
             epilogue = config = ""
             if isinstance(call.kernel, Kernel):
@@ -59,7 +59,7 @@ def calls_listing(program: Program, calls: Sequence[Call], arenas: Arenas) -> st
     return _with_signature(program, lines, ChainMap(*arenas.values()))
 
 
-def _control(step: ControlStep, reads: Iterable[str], body_lengths: Sequence[int] = ()) -> str:
+def _control(step: ControlStep, reads: Iterable[str]) -> str:
     hidden = (
         "name=",
         "inputs=",
@@ -70,8 +70,7 @@ def _control(step: ControlStep, reads: Iterable[str], body_lengths: Sequence[int
         "body_nodes=",
     )
     settings = [each for each in _settings(step) if not each.startswith(hidden)]
-    bodies = " over the next " + " or ".join(map(str, body_lengths)) if body_lengths else ""
-    return f"{step.name}({', '.join([*reads, *settings])}){bodies}"
+    return f"{step.name}({', '.join([*reads, *settings])})"
 
 
 def _functions(epilogue: Epilogue) -> str:
@@ -103,6 +102,10 @@ def _graph_lines(graph: Graph, placement: Placement | None) -> Iterable[str]:
         device = placement and f" on {placement.device_of(node)}"
         call = f"{node.op.name}({', '.join(arguments)})"
         yield f"{results} = {call}{device or ''}{_comment(node.sources)}"
+        for body in node.op.bodies if isinstance(node.op, ops.Nested) else ():
+            yield from (f"    {line}" for line in _graph_lines(body.graph, placement))
+    for check in graph.checks:
+        yield f"check {check.left} {check.relation} {check.right}{_comment(check.sources)}"
     for name, value in graph.outputs.items():
         yield f"output {name!r} = {use(value)}"
 
@@ -156,10 +159,10 @@ def _attribute(value: Any) -> str:
         return _constant(value)
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(_attribute, value))}]"
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, Graph):
         return f"({', '.join(_settings(value))})"
     # An imported function takes many lines, which `--dump-code tir` has.
-    return "..." if "\n" in str(value) else str(value)
+    return "..." if isinstance(value, Graph) or "\n" in str(value) else str(value)
 
 
 def _comment(sources: Sequence[str]) -> str:

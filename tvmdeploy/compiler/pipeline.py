@@ -89,49 +89,64 @@ class Module:
 
 
 def _prune(module: Module, options: PassOptions) -> None:
-    module.graph.remove_dead_nodes()
+    # Bodies go first, since what they read decides which symbols are needed around them.
+    for graph in reversed(module.graph.family()):
+        graph.operators = module.graph.operators
+        graph.remove_dead_nodes()
 
 
 def _widen(module: Module, options: PassOptions) -> None:
-    module.declared = declared_types(module.graph)
-    skip_rounding(module.graph)
+    for graph in module.graph.family():
+        module.declared |= declared_types(graph)
+        skip_rounding(graph)
 
 
 def _integers(module: Module, options: PassOptions) -> None:
-    use_integers(module.graph, options.cpu.byte_dtype)
+    for graph in module.graph.family():
+        use_integers(graph, options.cpu.byte_dtype)
 
 
 def _rewrite(module: Module, options: PassOptions) -> None:
-    simplify(module.graph, for_gpu=not options.preferred.has_cheap_calls)
+    for graph in module.graph.family():
+        simplify(graph, for_gpu=not options.preferred.has_cheap_calls)
 
 
 def _half(module: Module, options: PassOptions) -> None:
     has_half = options.preferred.max_half_terms > 0
-    lower_precision(module.graph, options.precision, module.declared, has_half=has_half)
+    for graph in module.graph.family():
+        lower_precision(graph, options.precision, module.declared, has_half=has_half)
 
 
 def _place(module: Module, options: PassOptions) -> None:
-    graph, offload = module.graph, options.offload
-    module.placement = place(graph, offload.backend, offload.pins) if offload else all_on_cpu(graph)
+    offload = options.offload
+    module.placement, *inner = (
+        place(graph, offload.backend, offload.pins) if offload else all_on_cpu(graph)
+        for graph in module.graph.family()
+    )
+    for each in inner:
+        module.placement.reasons |= each.reasons
 
 
 def _lower(module: Module, options: PassOptions) -> None:
     assert module.placement is not None
     graph, backend, on_cpu = module.graph, options.preferred, module.placement.reasons
-    offloaded = {node: backend for node in graph.nodes if node not in on_cpu}
+    nodes = (node for each in graph.family() for node in each.nodes)
+    offloaded = {node: backend for node in nodes if node not in on_cpu}
+    # Only outside of bodies, where all of a product's readers are in sight.
     fast = FastProducts.of(graph)
     backends = within_budget(graph, offloaded, options.host, fast.winograd)
     module.program = lower(graph, *backends, options.choices, fast)
 
 
 def _fuse(module: Module, options: PassOptions) -> None:
-    fuse_epilogues(module.program)
-    fuse_attention(module.program)
-    fuse_bottlenecks(module.program)
+    for program in module.program.family():
+        fuse_epilogues(program)
+        fuse_attention(program)
+        fuse_bottlenecks(program)
 
 
 def _configure(module: Module, options: PassOptions) -> None:
-    for step in module.program.steps:
+    for step in module.program.in_order():
         with working_on(step.sources):
             module.calls.append(step.configure(options.choices))
 

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from tvmdeploy.backends.failures import blaming
 from tvmdeploy.backends.template import ImportedKernel, Kernel
 from tvmdeploy.compiler.choices import AlgorithmDecision, Choices, ConfigDecision
 from tvmdeploy.compiler.views import Block, Region, View
-from tvmdeploy.package.plan import ControlStep
+from tvmdeploy.package.plan import BranchStep, ControlStep, LoopStep
 from tvmdeploy.sizes import Shape, Size, Symbol, is_open
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.workload import Workload
+
+BODY_END = ControlStep("end", (), ())
 
 
 class Content(NamedTuple):
@@ -31,7 +34,8 @@ class Content(NamedTuple):
 class Call:
     """A call of a configured kernel. A copy between devices has no kernel and no back end.
 
-    Nor has one with a `control` step, whose `inputs` and counts of nodes the plan fills in.
+    Nor has one with a `control` step, whose inputs and counts of nodes the plan fills in. Each body
+    of a branch or a loop follows it, and is followed by `BODY_END`.
     """
 
     kernel: Kernel | ImportedKernel | None
@@ -46,7 +50,6 @@ class Call:
     contents: tuple[Content, ...] = ()
     results: Size | None = None  # how many it stores, if that is open
     control: ControlStep | None = None
-    body_lengths: tuple[int, ...] = ()  # of a branch or a loop: the calls in each of its bodies
     code: KernelCode = field(default_factory=lambda: KernelCode(""))  # once it is generated
 
     @staticmethod
@@ -84,6 +87,18 @@ class RunnerStep:
     def configure(self, choices: Choices) -> Call:
         name = self.control.name
         return Call(None, None, self.reads, [], self.sources, name, control=self.control)
+
+
+@dataclass(eq=False)
+class NestedStep(RunnerStep):
+    """A branch or a loop. `reads` and `writes` are the blocks around it that its bodies use."""
+
+    bodies: list["Program"] = field(default_factory=list)
+
+    def configure(self, choices: Choices) -> Call:
+        """It counts as a writer, since its results have to last through all of its bodies."""
+        name = self.control.name
+        return Call(None, None, [], self.writes, self.sources, name, control=self.control)
 
 
 @dataclass(eq=False)
@@ -197,6 +212,19 @@ class Program:
     convolutions: list[tuple[AlgorithmDecision, tuple[str, ...]]] = field(default_factory=list)
     symbols: list[Symbol] = field(default_factory=list)  # the inputs', then those that steps set
 
+    def family(self) -> list["Program"]:
+        """Itself, then the bodies of its branches and loops, at every depth."""
+        bodies = (body for s in self.steps if isinstance(s, NestedStep) for body in s.bodies)
+        return [self, *(each for body in bodies for each in body.family())]
+
+    def in_order(self) -> Iterator[AnyStep]:
+        """Every step, with each body behind its branch or loop, and closed by `BODY_END`."""
+        for step in self.steps:
+            yield step
+            for body in step.bodies if isinstance(step, NestedStep) else ():
+                yield from body.in_order()
+                yield RunnerStep(BODY_END, step.sources)
+
     def private_blocks(self) -> dict[Block, tuple[Step, Step]]:
         """The blocks that one step writes and one other reads, once, with those two steps."""
         users: dict[Block, list[AnyStep]] = defaultdict(list)
@@ -211,3 +239,15 @@ class Program:
             if isinstance(first, Step) and isinstance(last, Step)
             if first.output.block is block and last.output.block is not block
         }
+
+
+def body_ends(calls: Sequence[Call]) -> dict[int, list[int]]:
+    """For the position of each branch and loop, those of its `BODY_END`s."""
+    ends: dict[int, list[int]] = defaultdict(list)
+    pending: list[int] = []
+    for at, call in enumerate(calls):
+        if call.control is BODY_END:
+            ends[pending.pop()].append(at)
+        elif isinstance(call.control, BranchStep | LoopStep):
+            pending += [at] * (2 if isinstance(call.control, BranchStep) else 1)
+    return dict(ends)

@@ -1,4 +1,4 @@
-"""If, Loop, Scan and SequenceMap, which leave only straight-line code behind."""
+"""If, Loop, Scan and SequenceMap. What the compiler can decide leaves only straight-line code."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,11 +7,18 @@ from typing import Any, Protocol
 
 import onnx
 
-from tvmdeploy.frontend.blockers import NotConstantError
+from tvmdeploy.frontend.appending import Appending
+from tvmdeploy.frontend.converters.sequences import TensorSequence, sequence
 from tvmdeploy.frontend.onnx_node import OnnxNode, normalize_axis
-from tvmdeploy.graph import ops
-from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.graph.ir import DTYPES, Node, Value
+from tvmdeploy.graph import nesting, ops
+from tvmdeploy.graph.builder import GraphBuilder, Region
+from tvmdeploy.graph.ir import DTYPES, Value
+from tvmdeploy.sizes import OpenSize, Size, Span, at_most, fixed, maximum, typical
+
+# Computing both sides of so few element-wise nodes is faster than branching, since they fuse.
+_MAX_SELECTED_NODES = 8
+# Exporters write the largest int64, or so, for a loop that only its condition ends.
+_COUNTLESS = 2**62
 
 
 class BlockedInsideError(Exception):
@@ -25,74 +32,191 @@ class Subgraphs(Protocol):
     def attempt(self, body: onnx.GraphProto) -> list[Value] | None:
         """The same, but None if anything in it is blocked, which is then not reported."""
 
-    def expect(self, body: onnx.GraphProto, passes: int) -> None:
-        """Refuse at once if so many passes would be too large to unroll."""
+    def has_room(self, body: onnx.GraphProto, passes: int) -> bool:
+        """Whether so many more passes are few enough to unroll."""
+
+    def readers(self, name: str) -> list[onnx.NodeProto]:
+        """The model's nodes that read a tensor of this name."""
 
 
-def _number(value: Value, role: str) -> Any:
-    if value.size != 1 or value.dtype not in DTYPES:
+def _single(value: Value, role: str) -> None:
+    if value.dtype not in DTYPES or (isinstance(value.size, int) and value.size != 1):
         raise ValueError(f"{role} is not a single number")
-    if value.data is None:
-        raise NotConstantError(role, value)
-    return value.scalar
+
+
+def _as_size(graph: GraphBuilder, value: Value, role: str) -> Size:
+    """A count, which is never negative, or a truth value as 0 or 1."""
+    _single(value, role)
+    if (known := value.as_sizes) is not None:
+        return maximum(known.item(), 0)
+    if value.dtype == "bool":
+        return graph.read_size(value, 0, 1)
+    return graph.read_size(graph.apply("max", value, 0))
 
 
 def _if(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> list[Value]:
-    condition, branches = node[0], [node.attribute("then_branch"), node.attribute("else_branch")]
-    if condition.data is not None or condition.size != 1:
-        return subgraphs.run(branches[not _number(condition, "its condition")], [])
-    start = len(graph.nodes)
-    first, second = map(subgraphs.attempt, branches)
-    if first is None or second is None:
-        obstacle = "a branch cannot be compiled for these shapes"
-    elif len(first) != len(second) or not all(map(_are_alike, first, second)):
-        obstacle = "its branches give different shapes"
-    elif any(map(_can_fail, graph.nodes[start:])):
-        obstacle = "a branch is not safe to run when it is not chosen"
-    else:
-        choice = graph.reshape(condition, ())
-        return [
-            a if a is b else graph.apply("select", choice, a, b)
-            for a, b in zip(first, second, strict=True)
-        ]
-    raise NotConstantError("its condition", condition, remark=f", and {obstacle}")
+    condition, bodies = node[0], [node.attribute("then_branch"), node.attribute("else_branch")]
+    _single(condition, "its condition")
+    if condition.data is not None:
+        return subgraphs.run(bodies[not condition.scalar], [])
+    sides = []
+    for body in bodies:
+        with graph.region() as region:
+            results = (
+                subgraphs.attempt(body)
+                if condition.as_sizes is not None
+                else subgraphs.run(body, [])
+            )
+        if results is not None:
+            sides.append((region, results))
+    if len(sides) == 2 and _have_same_types(*(results for _, results in sides)):
+        if _are_cheap(sides):
+            return _selected(graph, condition, sides)
+        return nesting.branch(graph, _as_size(graph, condition, "its condition"), sides)
+    if condition.as_sizes is None:
+        raise ValueError("its branches give results of different types or ranks")
+    # Exporters squeeze an axis if it is 1. A package has one rank for each tensor, so it takes
+    # the sizes that lead to the branch which the typical ones do.
+    truth = _as_size(graph, condition, "its condition")
+    is_true = typical(1 + truth) == 2
+    message = "these sizes choose a branch that the package lacks; fix them with --dim"
+    graph.require(truth, "==", int(is_true), message)
+    return subgraphs.run(bodies[not is_true], [])
+
+
+def _have_same_types(first: Sequence[Value], second: Sequence[Value]) -> bool:
+    return len(first) == len(second) and all(
+        a is b or (a.dtype in DTYPES and (a.dtype, a.rank) == (b.dtype, b.rank))
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _are_cheap(sides: Sequence[tuple[Region, list[Value]]]) -> bool:
+    nodes = [node for region, _ in sides for node in region.nodes]
+    return (
+        len(nodes) <= _MAX_SELECTED_NODES
+        and all(isinstance(node.op, ops.Map | ops.View) for node in nodes)
+        and not any(region.checks for region, _ in sides)
+        and all(map(_are_alike, *(results for _, results in sides)))
+    )
+
+
+def _selected(
+    graph: GraphBuilder, condition: Value, sides: Sequence[tuple[Region, list[Value]]]
+) -> list[Value]:
+    for region, _ in sides:
+        graph.adopt(region)
+    choice = graph.reshape(condition, ())
+    pairs = zip(*(results for _, results in sides), strict=True)
+    return [a if a is b else graph.apply("select", choice, a, b) for a, b in pairs]
 
 
 def _are_alike(a: Value, b: Value) -> bool:
-    is_plain = a.dtype in DTYPES
-    return a is b or (is_plain and (a.shape, a.dtype) == (b.shape, b.dtype))
-
-
-def _can_fail(node: Node) -> bool:
-    """An index out of range ends the run, and the condition may be there to prevent that."""
-    if isinstance(node.op, ops.Take | ops.Imported | ops.Recurrent):
-        return any(v.data is None and "int" in v.dtype for v in node.inputs[1:])
-    return False
+    return a is b or (a.dtype in DTYPES and (a.shape, a.dtype) == (b.shape, b.dtype))
 
 
 def _loop(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> list[Value]:
     body, count = node.attribute("body"), node.optional(0)
-    trips = None if count is None else max(_number(count, "its trip count"), 0)
+    trips = None if count is None else _as_size(graph, count, "its trip count")
+    if trips is not None and at_most(_COUNTLESS, trips):
+        trips = None
     condition = node.optional(1) or Value.constant(True)
     state = [node[position] for position in range(2, len(node.inputs))]
     if len(body.output) <= len(state):
         raise ValueError("its body has too few outputs")
+    if not isinstance(trips, OpenSize):
+        with graph.region() as region:
+            results = _unrolled_loop(graph, subgraphs, body, trips, condition, state)
+        if results is not None:
+            graph.adopt(region)
+            return results
+    return _run_time_loop(graph, node, subgraphs, trips, condition, state)
+
+
+def _run_time_loop(
+    graph: GraphBuilder,
+    node: OnnxNode,
+    subgraphs: Subgraphs,
+    trips: Size | None,
+    condition: Value,
+    state: list[Value],
+) -> list[Value]:
+    body, names = node.attribute("body"), node.proto.output
+    lists = {
+        at: Appending.of(body, at, subgraphs.readers(names[at]) if at < len(names) else [])
+        for at, value in enumerate(state)
+        if isinstance(value, TensorSequence)
+    }
+    tensors = [at for at in range(len(state)) if at not in lists]
+
+    def iterate(index: Size, carried: list[Value]) -> nesting.Iteration:
+        given = dict(zip(tensors, carried, strict=True))
+        arguments = [given.get(at) or sequence([]) for at in range(len(state))]
+        goes_on, *results = subgraphs.run(
+            body, [graph.sizes(index), Value.constant(True), *arguments]
+        )
+        pieces = [each.piece(graph, _items(results[at])) for at, each in lists.items()]
+        pieces += [_as_row(graph, value, 0) for value in results[len(state) :]]
+        truth = _as_size(graph, goes_on, "its condition")
+        return nesting.Iteration(truth, [results[at] for at in tensors], pieces)
+
+    _require_tensors(carried := [state[at] for at in tensors])
+    starts = _as_size(graph, condition, "its condition")
+    made = iter(nesting.loop(graph, trips, starts, carried, iterate))
+    last = {at: next(made) for at in tensors}
+    for at, each in lists.items():
+        joined = each.joined(graph, _items(state[at]), next(made))
+        last[at] = TensorSequence((), "sequence", joined=joined)
+    return [*(last[at] for at in range(len(state))), *made]
+
+
+def _items(value: Value) -> list[Value]:
+    assert isinstance(value, TensorSequence)
+    return value.items
+
+
+def _unrolled_loop(
+    graph: GraphBuilder,
+    subgraphs: Subgraphs,
+    body: onnx.GraphProto,
+    trips: int | None,
+    condition: Value,
+    state: list[Value],
+) -> list[Value] | None:
+    """None if a run decides when it ends, or if it is too long."""
     rows: list[list[Value]] = []
     for step in itertools.count() if trips is None else range(trips):
-        if not _number(condition, "its condition"):
+        _single(condition, "its condition")
+        if condition.data is None or not subgraphs.has_room(body, 1):
+            return None
+        if not condition.scalar:
             break
         results = subgraphs.run(body, [Value.constant(step, "int64"), condition, *state])
         if results[0] is condition:  # then nothing but the count can end the loop
             if trips is None:
                 raise ValueError("it never ends")
-            subgraphs.expect(body, trips - step - 1)
+            if not subgraphs.has_room(body, trips - step - 1):
+                return None
         condition, state = results[0], results[1 : 1 + len(state)]
         rows.append(results[1 + len(state) :])
     if not rows and len(body.output) > 1 + len(state):
         # The scan outputs are empty, but only the body knows their other dimensions.
-        results = subgraphs.run(body, [Value.constant(0, "int64"), condition, *state])
-        return state + [Value.empty((0, *v.shape), v.dtype) for v in results[1 + len(state) :]]
+        with graph.region():
+            results = subgraphs.run(body, [Value.constant(0, "int64"), condition, *state])
+        return state + [_no_rows(graph, value) for value in results[1 + len(state) :]]
     return state + [_stack(graph, column, 0) for column in zip(*rows, strict=True)]
+
+
+def _no_rows(graph: GraphBuilder, row: Value) -> Value:
+    """As in ONNX Runtime, an open axis is 0 too."""
+    return Value.empty((0, *(n if isinstance(n, int) else 0 for n in row.shape)), row.dtype)
+
+
+def _require_tensors(state: Sequence[Value]) -> None:
+    if any(value.dtype not in DTYPES for value in state):
+        raise ValueError(
+            "it carries something other than a tensor, so it needs a short, constant trip count"
+        )
 
 
 def _scan(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> list[Value]:
@@ -105,7 +229,8 @@ def _scan(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> list[Val
     # In opset 8 everything has a batch axis, and each row has its own length.
     if min(x.rank for x in inputs[-count:]) < 2 or not all(x.rank and x.size for x in inputs):
         raise ValueError("its inputs need a batch axis and a sequence axis, neither empty")
-    (batch, longest), rows = inputs[-1].shape[:2], []
+    batch, longest = (fixed(n, "its batch and its length") for n in inputs[-1].shape[:2])
+    rows = []
     lengths = node.ints(0, "sequence_lens", [longest] * batch)
     if {len(lengths), *(x.shape[0] for x in inputs)} != {batch}:
         raise ValueError("its inputs differ in batch size")
@@ -138,33 +263,47 @@ def _scan_once(
     body = node.attribute("body")
     axes = list(map(normalize_axis, setting("scan_input_axes", len(xs)), [x.rank for x in xs]))
     backward = setting("scan_input_directions" if node.opset >= 9 else "directions", len(xs))
-    steps, *others = {x.shape[axis] for x, axis in zip(xs, axes, strict=True)}
-    if others:
-        raise ValueError("the inputs that it scans differ in length")
-    subgraphs.expect(body, steps)
-    rows = []
-    for step in range(steps):
+    lengths = [x.shape[axis] for x, axis in zip(xs, axes, strict=True)]
+    steps = graph.same(lengths, "the inputs that it scans differ in length")
+
+    def iterate(step: Size, carried: list[Value]) -> nesting.Iteration:
         items = [
             _pick(graph, x, axis, steps - 1 - step if back else step)
             for x, axis, back in zip(xs, axes, backward, strict=True)
         ]
-        results = subgraphs.run(body, state + items)
-        state = results[: len(state)]
-        rows.append(results[len(state) :])
-    if not steps:  # one pass over zeros shows the other dimensions of the empty results
+        results = subgraphs.run(body, carried + items)
+        pieces = [_as_row(graph, value, 0) for value in results[len(carried) :]]
+        return nesting.Iteration(1, results[: len(carried)], pieces)
+
+    if isinstance(steps, int) and steps and subgraphs.has_room(body, steps):
+        rows = []
+        for step in range(steps):
+            done = iterate(step, state)
+            state = list(done.state)
+            rows.append(done.pieces)
+        columns = [graph.concat(column, 0) for column in zip(*rows, strict=True)]
+    elif steps:
+        _require_tensors(state)
+        results = nesting.loop(graph, steps, 1, state, iterate)
+        state, columns = results[: len(state)], results[len(state) :]
+    else:  # one pass over zeros shows the other dimensions of the empty results
         shapes = [x.shape[:a] + x.shape[a + 1 :] for x, a in zip(xs, axes, strict=True)]
-        zeros = map(graph.broadcast, [Value.constant(0, x.dtype) for x in xs], shapes)
-        rows.append(subgraphs.run(body, [*state, *zeros])[len(state) :])
-    columns, results = list(zip(*rows, strict=True)), []
+        with graph.region():
+            zeros = map(graph.broadcast, [Value.constant(0, x.dtype) for x in xs], shapes)
+            results = subgraphs.run(body, [*state, *zeros])
+        columns = [_no_rows(graph, value) for value in results[len(state) :]]
+    results = []
     for column, axis, back in zip(
         columns,
         setting("scan_output_axes", len(columns)),
         setting("scan_output_directions", len(columns)),
         strict=True,
     ):
-        axis = normalize_axis(axis, column[0].rank + 1)
-        stacked = _stack(graph, column[::-1] if back else column, axis)
-        results.append(graph.slice(stacked, axis, range(steps)))
+        if back and steps:
+            column = graph.slice(column, 0, Span(steps - 1, steps, -1))
+        order = list(range(1, column.rank))
+        order.insert(normalize_axis(axis, column.rank), 0)
+        results.append(graph.transpose(column, order))
     return state + results
 
 
@@ -181,17 +320,19 @@ def _sequence_map(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> 
     return [replace(inputs[0], name="", items=[row[at] for row in rows]) for at in columns]
 
 
-def _pick(graph: GraphBuilder, x: Value, axis: int, position: int) -> Value:
-    row = graph.slice(x, axis, range(position, position + 1))
+def _pick(graph: GraphBuilder, x: Value, axis: int, position: Size) -> Value:
+    row = graph.slice(x, axis, Span(position, 1))
     return graph.reshape(row, x.shape[:axis] + x.shape[axis + 1 :])
 
 
+def _as_row(graph: GraphBuilder, x: Value, axis: int) -> Value:
+    if x.dtype not in DTYPES:
+        raise ValueError("a scan output is not a tensor")
+    return graph.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
 def _stack(graph: GraphBuilder, parts: Sequence[Value], axis: int) -> Value:
-    first = parts[0]
-    if first.dtype not in DTYPES or not all(_are_alike(first, p) for p in parts):
-        raise ValueError("a scan output does not have the same fixed shape at every step")
-    shape = (*first.shape[:axis], 1, *first.shape[axis:])
-    return graph.concat([graph.reshape(part, shape) for part in parts], axis)
+    return graph.concat([_as_row(graph, part, axis) for part in parts], axis)
 
 
 CONTROL_FLOW: dict[str, Callable[[GraphBuilder, OnnxNode, Subgraphs], list[Value]]] = {

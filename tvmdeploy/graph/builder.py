@@ -4,7 +4,10 @@ Operands that do not fit together raise ValueError, which a frontend ties to the
 Where that depends on open sizes, the graph gets a `Check` instead.
 """
 
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,7 @@ from tvmdeploy.sizes import (
     Size,
     Span,
     Symbol,
+    at_most,
     fixed_shape,
     is_open,
     lower,
@@ -36,6 +40,7 @@ Operand = Value | float | Size
 MAX_ELEMENTS = 2**31 - 2**24
 # What kernels are chosen for, where the data decide a size and nothing bounds it lower.
 _TYPICAL_COUNT = 256
+MOST_SIZES = 64  # the elements of a tensor that is held as a formula for each
 _PREDICATES = ("equal", "less", "less_equal")
 
 
@@ -57,12 +62,40 @@ def check_size(shape: Sequence[Size]) -> None:
         raise TooLargeError(f"the shape {list(shape)} has more than {MAX_ELEMENTS:,} elements")
 
 
+@dataclass
+class Region:
+    """What was built apart from the graph, to become a body or to be adopted after all."""
+
+    nodes: list[Node] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
 class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.checks: dict[tuple[Size, str, Size], Check] = {}
         self.sources: tuple[str, ...] = ()  # given to every node added from now on
+        # For results that callers reuse. What a region adds to it ends with the region.
+        self.memo: ChainMap[Any, Any] = ChainMap()
         self._symbols = 0
+
+    @contextmanager
+    def region(self) -> Iterator[Region]:
+        """Nodes and checks that are added inside go to the region, and not to the graph."""
+        region, start, checks, sources = Region(), len(self.nodes), self.checks, self.sources
+        self.checks, self.memo = {}, self.memo.new_child(region.memo)
+        try:
+            yield region
+        finally:
+            region.nodes, region.checks = self.nodes[start:], list(self.checks.values())
+            del self.nodes[start:]
+            self.checks, self.memo, self.sources = checks, self.memo.parents, sources
+
+    def adopt(self, region: Region) -> None:
+        self.nodes += region.nodes
+        self.checks |= {(check.left, check.relation, check.right): check for check in region.checks}
+        self.memo.update(region.memo)
 
     def add_node(
         self, op: ops.Op, inputs: Sequence[Value], results: Sequence[tuple[Shape, str]]
@@ -159,7 +192,8 @@ class GraphBuilder:
     def _view(
         self, op: ops.View, x: Value, shape: Shape, apply: Callable[[np.ndarray], np.ndarray]
     ) -> Value:
-        if is_open((op, shape)) or (x.data is None and not is_op(x.producer, ops.Sizes)):
+        is_known = x.data is not None or (is_op(x.producer, ops.Sizes) and _are_few(shape))
+        if not is_known or is_open((op, shape)):
             return self.add(op, [x], shape)
         if x.data is None:
             return self.sizes(apply(np.asarray(x.as_sizes)), x.dtype)
@@ -245,7 +279,9 @@ class GraphBuilder:
         if all(part.data is not None for part in parts):
             check_size(shape)
             return Value.constant(np.concatenate([np.asarray(p.data) for p in parts], axis))
-        if all(part.data is not None or is_op(part.producer, ops.Sizes) for part in parts):
+        if _are_few(shape) and all(
+            p.data is not None or is_op(p.producer, ops.Sizes) for p in parts
+        ):
             known = [array for part in parts if (array := part.as_sizes) is not None]
             if len(known) == len(parts):
                 return self.sizes(np.concatenate(known, axis), parts[0].dtype)
@@ -439,6 +475,10 @@ def _conv_shape(x: Shape, weight: Shape, window: Window) -> Shape:
 
 def _describe(values: Sequence[Value]) -> str:
     return " and ".join(f"{value.dtype}{list(value.shape)}" for value in values)
+
+
+def _are_few(shape: Sequence[Size]) -> bool:
+    return at_most(product(shape), MOST_SIZES)
 
 
 def _is_unit(length: Size) -> bool:

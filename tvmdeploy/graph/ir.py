@@ -97,6 +97,12 @@ class Graph:
     frozen: dict[str, np.ndarray] = field(default_factory=dict)  # inputs that became constants
     quantization: dict[str, object] = field(default_factory=dict)  # as mod.json records it
     checks: list[Check] = field(default_factory=list)  # each is made once its symbols are set
+    exports: frozenset[Symbol] = frozenset()  # of a body: the symbols that its node reads
+
+    def family(self) -> list["Graph"]:
+        """Itself, then the bodies of its branches and loops, at every depth."""
+        ops_inside = (op for node in self.nodes if (op := op_of(node, ops.Nested)))
+        return [self, *(g for op in ops_inside for body in op.bodies for g in body.graph.family())]
 
     def readers(self) -> dict[Value, list[Node | None]]:
         """Each use of each value. None stands for a model output, or for the use of a symbol."""
@@ -114,6 +120,7 @@ class Graph:
         """Also removes the checks of the symbols that are then no longer set."""
         needed = set(self.outputs.values())
         setters = {symbol: node for node in self.nodes for symbol in node.op.sets}
+        needed.update(setters[s].output for s in self.exports if s in setters)
         self.sort()
         live = []
         for node in reversed(self.nodes):

@@ -113,7 +113,10 @@ class Pad(Movement):
 
 @dataclass(frozen=True)
 class Take(Movement, Weighted):
-    """numpy's take_along_axis of (table, *indices), with one index tensor for each of `axes`."""
+    """numpy's take_along_axis of (table, *indices), with one index tensor for each of `axes`.
+
+    A uint32 index is known to be in range, and is not checked. Models' own indices are signed.
+    """
 
     weight_input = 0
     axes: tuple[int, ...]
@@ -260,6 +263,68 @@ class DrawSize(SetSize):
     """To 31 random bits from the session's generator. It has no inputs."""
 
 
+# Control flow.
+
+Assignment = tuple[Symbol, Size]
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """Its graph has an input for each of the node's. At its end, symbols are set all at once."""
+
+    graph: Any  # an `ir.Graph`, which the passes change in place
+    assignments: tuple[Assignment, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Nested(Op):
+    """Has graphs of its own, which run where `condition` is not 0. `nesting` builds them."""
+
+    bodies: tuple[Body, ...]
+    condition: Size
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def reads(self) -> frozenset[Symbol]:
+        used = set(symbols_in(self))
+        for body in self.bodies:
+            nodes = body.graph.nodes
+            used.update(*(node.symbols for node in nodes), symbols_in(body.graph.checks))
+            used.update(symbols_in([value.shape for value in body.graph.outputs.values()]))
+        inner = (node for body in self.bodies for node in body.graph.nodes)
+        return frozenset(used.difference(self.sets, *(node.op.sets for node in inner)))
+
+    @property
+    def sets(self) -> tuple[Symbol, ...]:
+        return tuple(dict.fromkeys(s for body in self.bodies for s, _ in body.assignments))
+
+
+class Branch(Nested):
+    """Runs the first body, or else the second, and has that one's results."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Nested):
+    """Its first inputs are the state, and its first results the last state.
+
+    The body gives the next state, then a piece of each further result, which belongs at the
+    position in `places` on that result's first axis.
+    """
+
+    first: tuple[Assignment, ...]  # made before the loop
+    index: Assignment  # made at the start of each iteration
+    places: tuple[Size, ...]
+
+    @property
+    def sets(self) -> tuple[Symbol, ...]:
+        return (*super().sets, self.index[0])
+
+
 # Sequential operations.
 
 
@@ -272,8 +337,31 @@ class Recurrent(Sequential, Weighted):
     has_lengths: bool  # the last input holds the length of each sequence
 
 
+class IntegerLstm(Recurrent):
+    """An LSTM that quantizes its state to 8 bits at each step, over the range of the whole batch.
+
+    Its weights are an int8 constant. Their scales and zero points, both [direction, gate, unit],
+    are constants too, and follow them.
+    """
+
+
+@dataclass(frozen=True)
+class RoiAlign(Sequential):
+    """Pools samples of (images, boxes, each box's image). A box is x, y, width and height."""
+
+    samples: int  # along each axis of a bin; 0 for one in each pixel that it spans
+    is_max: bool
+
+
 class Compact(Sequential):
     """The positions where a flat mask is true, padded with zeros, and then their count."""
+
+
+@dataclass(frozen=True)
+class Scatter(Sequential):
+    """(table [N, W], int32 rows [M], updates [M, W]), applied in order. The rows are in range."""
+
+    function: str | None  # combines an element with its update, which otherwise replaces it
 
 
 class Suppress(Sequential):

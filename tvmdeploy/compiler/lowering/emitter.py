@@ -9,7 +9,7 @@ from tvmdeploy.backends.backend import Backend
 from tvmdeploy.compiler.choices import AlgorithmDecision, Choices
 from tvmdeploy.compiler.steps import AnyStep, Step
 from tvmdeploy.compiler.views import Block, View
-from tvmdeploy.sizes import Shape, Size, Span, product
+from tvmdeploy.sizes import Shape, Size, Span, Symbol, product
 from tvmdeploy.workloads.access import pitch
 from tvmdeploy.workloads.elementwise import Border, Elementwise
 from tvmdeploy.workloads.epilogue import Epilogue, Instruction, Lookup, Operand
@@ -28,6 +28,7 @@ class Emitter:
         self.sources: tuple[str, ...] = ()
         self.allows_winograd = self.allows_strassen = False
         self.steps: list[AnyStep] = []
+        self.symbols: list[Symbol] = []  # those that the steps set
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def view(self, tensor: Tensor, order: Sequence[int] | None = None) -> View:
@@ -66,7 +67,7 @@ class Emitter:
         picks: list[Tensor] = []
         lookups = []
         for axis, index in indices.items():
-            length, checked = data.shape[axis], True
+            length, checked = data.shape[axis], index.dtype != "uint32"
             if isinstance(index, np.ndarray):
                 index = (index % length if isinstance(length, int) else index).astype(np.int32)
                 checked = bool((index < 0).any())

@@ -1,6 +1,7 @@
 """Turns a graph into steps over strided views. This is where memory layouts are chosen."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from tvmdeploy.compiler.lowering.concats import Concats
 from tvmdeploy.compiler.lowering.contents import NotingEmitter
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lowering.half import lower_in_precision
+from tvmdeploy.compiler.lowering.integer_lstm import lower_integer_lstm
 from tvmdeploy.compiler.lowering.lookups import lower_take
+from tvmdeploy.compiler.lowering.nested import lower_nested
 from tvmdeploy.compiler.lowering.output_order import lookups_into_outputs
 from tvmdeploy.compiler.lowering.products import lower_matmul
 from tvmdeploy.compiler.lowering.reductions import (
@@ -22,14 +25,16 @@ from tvmdeploy.compiler.lowering.reductions import (
     lower_softmax,
     lower_top_k,
 )
+from tvmdeploy.compiler.lowering.regions import lower_roi_align
 from tvmdeploy.compiler.lowering.regrouping import Regrouping
 from tvmdeploy.compiler.lowering.sequential import lower_sequential
 from tvmdeploy.compiler.lowering.sizing import Sizing, lower_numbers, lower_slice
 from tvmdeploy.compiler.lowering.windows import lower_conv, lower_integer_conv, lower_pool
-from tvmdeploy.compiler.steps import Head, ImportedStep, Program
+from tvmdeploy.compiler.steps import Head, ImportedStep, NestedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.sizes import symbols_in
 
 
 def lower(
@@ -40,47 +45,16 @@ def lower(
     fast: FastProducts,
 ) -> Program:
     """Nodes that are not in `backends` run on the CPU."""
-    emitter = NotingEmitter(cpu, choices)
     inputs = {name: Block(value.dtype, value.shape) for name, value in graph.inputs.items()}
-    views = {graph.inputs[name]: View.of(block) for name, block in inputs.items()}
-    concats, row_major_lookups = Concats(graph, backends, emitter), lookups_into_outputs(graph)
-    regrouping = Regrouping(graph, emitter)
-
-    def tensor(value: Value) -> Tensor:
-        return views[value] if value.data is None else value.data
-
-    sizing = Sizing(graph, emitter)
-    for node in graph.nodes:
-        emitter.sources, emitter.backend = node.sources, backends.get(node, cpu)
-        emitter.allows_winograd = node in fast.winograd
-        emitter.allows_strassen = node in fast.strassen
-        operands = [tensor(value) for value in node.inputs]
-        if node in row_major_lookups:
-            operands[0] = emitter.row_major(operands[0])
-        with working_on(node.sources):
-            if isinstance(node.op, ops.Imported):
-                results = _lower_imported(emitter, node, node.op, operands)
-            elif isinstance(node.op, ops.SetSize):
-                sizing.lower(node, node.op, operands)
-                continue
-            elif isinstance(node.op, ops.Respell):
-                results = [regrouping.whole(node.inputs[0], operands[0]).equated(node.output.shape)]
-            elif isinstance(node.op, ops.Reshape | ops.Transpose):
-                results = [regrouping.lower(node, emitter.view(operands[0]))]
-            elif isinstance(node.op, ops.Concat):
-                results = [concats.lower(node, operands)]
-            else:
-                results = [lower_in_precision(emitter, node, operands, _lower_node)]
-            emitter.note(node.outputs, results)
-            for value, view in zip(node.outputs, results, strict=True):
-                views[value] = concats.move_in(value, view)
-
+    lowering = _Lowering(backends, cpu, choices, fast)
+    emitter, results = lowering.lower(graph, [View.of(block) for block in inputs.values()])
     heads = []
-    taken = set(inputs.values())
-    for name, value in graph.outputs.items():
+    # The caller may supply a head's memory, and a loop's blocks have to be able to grow.
+    nested = (step for step in emitter.steps if isinstance(step, NestedStep))
+    taken = {*inputs.values(), *(region.block for step in nested for region in step.writes)}
+    for (name, value), result in zip(graph.outputs.items(), results, strict=True):
         emitter.sources = value.producer.sources if value.producer else (name,)
         emitter.backend = backends.get(value.producer, cpu) if value.producer else cpu
-        result = tensor(value)
         if not value.size:
             block = Block(value.dtype, value.shape)
         elif isinstance(result, View) and _fills_block(result) and result.block not in taken:
@@ -89,7 +63,57 @@ def lower(
             block = emitter.copy(result, View.new(value.dtype, value.shape)).block
         taken.add(block)
         heads.append(Head(name, block, value.shape))
-    return Program(inputs, heads, emitter.steps, emitter.convolutions, sizing.symbols)
+    lengths = (n for block in inputs.values() for n in block.shape)
+    given = [symbol for n in lengths for symbol in sorted(symbols_in(n), key=str)]
+    symbols = list(dict.fromkeys(given + emitter.symbols))
+    return Program(inputs, heads, emitter.steps, emitter.convolutions, symbols)
+
+
+@dataclass(frozen=True)
+class _Lowering:
+    backends: Mapping[Node, Backend]
+    cpu: Backend
+    choices: Choices
+    fast: FastProducts
+
+    def lower(self, graph: Graph, inputs: Sequence[View]) -> tuple[Emitter, list[Tensor]]:
+        """The steps of the model's graph or of a body, and its results."""
+        emitter = NotingEmitter(self.cpu, self.choices)
+        views = dict(zip(graph.inputs.values(), inputs, strict=True))
+        concats, regrouping = Concats(graph, self.backends, emitter), Regrouping(graph, emitter)
+        row_major_lookups, sizing = lookups_into_outputs(graph), Sizing(graph, emitter)
+
+        def tensor(value: Value) -> Tensor:
+            return views[value] if value.data is None else value.data
+
+        for node in graph.nodes:
+            emitter.sources, emitter.backend = node.sources, self.backends.get(node, self.cpu)
+            emitter.allows_winograd = node in self.fast.winograd
+            emitter.allows_strassen = node in self.fast.strassen
+            operands = [tensor(value) for value in node.inputs]
+            if node in row_major_lookups:
+                operands[0] = emitter.row_major(operands[0])
+            with working_on(node.sources):
+                match node.op:
+                    case ops.SetSize():
+                        sizing.lower(node, node.op, operands)
+                        continue
+                    case ops.Nested():
+                        emitter.backend = self.cpu
+                        results = lower_nested(emitter, node, operands, self.lower)
+                        sizing.note_set(node)
+                    case ops.Imported():
+                        results = _lower_imported(emitter, node, node.op, operands)
+                    case ops.Reshape() | ops.Transpose():
+                        results = [regrouping.lower(node, emitter.view(operands[0]))]
+                    case ops.Concat():
+                        results = [concats.lower(node, operands)]
+                    case _:
+                        results = [lower_in_precision(emitter, node, operands, _lower_node)]
+                emitter.note(node.outputs, results)
+                for value, view in zip(node.outputs, results, strict=True):
+                    views[value] = concats.move_in(value, view)
+        return emitter, [tensor(value) for value in graph.outputs.values()]
 
 
 def _fills_block(view: View) -> bool:
@@ -133,6 +157,10 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
             return lower_normalize(emitter, emitter.forward(x), axes, epsilon, centred)
         case ops.TopK(axis, largest):
             return lower_top_k(emitter, emitter.forward(x), axis, largest, shape)
+        case ops.IntegerLstm():
+            return lower_integer_lstm(emitter, node.op, operands, shape)
+        case ops.RoiAlign():
+            return lower_roi_align(emitter, node.op, operands, shape)
         case ops.Sequential():
             return lower_sequential(emitter, node, operands)
     raise AssertionError(f"no lowering for {node.op}")

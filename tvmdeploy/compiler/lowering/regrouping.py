@@ -4,10 +4,10 @@ Cutting an image into patches often merges its channels with its rows on the way
 would also leave the channels outermost for every step that follows.
 """
 
-from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
+from tvmdeploy.compiler.lowering.emitter import Emitter
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.graph.ir import Graph, Node
 from tvmdeploy.sizes import Shape
 from tvmdeploy.workloads.access import Access
 
@@ -26,18 +26,16 @@ class Regrouping:
     def lower(self, node: Node, x: View) -> View:
         """Inside a chain, a view has its value's elements in order, but perhaps on finer axes."""
         source, result = node.inputs[0], node.output
+        if isinstance(node.op, ops.Respell):
+            return self._reshape(x, source.shape).equated(result.shape)
         if isinstance(node.op, ops.Transpose):
             if x.shape != source.shape and (axes := x.access(x.axes).split(source.shape)):
                 x = _along(x, [axes[axis] for axis in node.op.order])
             else:
                 x = self._reshape(x, source.shape).transpose(node.op.order)
-        if result in self._passing:
+        if result in self._passing and source.size == result.size:
             return x.reshape(result.shape) or x
         return self._reshape(x, result.shape)
-
-    def whole(self, value: Value, x: Tensor) -> View:
-        """The value under its own shape, even inside a chain."""
-        return self._reshape(self._emitter.view(x), value.shape)
 
     def _reshape(self, x: View, shape: Shape) -> View:
         return x if x.shape == shape else self._emitter.reshape(x, shape)

@@ -17,10 +17,8 @@ class Sizing:
 
     def __init__(self, graph: Graph, emitter: Emitter) -> None:
         self._emitter = emitter
-        lengths = [n for value in graph.inputs.values() for n in value.shape]
-        given = (symbol for n in lengths for symbol in sorted(symbols_in(n), key=str))
         computed = [symbol for node in graph.nodes for symbol in node.op.sets]
-        self.symbols = list(dict.fromkeys([*given, *computed]))
+        emitter.symbols += computed
         self._unset = set(computed)
         self._waiting = [(check, symbols_in(check)) for check in graph.checks]
         self._check()

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from tvmdeploy.compiler.steps import Call, Program
+from tvmdeploy.compiler.steps import Call, Program, body_ends
 from tvmdeploy.compiler.views import Block
 from tvmdeploy.package.plan import LoopStep
 from tvmdeploy.sizes import is_open, round_up, typical
@@ -110,15 +110,16 @@ def _last_uses(calls: Sequence[Call]) -> tuple[dict[Block, int], set[Block]]:
     last_use: dict[Block, int] = {}
     looped: set[Block] = set()
     loops: list[tuple[int, int]] = []  # the first and last call of each, the outermost first
+    ends = body_ends(calls)
     for at, call in enumerate(calls):
         loops = [loop for loop in loops if loop[1] >= at]
+        if isinstance(call.control, LoopStep):
+            loops.append((at, ends[at][0]))
         for block in (region.block for region in call.reads + call.writes):
             born = first_use.setdefault(block, at)
-            last_use[block] = next((end for start, end in loops if start > born), at)
-            if loops and loops[-1][0] > born:
+            last_use[block] = next((end for start, end in loops if start >= born), at)
+            if loops and loops[-1][0] >= born:
                 looped.add(block)
-        if isinstance(call.control, LoopStep):
-            loops.append((at, at + sum(call.body_lengths)))
     return last_use, looped
 
 

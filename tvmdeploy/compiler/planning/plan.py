@@ -9,7 +9,7 @@ import numpy as np
 
 from tvmdeploy.compiler.planning.memory import Arenas, plan_slots
 from tvmdeploy.compiler.planning.weights import Weights
-from tvmdeploy.compiler.steps import Call, Content, Program
+from tvmdeploy.compiler.steps import BODY_END, Call, Content, Program, body_ends
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.package.plan import (
     BranchStep,
@@ -70,19 +70,16 @@ class _PlanBuilder:
             most[storage] = max(most[storage], upper(block.size) * block.item_bytes)
         return tuple(Reservation(at, int(n)) for at, n in most.items() if n < INT64.stop)
 
-    def add_calls(self, calls: Sequence[Call], first: int = 0) -> None:
-        at = 0
-        while at < len(calls):
-            call, place = calls[at], len(self.nodes)
-            self._add_call(f"{call.label}_{first + at}", call)
-            at += 1
-            counts = []
-            for length in call.body_lengths:
-                start = len(self.nodes)
-                self.add_calls(calls[at : at + length], first + at)
-                counts.append(len(self.nodes) - start)
-                at += length
-            if isinstance(step := self.nodes[place], BranchStep):
+    def add_calls(self, calls: Sequence[Call]) -> None:
+        lengths = []  # of the list of nodes, after each call
+        for at, call in enumerate(calls):
+            if call.control is not BODY_END:
+                self._add_call(f"{call.label}_{at}", call)
+            lengths.append(len(self.nodes))
+        for at, ends in body_ends(calls).items():
+            counts = [lengths[b] - lengths[a] for a, b in itertools.pairwise([at, *ends])]
+            step = self.nodes[place := lengths[at] - 1]
+            if isinstance(step, BranchStep):
                 self.nodes[place] = replace(step, then_nodes=counts[0], else_nodes=counts[1])
             elif isinstance(step, LoopStep):
                 self.nodes[place] = replace(step, body_nodes=counts[0])

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tvmdeploy.compiler.steps import Call
+from tvmdeploy.compiler.steps import BODY_END, Call
 from tvmdeploy.compiler.views import Block
+from tvmdeploy.package.plan import LoopStep
 
 
 def add_transfers(calls: Sequence[Call], inputs: Iterable[Block]) -> list[Call]:
@@ -22,6 +23,9 @@ def add_transfers(calls: Sequence[Call], inputs: Iterable[Block]) -> list[Call]:
     twins: dict[Block, Block] = {}
     result = []
     for call in calls:
+        # A copy inside a body may not be made, and one from before a loop may be out of date.
+        if call.control is BODY_END or isinstance(call.control, LoopStep):
+            twins = {block: twin for block, twin in twins.items() if block.data is not None}
         for position, region in enumerate(call.reads):
             block = region.block
             if block.device == call.device:
