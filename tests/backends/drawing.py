@@ -20,12 +20,16 @@ def any_config(seed):
     def pick(template, machine):
         return random.Random(seed).choice(list(template.configs(machine)))
 
-    with (
-        mock.patch.object(Template, "default_config", pick)
-        if seed % 2
-        else contextlib.nullcontext()
-    ):
+    with contextlib.ExitStack() as patches:
+        for kind in _choosers(Template) if seed % 2 else []:
+            patches.enter_context(mock.patch.object(kind, "default_config", pick))
         yield
+
+
+def _choosers(kind):
+    """The templates that choose their default in a way of their own."""
+    own = {kind} if "default_config" in vars(kind) else set()
+    return own.union(*map(_choosers, kind.__subclasses__()))
 
 
 def window_attributes(draw, rank, *, padding_below_kernel=False):

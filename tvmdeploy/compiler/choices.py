@@ -9,6 +9,7 @@ from typing import Any
 
 from tvmdeploy.backends.backend import Backend
 from tvmdeploy.backends.template import ADDED_KNOB, Template
+from tvmdeploy.sizes import OpenSize
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import Gemm
@@ -148,6 +149,8 @@ def _plain(value: Any) -> Any:
         return {field.name: _plain(item) for field, item in fields if item != field.default}
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
+    if isinstance(value, OpenSize):
+        return str(value)
     if isinstance(value, bytes):
         return value.hex()
     return value.item() if hasattr(value, "item") else value

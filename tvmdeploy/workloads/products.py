@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvmdeploy.graph.window import Window
+from tvmdeploy.sizes import Shape, Size, is_open
 from tvmdeploy.workloads.access import Access, SharedAxis, shared_axes
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.workload import Workload
@@ -50,22 +51,22 @@ class Gemm(Workload):
 
     dtype: str
     left: Matrices
-    columns: int
+    columns: Size
     which: Access
     right: Matrices | None = None  # None for a constant [count, depth, columns], packed ahead
     name: str = "gemm"
     # The type of a constant right matrix that has 16 bits, and is widened as it is loaded.
     stored_as: str | None = field(default=None, kw_only=True)
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.left.batch.size, self.left.rows.size, self.columns)
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> Size:
         return self.left.columns.size
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 2 * self.left.batch.size * self.left.rows.size * self.columns * self.depth
 
     @property
@@ -99,8 +100,8 @@ class ClippedConv(Gemm):
     """
 
     window: Window = ()
-    images: int = 1
-    strides: tuple[int, ...] = ()  # of the input's images, and of its spatial axes
+    images: Size = 1
+    strides: Shape = ()  # of the input's images, and of its spatial axes
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class NarrowGroups(Gemm):
         return diagonals.transpose(2, 0, 1).reshape(1, -1, filters)
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> Size:
         return self.left.columns.size * self.group
 
 
@@ -139,19 +140,19 @@ class Dots(Workload):
     name: str = "gemm"
     stored_as: str | None = None
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.left.batch.size, self.left.rows.size, self.columns)
 
     @property
-    def columns(self) -> int:
+    def columns(self) -> Size:
         return self.right.rows.size
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> Size:
         return self.left.columns.size
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 2 * self.left.batch.size * self.left.rows.size * self.columns * self.depth
 
     @property
@@ -161,4 +162,6 @@ class Dots(Workload):
     @property
     def is_possible(self) -> bool:
         run, *strides = self.depth_axes[-1]
-        return run >= _MIN_DOT_RUN and strides == [1, 1]
+        # Each open side multiplies the code by the number of its tails.
+        is_plain = not (is_open(self.left.rows.size) and is_open(self.columns))
+        return is_plain and isinstance(run, int) and run >= _MIN_DOT_RUN and strides == [1, 1]

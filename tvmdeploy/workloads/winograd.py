@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tvmdeploy.graph.window import WindowAxis
+from tvmdeploy.sizes import Shape, Size
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import Gemm, Matrices
@@ -27,12 +28,12 @@ class Winograd(Workload):
     """
 
     name = "winograd"
-    batch: int
+    batch: Size
     y: WindowAxis
     x: WindowAxis
     channels: int
     filters: int
-    strides: tuple[int, ...]
+    strides: Shape
     stored_as: str | None = None  # the transformed weights' type, if it has 16 bits
     groups: int = field(default=1, kw_only=True)
     z: WindowAxis | None = field(default=None, kw_only=True)
@@ -44,7 +45,7 @@ class Winograd(Workload):
             largest = np.abs(weight.astype(np.float32)).max() * 2.25
             return bool(np.isfinite(largest.astype(weight.dtype)))
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.batch, self.y.outputs, self.x.outputs, self.filters)
 
     @property
@@ -52,7 +53,7 @@ class Winograd(Workload):
         return self.channels // self.groups
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         outputs = self.batch * self.y.outputs * self.x.outputs * self.filters
         return 2 * outputs * self.y.taps * self.x.taps * self.depth
 
@@ -65,7 +66,7 @@ class Winograd(Workload):
 class Convolution:
     """A convolution whose algorithm is still open. Its fields mean the same as `Winograd`'s."""
 
-    batch: int
+    batch: Size
     y: WindowAxis
     x: WindowAxis
     channels: int

@@ -20,10 +20,11 @@ from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.sliding import CpuDepthwise
 from tvmdeploy.backends.processor import USUAL_THREADS
+from tvmdeploy.backends.size_range import at_typical_sizes
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Panels
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.sizes import ceil_div, fixed, is_open, round_up, typical
 from tvmdeploy.workloads.products import TileShape
 
 _TILES_TRIED = 4
@@ -47,15 +48,16 @@ class CpuBottleneck(BottleneckParts, CpuTemplate):
 
     def _configs(self, machine: Machine, *, is_tuned: bool) -> list[BottleneckConfig]:
         y, x = self.depthwise.window
+        height, columns, depth = typical(y.outputs), fixed(self.expand.columns), self.expand.depth
         tiles = _best_tiles(self.expand, machine)
         endings = _best_tiles(self.project, machine)[: 1 + is_tuned] if self.project else []
-        line_bytes = 4 * (x.outputs * self.expand.columns + y.stride * x.inputs * self.expand.depth)
-        is_large = 4 * self.expand.depth * self.expand.columns > machine.l1_bytes
+        line_bytes = 4 * typical(x.outputs * columns + y.stride * x.inputs * depth)
+        is_large = 4 * fixed(depth) * columns > machine.l1_bytes
         configs = []
         for tile, strips in itertools.product(tiles[:_TILES_TRIED], (1, 2, 3, 4, 6, 8, 16)):
-            if strips > y.outputs:
+            if strips > height:
                 continue
-            panels, lines = Panels(self.expand.columns, tile).count, ceil_div(y.outputs, strips)
+            panels, lines = ceil_div(columns, tile.columns), ceil_div(height, strips)
             for groups in [1] if self.project else sorted({1, min(2, panels), panels}):
                 budgets = [machine.l2_bytes // n for n in ((4, 2, 16) if is_tuned else (4,))]
                 for budget in budgets:
@@ -68,37 +70,40 @@ class CpuBottleneck(BottleneckParts, CpuTemplate):
         return list(dict.fromkeys(configs))
 
     def estimate(self, config: BottleneckConfig, machine: Machine) -> float:
+        if is_open(self):
+            return at_typical_sizes(self).estimate(config, machine)
         (y, x), depthwise = self.depthwise.window, self.depthwise
+        height, width = fixed(y.inputs), fixed(x.inputs)
         # Each strip works out the lines that it shares with its neighbours again.
-        repeats = 1 + (config.strips - 1) * max(y.span - y.stride, 0) / y.inputs
+        repeats = 1 + (config.strips - 1) * max(y.span - y.stride, 0) / height
         filtering = 2 * depthwise.default_cycles(machine)
-        if 4 * y.span * x.inputs * config.tile.columns > machine.l1_bytes:
+        if 4 * y.span * width * config.tile.columns > machine.l1_bytes:
             filtering *= 1.2
         total = _cycles(self.expand, config.tile, machine) * repeats + filtering
         if self.project:
             total += _cycles(self.project, config.project_tile, machine)
         # Each group reads the whole input, and each band all the weights.
-        image_bytes = 4 * y.inputs * x.inputs * self.expand.depth
-        weight_bytes = sum(4 * each.depth * each.columns for each in self.products)
-        traffic = ceil_div(y.outputs, config.band) * weight_bytes / 8
+        image_bytes = 4 * height * width * fixed(self.expand.depth)
+        weight_bytes = sum(4 * fixed(each.depth * each.columns) for each in self.products)
+        traffic = ceil_div(fixed(y.outputs), config.band) * weight_bytes / 8
         traffic += config.groups * image_bytes * (image_bytes > machine.l2_bytes // 2)
-        total += depthwise.batch * traffic / 16
+        total += fixed(depthwise.batch) * traffic / 16
         return total * self._imbalance(config)
 
     def _imbalance(self, config: BottleneckConfig) -> float:
-        lines = self.depthwise.window[0].outputs
-        panels = Panels(self.expand.columns, config.tile).count
-        units = self.depthwise.batch * config.strips * config.groups
+        lines = fixed(self.depthwise.window[0].outputs)
+        panels = fixed(Panels(self.expand.columns, config.tile).count)
+        units = fixed(self.depthwise.batch) * config.strips * config.groups
         largest = round_up(lines, config.strips) / lines * round_up(panels, config.groups) / panels
         shares = [largest * round_up(units, n) / units if n > 1 else 1 for n in USUAL_THREADS]
         return sum(shares) / len(shares)
 
     def pack(self, config: BottleneckConfig, weight: np.ndarray) -> np.ndarray:
-        first = self.expand.depth * self.expand.columns
-        matrix = weight[:first].reshape(1, self.expand.depth, -1)
+        first = fixed(self.expand.depth * self.expand.columns)
+        matrix = weight[:first].reshape(1, fixed(self.expand.depth), -1)
         packed = [Panels(self.expand.columns, config.tile).pack(matrix)]
         if self.project:
-            matrix = weight[first:].reshape(1, self.project.depth, -1)
+            matrix = weight[first:].reshape(1, fixed(self.project.depth), -1)
             packed.append(Panels(self.project.columns, config.project_tile).pack(matrix))
         return np.concatenate(packed)
 

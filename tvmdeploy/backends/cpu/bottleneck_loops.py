@@ -6,14 +6,15 @@ from functools import partial
 
 from tvm import tirx
 
+from tvmdeploy.backends.cpu.blocks import even_block, share_of_panel
 from tvmdeploy.backends.cpu.builder import CpuBuilder
-from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
+from tvmdeploy.backends.cpu.gemm import CpuGemm
 from tvmdeploy.backends.cpu.sliding import CpuDepthwise
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, lanes_of, quotient, remainder, spread
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels, Prefetch, TileOperands, odd_lines
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.backends.tir.tile import Panels, TileOperands, odd_lines
+from tvmdeploy.sizes import Shape, Size, ceil_div, fixed, is_open, maximum, minimum, typical
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import TileShape
 from tvmdeploy.workloads.windows import Bottleneck
@@ -27,7 +28,7 @@ class BottleneckConfig:
     # A thread's unit of work is one strip of an image's lines, and one group of the panels.
     strips: int
     groups: int
-    band: int  # the lines that a panel finishes before the next panel starts
+    band: int  # the lines, of the typical width, that a panel finishes before the next starts
     prefetch: bool  # of the next panel's weights
     project_rows: int = 0
     project_vectors: int = 0
@@ -53,7 +54,7 @@ class _Held(Store):
         self,
         code: CpuBuilder,
         epilogue: Epilogue,
-        domain: Sequence[int],
+        domain: Shape,
         operands: Sequence[Buffer],
         target: Buffer,
         place: Callable[..., Expr],
@@ -87,23 +88,32 @@ class BottleneckLoops:
         self._y, self._x = template.depthwise.window
         self._panels = Panels(template.expand.columns, config.tile)
         self._line_pitch = odd_lines(self._x.inputs * config.tile.columns)
+        self._band = self._band_lines()
+
+    def _band_lines(self) -> Size:
+        """As many pixels whatever the width."""
+        width, band = self._x.outputs, self._config.band
+        if not is_open(width):
+            return band
+        lines = ceil_div(self._y.outputs, self._config.strips)
+        return even_block(lines, maximum(band * typical(width) // width, 1))
 
     def emit(self, cycles: float) -> None:
         template, code, config, y = self._template, self._code, self._config, self._y
         grid = (template.depthwise.batch, config.strips, config.groups)
-        bands = ceil_div(ceil_div(y.outputs, config.strips), config.band)
+        bands = ceil_div(ceil_div(y.outputs, config.strips), self._band)
         # A ring that no later band needs can serve every panel.
         ring_size = y.span * self._line_pitch
-        rings = ceil_div(self._panels.count, config.groups) if bands > 1 else 1
-        with code.parallel(grid, cycles) as (image, strip, group):
+        rings = ceil_div(fixed(self._panels.count), config.groups) if bands != 1 else 1
+        with code.parallel(grid, cycles, template.flops) as (image, strip, group):
             ring, held = code.workspace("float32", rings * ring_size), None
             if template.project:
-                held = code.workspace("float32", config.band * self._held_pitch)
+                held = code.workspace("float32", self._band * self._held_pitch)
             top, bottom = self._share(strip, config.strips, y.outputs)
             first_panel, last_panel = self._share(group, config.groups, self._panels.count)
             with code.loop(bands) as band:
-                start = code.let(top + band * config.band)
-                stop = code.let(tirx.min(as_index(start + config.band), bottom))
+                start = code.let(top + band * self._band)
+                stop = code.let(tirx.min(as_index(start + self._band), bottom))
                 with code.loop(last_panel, first_panel) as panel:
                     origin = code.let((panel - first_panel) * ring_size) if rings > 1 else 0
                     with code.loop(stop, start) as line:
@@ -114,10 +124,10 @@ class BottleneckLoops:
                     self._project(template.project, held, image, (start, stop))
 
     @property
-    def _held_pitch(self) -> int:
+    def _held_pitch(self) -> Size:
         return self._x.outputs * self._template.expand.columns
 
-    def _share(self, part: Expr, parts: int, count: int) -> Range:
+    def _share(self, part: Expr, parts: int, count: Size) -> Range:
         start, stop = (quotient(edge * count, parts) for edge in (part, part + 1))
         return self._code.let(start), self._code.let(stop)
 
@@ -152,7 +162,7 @@ class BottleneckLoops:
                 (self._image, 0),
                 store,
                 (code.let(image * y.inputs + row), panel),
-                (turn, min(self._config.band * y.stride, y.inputs)),
+                (turn, minimum(self._band * y.stride, y.inputs)),
             )
 
     def _filtered(self, held: Buffer, first_line: Expr) -> Store:
@@ -178,7 +188,7 @@ class BottleneckLoops:
 
         def channels() -> Iterator[tuple[Expr, int]]:
             # Only the last vector of the last panel can be short.
-            whole, rest = divmod(depthwise.channels, shape.lanes)
+            whole, rest = divmod(fixed(depthwise.channels), shape.lanes)
             first = code.let(panel * shape.vectors)
             if whole:
                 with code.loop(tirx.min(as_index(first + shape.vectors), whole), first) as vector:
@@ -207,7 +217,7 @@ class BottleneckLoops:
                 (held, weights),
                 self._store,
                 (code.let(above + line), panel),
-                (turn, self._config.band),
+                (turn, self._band),
                 code.let(turn * self._held_pitch),
             )
 
@@ -215,10 +225,10 @@ class BottleneckLoops:
         self,
         product: CpuGemm,
         shape: TileShape,
-        sources: tuple[Buffer, int],
+        sources: tuple[Buffer, Size],
         store: Store,
         where: tuple[Expr, Expr],
-        turns: tuple[Expr, int],
+        turns: tuple[Expr, Size],
         left_origin: Expr = 0,
     ) -> None:
         """`sources` holds the left matrices and the place of the weights, `where` the line and the
@@ -229,13 +239,10 @@ class BottleneckLoops:
         with code.loop(tiles) as tile:
             prefetch = None
             if self._config.prefetch:
-                step = ceil_div(shape.columns, turns[1] * tiles)
-                share = (turns[0] * tiles + tile) * (step * product.depth)
-                prefetch = Prefetch(code.let(start + size + share), step)
+                sides, turn = (fixed(product.depth), shape.columns), turns[0] * tiles + tile
+                prefetch = share_of_panel(code, start + size, sides, turn, turns[1] * tiles)
             operands = TileOperands(
                 "float32", sources[0], (), product.left.columns, self._weights, start, prefetch
             )
             operands = replace(operands, left_origin=left_origin)
-            product.emit_tile(
-                code, GemmConfig(shape, 1, False), operands, store, (line, tile, panel)
-            )
+            product.emit_tile(code, shape, operands, store, (line, tile, panel))

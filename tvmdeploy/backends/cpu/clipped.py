@@ -15,61 +15,76 @@ from tvm import tirx
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.backends.size_range import at_typical_sizes
 from tvmdeploy.backends.tir.expressions import Expr, as_index, offset_at, quotient, remainder
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Panels, RowTiles, TileOperands
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.graph.window import WindowAxis
+from tvmdeploy.sizes import Size, ceil_div, fixed, fixed_shape, is_open, product
 from tvmdeploy.workloads.access import Access
+from tvmdeploy.workloads.boxes import cuts
 from tvmdeploy.workloads.products import ClippedConv, TileShape
-from tvmdeploy.workloads.windows import Span, spans
+from tvmdeploy.workloads.windows import spans
 
 
 class CpuClippedConv(ClippedConv, CpuGemm):
     @cached_property
-    def _boxes(self) -> list[tuple[Span, ...]]:
-        """The images are the first axis."""
-        return list(itertools.product([(range(self.images), range(1))], *map(spans, self.window)))
+    def _boxes(self) -> list[tuple[tuple[Size, Size], ...]]:
+        """The start and the length on each axis. The images are the first."""
+        runs = ([(a, b - a) for a, b in itertools.pairwise(cuts(axis))] for axis in self.window)
+        return list(itertools.product([(0, self.images)], *runs))
 
-    def _tile_counts(self, tile: TileShape) -> list[int]:
-        return [ceil_div(math.prod(len(s[0]) for s in box), tile.rows) for box in self._boxes]
+    def _tile_counts(self, tile: TileShape) -> list[Size]:
+        return [ceil_div(product(n for _, n in box), tile.rows) for box in self._boxes]
 
     def row_tiles(self, tile: TileShape) -> RowTiles:
         return RowTiles(sum(self._tile_counts(tile)) * tile.rows, tile.rows)
 
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
-        counts = self._tile_counts(config.tile)
-        taps = [math.prod(len(span[1]) for span in box) for box in self._boxes]
+        if is_open(self):
+            return at_typical_sizes(self).estimate(config, machine)
+        counts = fixed_shape(self._tile_counts(config.tile))
+        boxes = itertools.product(*map(spans, self.window))
+        taps = [math.prod(len(span[1]) for span in box) for box in boxes]
         used = sum(count * n for count, n in zip(counts, taps, strict=True))
         share = used / sum(counts) / math.prod(axis.taps for axis in self.window)
         overhead = used * 10 + sum(counts) * 20 * config.tile.rows
-        panels = self.left.batch.size * Panels(self.columns, config.tile).count
+        panels = fixed(self.left.batch.size * Panels(self.columns, config.tile).count)
         return super().estimate(config, machine) * share + overhead * panels
 
     def emit_tile(
         self,
         code: CpuBuilder,
-        config: GemmConfig,
+        shape: TileShape,
         operands: TileOperands,
         store: Store,
         place: tuple[Expr, Expr, Expr],
+        *,
+        unpacked: bool = False,
     ) -> None:
         batch, tile, panel = place
-        shape, panels = config.tile, Panels(self.columns, config.tile)
+        panels = Panels(self.columns, shape)
         starts = list(itertools.accumulate(self._tile_counts(shape), initial=0))
 
-        def of_box(values: Sequence[int]) -> Expr:
+        def of_box(values: Sequence[Size]) -> Expr:
             value: Expr = values[0]
             for start, (before, own) in zip(starts[1:], itertools.pairwise(values), strict=False):
                 if own != before:
                     value = tirx.Select(as_index(tile) >= start, as_index(own), as_index(value))
             return code.variable(as_index(value)).get()
 
-        def ranges(which: int) -> list[tuple[Expr, Expr]]:
-            axes = zip(*([span[which] for span in box] for box in self._boxes), strict=True)
-            return [(of_box([r.start for r in a]), of_box([len(r) for r in a])) for a in axes]
+        def pair_of_box(pairs: Sequence[tuple[Size, Size]]) -> tuple[Expr, Expr]:
+            return of_box([start for start, _ in pairs]), of_box([length for _, length in pairs])
 
-        outputs, taps = ranges(0), ranges(1)[1:]
+        def taps_of_box(at: int, axis: WindowAxis) -> tuple[Expr, Expr]:
+            if is_open(axis):
+                return _taps_inside(code, axis, outputs[at][0])
+            inside = {own.start: (taps.start, len(taps)) for own, taps in spans(axis)}
+            return pair_of_box([inside[fixed(box[at][0])] for box in self._boxes])
+
+        outputs = [pair_of_box(pairs) for pairs in zip(*self._boxes, strict=True)]
+        taps = [taps_of_box(at, axis) for at, axis in enumerate(self.window, 1)]
         first = code.let((tile - of_box(starts[:-1])) * shape.rows)
         height = code.let(tirx.min(math.prod(n for _, n in outputs) - first, shape.rows))
         # A box's last tile repeats its last pixel, but stores it once.
@@ -82,7 +97,7 @@ class CpuClippedConv(ClippedConv, CpuGemm):
             code.let(base + offset_at(self.left.rows, code.let(code.load(pixels, row))))
             for row in range(shape.rows)
         ]
-        channels = self.depth // math.prod(axis.taps for axis in self.window)
+        channels = fixed(self.depth) // math.prod(axis.taps for axis in self.window)
         for columns in code.cases(panel, panels.runs):
             widths = panels.widths(columns)
             own = replace(
@@ -103,7 +118,8 @@ class CpuClippedConv(ClippedConv, CpuGemm):
 
     def _pixel(self, code: CpuBuilder, box: list[tuple[Expr, Expr]], position: Expr) -> Expr:
         """The row of the product at a position within a box."""
-        pixel, size = 0, 1
+        pixel: Expr = 0
+        size: Size = 1
         for axis, (start, length) in zip(self.window[::-1], box[::-1], strict=False):
             pixel += (start + remainder(position, length)) * size
             position, size = code.let(quotient(position, length)), size * axis.outputs
@@ -124,3 +140,14 @@ class CpuClippedConv(ClippedConv, CpuGemm):
                 yield from walk(at + 1, offset + tap * step, number * axis.taps + tap)
 
         return walk(0, 0, 0)
+
+
+def _taps_inside(code: CpuBuilder, axis: WindowAxis, output: Expr) -> tuple[Expr, Expr]:
+    """The first tap of an output that is not padding, and how many are not."""
+
+    def before(edge: Size) -> Expr:
+        distance = tirx.max(edge - axis.position(output, 0), 0)
+        return code.let(tirx.min(quotient(distance + axis.dilation - 1, axis.dilation), axis.taps))
+
+    first = before(0)
+    return first, code.let(before(axis.inputs) - first)

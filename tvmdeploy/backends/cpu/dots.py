@@ -1,10 +1,12 @@
 """Products with a side too short to fill a vector, whose vectors lie along the depth instead."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.matrices import walk_both
+from tvmdeploy.backends.size_range import fastest_over_range
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import (
     Expr,
@@ -14,12 +16,14 @@ from tvmdeploy.backends.tir.expressions import (
     multiply_add,
     narrow,
     offset_at,
+    piece_size,
     shuffle,
 )
 from tvmdeploy.backends.tir.halves import load_as
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import MAX_ROWS, RowTiles
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.backends.tir.tile import MAX_ROWS, RowTiles, capped
+from tvmdeploy.graph.builder import MAX_ELEMENTS
+from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, typical
 from tvmdeploy.workloads.products import Dots, Matrices
 
 
@@ -33,38 +37,46 @@ class DotsConfig:
 class CpuDots(Dots, CpuTemplate):
     @property
     def _is_tall(self) -> bool:
-        return self.left.rows.size >= self.columns
+        return capped(self.left.rows.size, MAX_ELEMENTS) >= capped(self.columns, MAX_ELEMENTS)
+
+    @property
+    def _run(self) -> int:
+        return fixed(self.depth_axes[-1][0])
 
     def _lanes(self, machine: Machine) -> int:
-        return min(machine.lanes("float32"), 1 << (self.depth_axes[-1][0].bit_length() - 1))
+        return min(machine.lanes("float32"), 1 << (self._run.bit_length() - 1))
+
+    def default_config(self, machine: Machine) -> DotsConfig:
+        return fastest_over_range(self, machine)
 
     def configs(self, machine: Machine) -> list[DotsConfig]:
-        longer = self.left.rows if self._is_tall else self.right.rows
-        streams = longer.is_linear and longer.inner_stride >= self.depth
-        is_large = self.left.batch.size * longer.size * self.depth * 4 > machine.l2_bytes
+        longer, depth = self.left.rows if self._is_tall else self.right.rows, typical(self.depth)
+        streams = longer.is_linear and typical(longer.inner_stride) >= depth
+        is_large = typical(self.left.batch.size * longer.size) * depth * 4 > machine.l2_bytes
         return [
             DotsConfig(rows, columns, prefetch)
-            for rows in range(1, min(MAX_ROWS, self.left.rows.size) + 1)
-            for columns in range(1, min(MAX_ROWS, self.columns) + 1)
+            for rows in range(1, capped(self.left.rows.size, MAX_ROWS) + 1)
+            for columns in range(1, capped(self.columns, MAX_ROWS) + 1)
             if rows * columns + min(rows, columns) + 1 <= machine.registers
             for prefetch in ((is_large, not is_large) if streams else (False,))
         ]
 
     def estimate(self, config: DotsConfig, machine: Machine) -> float:
-        run, lanes = self.depth_axes[-1][0], self._lanes(machine)
-        steps = self.depth // run * (ceil_div(run, lanes) + 0.5 * (run % lanes > 0))
+        run, lanes = self._run, self._lanes(machine)
+        rows, columns = typical(self.left.rows.size), typical(self.columns)
+        steps = typical(self.depth) // run * (ceil_div(run, lanes) + 0.5 * (run % lanes > 0))
         # Many cores run 64 bytes as two halves, which favours a register tile that is narrower.
-        each = 0.8 if lanes == 16 and min(self.left.rows.size, self.columns) <= 8 else 0.5
+        each = 0.8 if lanes == 16 and min(rows, columns) <= 8 else 0.5
         total = 0.0
-        for count, height in RowTiles(self.left.rows.size, config.rows).runs:
-            whole, rest = divmod(self.columns, config.columns)
+        for count, height in RowTiles(rows, config.rows).runs:
+            whole, rest = divmod(columns, config.columns)
             for repeats, width in ((whole, config.columns), (rest > 0, rest)):
                 loads = height + width
                 step = max(height * width * each, loads * each, 4) + 0.1 * loads
                 stores = height * (3 + 2 * width.bit_count())
                 finish = 20 + 2 * loads + 2 * height * width + stores
                 total += count * repeats * (steps * step + finish)
-        return self.left.batch.size * total
+        return typical(self.left.batch.size) * total
 
     def emit(
         self, code: CpuBuilder, config: DotsConfig, buffers: list[Buffer], store: Store
@@ -74,18 +86,28 @@ class CpuDots(Dots, CpuTemplate):
         counts = [tiles.count, ceil_div(self.columns, config.columns)]
         turn = 1 if self._is_tall else -1
         grid = (self.left.batch.size, *counts[::turn])
-        with code.parallel(grid, self.estimate(config, code.machine)) as (batch, *place):
+        with code.parallel(grid, self.estimate(config, code.machine), self.flops) as (
+            batch,
+            *place,
+        ):
             tile, piece = place[::turn]
-            row, column = code.let(tiles.first_row(tile)), code.let(piece * config.columns)
-            row_step = tiles.runs[0][1] if len(tiles.runs) == 1 else 0
-            for height in code.cases(tile, tiles.runs):
-                rows = _offsets(code, self.left, batch, row, height, row_step)
-                for width in code.piece_length(piece, self.columns, config.columns):
+            for row, height, step in self._rows(code, tiles, tile):
+                rows = _offsets(code, self.left, batch, row, height, step)
+                for column, width in _pieces(code, piece, self.columns, config.columns):
                     columns = _offsets(code, self.right, batch, column, width, config.columns)
                     for at, sums in enumerate(self._multiply(code, config, buffers, rows, columns)):
                         for first in range(0, width, lanes):
                             totals = _sum_each(code, sums[first : first + lanes])
                             store(totals, (batch, row + at, column + first))
+
+    def _rows(
+        self, code: CpuBuilder, tiles: RowTiles, tile: Expr
+    ) -> Iterator[tuple[Expr, int, int]]:
+        """The first row, the height, and the `step` for `_offsets`."""
+        if not tiles.is_fixed:
+            return ((*each, tiles.limit) for each in _pieces(code, tile, tiles.rows, tiles.limit))
+        row, (step, *others) = code.let(tiles.first_row(tile)), tiles.possible_heights
+        return ((row, height, 0 if others else step) for height in tiles.heights(code, tile))
 
     def _multiply(
         self,
@@ -96,7 +118,7 @@ class CpuDots(Dots, CpuTemplate):
         columns: list[Expr],
     ) -> list[list[Expr]]:
         """For each row and column, a vector whose lanes add up to their product."""
-        *outer, (run, _, _) = self.depth_axes
+        *outer, _ = self.depth_axes
         lanes = self._lanes(code.machine)
         sums = [[code.variable(constant(0, "float32", lanes)) for _ in columns] for _ in rows]
         starts = (rows, columns)
@@ -117,7 +139,7 @@ class CpuDots(Dots, CpuTemplate):
         # The shorter side waits in registers while the longer one passes.
         short, long = (0, 1) if len(rows) <= len(columns) else (1, 0)
         for offsets in walk_both(code, outer):
-            for start, count in code.chunks(run, lanes):
+            for start, count in code.chunks(self._run, lanes):
                 held = [
                     load(short, i, offsets[short] + start, count) for i in range(len(starts[short]))
                 ]
@@ -129,10 +151,19 @@ class CpuDots(Dots, CpuTemplate):
         return [[code.let(total.get()) for total in row] for row in sums]
 
 
+def _pieces(code: CpuBuilder, piece: Expr, count: Size, size: int) -> Iterator[tuple[Expr, int]]:
+    """The start and length of the numbered piece, or of its parts if it is an open count's rest."""
+    first = code.let(piece * size)
+    if not is_open(count):
+        return ((first, length) for length in code.piece_length(piece, count, size))
+    parts = code.chunks(piece_size(piece, count, size), size)
+    return ((code.let(first + start), length) for start, length in parts)
+
+
 def _offsets(
     code: CpuBuilder, matrices: Matrices, batch: Expr, first: Expr, count: int, step: int
 ) -> list[Expr]:
-    """The offsets of `count` rows from `first`, a multiple of `step` unless `step` is 0."""
+    """The offsets of `count` rows from `first`, which cross no multiple of a non-zero `step`."""
     rows = matrices.rows
     base = offset_at(matrices.batch, batch)
     if rows.is_linear or (step and rows.dims[-1][0] % step == 0):

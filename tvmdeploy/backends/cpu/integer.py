@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
@@ -20,11 +21,18 @@ from tvmdeploy.backends.cpu.sliding import CpuDepthwise
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
-from tvmdeploy.backends.tir.expressions import Expr, cast, constant, constant_like, lanes_of
+from tvmdeploy.backends.tir.expressions import (
+    Expr,
+    as_index,
+    cast,
+    constant,
+    constant_like,
+    lanes_of,
+)
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import MAX_ROWS, Panels, TileOperands
+from tvmdeploy.backends.tir.tile import MAX_ROWS, Panels, TileOperands, capped
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Size, ceil_div, fixed, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DOT_BYTES, IntegerGemm, TileShape
 from tvmdeploy.workloads.windows import IntegerDepthwise
@@ -38,8 +46,9 @@ _WIDENED_PIECE = 1024
 _UNROLLED_GROUPS = {"vnni": 4, "sdot": 4, "widening": 1, "byte_pairs": 2, "words": 1}
 
 
-def _innermost(depth: Access) -> tuple[int, int]:
-    return depth.dims[-1] if depth.dims else (1, 1)
+def _innermost(depth: Access) -> tuple[int, Size]:
+    run, stride = depth.dims[-1] if depth.dims else (1, 1)
+    return fixed(run), stride
 
 
 def _in_groups(weight: np.ndarray, depth: Access) -> np.ndarray:
@@ -63,10 +72,10 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
     @property
     def depth(self) -> int:
         run, _ = _innermost(self.left.columns)
-        return self.left.columns.size // run * ceil_div(run, DOT_BYTES)
+        return fixed(self.left.columns.size) // run * ceil_div(run, DOT_BYTES)
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return super().flops // self.depth * self.left.columns.size
 
     @property
@@ -74,9 +83,10 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
         return self.dot == "vnni"
 
     def tile_shapes(self, machine: Machine) -> Iterator[TileShape]:
-        lanes = min(machine.integer_lanes, max(1 << (self.columns - 1).bit_length(), _NARROWEST))
-        for vectors in range(1, min(_MAX_VECTORS, ceil_div(self.columns, lanes)) + 1):
-            for rows in range(1, min(MAX_ROWS, self.left.rows.size) + 1):
+        columns = fixed(self.columns)
+        lanes = min(machine.integer_lanes, max(1 << (columns - 1).bit_length(), _NARROWEST))
+        for vectors in range(1, min(_MAX_VECTORS, ceil_div(columns, lanes)) + 1):
+            for rows in range(1, capped(self.left.rows.size, MAX_ROWS) + 1):
                 if (
                     rows * vectors + DOTS[self.dot].spare_registers(rows, vectors)
                     <= machine.registers
@@ -85,27 +95,27 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
 
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
         # Requantising weighs as much as a short product, so it decides when threads pay.
-        results = self.left.batch.size * self.left.rows.size * self.columns / machine.integer_lanes
+        results = typical(self.left.batch.size * self.left.rows.size * self.columns)
         spills = self.dot == "vnni" and config.tile.rows * config.tile.vectors > _MAX_VNNI_SUMS
         cost = DOTS[self.dot].cost * (1.1 if spills else 1)
-        return super().estimate(config, machine) * cost + 4 * results
+        return super().estimate(config, machine) * cost + 4 * results / machine.integer_lanes
 
     def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray:
         dot = DOTS[self.dot]
         groups = _in_groups(weight, self.left.columns).view(f"i{dot.group}").swapaxes(2, 3)
         packed = Panels(self.columns, config.tile).pack(
-            groups.reshape(len(weight), -1, self.columns)
+            groups.reshape(len(weight), -1, weight.shape[2])
         )
         return dot.arrange(packed.view(np.int32), config.tile.lanes)
 
     @property
-    def _widened(self) -> int:
+    def _widened(self) -> Size:
         """How many bytes of the left matrix become words ahead, since each is used many times."""
         dims = [*self.left.batch.dims, *self.left.rows.dims, *self.left.columns.dims]
-        if self.dot != "words" or any(stride < 0 for _, stride in dims):
+        if self.dot != "words" or any(typical(stride) < 0 for _, stride in dims):
             return 0
         extent = 1 + sum((length - 1) * stride for length, stride in dims)
-        return extent if self.flops // 2 >= _MIN_USES_TO_WIDEN * extent else 0
+        return extent if typical(self.flops) // 2 >= _MIN_USES_TO_WIDEN * typical(extent) else 0
 
     def scratch(self, config: GemmConfig) -> list[Argument]:
         return [("int16", self._widened)] if self._widened else []
@@ -116,8 +126,14 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
         if count := self._widened:
             source, weights, words = buffers
             buffers, lanes = [words, weights], code.machine.lanes("int16")
-            with code.parallel((ceil_div(count, _WIDENED_PIECE),), 2 * count / lanes) as (piece,):
-                for length in code.piece_length(piece, count, _WIDENED_PIECE):
+            pieces, cycles = ceil_div(count, _WIDENED_PIECE), 2 * typical(count) / lanes
+            with code.parallel((pieces,), cycles) as (piece,):
+                lengths = (
+                    code.piece_length(piece, count, _WIDENED_PIECE)
+                    if isinstance(count, int)
+                    else [tirx.min(as_index(count - piece * _WIDENED_PIECE), _WIDENED_PIECE)]
+                )
+                for length in lengths:
                     for start, width in code.chunks(length, lanes):
                         at = code.let(piece * _WIDENED_PIECE + start)
                         code.store(words, at, cast(code.load(source, at, width), "int16"))
@@ -137,11 +153,13 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
             for length, outer_stride in operands.depth.dims[:-1]:
                 counter = loops.enter_context(code.loop(length))
                 offset, done = offset + counter * outer_stride, done * length + counter
-            for start, count in code.chunks(run, _UNROLLED_GROUPS[self.dot] * DOT_BYTES):
+            is_short = operands.is_rare and not code.machine.multiplies_by_lane
+            unrolled = 1 if is_short else _UNROLLED_GROUPS[self.dot]
+            for start, count in code.chunks(run, unrolled * DOT_BYTES):
                 steps = ceil_div(count, dot.group)
                 depth = code.let(done * ceil_div(run, DOT_BYTES) + _groups_before(start))
                 if ahead := operands.prefetch:
-                    fetched = ahead.step * ceil_div(count, DOT_BYTES)
+                    fetched = (ahead.longest or ahead.step) * ceil_div(count, DOT_BYTES)
                     for extra in range(0, fetched, CACHE_LINE_BYTES // DOT_BYTES):
                         code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
                 starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
@@ -172,7 +190,7 @@ def _groups_before(byte: Expr) -> Expr:
 
 
 def _groups(
-    code: CpuBuilder, buffer: Buffer, at: Expr, count: int, stride: int, group: int = DOT_BYTES
+    code: CpuBuilder, buffer: Buffer, at: Expr, count: int, stride: Size, group: int = DOT_BYTES
 ) -> Expr:
     """`count` elements, `group` in each lane, with zeros to fill the last."""
     elements = widen(code.load(buffer, at, count, stride), ceil_div(count, group) * group)

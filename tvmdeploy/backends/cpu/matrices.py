@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from tvm import tirx
+
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.tir.builder import Buffer
-from tvmdeploy.backends.tir.expressions import Expr, offset_at
+from tvmdeploy.backends.tir.expressions import Expr, constant, element_type, offset_at
 from tvmdeploy.backends.tir.tile import Panels
 from tvmdeploy.backends.tir.transpose import transpose, widen
-from tvmdeploy.sizes import round_up
+from tvmdeploy.sizes import is_open, round_up, typical
 from tvmdeploy.workloads.access import SharedAxis
 from tvmdeploy.workloads.products import Matrices
 
@@ -25,8 +27,8 @@ def walk_both(
 
 
 def packing_cycles(right: Matrices, panels: Panels) -> float:
-    vectors = right.batch.size * right.rows.size * panels.padded_columns / panels.shape.lanes
-    return vectors * (2 if right.columns.is_contiguous else 6)
+    elements = typical(right.batch.size * right.rows.size * panels.padded_columns)
+    return elements / panels.shape.lanes * (2 if right.columns.is_contiguous else 6)
 
 
 def emit_packing(
@@ -34,23 +36,51 @@ def emit_packing(
 ) -> None:
     """What `Panels.pack` does, at run time, for a right matrix that is not a constant."""
     lanes, depth, stride = panels.shape.lanes, right.rows.size, right.columns.inner_stride
-    transposed = stride > 1 and right.rows.is_contiguous
+    transposed = stride not in (0, 1) and right.rows.is_contiguous
+
+    def copy(start: Expr, target: Expr, columns: int, last: Expr = None) -> None:
+        """Any columns after `last` repeat it."""
+        for row, count in code.chunks(depth, lanes if transposed else 1):
+            for position, width in enumerate(panels.widths(columns)):
+                line = start + offset_at(right.rows, row)
+                offset = line + position * lanes * stride
+                if transposed:
+                    starts = (
+                        offset + c * stride
+                        if last is None
+                        else line + tirx.min(last, position * lanes + c) * stride
+                        for c in range(width)
+                    )
+                    vectors = transpose(code, [code.load(source, s, count) for s in starts], lanes)
+                else:
+                    vectors = [widen(code.load(source, offset, width, stride), lanes)]
+                for step, vector in enumerate(vectors):
+                    place = (row + step) * round_up(columns, lanes) + position * lanes
+                    code.store(packed, target + place, vector)
+
+    def copy_rest(start: Expr, target: Expr, filled: Expr) -> None:
+        zeros = constant(0, element_type(code.load(packed, 0)), lanes)
+        with code.loop(depth) as row:
+            line = code.let(start + offset_at(right.rows, row))
+            place = code.let(target + row * panels.shape.columns)
+            for position in range(panels.shape.vectors):
+                code.store(packed, place + position * lanes, zeros)
+            for at, width in code.chunks(filled, lanes):
+                code.store(packed, place + at, code.load(source, line + at * stride, width, stride))
+
     cycles = packing_cycles(right, panels)
     with code.parallel((right.batch.size, panels.count), cycles) as (batch, panel):
         first_column = code.let(panel * panels.shape.columns)
         start = code.let(offset_at(right.batch, batch) + first_column * stride)
         target = code.let((batch * panels.padded_columns + first_column) * depth)
         for columns in code.cases(panel, panels.runs):
-            for row, count in code.chunks(depth, lanes if transposed else 1):
-                for position, width in enumerate(panels.widths(columns)):
-                    offset = start + offset_at(right.rows, row) + position * lanes * stride
-                    if transposed:
-                        lines = [
-                            code.load(source, offset + c * stride, count) for c in range(width)
-                        ]
-                        vectors = transpose(code, lines, lanes)
-                    else:
-                        vectors = [widen(code.load(source, offset, width, stride), lanes)]
-                    for step, vector in enumerate(vectors):
-                        place = (row + step) * round_up(columns, lanes) + position * lanes
-                        code.store(packed, target + place, vector)
+            if not is_open(panels.columns):
+                copy(start, target, columns)
+            elif transposed:
+                copy(start, target, columns, code.let(panels.filled(panel) - 1))
+            else:
+                filled = code.let(panels.filled(panel))
+                with code.when(filled == columns):
+                    copy(start, target, columns)
+                with code.when(filled < columns):
+                    copy_rest(start, target, filled)

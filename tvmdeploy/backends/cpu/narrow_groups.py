@@ -5,6 +5,7 @@ to output channel c ^ r, so lanes are exchanged only once, after the last tap.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
@@ -13,43 +14,58 @@ from tvmdeploy.backends.cpu.matrices import walk_both
 from tvmdeploy.backends.tir.expressions import Expr, constant, lanes_of, multiply_add, shuffle
 from tvmdeploy.backends.tir.halves import load_as
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import MAX_ROWS, Panels, TileOperands
+from tvmdeploy.backends.tir.tile import MAX_ROWS, Panels, TileOperands, capped
+from tvmdeploy.sizes import fixed, typical
 from tvmdeploy.workloads.products import NarrowGroups, TileShape
 
 
 class CpuNarrowGroups(NarrowGroups, CpuGemm):
     def tile_shapes(self, machine: Machine) -> Iterator[TileShape]:
-        for rows in range(1, min(MAX_ROWS, self.left.rows.size) + 1):
+        for rows in range(1, capped(self.left.rows.size, MAX_ROWS) + 1):
             if rows * (self.group + 1) + 1 <= machine.registers:
                 yield TileShape(rows, 1, machine.lanes(self.dtype))
 
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
         tiles, total = self.row_tiles(config.tile), 0.0
         start_up = 20 if self._rows_are_evenly_spaced(tiles) else 20 + 4 * config.tile.rows
-        for count, height in tiles.runs:
+        for count, height in tiles.at_typical.runs:
             tap = max(height * self.group / 2, (height + self.group) / 2, 4) + 0.1 * self.group
-            total += count * (self.left.columns.size * tap + height * self.group + start_up)
-        return total * Panels(self.columns, config.tile).count
+            total += count * (fixed(self.left.columns.size) * tap + height * self.group + start_up)
+        return total * typical(Panels(self.columns, config.tile).count)
 
     def emit_tile(
         self,
         code: CpuBuilder,
-        config: GemmConfig,
+        shape: TileShape,
         operands: TileOperands,
         store: Store,
         place: tuple[Expr, Expr, Expr],
+        *,
+        unpacked: bool = False,
     ) -> None:
         batch, tile, panel = place
-        tiles, lanes = self.row_tiles(config.tile), config.tile.lanes
+        tiles, lanes = self.row_tiles(shape), shape.lanes
         first_row, channel = code.let(tiles.first_row(tile)), code.let(panel * lanes)
-        for height in code.cases(tile, tiles.runs):
-            rows = [
-                row + channel for row in self._row_offsets(code, tiles, batch, first_row, height)
-            ]
-            for width in code.piece_length(panel, self.columns, lanes):
-                sums = self._multiply(code, operands, rows, width, lanes)
-                finished = [[_exchanged_sum(code, each)] for each in sums]
-                self._store_tile(code, store, finished, (batch, first_row, channel), [width], lanes)
+        corner = (batch, first_row, channel)
+
+        def rows(height: int) -> list[Expr]:
+            offsets = self._row_offsets(code, tiles, batch, first_row, height)
+            return [row + channel for row in offsets]
+
+        def multiply(rows: list[Expr], width: int) -> list[list[Expr]]:
+            sums = self._multiply(code, operands, rows, width, lanes)
+            return [[_exchanged_sum(code, each)] for each in sums]
+
+        if tiles.is_fixed:
+            for height in tiles.heights(code, tile):
+                offsets = rows(height)
+                for width in code.piece_length(panel, self.columns, lanes):
+                    self._store_tile(code, store, multiply(offsets, width), corner, [width], lanes)
+            return
+        offsets, count = rows(shape.rows), code.let(tiles.height(tile))
+        for width in code.piece_length(panel, self.columns, lanes):
+            sums = partial(multiply, width=width)
+            self._emit_any_height(code, store, shape, sums, offsets, corner, (count, width))
 
     def _multiply(
         self, code: CpuBuilder, operands: TileOperands, rows: list[Expr], width: int, lanes: int

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from tvmdeploy.backends.cpu.blocks import block_knob, even_block, prepared_panels, share_of_panel
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
 from tvmdeploy.backends.cpu.machine import Machine
@@ -45,7 +46,7 @@ from tvmdeploy.backends.tir.tile import (
     odd_lines,
     tile_shapes,
 )
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, round_up, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DenseGemm
 from tvmdeploy.workloads.strassen_weights import Balanced
@@ -61,10 +62,17 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
 
     In those, `block_tiles` counts tiles of row pairs. With `column_parts` at 1, a thread sums the
     rows of its own blocks. At 2, all rows are summed first, so threads can split the columns.
+    Open rows have only 1, and threads then split the columns of a block that each has summed.
     """
 
+    columns: int
+
     @property
-    def _pairs(self) -> int:
+    def depth(self) -> int:
+        return fixed(self.left.columns.size)
+
+    @property
+    def _pairs(self) -> Size:
         return ceil_div(self.left.rows.size, 2)
 
     @property
@@ -78,12 +86,12 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
         tight = replace(machine, registers=machine.registers - 2 * machine.is_arm)
         for tile in tile_shapes(tight, self.dtype, self._pairs, self.columns // 2):
             count = RowTiles(self._pairs, tile.rows).count
-            blocks = {ceil_div(count, ceil_div(count, n)) for n in (1, 2, 4, 8, 16)}
+            blocks = {block_knob(count, n) for n in (1, 2, 4, 8, 16)}
             if self.columns % (2 * tile.lanes) == 0 and tile.rows * tile.vectors >= 8:
                 configs += [
                     GemmConfig(tile, block, True, parts, strassen=True)
                     for block in sorted(blocks)
-                    for parts in (1, 2)
+                    for parts in ((1,) if is_open(self._pairs) else (1, 2))
                 ]
         return configs
 
@@ -101,27 +109,29 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
         if not config.strassen:
             return super().estimate(config, machine)
         tile, half, is_shared = config.tile, self.depth // 2, config.column_parts > 1
-        tiles, panels = RowTiles(self._pairs, tile.rows), Panels(self.columns // 2, tile)
-        vectors, blocks = self.columns / 2 / tile.lanes, ceil_div(tiles.count, config.block_tiles)
+        pairs, panels = typical(self._pairs), Panels(self.columns // 2, tile)
+        tiles, panel_count = RowTiles(pairs, tile.rows), fixed(panels.count)
+        tile_count = ceil_div(pairs, tile.rows)
+        vectors, blocks = self.columns / 2 / tile.lanes, ceil_div(tile_count, config.block_tiles)
         products = _PRODUCTS * (
-            half * cycles_per_depth(tiles, panels) + 20 * tiles.count * panels.count
+            half * cycles_per_depth(tiles, panels) + 20 * tile_count * panel_count
         )
         # Spare adders hide the sums, but few rows cannot hide the second load.
         each_sum = 0.5 if machine.is_arm else 0.2 + max(6 - tile.rows, 0) / 4
-        weight_sums = 3 * half * tiles.count * vectors * each_sum
-        row_sums = self._pairs * (half / tile.lanes * (18 if is_shared else 13) + 60)
-        total = products + weight_sums + row_sums + self._pairs * vectors * 10
+        weight_sums = 3 * half * tile_count * vectors * each_sum
+        row_sums = pairs * (half / tile.lanes * (18 if is_shared else 13) + 60)
+        total = products + weight_sums + row_sums + pairs * vectors * 10
 
         block_bytes = _PRODUCTS * config.block_tiles * tile.rows * (self._pitch + tile.columns) * 4
         panel_bytes, weight_bytes = half * tile.columns * 4, self.depth * self.columns * 4
         if not is_shared and block_bytes + weight_bytes > machine.l2_bytes:
             total += blocks * weight_bytes / 100 + (block_bytes > machine.l2_bytes / 2) * row_sums
         if is_shared:  # the sums that no near cache holds are read again for each panel
-            spilled = _PRODUCTS * self._pairs * self._pitch * 4 - 2 * machine.l2_bytes
-            total += max(spilled, 0) * (panels.count / 64 + 1 / 6)
+            spilled = _PRODUCTS * pairs * self._pitch * 4 - 2 * machine.l2_bytes
+            total += max(spilled, 0) * (panel_count / 64 + 1 / 6)
         if 3 * panel_bytes > machine.l2_bytes * 0.7:
             total *= 1.03
-        units = blocks * (panels.count if is_shared else 1)
+        units = blocks * (panel_count if is_shared or is_open(self._pairs) else 1)
         return (
             total * (1 + 0.5 * (round_up(units, 4) / units - 1)) * (1 + 0.02 / config.block_tiles)
         )
@@ -153,6 +163,9 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
         if not config.strassen:
             super().emit(code, config, buffers, store)
             return
+        if is_open(self._pairs):
+            self._emit_open(code, config, buffers, store)
+            return
         tiles = RowTiles(self._pairs, config.tile.rows)
         panels = Panels(self.columns // 2, config.tile)
         blocks = RowTiles(tiles.count, config.block_tiles)
@@ -174,6 +187,30 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
                 self._sum_rows(code, buffers, sums, pair)
             with code.loop(panels.count) as panel:
                 self._finish(code, config, buffers, sums, own, panel, store)
+
+    def _emit_open(
+        self, code: CpuBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
+    ) -> None:
+        tiles = RowTiles(self._pairs, config.tile.rows)
+        length = even_block(tiles.count, config.block_tiles)
+        plane = config.block_tiles * config.tile.rows * self._pitch
+
+        def own_tiles(block: Expr) -> list[Expr]:
+            stop = tirx.min(as_index((block + 1) * length), tiles.count)
+            return [code.let(block * length), code.let(stop)]
+
+        def sum_rows(block: Expr, held: Buffer) -> None:
+            first, stop = (code.let(tiles.first_row(tile)) for tile in own_tiles(block))
+            with code.loop(stop, first) as pair:
+                self._sum_rows(code, buffers, _Sums(held, first, plane), pair)
+
+        panels = Panels(self.columns // 2, config.tile)
+        grid = (ceil_div(tiles.count, config.block_tiles), panels.count)
+        cost = (self.estimate(config, code.machine), self._pairs)
+        for block, panel, held in prepared_panels(code, grid, cost, _PRODUCTS * plane, sum_rows):
+            own = own_tiles(block)
+            sums = _Sums(held, code.let(tiles.first_row(own[0])), plane)
+            self._finish(code, config, buffers, sums, own, panel, store)
 
     def _sum_rows(self, code: CpuBuilder, buffers: list[Buffer], sums: "_Sums", pair: Expr) -> None:
         """The left factors of the seven products, for one pair of rows."""
@@ -230,19 +267,21 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
             """The three products that fetch no weights share the next block's rows."""
             if config.column_parts > 1 or not (row := self._distant_row_pitch(code.machine)):
                 return None
-            step = ceil_div(2 * shape.rows * row, 3 * panels.count * half)
+            step = ceil_div(2 * shape.rows * row, 3 * fixed(panels.count) * half)
             share = (panel * 3 + quotient(product, 2)) * (own_tiles[1] - own_tiles[0]) + turn
             return source, Prefetch(code.let(2 * stop * row + share * (step * half)), step)
 
         def multiply(product: Expr, right: Expr, addend: Expr, width: int) -> None:
-            step = ceil_div(width, max(config.block_tiles - 1, 1))
+            turns: Expr = max(config.block_tiles - 1, 1)
+            if not tiles.is_fixed:
+                turns = code.let(as_index(own_tiles[1] - own_tiles[0]))
             with code.loop(*reversed(own_tiles)) as tile:
                 pair = code.let(tiles.first_row(tile))
                 left = code.let(product * sums.plane + (pair - sums.first_pair) * self._pitch)
                 turn = tile - own_tiles[0]
-                weights_ahead = Prefetch(right + (width + turn * step) * half, step)
+                following = right + width * half
                 extras: dict[str, Any] = (
-                    {"prefetch": weights_ahead}
+                    {"prefetch": share_of_panel(code, following, (half, width), turn, turns)}
                     if addend is None
                     else {"addend_offset": addend, "input_prefetch": fetch_rows(product, turn)}
                 )
@@ -253,12 +292,13 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
                         2 * width,
                         code.machine.l2_bytes,
                     )
-                for height in code.cases(tile, tiles.runs):
+                for height in tiles.heights(code, tile):
                     rows = [left + row * self._pitch for row in range(height)]
                     depth = Access.of([(half, 1)])
                     operands = TileOperands(
                         "float32", sums.buffer, rows, depth, weights, right, **extras
                     )
+                    operands = replace(operands, is_rare=tiles.is_rare(height))
                     held = multiply_tile(code, operands, width // lanes, lanes)
                     corner = (pair - first) * pitch + product * shape.columns
                     hold_tile(code, products, corner, pitch, held)
@@ -280,7 +320,7 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
                 for member, both in enumerate(results):
                     place = (pair - sums.first_pair) * self._pitch + half + member
                     is_real = member == 0 or self.left.rows.size % 2 == 0
-                    with code.when(is_real or as_index(pair) < self._pairs - 1):
+                    with code.when(is_real or as_index(pair) < self.left.rows.size // 2):
                         restore = code.let(code.load(sums.buffer, place, lanes, stride=0))
                         for side, result in enumerate(both):
                             column = code.let(first_column + side * width + vector * lanes)
@@ -295,7 +335,7 @@ class _Sums:
 
     buffer: Buffer
     first_pair: Expr
-    plane: int
+    plane: Size
 
 
 def _row_scales(code: CpuBuilder, largest: Expr) -> tuple[Expr, Expr, Expr]:

@@ -12,7 +12,7 @@ from tvmdeploy.workloads.products import Matrices
 
 def has_rows_in_line(left: Matrices, right: Matrices) -> bool:
     """Whether the register tile can load its vectors from `right`."""
-    is_wide = right.columns.size > 1 and right.columns.is_contiguous
+    is_wide = right.columns.size != 1 and right.columns.is_contiguous
     return is_wide and shared_axes(left.columns, right.rows) is not None
 
 

@@ -1,22 +1,25 @@
 """Winograd convolution in blocks of patches, which stay in cache from transform to transform."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from tvm import tirx
 
+from tvmdeploy.backends.cpu.blocks import even_block, prepared_panels, share_of_panel
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.backends.size_range import fastest_over_range
 from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
-from tvmdeploy.backends.tir.expressions import Expr, as_index, masked, quotient
+from tvmdeploy.backends.tir.expressions import Expr, as_index, masked, piece_size, quotient
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import (
     Panels,
-    Prefetch,
     RowTiles,
     TileOperands,
+    capped,
     cycles_per_depth,
     hold_tile,
     multiply_tile,
@@ -25,7 +28,7 @@ from tvmdeploy.backends.tir.tile import (
 )
 from tvmdeploy.backends.tir.winograd_patches import PatchedWinograd, clamped
 from tvmdeploy.graph.window import WindowAxis
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, round_up, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
 
@@ -38,21 +41,34 @@ _SHARED_CACHE_BYTES_PER_CYCLE = 20
 _LANE_CYCLES_PER_ADDED_BYTE = 1.28
 # Added weight bytes beyond this show in most models' peak memory, so they are charged triple.
 _MANY_ADDED_BYTES = 12e6
+# The tiles that a block of an open number of patches may hold. The longest wins a tie.
+_OPEN_BLOCKS = (16, 12, 8, 6, 4, 3, 2, 1)
 
 
 @dataclass(frozen=True)
 class WinogradConfig:
     step: int  # the outputs per side of a patch
     tile: TileShape
-    block: int  # patches that are multiplied together
+    block: int  # patches that are multiplied together; of an open number, the most that are
     # Transform the whole input first, so that threads can split the output channels. Otherwise
     # each thread takes whole blocks, which then never leave its cache.
     shared: bool
 
 
 class CpuWinograd(PatchedWinograd, CpuTemplate):
-    def _blocks(self, config: WinogradConfig) -> int:
+    @cached_property
+    def _is_open(self) -> bool:
+        return is_open((self.batch, self.y.outputs, self.x.outputs))
+
+    def _blocks(self, config: WinogradConfig) -> Size:
         return ceil_div(self.patches(config.step).count, config.block)
+
+    def _block(self, config: WinogradConfig, patches: Size) -> Size:
+        """The patches in each block but the last."""
+        if not self._is_open:
+            return config.block
+        rows = config.tile.rows
+        return even_block(ceil_div(patches, rows), config.block // rows) * rows
 
     def _plane(self, config: WinogradConfig) -> int:
         """Floats between a block's patch positions."""
@@ -64,6 +80,14 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
     def estimated_configs(self, machine: Machine) -> list[WinogradConfig]:
         return self._configs(machine, 0.6)
 
+    def default_config(self, machine: Machine) -> WinogradConfig:
+        best = super().default_config(machine)
+        if not self._is_open:
+            return best
+        # Ample sizes would ask for larger patches, whose weights slow the typical ones.
+        same = [each for each in self.estimated_configs(machine) if each.step == best.step]
+        return fastest_over_range(self, machine, same)
+
     def _configs(self, machine: Machine, least_share: float) -> list[WinogradConfig]:
         """The configurations whose tile has `least_share` of the largest tile's accumulators."""
         configs = []
@@ -74,6 +98,13 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
                 tiles = [t for t in tiles if self.filters // self.groups % t.columns == 0]
             least = least_share * max(tile.rows * tile.vectors for tile in tiles)
             for tile in (tile for tile in tiles if tile.rows * tile.vectors >= least):
+                if not isinstance(patches, int) or self._is_open:
+                    tile_counts = {capped(ceil_div(patches, tile.rows), n) for n in _OPEN_BLOCKS}
+                    configs += [
+                        WinogradConfig(step, tile, tile.rows * n, False)
+                        for n in sorted(tile_counts, reverse=True)
+                    ]
+                    continue
                 blocks = {tile.rows * n for n in (1, 2, 3, 4, 6, 8) if tile.rows * n <= patches}
                 blocks |= {ceil_div(patches, n) for n in (1, 2, 4) if patches <= 64 * n}
                 for block in sorted(blocks):
@@ -81,28 +112,36 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         return configs
 
     def estimate(self, config: WinogradConfig, machine: Machine) -> float:
-        patches, blocks = self.patches(config.step), self._blocks(config)
+        patches = self.patches(config.step)
+        count = typical(patches.count)
+        blocks, block = (
+            ceil_div(count, config.block),
+            min(typical(self._block(config, count)), count),
+        )
         positions, lanes = patches.positions, machine.lanes("float32")
-        tiles, panels = RowTiles(config.block, config.tile.rows), Panels(self.filters, config.tile)
+        tiles, panels = RowTiles(block, config.tile.rows), Panels(self.filters, config.tile)
+        panel_count = fixed(panels.count)
         per_position = self.depth * cycles_per_depth(tiles, panels)
-        products = blocks * positions * (per_position + 20 * tiles.count * panels.count)
+        # A fixed last block is filled up.
+        filled = count / block if self._is_open else blocks
+        products = filled * positions * (per_position + 20 * fixed(tiles.count) * panel_count)
 
-        weight_bytes = patches.weights * self.depth * panels.padded_columns * _FLOAT_BYTES
-        input_bytes = positions * self._plane(config) * _FLOAT_BYTES
-        held_bytes = input_bytes + positions * config.block * config.tile.columns * _FLOAT_BYTES
+        weight_bytes = patches.weights * self.depth * fixed(panels.padded_columns) * _FLOAT_BYTES
+        input_bytes = positions * odd_lines(block * self.channels) * _FLOAT_BYTES
+        held_bytes = input_bytes + positions * block * config.tile.columns * _FLOAT_BYTES
         traffic = weight_bytes / MEMORY_BYTES_PER_CYCLE
         if weight_bytes + held_bytes > machine.l2_bytes:
             traffic += (blocks - 1) * weight_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
         if held_bytes > machine.l2_bytes * 0.75:
             traffic += (
-                blocks * panels.count / self.groups * held_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
+                blocks * panel_count / self.groups * held_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
             )
         spilled_bytes = config.shared * max(blocks * input_bytes - machine.l2_bytes, 0)
         vectors = ceil_div(self.channels, lanes) * (4 if config.shared else 3)
         vectors += ceil_div(self.filters, lanes) * 3
         transforms = (
-            blocks
-            * config.block
+            filled
+            * block
             * positions
             * vectors
             * (1 if positions <= 36 else 1.35)
@@ -112,7 +151,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         total += 2 * spilled_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
 
         # Charge for the time that four threads would idle.
-        units = blocks * (panels.count if config.shared else 1)
+        units = blocks * (panel_count if config.shared or self._is_open else 1)
         total *= 1 + 0.5 * (round_up(units, 4) / units - 1)
         added: float = self.added_weight_bytes(config)
         added += 2 * max(added - _MANY_ADDED_BYTES, 0)
@@ -144,6 +183,9 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
                 origin = code.let(block * block_size)
                 self._finish_panel(code, config, (factors, origin), buffers[1], block, panel, store)
             return
+        if self._is_open:
+            self._emit_open(code, config, buffers, store)
+            return
         with code.parallel((blocks,), cycles) as (block,):
             factors = code.workspace("float32", block_size)
             with code.loop(config.block) as row:
@@ -151,6 +193,23 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
                 self._transform_input(code, config, buffers[0], patch, factors, row * self.channels)
             with code.loop(panels.count) as panel:
                 self._finish_panel(code, config, (factors, 0), buffers[1], block, panel, store)
+
+    def _emit_open(
+        self, code: CpuBuilder, config: WinogradConfig, buffers: list[Buffer], store: Store
+    ) -> None:
+        patches = self.patches(config.step)
+        length = self._block(config, patches.count)
+
+        def transform(block: Expr, factors: Buffer) -> None:
+            with code.loop(piece_size(block, patches.count, length)) as row:
+                patch = block * length + row
+                self._transform_input(code, config, buffers[0], patch, factors, row * self.channels)
+
+        grid = (self._blocks(config), Panels(self.filters, config.tile).count)
+        cost = (self.estimate(config, code.machine), patches.count)
+        floats = patches.positions * self._plane(config)
+        for block, panel, factors in prepared_panels(code, grid, cost, floats, transform):
+            self._finish_panel(code, config, (factors, 0), buffers[1], block, panel, store)
 
     def _transform_input(
         self,
@@ -192,7 +251,11 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
     ) -> None:
         """Multiply one block by one panel of filters, and transform the products back."""
         (factors, origin), patches, shape = transformed, self.patches(config.step), config.tile
-        tiles, panels = RowTiles(config.block, shape.rows), Panels(self.filters, shape)
+        length, panels = self._block(config, patches.count), Panels(self.filters, shape)
+        count = piece_size(block, patches.count, length)
+        tiles = RowTiles(code.let(count) if self._is_open else length, shape.rows)
+        # Each tile fetches its share of the next position's weights.
+        turns = code.let(tiles.count)
         pitch = odd_lines(patches.positions * shape.columns)
         products = code.workspace("float32", config.block * pitch)
         if self.groups > 1:
@@ -200,25 +263,23 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             origin = code.let(origin + group * self.depth)
         for columns in code.cases(panel, panels.runs):
             width = round_up(columns, shape.lanes)
-            with code.loop(patches.positions) as position, code.loop(tiles.count) as tile:
+            with code.loop(patches.positions) as position, code.loop(turns) as tile:
                 first = code.let(tiles.first_row(tile))
                 left = code.let(origin + position * self._plane(config) + first * self.channels)
                 right = panel * (patches.weights * shape.columns)
                 right = code.let((right + patches.weight_at(position) * width) * self.depth)
-                # Each tile fetches its share of the next position's weights.
-                step = ceil_div(width, tiles.count)
-                prefetch = Prefetch(right + (width + tile * step) * self.depth, step)
+                ahead = share_of_panel(
+                    code, right + width * self.depth, (self.depth, width), tile, turns
+                )
                 depth, last = Access.of([(self.depth, 1)]), panels.last_lanes(columns)
-                for height in code.cases(tile, tiles.runs):
+                for height in tiles.heights(code, tile):
                     rows = [left + row * self.channels for row in range(height)]
-                    operands = TileOperands(
-                        "float32", factors, rows, depth, weights, right, prefetch, last_lanes=last
-                    )
+                    operands = TileOperands("float32", factors, rows, depth, weights, right, ahead)
+                    operands = replace(operands, last_lanes=last, is_rare=tiles.is_rare(height))
                     sums = multiply_tile(code, operands, width // shape.lanes, shape.lanes)
                     hold_tile(code, products, first * pitch + position * shape.columns, pitch, sums)
-            remaining = patches.count - block * config.block
-            with code.loop(tirx.min(as_index(remaining), config.block)) as row:
-                where = code.unravel(block * config.block + row, patches.grid)
+            with code.loop(count) as row:
+                where = code.unravel(block * length + row, patches.grid)
                 for column, lanes in code.chunks(columns, shape.lanes):
                     start = code.let(row * pitch + column)
                     held = _vectors(code, products, start, shape.columns, lanes)

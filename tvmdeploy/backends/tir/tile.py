@@ -1,8 +1,8 @@
 """The register tile of a matrix product, shared by GEMM, Winograd convolution and attention."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from tvm import tirx
@@ -18,10 +18,23 @@ from tvmdeploy.backends.tir.expressions import (
     lanes_of,
     multiply_add,
     narrow,
+    quotient,
     shuffle,
 )
 from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS, load_as
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.sizes import (
+    OpenSize,
+    Size,
+    at_most,
+    ceil_div,
+    exact_quotient,
+    fixed,
+    lower,
+    product,
+    round_up,
+    typical,
+    upper,
+)
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
 
@@ -31,59 +44,131 @@ MAX_ROWS = 8
 _MAX_VECTORS = 8
 _NARROWEST = 8
 
+_Dims = Sequence[tuple[Expr, Size]]  # (length, stride)
+_Size = TypeVar("_Size", int, Size)
 
-def tile_shapes(machine: Processor, dtype: str, rows: int, columns: int) -> Iterator[TileShape]:
-    """The tiles that fit in the registers."""
-    lanes = min(machine.lanes(dtype), 1 << (columns - 1).bit_length())
-    for vectors in range(1, min(_MAX_VECTORS, ceil_div(columns, lanes)) + 1):
-        for height in range(1, min(MAX_ROWS, rows) + 1):
+
+def tile_shapes(machine: Processor, dtype: str, rows: Size, columns: Size) -> Iterator[TileShape]:
+    """The tiles that fit in the registers, and in the largest matrix."""
+    widest = capped(columns, _MAX_VECTORS * machine.lanes(dtype))
+    lanes = min(machine.lanes(dtype), 1 << (widest - 1).bit_length())
+    for vectors in range(1, ceil_div(widest, lanes) + 1):
+        for height in range(1, capped(rows, MAX_ROWS) + 1):
             spare = height + vectors if machine.multiplies_by_lane else vectors + 1
             if height * vectors + spare <= machine.registers:
                 yield TileShape(height, vectors, lanes)
 
 
+def capped(size: Size, limit: int) -> int:
+    """The most that a size can be, up to `limit`."""
+    return int(min(upper(size), limit))
+
+
 @dataclass(frozen=True)
 class RowTiles:
-    """Rows cut into tiles whose heights differ by at most one, so that none is nearly empty."""
+    """Rows cut into tiles, none of which is nearly empty.
 
-    rows: int
+    The heights of fixed rows differ by at most one. Rows that only a run knows, as a size or an
+    expression, fill whole tiles, and the last two share what remains.
+    """
+
+    rows: Size | Expr
     limit: int
 
     @property
-    def count(self) -> int:
-        return ceil_div(self.rows, self.limit)
+    def is_fixed(self) -> bool:
+        return isinstance(self.rows, int)
+
+    @property
+    def count(self) -> Size | Expr:
+        return quotient(self.rows + (self.limit - 1), self.limit)
 
     @property
     def runs(self) -> list[tuple[int, int]]:
-        """(number of tiles, height), the taller tiles first."""
-        height, taller = divmod(self.rows, self.count)
-        return [run for run in [(taller, height + 1), (self.count - taller, height)] if run[0]]
+        """Of fixed rows: (number of tiles, height), the taller tiles first."""
+        count = fixed(self.count)
+        height, taller = divmod(fixed(self.rows), count)
+        return [run for run in [(taller, height + 1), (count - taller, height)] if run[0]]
+
+    @property
+    def at_typical(self) -> "RowTiles":
+        """For estimates."""
+        return RowTiles(typical(self.rows), self.limit)
+
+    @property
+    def possible_heights(self) -> list[int]:
+        """The tallest first."""
+        if self.is_fixed:
+            return [height for _, height in self.runs]
+        if not isinstance(self.rows, OpenSize):
+            return list(range(self.limit, 0, -1))
+        if exact_quotient(self.rows, self.limit) is not None:
+            return [self.limit]
+        shortest = int(max(min(lower(self.rows), (self.limit + 1) // 2), 1))
+        return list(range(capped(self.rows, self.limit), shortest - 1, -1))
 
     def first_row(self, tile: Expr) -> Expr:
-        height, taller = divmod(self.rows, self.count)
-        return tile * height + tirx.min(as_index(tile), taller) if taller else tile * height
+        """After the last tile, the number of rows."""
+        if self.is_fixed:
+            height, taller = divmod(fixed(self.rows), fixed(self.count))
+            return tile * height + tirx.min(as_index(tile), taller) if taller else tile * height
+        if self.possible_heights == [self.limit]:
+            return tile * self.limit
+        tile, rows, count = (as_index(each) for each in (tile, self.rows, self.count))
+        last = tirx.max((rows + (count - 2) * self.limit + 1) >> 1, 0)
+        return tirx.Select(tile < count, tirx.min(tile * self.limit, last), rows)
+
+    def height(self, tile: Expr) -> Expr:
+        tallest, *others = self.possible_heights
+        return self.first_row(tile + 1) - self.first_row(tile) if others else tallest
+
+    def is_rare(self, height: int) -> bool:
+        return not self.is_fixed and height < self.limit
+
+    def heights(self, code: KernelBuilder, tile: Expr) -> Iterator[int]:
+        """Branch on the tile's height, and yield each that it may have."""
+        if self.is_fixed:
+            return code.cases(tile, self.runs)
+        return each_value(code, code.let(self.height(tile)), self.possible_heights)
+
+
+def each_value(code: KernelBuilder, value: Expr, values: Sequence[int]) -> Iterator[int]:
+    """Branch on which of `values` it is."""
+    for each in values:
+        with code.when(len(values) == 1 or as_index(value) == each):
+            yield each
 
 
 @dataclass(frozen=True)
 class Panels:
-    """Columns cut into panels one tile wide. The last is padded to whole vectors."""
+    """Columns cut into panels one tile wide.
 
-    columns: int
+    The last is padded to whole vectors, or to a whole panel if the columns are open.
+    """
+
+    columns: Size
     shape: TileShape
 
     @property
-    def count(self) -> int:
+    def count(self) -> Size:
         return ceil_div(self.columns, self.shape.columns)
 
     @property
-    def padded_columns(self) -> int:
-        return round_up(self.columns, self.shape.lanes)
+    def padded_columns(self) -> Size:
+        is_fixed = isinstance(self.columns, int)
+        return round_up(self.columns, self.shape.lanes if is_fixed else self.shape.columns)
 
     @property
-    def runs(self) -> list[tuple[int, int]]:
-        """(number of panels, columns in each)."""
+    def runs(self) -> list[tuple[Size, int]]:
+        """(number of panels, columns in each). Open columns count with their padding."""
+        if not isinstance(self.columns, int):
+            return [(self.count, self.shape.columns)]
         whole, rest = divmod(self.columns, self.shape.columns)
         return [run for run in [(whole, self.shape.columns), (1, rest)] if run[0] and run[1]]
+
+    def filled(self, panel: Expr) -> Expr:
+        """The panel's columns that are not padding."""
+        return tirx.min(as_index(self.columns - panel * self.shape.columns), self.shape.columns)
 
     def widths(self, columns: int) -> list[int]:
         """The lanes in use in each vector of a panel of `columns`."""
@@ -98,9 +183,9 @@ class Panels:
 
     def pack(self, matrices: np.ndarray) -> np.ndarray:
         """[batch, depth, columns] to [batch, panel, depth, columns of the panel], flattened."""
-        batch, depth, _ = matrices.shape
-        packed = np.zeros((batch, depth * self.padded_columns), matrices.dtype)
-        for start in range(0, self.columns, self.shape.columns):
+        batch, depth, columns = matrices.shape
+        packed = np.zeros((batch, depth * fixed(self.padded_columns)), matrices.dtype)
+        for start in range(0, columns, self.shape.columns):
             part = matrices[:, :, start : start + self.shape.columns]
             stop = start + round_up(part.shape[2], self.shape.lanes)
             panel = packed[:, start * depth : stop * depth].reshape(batch, depth, -1)
@@ -111,14 +196,14 @@ class Panels:
 def cycles_per_depth(tiles: RowTiles, panels: Panels) -> float:
     """Cycles for one step of the depth, on a core with two FMA units and two load ports."""
     total = 0.0
-    for tile_count, height in tiles.runs:
+    for tile_count, height in tiles.at_typical.runs:
         for panel_count, columns in panels.runs:
             vectors = len(panels.widths(columns))
             loads = height + vectors
             # Eight independent accumulators hide the FMA latency. Panels stream from the
             # second-level cache, so their loads cost more than those of the rows.
             busiest = max(height * vectors / 2, loads / 2, vectors * 1.5, 4)
-            total += tile_count * panel_count * (busiest + 0.06 * height + 0.1 * vectors)
+            total += tile_count * typical(panel_count) * (busiest + 0.06 * height + 0.1 * vectors)
     return total
 
 
@@ -127,11 +212,12 @@ class Prefetch:
     """Read ahead in a matrix: from `start`, `step` elements for each step of the depth."""
 
     start: Expr
-    step: int
+    step: Expr
+    longest: int = 0  # the most that `step` is, if only a run knows it
 
     def emit(self, code: KernelBuilder, buffer: Buffer, depth: Expr, steps: int) -> None:
         line = CACHE_LINE_BYTES // np.dtype(element_type(code.load(buffer, 0))).itemsize
-        for extra in range(0, self.step * steps, line):
+        for extra in range(0, (self.longest or self.step) * steps, line):
             code.prefetch(buffer, self.start + depth * self.step + extra)
 
 
@@ -151,6 +237,13 @@ class TileOperands:
     parts: Iterable[tuple[Expr, Expr]] | None = None
     left_origin: Expr = 0  # added to every row offset by `CpuGemm.emit_tile`
     input_prefetch: tuple[Buffer, Prefetch] | None = None
+    is_rare: bool = False  # short code matters more than the last few percent
+
+
+def sums_dtype(dtype: str, depth: Size | Expr) -> str:
+    """The type of the products that `multiply_tile` gives."""
+    is_short = isinstance(depth, int | OpenSize) and at_most(depth, MAX_HALF_TERMS)
+    return "float32" if dtype == "float16" and not is_short else dtype
 
 
 def multiply_tile(
@@ -162,7 +255,7 @@ def multiply_tile(
 ) -> list[list[Expr]]:
     """The products of some rows with one packed panel, as [row][vector].
 
-    A long float16 product comes back as float32.
+    A float16 product that may be long comes back as float32.
     """
     is_half = operands.dtype == "float16"
     widths = [*[lanes] * (vectors - 1), operands.last_lanes or lanes]
@@ -171,6 +264,8 @@ def multiply_tile(
     *outer, (length, stride) = operands.depth.dims or ((1, 1),)
     streams = [(operands.packed, operands.prefetch), *filter(None, [operands.input_prefetch])]
     pitch = vectors * lanes if operands.pitch is None else operands.pitch
+    if operands.is_rare and not code.machine.multiplies_by_lane:
+        unroll = 1
     # Shorter runs are unrolled whole. A float16 register holds the factors of eight steps.
     short, unroll = 2 * unroll, max(unroll, lanes) if is_half else unroll
 
@@ -185,9 +280,10 @@ def multiply_tile(
         )
         return code.let(first + other[0]) if other else first
 
-    def add_run(offset: Expr, done: Expr, count: int) -> None:
+    def add_run(offset: Expr, done: Expr, count: Expr) -> None:
         """`count` steps along the innermost axis of the depth, after `done` earlier ones."""
-        for start, steps in code.chunks(count, count if count < short else unroll):
+        is_short = isinstance(count, int) and count < short
+        for start, steps in code.chunks(count, count if is_short else unroll):
             depth = code.let(done + start)
             for buffer, ahead in streams:
                 if ahead:
@@ -209,7 +305,7 @@ def multiply_tile(
                     for total, column, width in zip(row_sums, right, widths, strict=True):
                         total.set(multiply_add(narrow(left, width), column, total.get()))
 
-    def walk(dims: Sequence[tuple[int, int]], offset: Expr, done: Expr) -> None:
+    def walk(dims: _Dims, offset: Expr, done: Expr) -> None:
         if len(dims) == 1:
             add_run(offset, done, dims[0][0])
             return
@@ -217,7 +313,7 @@ def multiply_tile(
             walk(dims[1:], offset + counter * dims[0][1], done + counter * _size(dims[1:]))
 
     dims = [*outer, (length, stride)]
-    if not is_half or _size(dims) <= MAX_HALF_TERMS:
+    if sums_dtype(operands.dtype, _size(dims)) == operands.dtype:
         for offset, part_offset in operands.parts or [(0, 0)]:  # noqa: B007
             walk(dims, offset, 0)
         return [[code.let(total.get()) for total in row_sums] for row_sums in sums]
@@ -246,25 +342,32 @@ def hold_tile(
             code.store(buffer, corner + (row * pitch + v * lanes_of(vectors[0])), vector)
 
 
-def odd_lines(floats: int) -> int:
+def odd_lines(floats: _Size) -> _Size:
     """A pitch of at least so many floats, at which rows use all of a cache's sets."""
     line = CACHE_LINE_BYTES // 4
     return round_up(floats, 2 * line) + line
 
 
-def _size(dims: Sequence[tuple[int, int]]) -> int:
-    return math.prod(length for length, _ in dims)
+def _size(dims: _Dims) -> Expr:
+    return product(length for length, _ in dims)
 
 
 def _short_parts(
-    code: KernelBuilder, dims: Sequence[tuple[int, int]], offset: Expr, done: Expr
-) -> Iterator[tuple[list[tuple[int, int]], Expr, Expr]]:
+    code: KernelBuilder, dims: _Dims, offset: Expr, done: Expr
+) -> Iterator[tuple[_Dims, Expr, Expr]]:
     """Loop over parts of the depth that float16 can sum: their axes, offset and first step."""
     (length, stride), *inner = dims
     size = _size(inner)
-    if size > MAX_HALF_TERMS:
+    if not isinstance(size, int) or size > MAX_HALF_TERMS:
         with code.loop(length) as at:
             yield from _short_parts(code, inner, offset + at * stride, done + at * size)
         return
-    for start, count in code.chunks(length, MAX_HALF_TERMS // size):
-        yield [(count, stride), *inner], offset + start * stride, done + start * size
+    most = MAX_HALF_TERMS // size
+    if isinstance(length, int):
+        for start, count in code.chunks(length, most):
+            yield [(count, stride), *inner], offset + start * stride, done + start * size
+        return
+    with code.loop(quotient(length + (most - 1), most)) as part:
+        start = code.let(part * most)
+        rest = code.let(tirx.min(as_index(length - start), most))
+        yield [(rest, stride), *inner], offset + start * stride, done + start * size

@@ -1,6 +1,5 @@
 """Cuts images into patches, and takes each to Winograd's domain and back."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -24,7 +23,7 @@ from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.backends.tir.winograd_transforms import MAX_POINTS, Transforms
 from tvmdeploy.graph.window import WindowAxis
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Shape, Size, at_most, ceil_div, minimum, product
 from tvmdeploy.workloads.winograd import MIN_WINOGRAD_CHANNELS, Winograd
 
 # A larger patch does not fit in the registers anyway, so its transforms are loops.
@@ -46,10 +45,12 @@ class PatchAxis:
         return Transforms.of(self.step, self.window.taps, self.window.stride)
 
     @cached_property
-    def count(self) -> int:
+    def count(self) -> Size:
         gap = self.window.dilation
+        if gap == 1:
+            return ceil_div(self.window.outputs, self.step)
         whole, rest = divmod(self.window.outputs, self.step * gap)
-        return whole * gap + min(rest, gap)
+        return whole * gap + minimum(rest, gap)
 
     def output(self, patch: Expr, number: Expr) -> Expr:
         gap = self.window.dilation
@@ -62,36 +63,36 @@ class PatchAxis:
         """A position that is safe to read, and a mask if the true one may be padding."""
         low, high = (number, number) if isinstance(number, int) else (0, self.transforms.span - 1)
         position, inputs = code.let(as_index(self.input(patch, number))), self.window.inputs
-        if self.input(0, low) >= 0 and self.input(self.count - 1, high) < inputs:
+        if self.input(0, low) >= 0 and at_most(self.input(self.count - 1, high) + 1, inputs):
             return position, None
         return clamped(code, position, inputs)
 
     def bounds(self, patch: Expr, number: Expr) -> list[Expr]:
         """The test that an output exists, unless it always does."""
         last = number if isinstance(number, int) else self.step - 1
-        if self.output(self.count - 1, last) < self.window.outputs:
+        if at_most(self.output(self.count - 1, last) + 1, self.window.outputs):
             return []
         return [as_index(self.output(patch, number)) < self.window.outputs]
 
 
 @dataclass(frozen=True)
 class Patches:
-    batch: int
+    batch: Size
     y: PatchAxis
     x: PatchAxis
 
     @staticmethod
     @lru_cache(maxsize=1024)
-    def of(batch: int, y: WindowAxis, x: WindowAxis, step: int) -> "Patches":
+    def of(batch: Size, y: WindowAxis, x: WindowAxis, step: int) -> "Patches":
         return Patches(batch, *(PatchAxis(a, step if a.taps > 1 else 1) for a in (y, x)))
 
     @property
-    def grid(self) -> tuple[int, int, int]:
+    def grid(self) -> Shape:
         return (self.batch, self.y.count, self.x.count)
 
     @cached_property
-    def count(self) -> int:
-        return math.prod(self.grid)
+    def count(self) -> Size:
+        return product(self.grid)
 
     @cached_property
     def positions(self) -> int:
@@ -111,7 +112,7 @@ class Patches:
         return tirx.min(i, down - 1) * across + tirx.min(j, across - 1)
 
     def rows(
-        self, code: KernelBuilder, where: Sequence[Expr], strides: Sequence[int]
+        self, code: KernelBuilder, where: Sequence[Expr], strides: Shape
     ) -> list[tuple[Expr, Expr]]:
         """The offset and the mask of each input row of the patch at `where` in the grid."""
         image, down, _ = where
@@ -124,7 +125,7 @@ class Patches:
         load: Callable[[Expr], Expr],
         rows: Sequence[tuple[Expr, Expr]],
         where: Sequence[Expr],
-        strides: Sequence[int],
+        strides: Shape,
     ) -> Iterator[tuple[Expr, Expr]]:
         """Each position and its factor, from the vectors that `load` finds at offsets."""
         y, x = self.y.transforms, self.x.transforms
@@ -157,7 +158,7 @@ class Patches:
                     store(value, place)
 
 
-def clamped(code: KernelBuilder, position: Expr, length: int) -> tuple[Expr, Expr]:
+def clamped(code: KernelBuilder, position: Expr, length: Size) -> tuple[Expr, Expr]:
     """The nearest position inside an axis, and a mask that clears values unless it is the same."""
     position = as_index(position)
     mask = code.let(when_true(tirx.all(position >= 0, position < length)))

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tvmdeploy.backends.backend import Backend
-from tvmdeploy.compiler.steps import ImportedStep, Program, Step
+from tvmdeploy.compiler.steps import AnyStep, Program, Step
 from tvmdeploy.compiler.views import Block
 from tvmdeploy.graph.ir import merge_sources
+from tvmdeploy.sizes import Size, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Gemm, Matrices
 from tvmdeploy.workloads.windows import Bottleneck, Depthwise
@@ -20,7 +21,7 @@ _MAX_SLOWDOWN = 1.2
 
 def fuse_bottlenecks(program: Program) -> None:
     pairs = program.private_blocks()
-    replacements: dict[Step | ImportedStep, Step | None] = {}
+    replacements: dict[AnyStep, Step | None] = {}
     for middle in program.steps:
         if not isinstance(middle, Step) or type(middle.workload) is not Depthwise:
             continue
@@ -98,10 +99,10 @@ def _with_projection(fused: Step, last: Step) -> Step | None:
 
 
 def _stays_cached(depthwise: Depthwise, backend: Backend) -> bool:
-    return backend.keeps_cached(4 * math.prod(depthwise.domain()))
+    return backend.keeps_cached(4 * math.prod(map(typical, depthwise.domain())))
 
 
-def _by_lines(step: Step, lines: int, width: int) -> Gemm | None:
+def _by_lines(step: Step, lines: Size, width: Size) -> Gemm | None:
     """The step's product with a batch for each line, if it is a plain one over these pixels."""
     product = step.workload
     if type(product) is not Gemm or product.right or product.dtype != "float32":

@@ -19,8 +19,10 @@ from tvmdeploy.compiler.lowering.products import (
     product_with,
 )
 from tvmdeploy.compiler.views import View
-from tvmdeploy.graph.window import Window
-from tvmdeploy.workloads.access import Access
+from tvmdeploy.graph.window import Window, WindowAxis
+from tvmdeploy.sizes import Size, at_most, fixed, is_open, maximum, product, typical, upper
+from tvmdeploy.workloads.access import Access, pitch
+from tvmdeploy.workloads.boxes import run_count
 from tvmdeploy.workloads.products import (
     ClippedConv,
     Dots,
@@ -49,20 +51,20 @@ class _Windows:
     groups: int
 
     @property
-    def channels(self) -> int:
+    def channels(self) -> Size:
         return self.x.shape[1] // self.groups
 
     @property
-    def images(self) -> tuple[int, int]:
+    def images(self) -> tuple[Size, Size]:
         return (self.x.shape[0], self.x.strides[0])
 
     @property
-    def pixels(self) -> list[tuple[int, int]]:
+    def pixels(self) -> list[tuple[Size, Size]]:
         along = zip(self.window, self.x.strides[2:], strict=True)
         return [(axis.outputs, axis.stride * stride) for axis, stride in along]
 
     @property
-    def depth(self) -> list[tuple[int, int]]:
+    def depth(self) -> list[tuple[Size, Size]]:
         """The channels, then the taps."""
         along = zip(self.window, self.x.strides[2:], strict=True)
         return [(self.channels, self.x.strides[1]), *((a.taps, a.dilation * s) for a, s in along)]
@@ -70,7 +72,7 @@ class _Windows:
     @property
     def order(self) -> list[int]:
         """The sum runs through the input in memory order, and the weights are arranged to match."""
-        return sorted(range(len(self.depth)), key=lambda dim: -self.depth[dim][1])
+        return sorted(range(len(self.depth)), key=lambda dim: -pitch(self.depth[dim][1]))
 
     @property
     def left(self) -> Matrices:
@@ -87,8 +89,14 @@ class _Windows:
         return arranged.reshape(self.groups, -1, grouped.shape[1])
 
 
-def pad_widths(window: Window) -> list[tuple[int, int]]:
-    return [(0, 0), (0, 0), *((axis.pad_before, max(axis.pad_after, 0)) for axis in window)]
+def pad_widths(window: Window) -> list[tuple[Size, Size]]:
+    """Where the padding at the end depends on the input's length, the most that it can be."""
+
+    def after(axis: WindowAxis) -> Size:
+        most = upper(axis.pad_after)
+        return maximum(int(most) if math.isfinite(most) else axis.pad_after, 0)
+
+    return [(0, 0), (0, 0), *((axis.pad_before, after(axis)) for axis in window)]
 
 
 def lower_direct(
@@ -144,7 +152,7 @@ def _run_by_group(
 
 def _padded(emitter: Emitter, x: View, window: Window, fill: int) -> View:
     """The input with real zeros around it, which its producer usually writes in place."""
-    planar = x.shape[1] <= MAX_PLANAR_CHANNELS
+    planar = at_most(x.shape[1], MAX_PLANAR_CHANNELS)
     widths = pad_widths(window)
     if not any(before or after for before, after in widths):
         return x if planar else with_channels_last(emitter, x)
@@ -157,12 +165,12 @@ def _without_idle_taps(
     """Drop the outer taps that fall on padding for every output."""
     axes = []
     for at, axis in enumerate(window, 2):
-        used = [taps for _, taps in spans(axis) if taps]
+        used = [] if is_open(axis) else [taps for _, taps in spans(axis) if taps]
         if used:
             first, stop = min(taps.start for taps in used), max(taps.stop for taps in used)
             weight = weight[(*[slice(None)] * at, slice(first, stop))]
             before = axis.pad_before - first * axis.dilation
-            x = x.slice(at, range(max(-before, 0), axis.inputs))
+            x = x.slice(at, range(max(-before, 0), fixed(axis.inputs)))
             axis = replace(axis, inputs=x.shape[at], taps=stop - first, pad_before=max(before, 0))
         axes.append(axis)
     return x, weight, tuple(axes)
@@ -173,8 +181,8 @@ def _run_clipped(emitter: Emitter, windows: _Windows, weight: np.ndarray, output
     x, window, groups = windows.x, windows.window, windows.groups
     if (
         not can_use(emitter, ClippedConv, x.dtype)
-        or min(windows.channels, len(weight) // groups) <= MAX_DOT_SIDE
-        or not 1 < math.prod(len(spans(axis)) for axis in window) <= _MAX_BOXES
+        or min(weight.shape[1], len(weight) // groups) <= MAX_DOT_SIDE
+        or not 1 < math.prod(map(run_count, window)) <= _MAX_BOXES
     ):
         return False
     order = channels_last(len(x.shape))
@@ -204,7 +212,7 @@ def _run_clipped(emitter: Emitter, windows: _Windows, weight: np.ndarray, output
 def _narrow_groups(
     emitter: Emitter, windows: _Windows, weight: np.ndarray, output: View
 ) -> View | None:
-    x, group, filters = windows.x, windows.channels, len(weight)
+    x, group, filters = windows.x, weight.shape[1], len(weight)
     if not can_use(emitter, NarrowGroups, x.dtype) or not x.is_contiguous_on(1):
         return None
     lanes = emitter.backend.processor.lanes(x.dtype)
@@ -227,14 +235,15 @@ def _few_filters(
         return None
     weights = emitter.view(matrices, [0, 2, 1])
     few = Matrices(weights.access([0]), weights.access([2]), weights.access([1]))
-    if groups > 1 or filters > _MAX_PLANAR_FILTERS or math.prod(output.shape[2:]) < MAX_DOT_SIDE:
+    pixels = typical(product(output.shape[2:]))
+    if groups > 1 or filters > _MAX_PLANAR_FILTERS or pixels < MAX_DOT_SIDE:
         dots = Dots(usual.left, few, "conv", usual.stored_as)
         if dots.is_possible and prefers(emitter, dots, usual):
             return _run_by_group(emitter, dots, [windows.x, weights], output)
         return None
     planar = View.new(output.dtype, output.shape)
     *lines, (width, step) = windows.pixels
-    if step == 1 and width > 1 and emitter.backend.supports(PlanarConv):
+    if step == 1 and width != 1 and emitter.backend.supports(PlanarConv):
         batch = Access.of([windows.images, *lines])
         left = replace(few, batch=Access.of([(batch.size, 0)]))
         right = Matrices(batch, usual.left.columns, Access.of([(width, 1)]))

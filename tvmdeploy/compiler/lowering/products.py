@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
+from tvmdeploy.backends.size_range import at_ample_sizes
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
-from tvmdeploy.sizes import Shape
+from tvmdeploy.sizes import Shape, at_most, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DenseGemm, Dots, Gemm, IntegerGemm, Matrices, narrower
 from tvmdeploy.workloads.strassen_weights import is_dense
@@ -32,7 +33,7 @@ def product_with(
         and emitter.choices.allows_fast_products
         and dtype == weight.dtype.name == "float32"
         and left.batch.size == 1
-        and left.rows.size >= _MIN_STRASSEN_ROWS
+        and typical(left.rows.size) >= _MIN_STRASSEN_ROWS
         and left.columns.is_contiguous
         and min(depth, columns) >= _MIN_STRASSEN_SIDE
         and depth % 2 == 0
@@ -45,7 +46,12 @@ def product_with(
 def prefers(emitter: Emitter, special: Workload, usual: Gemm) -> bool:
     """Whether a workload for unusual shapes is clearly faster than the usual product."""
     own, other = (emitter.backend.cycles(each) for each in (special, usual))
-    return own + _NEGLIGIBLE_CYCLES < _CLEAR_GAIN * other
+    if own + _NEGLIGIBLE_CYCLES >= _CLEAR_GAIN * other:
+        return False
+    ample = at_ample_sizes((special, usual))
+    return ample[0] == special or emitter.backend.cycles(ample[0]) < emitter.backend.cycles(
+        ample[1]
+    )
 
 
 def can_use(emitter: Emitter, special: type[Workload], dtype: str) -> bool:
@@ -66,7 +72,7 @@ def _run_dots(
 ) -> bool:
     """Fill `output` by dot products, if that is faster. `own` has the axes that `right` has too."""
     batch, (depth, columns) = output.shape[:-2], right.shape[-2:]
-    if columns > MAX_DOT_SIDE or not can_use(emitter, Dots, left.dtype):
+    if not at_most(columns, MAX_DOT_SIDE) or not can_use(emitter, Dots, left.dtype):
         return False
     *batch_axes, row_axis, column_axis = output.axes
     by_column = [*range(len(right.shape) - 2), len(right.shape) - 1, len(right.shape) - 2]
@@ -107,7 +113,7 @@ def lower_matmul(
     which: Access = numbering.access(own)
     output, walk = View.new(dtype, shape), [*own, *rows, depth_axis]
     if isinstance(right, np.ndarray):
-        weight = right.reshape(math.prod(right.shape[:-2]), depth, columns)
+        weight = right.reshape(math.prod(right.shape[:-2]), *right.shape[-2:])
         if is_integer:
             product = integer_product(emitter, matrices, which, weight, "gemm")
             return emitter.run(product, [left], output, walk, weight)

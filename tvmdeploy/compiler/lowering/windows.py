@@ -16,7 +16,7 @@ from tvmdeploy.compiler.lowering.reductions import lower_reduce
 from tvmdeploy.compiler.lowering.winograd import lower_winograd, pick_winograd
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph.window import Window
-from tvmdeploy.sizes import Shape
+from tvmdeploy.sizes import Shape, at_most
 from tvmdeploy.workloads.products import DOT_BYTES
 from tvmdeploy.workloads.windows import Depthwise, IntegerDepthwise, Pool
 
@@ -26,7 +26,7 @@ _MIN_VECTOR_CHANNELS = 4
 def lower_pool(emitter: Emitter, x: Tensor, window: Window, function: str, shape: Shape) -> View:
     x = emitter.forward(x)
     if (
-        shape[1] < _MIN_VECTOR_CHANNELS
+        at_most(shape[1], _MIN_VECTOR_CHANNELS - 1)
         and window[-1].stride == 1
         and x.dtype in ("float32", "float64")
     ):
@@ -68,7 +68,7 @@ def lower_integer_conv(
     if weight.dtype == np.int16:
         return _depthwise(emitter, x, weight, window, output, zero)
     last = window[-1]
-    is_planar = x.shape[1] <= MAX_PLANAR_CHANNELS and x.memory_order()[-1] != 1
+    is_planar = at_most(x.shape[1], MAX_PLANAR_CHANNELS) and x.memory_order()[-1] != 1
     if is_planar and last.dilation == 1:
         # Taps of weight 0 round each row of the window up to whole groups of bytes.
         weight = np.pad(weight, [*[(0, 0)] * (weight.ndim - 1), (0, -last.taps % DOT_BYTES)])

@@ -15,6 +15,7 @@ from tvmdeploy.compiler.lowering.image_layout import (
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph.ir import Value
 from tvmdeploy.graph.window import Window, WindowAxis
+from tvmdeploy.sizes import fixed, is_open
 from tvmdeploy.workloads.products import narrower
 from tvmdeploy.workloads.winograd import Convolution, Winograd
 
@@ -36,9 +37,9 @@ def algorithm_decision(
     backend: Backend, x: View | Value, weight: np.ndarray, window: Window
 ) -> AlgorithmDecision | None:
     """None if the convolution can only be direct."""
-    if len(window) > 3:
+    if len(window) > 3 or is_open(x.shape[1]):
         return None
-    (batch, channels, *_), filters = x.shape, len(weight)
+    batch, channels, filters = x.shape[0], fixed(x.shape[1]), len(weight)
     groups, z_axis = channels // weight.shape[1], window[0] if len(window) == 3 else None
     if z_axis:
         batch, channels = batch * z_axis.outputs, channels * z_axis.taps
@@ -75,9 +76,9 @@ def _folded(
     spare = [(0, 0), (0, 0), *((0, -axis.inputs % axis.stride) for axis in window)]
     if any(after for _, after in spare):
         x = emitter.pad(x, spare, 0, x.memory_order())
-    sides = [n for axis in window for n in (axis.folded.inputs, axis.stride)]
+    pixels = [n for axis in window for n in (axis.folded.inputs, axis.stride)]
     order = (0, 1, 3, 5, 2, 4)
-    x = emitter.reshape(x, (*x.shape[:2], *sides)).transpose(order)
+    x = emitter.reshape(x, (*x.shape[:2], *pixels)).transpose(order)
     x = emitter.copy_in_order(x, (0, 4, 5, 1, 2, 3))
 
     zeros = [(axis.lead, -(axis.lead + axis.taps) % axis.stride) for axis in window]

@@ -1,0 +1,181 @@
+"""Multiplies and stores one register tile of a matrix product."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from tvmdeploy.backends.cpu.builder import CpuBuilder
+from tvmdeploy.backends.cpu.unpacked import over_unpacked
+from tvmdeploy.backends.tir.builder import Buffer
+from tvmdeploy.backends.tir.expressions import Expr, element_type, narrow, offset_at
+from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.backends.tir.tile import (
+    Panels,
+    RowTiles,
+    TileOperands,
+    each_value,
+    hold_tile,
+    multiply_tile,
+    sums_dtype,
+)
+from tvmdeploy.backends.tir.transpose import widen
+from tvmdeploy.sizes import exact_quotient, is_open
+from tvmdeploy.workloads.products import Gemm, TileShape
+
+# A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
+_MAX_UNROLLED_EPILOGUE_CYCLES = 6
+
+Place = tuple[Expr, Expr, Expr]
+
+
+class TiledGemm(Gemm):
+    @property
+    def narrows_last_vector(self) -> bool:
+        return self.dtype == "float32"
+
+    def row_tiles(self, tile: TileShape) -> RowTiles:
+        return RowTiles(self.left.rows.size, tile.rows)
+
+    def multiply(
+        self, code: CpuBuilder, operands: TileOperands, vectors: int, lanes: int
+    ) -> list[list[Expr]]:
+        return multiply_tile(code, operands, vectors, lanes)
+
+    def emit_tile(
+        self,
+        code: CpuBuilder,
+        shape: TileShape,
+        operands: TileOperands,
+        store: Store,
+        place: Place,
+        *,
+        unpacked: bool = False,
+    ) -> None:
+        """Multiply and store the (batch, row tile, panel) at `place`. `operands` lacks its rows."""
+        batch, tile, panel = place
+        tiles, panels = self.row_tiles(shape), Panels(self.columns, shape)
+        first_row = code.let(tiles.first_row(tile))
+
+        def rows(height: int) -> list[Expr]:
+            offsets = self._row_offsets(code, tiles, batch, first_row, height)
+            return [operands.left_origin + row for row in offsets]
+
+        def multiply(rows: list[Expr], start: Expr, columns: int) -> list[list[Expr]]:
+            widths, is_rare = panels.widths(columns), tiles.is_rare(len(rows))
+            last = panels.last_lanes(columns) if self.narrows_last_vector else None
+            own = replace(operands, row_offsets=rows, last_lanes=last, is_rare=is_rare)
+            if self.right and unpacked:
+                own = replace(own, last_lanes=widths[-1], panel_offset=own.panel_offset + start)
+                own = over_unpacked(code, own, self.right)
+            for row in range(0 if is_rare else len(rows)):
+                index = (batch, first_row + row, panel * shape.columns + start)
+                store.prefetch(index, columns, code.machine.l2_bytes)
+            return self.multiply(code, own, len(widths), shape.lanes)
+
+        def pieces() -> Iterator[tuple[Expr, int]]:
+            """The start within the panel, and the columns."""
+            if unpacked and is_open(self.columns):  # there is no padding to read
+                return code.chunks(panels.filled(panel), shape.columns)
+            return ((0, columns) for columns in code.cases(panel, panels.runs))
+
+        is_padded = is_open(self.columns) and not unpacked
+        if tiles.is_fixed and not is_padded:
+            for height in tiles.heights(code, tile):
+                offsets = rows(height)
+                for start, columns in pieces():
+                    sums = multiply(offsets, start, columns)
+                    corner = (batch, first_row, panel * shape.columns + start)
+                    self._store_tile(code, store, sums, corner, panels.widths(columns), shape.lanes)
+            return
+        offsets, count = rows(shape.rows), code.let(tiles.height(tile))
+        for start, columns in pieces():
+            sums_of = partial(multiply, start=start, columns=columns)
+            corner = (batch, first_row, panel * shape.columns + start)
+            extent = (count, code.let(panels.filled(panel)) if is_padded else columns)
+            self._emit_any_height(code, store, shape, sums_of, offsets, corner, extent)
+
+    def _emit_any_height(
+        self,
+        code: CpuBuilder,
+        store: Store,
+        shape: TileShape,
+        multiply: Callable[[list[Expr]], list[list[Expr]]],
+        rows: list[Expr],
+        corner: Place,
+        extent: tuple[Expr, Expr],
+    ) -> None:
+        """Each height has its own loop over the depth. They share one epilogue, by way of the
+        stack, except that a whole tile is stored from the registers if that is cheap."""
+        (height, columns), lanes = extent, shape.lanes
+        heights, is_left = self.row_tiles(shape).possible_heights, True
+        if isinstance(columns, int) and store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES:
+            (tallest, *heights), widths = heights, Panels(columns, shape).widths(columns)
+            with code.when(not heights or height == tallest):
+                self._store_tile(code, store, multiply(rows[:tallest]), corner, widths, lanes)
+            if not heights:
+                return
+            is_left = height < tallest
+        with code.when(is_left):
+            held = code.stack_array(sums_dtype(self.dtype, self.depth), heights[0] * shape.columns)
+            for count in each_value(code, height, heights):
+                hold_tile(code, held, 0, shape.columns, multiply(rows[:count]))
+            with code.loop(height) as row:
+                index = (corner[0], code.let(corner[1] + row), corner[2])
+                store_held(code, store, (held, row * shape.columns), index, columns, lanes)
+
+    def _rows_are_evenly_spaced(self, tiles: RowTiles) -> bool:
+        rows, (height, *others) = self.left.rows, tiles.possible_heights
+        if rows.is_linear or others:
+            return rows.is_linear
+        return exact_quotient(rows.dims[-1][0], height) is not None
+
+    def _row_offsets(
+        self, code: CpuBuilder, tiles: RowTiles, batch: Expr, first_row: Expr, height: int
+    ) -> list[Expr]:
+        rows, base = self.left.rows, offset_at(self.left.batch, batch)
+        if self._rows_are_evenly_spaced(tiles):
+            first = code.let(base + offset_at(rows, first_row))
+            return [first + row * rows.inner_stride for row in range(height)]
+        return [code.let(base + offset_at(rows, first_row + row)) for row in range(height)]
+
+    def _store_tile(
+        self,
+        code: CpuBuilder,
+        store: Store,
+        sums: list[list[Expr]],
+        corner: Place,
+        widths: list[int],
+        lanes: int,
+    ) -> None:
+        batch, first_row, first_column = corner
+
+        def store_row(row: Expr, vectors: list[Expr]) -> None:
+            for position, (vector, width) in enumerate(zip(vectors, widths, strict=True)):
+                store(
+                    narrow(vector, width), (batch, first_row + row, first_column + position * lanes)
+                )
+
+        if store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES:
+            for row, vectors in enumerate(sums):
+                store_row(row, vectors)
+            return
+        held = code.stack_array(element_type(sums[0][0]), len(sums) * len(widths), lanes)
+        for position, vector in enumerate(itertools.chain(*sums)):
+            code.store(held, position, widen(vector, lanes))
+        with code.loop(len(sums)) as row:
+            store_row(row, [code.load(held, row * len(widths) + v) for v in range(len(widths))])
+
+
+def store_held(
+    code: CpuBuilder,
+    store: Store,
+    held: tuple[Buffer, Expr],
+    index: Place,
+    columns: Expr,
+    lanes: int,
+) -> None:
+    """Finish one row of results, which lies at an offset in a buffer."""
+    (buffer, offset), (batch, row, first_column) = held, index
+    for at, width in code.chunks(columns, lanes):
+        store(code.let(code.load(buffer, offset + at, width)), (batch, row, first_column + at))
