@@ -1,7 +1,8 @@
 """Choices, defaults and checks that the library and the command line share."""
 
+import re
 from collections.abc import Collection
-from numbers import Real
+from numbers import Integral, Real
 
 from tvmdeploy.errors import UsageError
 
@@ -14,6 +15,7 @@ REFERENCES = ("onnxruntime", "openvino")
 
 DEFAULT_OUTPUT = "module.tar"
 DEFAULT_REPEAT = 10
+DEFAULT_SEED = 0  # the runner's
 DEFAULT_TIMEOUT_S = 600.0
 DEFAULT_LOCK_TIMEOUT_S = 1800.0
 # Where `python -m tvm.exec.rpc_tracker` listens. tvmc assumed 9090, which is that of a server.
@@ -27,6 +29,16 @@ def check_timeout(name: str, seconds: float) -> None:
         raise UsageError(
             f"{name} is {seconds!r}. Give seconds above 0, up to {_LONGEST_TIMEOUT_S}."
         )
+
+
+def byte_count(name: str, given: object) -> int:
+    """From a number, or from text such as 512M. K, M and G are powers of 1,024, as for rtvm."""
+    text = str(given) if isinstance(given, str | Integral) else ""
+    if written := re.fullmatch(r"([0-9]{1,19})([KMG]?)", text, re.IGNORECASE):
+        count = int(written[1]) << 10 * ["", "K", "M", "G"].index(written[2].upper())
+        if 0 < count < 1 << 63:
+            return count
+    raise UsageError(f"{name} is {given!r}. Give a number of bytes above 0, such as 512M or 2G.")
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:

@@ -10,7 +10,7 @@ from tvmdeploy.frontend.source import open_model
 from tvmdeploy.package import TensorSpec
 from tvmdeploy.verification.model import ReferenceModel
 from tvmdeploy.verification.references import ONNX_RUNTIME, Reference
-from tvmdeploy.verification.seeding import complete_inputs, with_zeros
+from tvmdeploy.verification.seeding import Seeded, Seeder
 
 
 def reference_of(net, folder, output):
@@ -20,6 +20,10 @@ def reference_of(net, folder, output):
         manifest=MANIFEST,
     )
     return Reference(ONNX_RUNTIME, ReferenceModel(open_model(net.save(folder, output)), package))
+
+
+def with_zeros(reference, inputs):
+    return Seeder(reference).zeroed(Seeded(inputs, {}, {}, 0))
 
 
 def as_float(net, x):
@@ -74,21 +78,21 @@ def count(net, x):
 def test_integers_cover_their_real_range(tmp_path, build, dtype, low, high):
     net = Net()
     reference = reference_of(net, tmp_path, build(net, net.input(256, dtype=dtype)))
-    values = complete_inputs(reference, {})[0]["input0"]
+    values = Seeder(reference).complete({}, {}).inputs["input0"]
     assert low <= values.min() <= low + (high - low) / 16 and values.max() == high
 
 
 def test_a_lone_position_is_a_late_one(tmp_path):
     net = Net()
     reference = reference_of(net, tmp_path, rotary(net, net.input(1, dtype="int64")))
-    assert complete_inputs(reference, {})[0]["input0"].tolist() == [4095]
+    assert Seeder(reference).complete({}, {}).inputs["input0"].tolist() == [4095]
 
 
 @pytest.mark.parametrize(("shape", "channels"), [((1, 3, 16, 16), 1), ((1, 16, 16, 8), 3)])
 def test_regions_of_zeros_cross_all_channels(tmp_path, shape, channels):
     net = Net()
     reference = reference_of(net, tmp_path, net.op("Neg", net.input(*shape)))
-    inputs, _ = with_zeros(reference, net.feeds)
+    inputs = with_zeros(reference, net.feeds).inputs
     is_zero = ~inputs["input0"].any(axis=channels)[0]
     assert is_zero[5:11].all() and is_zero[:, 5:11].all() and not is_zero[:5, :5].any()
     assert np.all(net.feeds["input0"])

@@ -59,8 +59,7 @@ class ModelOptions:
         # This loads ONNX, which a cache hit does without.
         from tvmdeploy.frontend.source import open_model
 
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return open_model(**given, quantize=precision.quantize)
+        return open_model(**vars(self), quantize=precision.quantize)
 
 
 @dataclass(frozen=True)

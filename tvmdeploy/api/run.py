@@ -118,6 +118,8 @@ def run_package(  # noqa: PLR0913 (the public keywords)
     threads: int | None = None,
     cpus: str | None = None,
     fill_mode: str | None = None,
+    seed: int | None = None,
+    memory_limit: int | str | None = None,
     repeat: int | None = None,
     number: int | None = None,
     end_to_end: bool = False,
@@ -146,7 +148,8 @@ def run_package(  # noqa: PLR0913 (the public keywords)
     `inputs` holds arrays by name, or is the path of an npz file. It must have every input,
     unless `fill_mode` supplies the rest. Without `inputs`, all are seeded. An open dimension has
     the size that the given arrays set, or else that of `input_shapes` or `dims`, or else its
-    typical one.
+    typical one. `seed` decides what random operators draw. A run whose tensors would need more
+    than `memory_limit` bytes, which may be written as "512M", raises InputError.
 
     The model runs once, unless one of these options asks for timing. It then gives `repeat`
     samples (10 by default), each the mean of `number` runs. `end_to_end` counts the copying of
@@ -169,6 +172,8 @@ def run_package(  # noqa: PLR0913 (the public keywords)
         zero_copy=zero_copy,
         pre_compiled=pre_compiled,
         verify_weights=verify_weights,
+        seed=seed,
+        memory_limit=memory_limit,
     )
     driver = DriverChoice(opencl_library, opencl_device)
     options = RunOptions(

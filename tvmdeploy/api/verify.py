@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.deploy import deploy
 from tvmdeploy.execution.program_cache import place_cache
 from tvmdeploy.execution.rtvm import DriverChoice, RunnerOptions
+from tvmdeploy.extents import DimsLike
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.formats.store import temporary_conversions
 from tvmdeploy.frontend.quantizing.scales import Scales
@@ -30,17 +31,21 @@ from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.options import PROCESSORS, REFERENCES, check_choice
 from tvmdeploy.overwriting import input_paths
 from tvmdeploy.package import Package
-from tvmdeploy.package.inputs import before_seeding, named_arrays
+from tvmdeploy.package.inputs import before_seeding, named_arrays, stated_sizes
 from tvmdeploy.progress import Progress, Step
 from tvmdeploy.verification import references
 from tvmdeploy.verification.accuracy import Accuracy
-from tvmdeploy.verification.cases import WITH_ZEROS, judge
-from tvmdeploy.verification.model import Arrays, ReferenceModel
+from tvmdeploy.verification.cases import SEEDED, WITH_ZEROS, Case, judge
+from tvmdeploy.verification.model import ReferenceModel
 from tvmdeploy.verification.pairing import FrozenInputs, open_for, recorded_scales
 from tvmdeploy.verification.references import CannotRunError, Reference
 from tvmdeploy.verification.result import Verification
-from tvmdeploy.verification.seeding import complete_inputs, with_zeros
-from tvmdeploy.verification.subject import DeployedSubject
+from tvmdeploy.verification.seeding import Seeded, Seeder
+from tvmdeploy.verification.subject import DeployedSubject, Subject
+from tvmdeploy.verification.sweep import Sweep, completed
+from tvmdeploy.verification.tolerance import Tolerance
+
+_Prepare = Callable[[Seeder, str], Seeded | Sweep]
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +76,7 @@ class LossOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions:
-    source: ModelOptions  # without shapes and outputs, which the package records
+    source: ModelOptions  # the package records shapes and outputs; `dims` choose among its sizes
     package: Package | StrPath
     key_file: StrPath | None
     inputs: InputOptions
@@ -91,6 +96,7 @@ def verify_package(  # noqa: PLR0913 (the public keywords)
     inputs: ArraysOrFile | None = None,
     *,
     fill_mode: str | None = None,
+    dims: DimsLike | None = None,
     reference: str = ReferenceOptions.reference,
     rtol: float | None = None,
     atol: float | None = None,
@@ -116,7 +122,8 @@ def verify_package(  # noqa: PLR0913 (the public keywords)
     """Run a package on a device, and compare it with its model in a reference runtime.
 
     `inputs` holds arrays by name, or is the path of an npz file or of a folder of them. Each
-    must have every input, unless `fill_mode` supplies the rest. Without `inputs`, all are seeded.
+    must have every input, unless `fill_mode` supplies the rest. Without `inputs`, all are seeded,
+    at several sizes of each open dimension that `dims` gives no size.
     A mismatch raises nothing: the result's `passed` is False.
     `rtol` and `atol` replace the tolerances that suit the model's precision.
 
@@ -127,7 +134,7 @@ def verify_package(  # noqa: PLR0913 (the public keywords)
     The options from `key_file` onwards are those of `run`.
     """
     source = ModelOptions(
-        model, None, input_values, None, model_format, accept_conversion, calibration
+        model, None, input_values, None, model_format, accept_conversion, calibration, dims
     )
     driver = DriverChoice(opencl_library, opencl_device)
     options = VerifyOptions(
@@ -161,15 +168,24 @@ def verify_with(options: VerifyOptions) -> Verification:
             "Give its value with --inputs."
         )
 
+    stated = stated_sizes(package.inputs, None, options.source.dims)
+
     def given_in(name: str) -> Mapping[str, ArrayLike]:
         arrays = frozen.take_from(named_arrays(sources[name]))
         try:
-            return before_seeding(package.inputs, arrays, options.inputs.fill_mode)
+            return before_seeding(package.inputs, arrays, options.inputs.fill_mode, stated)
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
 
     first = next(iter(sources))
     given = given_in(first)
+    is_swept = inputs is None and options.inputs.fill_mode == "random"
+
+    def prepare(seeder: Seeder, name: str) -> Seeded | Sweep:
+        if is_swept:
+            return Sweep(seeder, package, stated)
+        return completed(seeder, package, given if name == first else given_in(name), stated)
+
     paired, original = _open_models(options, package, frozen, scales)
     rtol, atol = options.reference.rtol, options.reference.atol
     is_strict = rtol is not None or atol is not None
@@ -178,11 +194,12 @@ def verify_with(options: VerifyOptions) -> Verification:
     # The reference runs first, so that a bad model or input costs the device nothing.
     runtime = Reference(references.BY_OPTION[options.reference.reference], paired)
     access.notify(Step(f"Running {runtime.runtime}"))
-    runtime, prepared = _start(runtime, first, given)
-    accuracy = original and Accuracy(
-        paired, Reference(runtime.runtime, original), loss.min_sqnr, loss.per_node
-    )
-    cases = []
+    seeder, prepared = _start(runtime, first, prepare)
+    runtime = seeder.reference
+    accuracy = None
+    if original is not None:
+        exact = Reference(runtime.runtime, original)
+        accuracy = Accuracy(paired, exact, loss.min_sqnr, loss.per_node)
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder, access.connect() as link:
         info = probe_link(link)
         flags = runner.flags(info, access.driver)
@@ -191,21 +208,53 @@ def verify_with(options: VerifyOptions) -> Verification:
                 cache = place_cache(held.runner, package, runner, access.driver)
                 flags.append(f"--pre-compiled={cache}")
             subject = DeployedSubject(held, package, plan, flags, Path(folder), runner.timeout_s)
-            for name in sources:
-                access.notify(Step(f"Comparing on {name}"))
-                if name != first:
-                    prepared = _prepare(runtime, name, given_in(name))
-                case = judge(name, subject, runtime, *prepared, strict)
-                cases.append(accuracy.judge(case, subject) if accuracy else case)
-            # Inputs with zeros are not typical, so they test the kernels and not the accuracy.
-            wants_zeros = inputs is None and cases[0].passed and not paired.lacks_quantization
-            if wants_zeros and (zeroed := with_zeros(runtime, cases[0].inputs)):
-                access.notify(Step(f"Comparing on {WITH_ZEROS}"))
-                cases.append(judge(WITH_ZEROS, subject, runtime, *zeroed, strict))
+            comparing = _Comparing(subject, seeder, accuracy, strict, access)
+            if isinstance(prepared, Sweep):
+                cases = comparing.swept(prepared)
+            else:
+                cases = comparing.one(first, prepared, with_zeros=inputs is None)
+                for name in list(sources)[1:]:
+                    seeded = _prepare(seeder, name, prepare)
+                    assert isinstance(seeded, Seeded)
+                    cases += comparing.one(name, seeded, with_zeros=False)
     is_integer = paired.is_quantized or paired.lacks_quantization
     precision = "int8" if is_integer else paired.precision.name
     checked = not paired.lacks_quantization
     return Verification(runtime.runtime, link.name, plan, precision, tuple(cases), checked, files)
+
+
+@dataclass(frozen=True)
+class _Comparing:
+    """Only typical inputs test the accuracy. Those with zeros or odd sizes test the kernels."""
+
+    subject: Subject
+    seeder: Seeder
+    accuracy: Accuracy | None
+    strict: Tolerance | None
+    access: DeviceAccess
+
+    def swept(self, sweep: Sweep) -> list[Case]:
+        cases = list(sweep.cases(self.subject, self.strict, self._announce))
+        at = next(at for at, case in enumerate(cases) if case is sweep.typical)
+        cases[at] = self._with_loss(cases[at])
+        return cases if cases[at].passed else cases[: at + 1]
+
+    def one(self, name: str, seeded: Seeded, *, with_zeros: bool) -> list[Case]:
+        case = self._with_loss(self._judge(name, seeded))
+        with_zeros &= case.passed and not self.seeder.reference.model.lacks_quantization
+        zeroed = self.seeder.zeroed(seeded) if with_zeros else None
+        return [case, self._judge(WITH_ZEROS, zeroed)] if zeroed else [case]
+
+    def _judge(self, name: str, seeded: Seeded) -> Case:
+        self._announce(name)
+        reference = self.seeder.reference
+        return judge(name, self.subject, reference, seeded.inputs, seeded.outputs, self.strict)
+
+    def _with_loss(self, case: Case) -> Case:
+        return self.accuracy.judge(case, self.subject) if self.accuracy else case
+
+    def _announce(self, name: str) -> None:
+        self.access.notify(Step(f"Comparing on {name}"))
 
 
 def _open_models(
@@ -253,7 +302,7 @@ def _check_loss_options(package: Package, calibration: object, per_node: bool) -
 
 def _cases_of(inputs: ArraysOrFile | None) -> dict[str, ArraysOrFile | None]:
     if not isinstance(inputs, str | os.PathLike):
-        return {"seeded inputs" if inputs is None else "given inputs": inputs}
+        return {SEEDED if inputs is None else "given inputs": inputs}
     if not Path(inputs).is_dir():
         return {os.fspath(inputs): inputs}
     files = sorted(file for file in Path(inputs).iterdir() if file.suffix.lower() == ".npz")
@@ -262,29 +311,25 @@ def _cases_of(inputs: ArraysOrFile | None) -> dict[str, ArraysOrFile | None]:
     return {str(file): file for file in files}
 
 
-def _start(
-    reference: Reference, name: str, given: Mapping[str, ArrayLike]
-) -> tuple[Reference, tuple[Arrays, Arrays]]:
+def _start(reference: Reference, name: str, prepare: _Prepare) -> tuple[Seeder, Seeded | Sweep]:
     """Prepare the first case. ONNX's own evaluator stands in for ONNX Runtime if it has to."""
     try:
-        return reference, _prepare(reference, name, given)
+        return (seeder := Seeder(reference)), _prepare(seeder, name, prepare)
     except CannotRunError as refusal:
         if reference.runtime != references.ONNX_RUNTIME:
             raise
-        other = Reference(references.ONNX_REFERENCE, reference.model)
+        other = Seeder(Reference(references.ONNX_REFERENCE, reference.model))
         try:
-            prepared = complete_inputs(other, given)
+            prepared = prepare(other, name)
         except CannotRunError:
             raise refusal from None
-        _log.warning("comparing with %s instead. %s", other.runtime, refusal.__cause__)
+        _log.warning("comparing with %s instead. %s", other.reference.runtime, refusal.__cause__)
         return other, prepared
 
 
-def _prepare(
-    reference: Reference, name: str, given: Mapping[str, ArrayLike]
-) -> tuple[Arrays, Arrays]:
+def _prepare(seeder: Seeder, name: str, prepare: _Prepare) -> Seeded | Sweep:
     try:
-        return complete_inputs(reference, given)
+        return prepare(seeder, name)
     except CannotRunError as error:
         remedy = "Give valid --inputs, or try another --reference."
         raise CannotRunError(f"{name}: {error} {remedy}") from error

@@ -2,11 +2,13 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from tvmdeploy.execution.report import KernelTime, Result
+from tvmdeploy.extents import show_dims
+from tvmdeploy.inspection.wording import printable
 
 _TIME_COLUMNS: dict[str, Callable[[Sequence[float]], float]] = {
     "mean (ms)": statistics.fmean,
@@ -22,8 +24,14 @@ def print_outputs(result: Result) -> None:
     opencl_device = result.report.document.get("opencl_device")
     place = f"{result.on} ({opencl_device})" if opencl_device else result.on
     print(f"Ran on {place} in {result.report.first_run_ms:.2f} ms. Save the outputs with -o.")
+    if result.dims:
+        print_sizes(result.dims)
     for name, array in result.outputs.items():
         print(f"  {name}: {array.dtype} {list(array.shape)}")
+
+
+def print_sizes(dims: Mapping[str, int]) -> None:
+    print(f"Sizes: {printable(show_dims(dims))}")
 
 
 def print_times(samples_ms: Sequence[float]) -> None:
@@ -76,8 +84,11 @@ def print_profile(kernels: Sequence[KernelTime]) -> None:
     total_ms = sum(kernel.median_ms for kernel in kernels)
     # Only a plan with OpenCL steps needs to say where each one ran.
     devices = ["Device"] if any(kernel.device != "cpu" for kernel in kernels) else []
+    # Nor does one without branches or loops need to say how often.
+    calls = ["Calls"] if any(kernel.calls != 1 for kernel in kernels) else []
+    figures = ("ms", "Share", "GFLOP/s", *calls)
     table = Table(
-        *(Column(name, justify="right", no_wrap=True) for name in ("ms", "Share", "GFLOP/s")),
+        *(Column(name, justify="right", no_wrap=True) for name in figures),
         *(Column(name, no_wrap=True) for name in (*devices, "Template", "Kernel")),
         Column("Model nodes", overflow="fold"),
         box=None,
@@ -89,13 +100,14 @@ def print_profile(kernels: Sequence[KernelTime]) -> None:
             f"{kernel.median_ms:.4f}",
             f"{kernel.median_ms / total_ms:.1%}" if total_ms else "",
             f"{kernel.flops / kernel.median_ms / 1e6:.1f}" if has_rate else "",
+            *[str(kernel.calls)] * len(calls),
             *[kernel.device] * len(devices),
             kernel.template,
             kernel.name,
             ", ".join(kernel.sources),
         )
     table.add_row(
-        f"{total_ms:.4f}", "", "", *[""] * len(devices), "", f"total of {len(kernels)}", ""
+        f"{total_ms:.4f}", "", "", *[""] * len(calls + devices), "", f"total of {len(kernels)}", ""
     )
     # Node names are the model's text, not markup, and a file or pipe gets one line per kernel.
     width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH

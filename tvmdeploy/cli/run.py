@@ -45,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="load without checking the weights' CRC-32, so that damaged ones run",
     )
+    parser.add_argument(
+        "--memory-limit",
+        metavar="BYTES",
+        help="refuse sizes that need more, such as 512M (default: half of the device's memory)",
+    )
     add_lock_argument(parser)
     add_tracker_arguments(parser)
 
@@ -67,6 +72,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='as in "x:[1,3,224,224]" (default: the shapes of --inputs)',
     )
     add_dim_argument(data, "the size of an open dimension, as in length=128")
+    data.add_argument(
+        "--seed",
+        type=int,
+        metavar="N",
+        help=f"for random operators (default: {options.DEFAULT_SEED})",
+    )
     data.add_argument("-o", "--outputs", metavar="OUT.npz", help="save the outputs")
     data.add_argument(
         "--output-keys",
@@ -149,6 +160,8 @@ def execute(arguments: argparse.Namespace) -> None:
             document["plans"] = {name: plan.report.document for name, plan in result.plans.items()}
         write_json(arguments.json, document)
 
+    if result.dims and (arguments.profile or arguments.print_time or is_comparison):
+        display.print_sizes(result.dims)
     for name, plan in (result.plans or {"": result}).items():
         if is_comparison and (arguments.profile or arguments.print_time):
             print(f"Plan {name}:")

@@ -6,6 +6,7 @@ from tvmdeploy import options
 from tvmdeploy.cli.arguments import (
     add_conversion_argument,
     add_device_arguments,
+    add_dim_argument,
     add_driver_arguments,
     add_key_argument,
     add_lock_argument,
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fill-mode", choices=options.FILL_MODES, help="make up the inputs that --inputs lacks"
     )
+    add_dim_argument(parser, "the size of an open dimension in seeded inputs (default: several)")
     parser.add_argument(
         "--reference",
         choices=options.REFERENCES,

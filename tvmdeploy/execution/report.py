@@ -21,6 +21,7 @@ class KernelTime:
     sources: tuple[str, ...]
     flops: int
     median_ms: float
+    calls: int = 1  # in one run; `flops` and `median_ms` are the sums over them
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Report:
     """The runner's measurements. `document` is its JSON report, whole.
 
     `device` is that of the plan that ran. `fallback_reason` says why the CPU stood in for OpenCL.
+    `symbols` has the value of each open size in the last run.
     """
 
     device: str
@@ -43,6 +45,7 @@ class Report:
     program_cache: str
     kernels: tuple[KernelTime, ...]
     document: dict[str, Any] = field(repr=False)
+    symbols: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ def parse_report(text: bytes) -> Report:
             program_cache=document["program_cache"],
             kernels=tuple(_parse_kernel(kernel) for kernel in document.get("kernels", [])),
             document=document,
+            symbols=dict(document.get("symbols", {})),
         )
 
 
@@ -102,4 +106,5 @@ def _parse_kernel(kernel: dict[str, Any]) -> KernelTime:
         sources=tuple(kernel["sources"]),
         flops=kernel["flops"],
         median_ms=kernel["median_ms"],
+        calls=kernel.get("calls", 1),
     )

@@ -20,6 +20,7 @@ from tvmdeploy.options import (
     DEFAULT_TIMEOUT_S,
     EVERY_PLAN,
     PROCESSORS,
+    byte_count,
     check_choice,
     check_timeout,
 )
@@ -85,6 +86,8 @@ class RunnerOptions:
     zero_copy: bool = False
     pre_compiled: StrPath | bool = True
     verify_weights: bool = True
+    seed: int | None = None
+    memory_limit: int | str | None = None  # bytes, or as in "512M"
 
     def __post_init__(self) -> None:
         if self.device is not None:
@@ -98,6 +101,11 @@ class RunnerOptions:
         if self.cpus is not None:
             check_cpu_choice(self.cpus)
         check_timeout("timeout", self.timeout_s)
+        seed = self.seed
+        if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 1 << 64):
+            raise UsageError(f"seed is {seed!r}. Give a whole number from 0 to 2**64 - 1.")
+        if self.memory_limit is not None:
+            object.__setattr__(self, "memory_limit", byte_count("memory_limit", self.memory_limit))
 
     @property
     def is_timed(self) -> bool:
@@ -118,6 +126,10 @@ class RunnerOptions:
             flags.append("--zero-copy")
         if not self.verify_weights:
             flags.append("--no-verify-weights")
+        if self.seed is not None:
+            flags.append(f"--seed={self.seed}")
+        if self.memory_limit is not None:
+            flags.append(f"--memory-limit={self.memory_limit}")
         flags += driver.flags()
         cpus = device.choose_cpus(self.cpus) if self.cpus else ()
         if cpus:

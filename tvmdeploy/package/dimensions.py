@@ -55,12 +55,18 @@ def choose_sizes(
     """A size for every open dimension: from `shapes`, or else as `stated`, or else typical."""
     symbols, given = open_dimensions(inputs), sizes_set_by(inputs, shapes)
     check_stated(symbols, stated)
+    typical = {name: symbol.typical for name, symbol in symbols.items()}
+    return typical | still_open(stated, given) | given
+
+
+def still_open(stated: Mapping[str, int], given: Mapping[str, int]) -> dict[str, int]:
+    """The `stated` sizes of the dimensions that the `given` inputs leave open."""
     for name, size in stated.items():
         if given.get(name, size) != size:
             _log.warning(
                 "the inputs make %s %d, so --dim %s=%d is unused", name, given[name], name, size
             )
-    return {name: symbol.typical for name, symbol in symbols.items()} | {**stated, **given}
+    return {name: size for name, size in stated.items() if name not in given}
 
 
 def check_stated(symbols: Mapping[str, Symbol], stated: Mapping[str, int]) -> None:

@@ -14,7 +14,13 @@ from tvmdeploy.extents import DimsLike, ShapesLike, checked_shapes, checked_size
 from tvmdeploy.files import StrPath
 from tvmdeploy.options import FILL_MODES, check_choice
 from tvmdeploy.package import TensorSpec
-from tvmdeploy.package.dimensions import at_sizes, choose_sizes, sizes_set_by
+from tvmdeploy.package.dimensions import (
+    at_sizes,
+    check_stated,
+    choose_sizes,
+    open_dimensions,
+    sizes_set_by,
+)
 from tvmdeploy.package.npz import open_npz
 
 # Kernels index a tensor with 32 bits.
@@ -80,6 +86,7 @@ def stated_sizes(
     by_shape, by_name = sizes_set_by(specs, shapes), checked_sizes(dims)
     if differing := [name for name, size in by_name.items() if by_shape.get(name, size) != size]:
         raise UsageError(f"--input-shapes and --dim disagree on {differing[0]!r}. Keep one.")
+    check_stated(open_dimensions(specs), by_name)
     return by_shape | by_name
 
 
@@ -92,10 +99,13 @@ def choose_fill_mode(fill_mode: str | None, inputs: object) -> str | None:
 
 
 def before_seeding(
-    specs: Sequence[TensorSpec], given: Mapping[str, ArrayLike], fill_mode: str | None
+    specs: Sequence[TensorSpec],
+    given: Mapping[str, ArrayLike],
+    fill_mode: str | None,
+    sizes: Mapping[str, int] | None = None,
 ) -> Mapping[str, ArrayLike]:
     """For callers that draw the values of `random` themselves, to suit the model."""
-    return given if fill_mode == "random" else prepare_inputs(specs, given, fill_mode)
+    return given if fill_mode == "random" else prepare_inputs(specs, given, fill_mode, sizes)
 
 
 def input_shapes_of(given: Mapping[str, ArrayLike]) -> dict[str, tuple[int, ...]]:

@@ -5,17 +5,19 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tvmdeploy.errors import DeviceError, InputError
-from tvmdeploy.verification.comparison import Comparison, compare
+from tvmdeploy.package.dimensions import sizes_set_by
+from tvmdeploy.package.inputs import input_shapes_of
+from tvmdeploy.verification.comparison import Comparison, compare, squeezed_like
 from tvmdeploy.verification.loss import Loss, NodeLoss
 from tvmdeploy.verification.magnified import Differences
 from tvmdeploy.verification.model import Arrays
 from tvmdeploy.verification.references import Reference
 from tvmdeploy.verification.replay import Replay
-from tvmdeploy.verification.seeding import complete_inputs, with_zeros
 from tvmdeploy.verification.subject import Subject
 from tvmdeploy.verification.tolerance import Tolerance
 from tvmdeploy.verification.traces import TracedKernel, trace
 
+SEEDED = "seeded inputs"
 WITH_ZEROS = "seeded inputs with regions of zeros"
 
 _MOST_NAMED_NODES = 6
@@ -57,24 +59,16 @@ class Case:
     loss: tuple[Loss, ...] = ()  # against the float32 model, if the package has less precision
     node_loss: tuple[NodeLoss, ...] = ()
     shortfall: str = ""  # why that loss is too large
+    dims: dict[str, int] = field(default_factory=dict)  # the size of each open dimension
+    by_kernel: bool = False  # whether each kernel's result was compared too
 
     def explanation(self) -> str:
         if self.shortfall:
             return " ".join(filter(None, [self.shortfall, str(self.divergence or "")]))
         wrong = [f"Output {each}." for each in self.outputs if not each.matches]
         text = " ".join(filter(None, [*wrong[:1], str(self.divergence or self.note)]))
-        return text + " The inputs had regions of zeros." * (
-            self.name == WITH_ZEROS and not self.passed
-        )
-
-
-def judge_seeded(subject: Subject, reference: Reference, given: Arrays) -> Case:
-    """The case of `given` and seeded inputs, unless only the same with regions of zeros fails."""
-    case = judge("seeded", subject, reference, *complete_inputs(reference, given))
-    if case.passed and (zeroed := with_zeros(reference, case.inputs)):
-        second = judge(WITH_ZEROS, subject, reference, *zeroed)
-        return case if second.passed else second
-    return case
+        has_zeros = self.name.startswith(WITH_ZEROS) and not self.passed
+        return text + " The inputs had regions of zeros." * has_zeros
 
 
 def judge(
@@ -87,9 +81,12 @@ def judge(
 ) -> Case:
     """Run the package. `strict` replaces the default tolerance, and admits no explanation."""
     actual, model = subject.run(inputs), reference.model
+    if model.squeezes_open_axes:
+        actual = {name: squeezed_like(actual[name], each) for name, each in expected.items()}
     allowed = strict or model.precision.output
     outputs = tuple(compare(each, actual[each], expected[each], allowed) for each in expected)
-    case = Case(name, inputs, outputs, passed=all(each.matches for each in outputs))
+    dims = sizes_set_by(model.inputs, input_shapes_of(inputs))
+    case = Case(name, inputs, outputs, all(each.matches for each in outputs), dims=dims)
     if model.lacks_quantization:  # only its loss can tell
         return replace(case, passed=case.passed or strict is None)
     # A tolerance that admits a short type's rounding in the outputs could hide a wrong kernel.
@@ -112,6 +109,7 @@ def judge(
         if strict is None and differences and differences.are_rounding():
             return replace(case, passed=True, note="Rounding moves the reference as far.")
         return replace(case, note=f"The first kernel that diverges cannot be found: {error}")
+    case = replace(case, by_kernel=True)
     if divergence is not None:
         return replace(case, passed=False, divergence=divergence)
     if case.passed:
@@ -132,7 +130,11 @@ def _first_divergence(
 ) -> Divergence | None:
     kernels, traces = trace(subject, inputs)
     replay = Replay(reference, inputs, {each.tensor: each.value for each in reversed(traces)})
-    traces = [each for each in traces if each.tensor in replay.expected]
+    traces = [
+        replace(each, value=replay.in_own_rank(each.tensor, each.value))
+        for each in traces
+        if each.tensor in replay.unforced
+    ]
     checked = {each.kernel for each in traces}
 
     def divergence(kernel: TracedKernel, fault: Comparison) -> Divergence:
@@ -156,7 +158,7 @@ def _first_divergence(
     found = (
         (each.tensor, replay.residue(each.tensor, each.value))
         for each in traces
-        if firsts[each.tensor] is each
+        if firsts[each.tensor] is each and replay.unforced[each.tensor].shape == each.value.shape
     )
     residues = {name: residue for name, residue in found if residue is not None}
     if (cause := differences.cause(residues)) is None:

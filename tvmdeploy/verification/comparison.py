@@ -82,6 +82,14 @@ def compare(name: str, actual: np.ndarray, expected: np.ndarray, allowed: Tolera
     )
 
 
+def squeezed_like(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Without the open axes of size 1 that a Squeeze drops. A package's ranks are fixed."""
+    is_unsqueezed = (
+        actual.ndim > expected.ndim and actual.squeeze().shape == expected.squeeze().shape
+    )
+    return actual.reshape(expected.shape) if is_unsqueezed else actual
+
+
 def beyond(actual: np.ndarray, expected: np.ndarray, rtol: float, atol: float) -> np.ndarray:
     """Where two tensors of one shape differ. Integers and booleans have to be equal."""
     if expected.dtype.kind != "f":

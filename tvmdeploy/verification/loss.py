@@ -120,7 +120,8 @@ def node_losses(
             found.setdefault(name, (each, each.value))
     values = {name: value for name, (_, value) in found.items()}
     replay = Replay(original, inputs, values)
-    effects = _effects(original, inputs, values, replay.expected)
+    fitting = {n: value for n, value in values.items() if value.shape == replay.unforced[n].shape}
+    effects = _effects(original, inputs, fitting, replay.expected)
     return tuple(
         NodeLoss(
             makers[name],
@@ -148,12 +149,13 @@ def _effects(
             with np.errstate(all="ignore"):
                 errors[name] = np.where(np.isfinite(wanted), value - wanted, 0).astype(wanted.dtype)
     injection = Injection(original, inputs, errors)
-    exact, effects = injection.run(), {}
+    exact, effects = injection.run() or {}, {}
     for name, error in errors.items():
         if not np.isfinite(error).all():
             effects[name] = -math.inf
             continue
-        outputs = injection.run(name) if error.any() else exact
+        if (outputs := injection.run(name) if error.any() else exact) is None:
+            continue
         ratios = (_sqnr(outputs[n], each) for n, each in exact.items() if each.dtype.kind == "f")
         if known := [ratio for ratio in ratios if ratio is not None]:
             effects[name] = min(known)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tvmdeploy.verification.comparison import Comparison, distance, special_values_differ
 from tvmdeploy.verification.model import Arrays
-from tvmdeploy.verification.movement import Injection, leeway
+from tvmdeploy.verification.movement import Injection, Leeway, leeway
 from tvmdeploy.verification.references import Reference
 
 
@@ -40,8 +40,9 @@ class Differences:
         if model.is_quantized or model.precision.name != "float32" or not self._leeway:
             return False
         return all(
-            each.actual.shape == each.expected.shape
-            and not (
+            name in self._leeway.resized
+            if each.actual.shape != each.expected.shape
+            else not (
                 each.beyond(each.actual)
                 & (distance(each.actual, each.expected) > self._leeway[name])
             ).any()
@@ -53,18 +54,21 @@ class Differences:
         if not residues:
             return None
         injection = Injection(self._reference, self._inputs, residues)
-        if not self._recur(injection.run(*residues)):
+        together = injection.run(*residues)
+        if together is not None and not self._recur(together):
             return None
         alone = (name for name in residues if self._recur(injection.run(name)))
-        return next(alone, next(iter(residues)))
+        return next(alone, None if together is None else next(iter(residues)))
 
-    def _recur(self, results: Arrays) -> bool:
+    def _recur(self, results: Arrays | None) -> bool:
         """Whether `results` are wrong where the package is, and the reference is steady there."""
+        if results is None:
+            return False
         for name, each in self._outputs.items():
             result, expected = results[name], each.expected
             if each.actual.shape != expected.shape:
                 is_wrong = result.shape != expected.shape
-                if is_wrong and self._leeway and not np.isinf(self._leeway[name]).any():
+                if is_wrong and self._leeway and name not in self._leeway.resized:
                     return True
             elif result.shape == expected.shape:
                 wrong = each.beyond(each.actual) & each.beyond(result)
@@ -75,6 +79,6 @@ class Differences:
         return False
 
     @functools.cached_property
-    def _leeway(self) -> Arrays | None:
+    def _leeway(self) -> Leeway | None:
         expected = {name: each.expected for name, each in self._outputs.items()}
         return leeway(self._reference, self._inputs, expected)

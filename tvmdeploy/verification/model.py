@@ -8,10 +8,19 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvmdeploy.frontend.onnx_file import read_sparse_tensor, read_tensor
-from tvmdeploy.frontend.onnx_order import given_names, names_read, needed_nodes
+from tvmdeploy.frontend.onnx_order import (
+    all_nodes,
+    given_names,
+    names_read,
+    needed_nodes,
+    standard_opset,
+)
 from tvmdeploy.frontend.source import ModelSource
+from tvmdeploy.options import DEFAULT_SEED
 from tvmdeploy.package import Package
+from tvmdeploy.verification.noise import is_reproducible, with_noise
 from tvmdeploy.verification.quantized import avoid_saturation, is_quantized
+from tvmdeploy.verification.size_arithmetic import exact_tensors
 from tvmdeploy.verification.tolerance import (
     BFLOAT16_WEIGHTS,
     precision_of,
@@ -32,6 +41,8 @@ class ReferenceModel:
         graph, frozen = source.proto.graph, frozen or {}
         self.inputs = package.inputs
         self.outputs = [spec.name for spec in package.outputs]
+        # Whether a tensor's shape may differ from run to run.
+        self.is_open = bool(package.manifest.methods[0].symbols)
         self._opsets = list(source.proto.opset_import)
         cut = onnx.GraphProto(node=graph.node, output=_untyped(self.outputs))
         self.nodes = needed_nodes(cut, given_names(graph).__contains__, source.origin)
@@ -49,7 +60,15 @@ class ReferenceModel:
         # The package was quantized while it was compiled, and this is the model before that.
         was_quantized = bool(package.manifest.precision.get("quantize"))
         self.lacks_quantization = was_quantized and source.unquantized is None
+        # Whether a tensor's rank may differ too, in the reference alone.
+        self.squeezes_open_axes = self.is_open and any(
+            node.op_type == "Squeeze" and not any(node.input[1:]) and not node.attribute
+            for node in all_nodes(self.nodes)
+        )
+        self.exact = exact_tensors(self.nodes, (spec.name for spec in self.inputs))
         avoid_saturation(self.nodes, self.weights, {spec.name: spec.dtype for spec in self.inputs})
+        self.is_reproducible = is_reproducible(self.nodes)
+        self.nodes = with_noise(self.nodes, standard_opset(self._opsets, 1), DEFAULT_SEED)
 
         dtypes = {spec.dtype for spec in (*package.inputs, *package.outputs)}
         dtypes.update(array.dtype.name for array in self.weights.values())
@@ -75,8 +94,11 @@ class ReferenceModel:
             nodes,
             "reference",
             [
-                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-                for n, a in {**inputs, **fed}.items()
+                *(
+                    _typed(name, array, self._declared(name, array))
+                    for name, array in inputs.items()
+                ),
+                *(_typed(name, array, array.shape) for name, array in fed.items()),
             ],
             _untyped(outputs),
             [numpy_helper.from_array(a, name) for name, a in weights.items() if name not in fed],
@@ -84,6 +106,17 @@ class ReferenceModel:
         # Exporters stamp the newest version that they know, which a runtime may refuse.
         version = max(helper.find_min_ir_version_for(self._opsets, ignore_unknown=True), 6)
         return helper.make_model(graph, opset_imports=self._opsets, ir_version=version), fed
+
+    def _declared(self, name: str, array: np.ndarray) -> Sequence[int | None]:
+        """Open sizes stay open, so that one session serves them all."""
+        spec = next((each for each in self.inputs if each.name == name), None)
+        if spec is not None:
+            return [size if isinstance(size, int) else None for size in spec.sizes]
+        return [None] * array.ndim if self.is_open else array.shape
+
+
+def _typed(name: str, array: np.ndarray, shape: Sequence[int | None]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
 
 
 def _untyped(names: Sequence[str]) -> list[onnx.ValueInfoProto]:

@@ -4,9 +4,10 @@ Every disturbance is relative, so a sum of zeros stays zero, and a value is move
 that it is made of.
 """
 
+import itertools
 import logging
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvmdeploy.frontend.onnx_order import names_read
+from tvmdeploy.verification.bodies import bodies_of, copy_of, with_bounded_loops
 from tvmdeploy.verification.comparison import distance
-from tvmdeploy.verification.model import Arrays
+from tvmdeploy.verification.model import Arrays, ReferenceModel
 from tvmdeploy.verification.pieces import by_pieces
 from tvmdeploy.verification.references import CannotRunError, Reference
-from tvmdeploy.verification.sensitive import INEXACT, PRODUCTS, SUMS
+from tvmdeploy.verification.sensitive import FLOAT_TYPES, INEXACT, PRODUCTS, SUMS
 from tvmdeploy.verification.tolerance import MOVEMENT_MARGIN, scale_of
 
 _TRIALS = 8
@@ -28,28 +30,45 @@ _PREFIX = "tvmdeploy.verify/moved/"
 _log = logging.getLogger(__name__)
 
 
-def leeway(reference: Reference, feeds: Arrays, expected: Arrays) -> dict[str, np.ndarray] | None:
-    """How far each element of `expected`, the reference's results for `feeds`, may be off.
+class Leeway(dict[str, np.ndarray]):
+    """How far each element of each tensor may be off. `resized` are those whose shape may be."""
+
+    def __init__(self, distances: Arrays, resized: Collection[str]) -> None:
+        super().__init__(distances)
+        self.resized = resized
+
+
+def leeway(reference: Reference, feeds: Arrays, expected: Arrays) -> Leeway | None:
+    """`expected` are the reference's results for `feeds`.
 
     It is infinite where rounding alone decides the result. None if that cannot be measured.
     """
     moves = {name: np.zeros(each.shape, np.float32) for name, each in expected.items()}
+    resized, refusals = set(), []
     try:
         reaches = _reaches(reference, feeds)
-        for trial in range(_TRIALS if reaches else 0):
-            # Each disturbance goes both ways, so that one of the two crosses a near-tie.
-            for operator in ("Mul", "Div"):
-                nodes = _disturbed(reference.nodes, reaches, trial, operator)
-                results = Reference(reference.runtime, reference.model, [*moves], nodes).run(feeds)
-                for name, move in moves.items():
-                    if results[name].shape == move.shape:
-                        np.maximum(move, distance(results[name], expected[name]), out=move)
-                    else:
-                        moves[name] = np.full(move.shape, np.inf, np.float32)
     except CannotRunError as refusal:
         _log.info("how far the reference moves cannot be measured: %s", refusal)
         return None
-    return {name: _with_margin(move, expected[name]) for name, move in moves.items()}
+    originals = with_bounded_loops(reference.nodes, reference.model.weights)
+    # Each disturbance goes both ways, so that one of the two crosses a near-tie.
+    for trial, operator in itertools.product(range(_TRIALS if reaches else 0), ("Mul", "Div")):
+        nodes = _disturbed(originals, reaches, trial, operator)
+        try:
+            results = Reference(reference.runtime, reference.model, [*moves], nodes).run(feeds)
+        except CannotRunError as refusal:  # a size that it changes may fit nothing else
+            refusals.append(refusal)
+            continue
+        for name, move in moves.items():
+            if results[name].shape == move.shape:
+                np.maximum(move, distance(results[name], expected[name]), out=move)
+            else:
+                move[...] = np.inf
+                resized.add(name)
+    if len(refusals) == 2 * _TRIALS:
+        _log.info("how far the reference moves cannot be measured: %s", refusals[0])
+        return None
+    return Leeway({n: _with_margin(move, expected[n]) for n, move in moves.items()}, resized)
 
 
 def _with_margin(move: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -63,9 +82,9 @@ def _with_margin(move: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return by_pieces(widen, np.float32, move, expected)
 
 
-def _reaches(reference: Reference, feeds: Arrays) -> dict[int, tuple[float, int]]:
-    """The relative size and the element type of each disturbance, by its node's position."""
-    precision, varying, sizes = reference.model.precision, set(feeds), {}
+def _reaches(reference: Reference, feeds: Arrays) -> dict[str, tuple[float, int]]:
+    """The relative size and the element type of each disturbance, by its node's place."""
+    varying, sizes = set(feeds), {}
     probes = [
         helper.make_node("Constant", [], [_PREFIX + name], value=numpy_helper.from_array(array))
         for name, array in (("flat", np.array([-1])), ("none", np.zeros(0, np.int64)))
@@ -74,45 +93,80 @@ def _reaches(reference: Reference, feeds: Arrays) -> dict[int, tuple[float, int]
         if varying.isdisjoint(names_read(node)):
             continue
         varying.update(node.output)
-        if node.op_type in PRODUCTS or node.op_type in SUMS or node.op_type in INEXACT:
-            is_product = node.op_type in PRODUCTS
-            sizes[position] = precision.product_jitter if is_product else precision.jitter
+        if reach := _reach(node, reference.model):
+            sizes[str(position)] = reach
             # An empty part of the operand tells its type, which no annotation reliably does.
             flat, empty = f"{_PREFIX}{position}/flat", f"{_PREFIX}{position}"
             probes.append(helper.make_node("Reshape", [node.input[0], f"{_PREFIX}flat"], [flat]))
             probes.append(helper.make_node("Gather", [flat, f"{_PREFIX}none"], [empty]))
-    if not sizes:
-        return {}
-    names = [f"{_PREFIX}{position}" for position in sizes]
-    nodes = [*reference.nodes, *probes]
-    found = Reference(reference.runtime, reference.model, names, nodes).run(feeds)
-    return {
-        position: (size, helper.np_dtype_to_tensor_dtype(found[name].dtype))
-        for name, (position, size) in zip(names, sizes.items(), strict=True)
+    names, nodes = [_PREFIX + place for place in sizes], [*reference.nodes, *probes]
+    found = Reference(reference.runtime, reference.model, names, nodes).run(feeds) if names else {}
+    return _reaches_in_bodies(reference, feeds) | {
+        place: (size, helper.np_dtype_to_tensor_dtype(found[name].dtype))
+        for name, (place, size) in zip(names, sizes.items(), strict=True)
         if found[name].dtype.kind == "f"
     }
 
 
+def _reach(node: onnx.NodeProto, model: ReferenceModel) -> float:
+    if not model.exact.isdisjoint(node.output):
+        return 0.0
+    if node.op_type in PRODUCTS:
+        return model.precision.product_jitter
+    return model.precision.jitter if node.op_type in SUMS or node.op_type in INEXACT else 0.0
+
+
+def _reaches_in_bodies(reference: Reference, feeds: Arrays) -> dict[str, tuple[float, int]]:
+    """A body's tensors cannot be probed, so their types are inferred."""
+    if not any(map(bodies_of, reference.nodes)):
+        return {}
+    try:
+        proto = reference.model.build(reference.nodes, feeds, [])[0]
+        graph = onnx.shape_inference.infer_shapes(proto).graph
+    except onnx.shape_inference.InferenceError:
+        return {}
+    reaches = {}
+
+    def visit(graph: onnx.GraphProto, path: str) -> None:
+        infos = (*graph.value_info, *graph.output)
+        types = {info.name: info.type.tensor_type.elem_type for info in infos}
+        for position, node in enumerate(graph.node):
+            reach = _reach(node, reference.model) if path else 0
+            if reach and types.get(node.output[0]) in FLOAT_TYPES:
+                reaches[f"{path}{position}"] = reach, types[node.output[0]]
+            for number, body in enumerate(bodies_of(node)):
+                visit(body, f"{path}{position}.{number}.")
+
+    visit(graph, "")
+    return reaches
+
+
 def _disturbed(
     originals: Sequence[onnx.NodeProto],
-    reaches: Mapping[int, tuple[float, int]],
+    reaches: Mapping[str, tuple[float, int]],
     trial: int,
     operator: str,
+    path: str = "",
 ) -> list[onnx.NodeProto]:
     nodes = []
     for position, original in enumerate(originals):
-        if position not in reaches:
-            nodes.append(original)
+        place = f"{path}{position}"
+        node = copy_of(original) if place in reaches or bodies_of(original) else original
+        for number, body in enumerate(bodies_of(node)):
+            inner = _disturbed([*body.node], reaches, trial, operator, f"{place}.{number}.")
+            del body.node[:]
+            body.node.extend(inner)
+        if place not in reaches:
+            nodes.append(node)
             continue
-        node, (reach, dtype) = onnx.NodeProto(), reaches[position]
-        node.CopyFrom(original)
-        between, random, factors = (f"{_PREFIX}{position}/{part}" for part in "brf")
+        reach, dtype = reaches[place]
+        between, random, factors = (f"{_PREFIX}{place}/{part}" for part in "brf")
         is_after = node.op_type in INEXACT
         if is_after:
             exact, moved, node.output[0] = between, node.output[0], between
         else:
             exact, moved, node.input[0] = node.input[0], between, between
-        seed = float(zlib.crc32(f"{trial}/{position}".encode()) >> 8)
+        seed = float(zlib.crc32(f"{trial}/{place}".encode()) >> 8)
         ends: dict[str, Any] = {"low": 1 - reach, "high": 1 + reach, "seed": seed}
         disturbance = [
             helper.make_node("RandomUniformLike", [exact], [random], dtype=_FLOAT, **ends),
@@ -128,9 +182,8 @@ class Injection:
 
     def __init__(self, reference: Reference, inputs: Arrays, errors: Arrays) -> None:
         nodes = []
-        for each in reference.model.nodes:
-            node = onnx.NodeProto()
-            node.CopyFrom(each)
+        for each in with_bounded_loops(reference.model.nodes, reference.model.weights):
+            node = copy_of(each)
             node.output[:] = [f"{_PREFIX}exact/{n}" if n in errors else n for n in each.output]
             nodes.append(node)
             for name in filter(errors.__contains__, each.output):
@@ -139,10 +192,21 @@ class Injection:
         self._reference = Reference(reference.runtime, reference.model, nodes=nodes)
         self._inputs, self._errors = inputs, errors
 
-    def run(self, *names: str) -> Arrays:
-        """The outputs, if only these tensors have their errors."""
+    def run(self, *names: str) -> Arrays | None:
+        """The outputs, if only these tensors have their errors.
+
+        None if one of the errors changes a size, so that another no longer fits its tensor.
+        """
+        is_open = self._reference.model.is_open
         errors = {
-            f"{_PREFIX}error/{name}": error if name in names else np.zeros_like(error)
+            f"{_PREFIX}error/{name}": error
+            if name in names
+            else np.zeros_like(error, shape=(1,) * error.ndim if is_open else None)
             for name, error in self._errors.items()
         }
-        return self._reference.run({**self._inputs, **errors})
+        try:
+            return self._reference.run({**self._inputs, **errors})
+        except CannotRunError:
+            if is_open and names:
+                return None
+            raise

@@ -87,7 +87,7 @@ def open_for(
 ) -> ReferenceModel:
     """With `calibration`, the model is quantized again as it was for the package."""
     specs = [*package.inputs, *(TensorSpec(n, a.dtype.name, a.shape) for n, a in frozen.items())]
-    shapes = {spec.name: spec.shape for spec in specs}
+    shapes = {s.name: [size if isinstance(size, int) else None for size in s.sizes] for s in specs}
     source = open_model(
         path, input_shapes=shapes, model_format=model_format, accept_conversion=accept_conversion
     )
@@ -136,7 +136,7 @@ def _difference(source: ModelSource, inputs: list[TensorSpec], package: Package)
             return str(error)
         fits = dims is None or (
             len(dims) == len(spec.shape)
-            and all(isinstance(d, str) or d == n for d, n in zip(dims, spec.shape, strict=True))
+            and all(isinstance(d, str) or d == n for d, n in zip(dims, spec.sizes, strict=True))
         )
         if dtype != spec.dtype or not fits:
             return f"the package takes {spec}, and the model {dtype} {dims or ''}".rstrip()

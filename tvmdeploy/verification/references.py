@@ -1,9 +1,11 @@
 """The runtimes that say what a model's results should be."""
 
+import functools
 import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import onnx
 import onnxruntime
 
 from tvmdeploy.errors import InputError, MissingDependencyError
+from tvmdeploy.verification.bodies import has_loop
 from tvmdeploy.verification.model import Arrays, ReferenceModel
 
 ONNX_RUNTIME, ONNX_REFERENCE, OPENVINO = "ONNX Runtime", "onnx.reference", "OpenVINO"
@@ -40,9 +43,16 @@ class Reference:
         self._outputs = list(dict.fromkeys(model.outputs if outputs is None else outputs))
         self.nodes = model.nodes if nodes is None else nodes
         self._loaded: tuple[_Run, Arrays] | None = None
+        self._refusal: CannotRunError | None = None  # of the model itself
+        if not model.is_reproducible:
+            self._refusal = CannotRunError(
+                f"{runtime} cannot be given the package's random numbers inside a Scan."
+            )
 
     def run(self, inputs: Arrays) -> dict[str, np.ndarray]:
-        """Every call has to give inputs of the same types and shapes."""
+        """The inputs have the same types in every call, and only an open model's change shape."""
+        if self._refusal is not None:
+            raise self._refusal
         try:
             feeds = dict(inputs)
             for spec in self.model.inputs:
@@ -62,7 +72,10 @@ class Reference:
             reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
             if any(sign in str(error) for sign in _OUT_OF_MEMORY):
                 raise MemoryError(reason) from error
-            raise CannotRunError(f"{self.runtime} cannot run the model: {reason}.") from error
+            refusal = CannotRunError(f"{self.runtime} cannot run the model: {reason}.")
+            if self._loaded is None:
+                self._refusal = refusal
+            raise refusal from error
 
 
 def _plain(result: Any) -> np.ndarray:
@@ -82,7 +95,19 @@ def _load_onnx_runtime(model: onnx.ModelProto) -> _Run:
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
     )
+    if has_loop(model.graph.node):
+        return functools.partial(_run_interruptibly, session)
     return lambda feeds: session.run(None, feeds)
+
+
+def _run_interruptibly(session: Any, feeds: dict[str, np.ndarray]) -> Sequence[Any]:
+    """Python handles Ctrl-C only in a thread that is not inside ONNX Runtime."""
+    options = onnxruntime.RunOptions()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(session.run, None, feeds, options).result()
+        finally:
+            options.terminate = True
 
 
 def _load_onnx_reference(model: onnx.ModelProto) -> _Run:

@@ -3,18 +3,29 @@
 An error then shows in the kernel that makes it and in no other, and rounding cannot build up.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
-from tvmdeploy.verification.comparison import Comparison, beyond, compare, distance, rms
+from tvmdeploy.frontend.onnx_order import all_nodes, names_read
+from tvmdeploy.verification.bodies import constants_of, copy_of, rename_reads
+from tvmdeploy.verification.comparison import (
+    Comparison,
+    beyond,
+    compare,
+    distance,
+    rms,
+    squeezed_like,
+)
 from tvmdeploy.verification.model import Arrays
-from tvmdeploy.verification.movement import leeway
+from tvmdeploy.verification.movement import Leeway, leeway
 from tvmdeploy.verification.quantized import QUANTIZERS, RESULT_SCALES, operand, with_signedness
-from tvmdeploy.verification.references import Reference
-from tvmdeploy.verification.sensitive import MIXING, SATURATING, is_step_function
+from tvmdeploy.verification.references import CannotRunError, Reference
+from tvmdeploy.verification.sensitive import MIXING, SATURATING, THRESHOLDS, is_step_function
 from tvmdeploy.verification.tolerance import RESULT_SCALE_RTOL, SATURATION_ATOL, Tolerance
 
 _JITTERS, _JITTER_EPSILONS, _NOISE_MARGIN = 3, 2, 8
@@ -28,24 +39,22 @@ class Replay:
 
     def __init__(self, reference: Reference, inputs: Arrays, traced: Arrays) -> None:
         model = reference.model
-        self._precision = model.precision
+        self._precision, self._exact = model.precision, model.exact
+        self._squeezes = model.squeezes_open_axes
         computed = {name for node in model.nodes for name in node.output}
-        names = [name for name in traced if name in computed]
-        edges = [node.input[0] for node in model.nodes if is_step_function(node)]
+        names = [name for node in model.nodes for name in node.output if name in traced]
+        steps = (node for node in model.nodes if is_step_function(node))
+        edges = [node.input[0] for node in steps if model.exact.isdisjoint(node.output)]
         edges = [name for name in edges if name in computed and name not in traced]
         own = Reference(reference.runtime, model, [*names, *edges, *model.outputs]).run(inputs)
         self.unforced = {name: own[name] for name in names}
+        traced = {name: self.in_own_rank(name, traced[name]) for name in names}
         # Quantizing may multiply by the reciprocal, so it has near-ties even on the same floats.
         known = {**inputs, **own}
         edges += [
             n.input[0] for n in model.nodes if n.op_type in QUANTIZERS and n.input[0] in known
         ]
 
-        forced = {
-            name: with_signedness(traced[name], own[name].dtype).astype(own[name].dtype)
-            for name in names
-            if traced[name].shape == own[name].shape
-        }
         self._margins = {
             f"{_PREFIX}nudge/{name}": np.array(self._precision.kernel.absolute(known[name]), dtype)
             for name in dict.fromkeys(edges)
@@ -58,6 +67,30 @@ class Replay:
                     # A smaller scale gives a larger result.
                     margin = np.array(-RESULT_SCALE_RTOL * scale, scale.dtype)
                     self._margins[f"{_PREFIX}nudge/{name}"] = margin
+        weights = {**model.weights, **constants_of(model.nodes), **known}
+        for node in model.nodes:
+            if (at := THRESHOLDS.get(node.op_type)) and (name := operand(node, at)) in weights:
+                # A threshold has to stay between 0 and 1.
+                room = np.minimum(weights[name], 1 - weights[name])
+                self._margins[f"{_PREFIX}nudge/{name}"] = np.array(
+                    room * self._precision.kernel.rtol
+                )
+
+        resized = [name for name in names if traced[name].shape != own[name].shape]
+        if model.is_open and resized:
+            # After a near-tie has changed a size, the package's tensors still fit each other.
+            with contextlib.suppress(CannotRunError):
+                self._force(reference, inputs, traced, names)
+                return
+            resized = names[names.index(resized[0]) :]
+        self._force(reference, inputs, traced, [name for name in names if name not in resized])
+
+    def _force(
+        self, reference: Reference, inputs: Arrays, traced: Arrays, names: Sequence[str]
+    ) -> None:
+        """Have the nodes read these of the traced tensors in place of the reference's own."""
+        model, dtypes = reference.model, {name: self.unforced[name].dtype for name in names}
+        forced = {n: with_signedness(traced[n], dtype).astype(dtype) for n, dtype in dtypes.items()}
         self._feeds = {**inputs, **{_PREFIX + name: value for name, value in forced.items()}}
         # The tensors that such a function has a part in, since the last traced ones.
         self._saturated: set[str] = set()
@@ -65,8 +98,12 @@ class Replay:
         self._quantized: set[str] = set()
         self._scattered: set[str] = set()  # mixed after quantizing
         nodes = self._rewire(model.nodes, forced)
-        self._reference = Reference(reference.runtime, model, [*names, *model.outputs], nodes)
+        results = [*self.unforced, *model.outputs]
+        self._reference = Reference(reference.runtime, model, results, nodes)
         self.expected = self._run(self._feeds)
+
+    def in_own_rank(self, name: str, traced: np.ndarray) -> np.ndarray:
+        return squeezed_like(traced, self.unforced[name]) if self._squeezes else traced
 
     def fault(self, name: str, actual: np.ndarray) -> Comparison | None:
         """How `actual` differs, if rounding within its own kernel does not account for it."""
@@ -90,7 +127,18 @@ class Replay:
                 errors = distance(actual[wrong], nearest[wrong])
                 if (errors <= self._leeway[name][wrong]).all():
                     return None
+        if self._is_near_tie(name, actual, floor):
+            return None
         return compare(name, actual, expected, Tolerance(kernel.rtol, kernel.share, floor))
+
+    def _is_near_tie(self, name: str, actual: np.ndarray, floor: float) -> bool:
+        """Whether `actual` has another size than expected, and rounding may give it that one."""
+        if actual.shape == self.expected[name].shape or not self._reference.model.is_open:
+            return False
+        allowed = replace(self._precision.kernel, atol=floor)
+        if any(compare(name, actual, each[name], allowed).matches for each in self._nudged):
+            return True
+        return bool(self._leeway and name in self._leeway.resized)
 
     def residue(self, name: str, actual: np.ndarray) -> np.ndarray | None:
         """The errors that pass only because other elements of the tensor are large, if any."""
@@ -125,7 +173,10 @@ class Replay:
         with np.errstate(invalid="ignore", over="ignore"):
             error, limit = rms(actual - expected), floor + share * rms(expected)
             if error > limit:  # terms may cancel
-                limit += max(rms(each[name] - expected) for each in self._jittered)
+                moved = (
+                    each[name] for each in self._jittered if each[name].shape == expected.shape
+                )
+                limit += max((rms(each - expected) for each in moved), default=0)
         return limit if error > limit else None
 
     def _is_scatter(self, name: str, actual: np.ndarray) -> bool:
@@ -156,50 +207,61 @@ class Replay:
         return max(changes)
 
     @functools.cached_property
-    def _leeway(self) -> Arrays | None:
+    def _leeway(self) -> Leeway | None:
         still = {name: np.zeros_like(size) for name, size in self._margins.items()}
         return leeway(self._reference, {**self._feeds, **still}, self.expected)
 
     @functools.cached_property
     def _nudged(self) -> list[Arrays]:
-        return [self._run(self._feeds, sign) for sign in (-1, 1) if self._margins]
+        return self._runs((self._feeds, sign) for sign in (-1, 1) if self._margins)
 
     @functools.cached_property
     def _jittered(self) -> list[Arrays]:
         random = np.random.default_rng(0)
         reach = _JITTER_EPSILONS * self._precision.epsilon
 
-        def jitter(array: np.ndarray) -> np.ndarray:
-            if array.dtype.kind != "f":
+        def jitter(name: str, array: np.ndarray) -> np.ndarray:
+            if array.dtype.kind != "f" or name.removeprefix(_PREFIX) in self._exact:
                 return array
             with np.errstate(over="ignore"):
                 return np.array(
                     array * (1 + random.uniform(-reach, reach, array.shape)), array.dtype
                 )
 
-        return [self._run({n: jitter(a) for n, a in self._feeds.items()}) for _ in range(_JITTERS)]
+        feeds = self._feeds.items()
+        return self._runs(({n: jitter(n, a) for n, a in feeds}, 0) for _ in range(_JITTERS))
+
+    def _runs(self, trials: Iterable[tuple[Arrays, int]]) -> list[Arrays]:
+        """Without those in which a size changes so that it no longer fits a traced tensor."""
+        results = []
+        for feeds, nudge in trials:
+            with contextlib.suppress(CannotRunError):
+                results.append(self._run(feeds, nudge))
+        return results
 
     def _run(self, feeds: Arrays, nudge: int = 0) -> Arrays:
         nudges = {name: np.array(nudge * size, size.dtype) for name, size in self._margins.items()}
         return self._reference.run({**feeds, **nudges})
 
     def _rewire(self, originals: Sequence[onnx.NodeProto], forced: Arrays) -> list[onnx.NodeProto]:
-        nodes = []
+        nodes, renamed = [], {name: _PREFIX + name for name in forced}
         for position, original in enumerate(originals):
-            node = onnx.NodeProto()
-            node.CopyFrom(original)
-            node.input[:] = [_PREFIX + name if name in forced else name for name in node.input]
-            kind, is_step = node.op_type, is_step_function(node) or node.op_type in RESULT_SCALES
+            node = copy_of(original)
+            rename_reads(node, renamed)
+            kind = node.op_type
+            is_step = is_step_function(node) or kind in RESULT_SCALES or kind in THRESHOLDS
+            saturates = any(inner.op_type in SATURATING for inner in all_nodes([node]))
             is_rounded = kind in QUANTIZERS or not self._quantized.isdisjoint(node.input)
             for tensors, starts in (
-                (self._saturated, kind in SATURATING),
+                (self._saturated, saturates),
                 (self._stepped, is_step),
                 (self._quantized, kind in QUANTIZERS or kind in RESULT_SCALES),
                 (self._scattered, kind in MIXING and is_rounded),
             ):
-                if starts or tensors.intersection(node.input):
+                if starts or tensors.intersection(names_read(node)):
                     tensors.update(filter(None, node.output))
-            at = RESULT_SCALES.get(kind, 0)
+            at = RESULT_SCALES.get(kind, THRESHOLDS.get(kind, 0))
+            is_step &= self._exact.isdisjoint(node.output)
             if is_step and (by := f"{_PREFIX}nudge/{operand(original, at)}") in self._margins:
                 nudged = f"{_PREFIX}nudged/{position}"
                 nodes.append(onnx.helper.make_node("Add", [node.input[at], by], [nudged]))

@@ -65,6 +65,7 @@ def _case_document(case: Case) -> dict[str, Any]:
     found = case.divergence
     return {
         "name": case.name,
+        "dims": case.dims,
         "passed": case.passed,
         "outputs": [_comparison_document(each) for each in case.outputs],
         "divergence": found

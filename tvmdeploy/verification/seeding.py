@@ -1,14 +1,19 @@
 """Seeded inputs that exercise a model, and that it accepts."""
 
+import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tvmdeploy.package import TensorSpec
+from tvmdeploy.package.dimensions import at_sizes
 from tvmdeploy.package.inputs import prepare_inputs
-from tvmdeploy.verification.integer_ranges import SMALL, Uses
+from tvmdeploy.sizes import evaluate
+from tvmdeploy.verification.bodies import has_loop, with_bounded_loops
+from tvmdeploy.verification.input_uses import SMALL, Uses
 from tvmdeploy.verification.model import Arrays, ReferenceModel
 from tvmdeploy.verification.pieces import pieces
 from tvmdeploy.verification.quantized import grid_of
@@ -29,40 +34,81 @@ _RANGES = (
     ((-1.0, 1.0), (0, 1)),
     ((0.001, 0.01), (0, 2)),
 )
+# For a speed or scale. Near 0 it could ask for more than any memory holds.
+_FACTORS = (0.9, 1.1)
 _LEAST_ZEROED_AXIS = 4
 
 
-def complete_inputs(reference: Reference, given: Mapping[str, ArrayLike]) -> tuple[Arrays, Arrays]:
-    """`given` with seeded values for the other inputs, and the reference's outputs for them.
-
-    It takes the first values that give finite outputs and nothing that ONNX leaves undefined, or
-    else those that come closest.
-    """
-    is_seeded = any(spec.name not in given for spec in reference.model.inputs)
-    return _best(reference, _candidates(reference.model, given), is_seeded)[1:]
+@dataclass(frozen=True)
+class Seeded:
+    inputs: Arrays
+    outputs: Arrays  # the reference's
+    sizes: dict[str, int]
+    flaws: int  # the results that are not finite, and the arguments that ONNX leaves undefined
 
 
-def with_zeros(reference: Reference, inputs: Arrays) -> tuple[Arrays, Arrays] | None:
-    """`inputs` with regions of zeros, as padding and silence make, and the outputs for them.
+class Seeder:
+    """Keeps one session of the reference for all sizes and values."""
 
-    None if there is no room for any, or the model is not defined there.
-    """
-    zeroed = {
-        name: _with_bands(array)
-        for name, array in inputs.items()
-        if (array.dtype.kind == "f" or array.dtype.name in ("uint8", "int16"))
-        and max(array.shape, default=0) >= _LEAST_ZEROED_AXIS
-        and not _is_mask(name)
-    }
-    divisors = Uses(reference.model).divides
-    zeroed = {name: array for name, array in zeroed.items() if not divisors(name)}
-    if not zeroed:
-        return None
-    try:
-        flaws, inputs, outputs = _best(reference, [{**inputs, **zeroed}], is_seeded=True)
-    except CannotRunError:
-        return None
-    return None if flaws else (inputs, outputs)
+    def __init__(self, reference: Reference) -> None:
+        self.reference, model = reference, reference.model
+        self._uses, self._partial = Uses(model), partial_nodes(model.nodes)
+        self._watcher = reference
+        if self._partial or has_loop(model.nodes):
+            watched = [*model.outputs, *(node.input[0] for node in self._partial)]
+            nodes = with_bounded_loops(model.nodes, model.weights)
+            self._watcher = Reference(reference.runtime, model, watched, nodes)
+
+    def complete(
+        self, given: Mapping[str, ArrayLike], sizes: Mapping[str, int], number: int = 0
+    ) -> Seeded:
+        """`given` with seeded values for the other inputs. `sizes` has every open dimension.
+
+        It takes the first values that have no flaws, or else those that come closest. Switches
+        alternate with the case's `number`, so that both sides of a branch run.
+        """
+        model = self.reference.model
+        if all(spec.name in given for spec in model.inputs):
+            inputs = prepare_inputs(model.inputs, given)
+            return Seeded(inputs, self.reference.run(inputs), dict(sizes), 0)
+        return self._best(_candidates(model, self._uses, given, sizes, number), dict(sizes))
+
+    def zeroed(self, seeded: Seeded) -> Seeded | None:
+        """The same with regions of zeros, as padding and silence make.
+
+        None if there is no room for any, or the model is not defined there.
+        """
+        zeroed = {
+            name: _with_bands(array)
+            for name, array in seeded.inputs.items()
+            if (array.dtype.kind == "f" or array.dtype.name in ("uint8", "int16"))
+            and max(array.shape, default=0) >= _LEAST_ZEROED_AXIS
+            and not (_is_mask(name) or self._uses.divides(name) or self._uses.scales_a_size(name))
+        }
+        try:
+            found = self._best([{**seeded.inputs, **zeroed}], seeded.sizes) if zeroed else None
+        except CannotRunError:
+            return None
+        return None if found is None or found.flaws else found
+
+    def _best(self, candidates: Iterable[Arrays], sizes: dict[str, int]) -> Seeded:
+        best, refusals = None, []
+        for inputs in candidates:
+            try:
+                tensors = self._watcher.run(inputs)
+            except CannotRunError as refusal:
+                refusals.append(refusal)
+                continue
+            outputs = {name: tensors[name] for name in self.reference.model.outputs}
+            flaws = sum(int((~np.isfinite(each)).sum()) for each in outputs.values())
+            flaws += sum(count_undefined(node, tensors[node.input[0]]) for node in self._partial)
+            if best is None or flaws < best.flaws:
+                best = Seeded(inputs, outputs, sizes, flaws)
+            if not flaws:
+                break
+        if best is None:
+            raise refusals[0]
+        return best
 
 
 def _with_bands(array: np.ndarray) -> np.ndarray:
@@ -76,58 +122,52 @@ def _with_bands(array: np.ndarray) -> np.ndarray:
     return result
 
 
-def _best(
-    reference: Reference, candidates: Iterable[Arrays], is_seeded: bool
-) -> tuple[int, Arrays, Arrays]:
-    """The inputs with the fewest flaws, after that number and before their outputs."""
-    model, best, refusals = reference.model, None, []
-    if partial := partial_nodes(model.nodes) if is_seeded else []:
-        watched = [*model.outputs, *(node.input[0] for node in partial)]
-        reference = Reference(reference.runtime, model, watched)
-    for inputs in candidates:
-        try:
-            tensors = reference.run(inputs)
-        except CannotRunError as refusal:
-            refusals.append(refusal)
-            continue
-        outputs = {name: tensors[name] for name in model.outputs}
-        flaws = sum(int((~np.isfinite(each)).sum()) for each in outputs.values())
-        flaws += sum(count_undefined(node, tensors[node.input[0]]) for node in partial)
-        if best is None or flaws < best[0]:
-            best = flaws, inputs, outputs
-        if not flaws:
-            break
-    if best is None:
-        raise refusals[0]
-    return best
-
-
-def _candidates(model: ReferenceModel, given: Mapping[str, ArrayLike]) -> Iterator[Arrays]:
-    missing = [spec for spec in model.inputs if spec.name not in given]
-    uses = Uses(model)
+def _candidates(
+    model: ReferenceModel,
+    uses: Uses,
+    given: Mapping[str, ArrayLike],
+    sizes: Mapping[str, int],
+    number: int,
+) -> Iterator[Arrays]:
+    missing = [spec for spec in at_sizes(model.inputs, sizes) if spec.name not in given]
     suggested = {spec.name: uses.integer_range(spec) for spec in missing if "int" in spec.dtype}
+    lengths = {name: evaluate(n, sizes) for name in suggested if (n := uses.axis_counted_by(name))}
+    factors = {spec.name for spec in missing if uses.scales_a_size(spec.name)}
+    switches = {spec.name for spec in missing if spec.dtype == "bool" and set(spec.shape) <= {1}}
     has_floats, tried = any("float" in spec.dtype for spec in missing), []
-    for floats, tame in _RANGES:
-        for most in _MOST_INTEGERS:
-            integers = {
-                name: tame or (low, min(high, max(low, 0) + most))
-                for name, (low, high) in suggested.items()
-            }
-            # Masks keep their pattern until the integers are tamer than any that a model suggests.
-            masks = tame in (None, SMALL) or not suggested
-            if (choice := (has_floats and floats, integers, masks)) in tried:
-                continue
-            tried.append(choice)
-            seeded = {}
-            for spec in missing:
-                if _is_mask(spec.name) and (masks or "float" in spec.dtype):
-                    seeded[spec.name] = _padding_mask(spec.shape)
-                elif "float" in spec.dtype and floats == _RANGES[0][0]:
-                    calibrated = _calibrated_range(model, uses, spec.name)
-                    seeded[spec.name] = _seeded(spec, calibrated or floats)
-                else:
-                    seeded[spec.name] = _seeded(spec, integers.get(spec.name, floats))
-            yield prepare_inputs(model.inputs, {**seeded, **given}, "zeros")
+    for flip, (floats, tame), most in itertools.product((0, 1), _RANGES, _MOST_INTEGERS):
+        integers = {
+            name: tame or (low, min(high, max(low, 0) + most))
+            for name, (low, high) in suggested.items()
+        }
+        # Masks keep their pattern until the integers are tamer than any that a model suggests.
+        masks = tame in (None, SMALL) or not suggested
+        if (choice := (has_floats and floats, integers, masks, bool(switches) and flip)) in tried:
+            continue
+        tried.append(choice)
+        is_first, seeded = floats == _RANGES[0][0], {}
+        for spec in missing:
+            if spec.name in lengths and masks:
+                seeded[spec.name] = _lengths(spec, lengths[spec.name])
+            elif spec.name in factors:
+                seeded[spec.name] = _seeded(spec, _FACTORS if is_first else (1, 1))
+            elif _is_mask(spec.name) and (masks or "float" in spec.dtype):
+                seeded[spec.name] = _padding_mask(spec.shape)
+            elif spec.name in switches:
+                seeded[spec.name] = (_seeded(spec, floats) + number + flip) % 2
+            elif "float" in spec.dtype and is_first:
+                calibrated = _calibrated_range(model, uses, spec.name)
+                seeded[spec.name] = _seeded(spec, calibrated or floats)
+            else:
+                seeded[spec.name] = _seeded(spec, integers.get(spec.name, floats))
+        yield prepare_inputs(model.inputs, {**seeded, **given})
+
+
+def _lengths(spec: TensorSpec, longest: int) -> np.ndarray:
+    """The first sequence fills its tensor, as the longest of a batch does."""
+    values = _seeded(spec, (longest - longest // 2, longest + 1))
+    values.flat[:1] = longest
+    return values
 
 
 def _seeded(spec: TensorSpec, ends: tuple[float, float]) -> np.ndarray:

@@ -22,6 +22,8 @@ _STEP_FUNCTIONS = QUANTIZERS | frozenset(
         "ThresholdedRelu",
     ]
 )
+# The position of the input that these compare a quotient of their own with.
+THRESHOLDS = {"NonMaxSuppression": 3}
 SATURATING = frozenset(
     [
         "Celu",
@@ -38,7 +40,7 @@ SATURATING = frozenset(
         "Tanh",
     ]
 )
-_FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
+FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 # These weigh many elements with either sign, so rounding all up and all down does not bound them.
 MIXING = frozenset(
     [
@@ -72,5 +74,5 @@ INEXACT = (SATURATING - SUMS) | frozenset(
 
 
 def is_step_function(node: onnx.NodeProto) -> bool:
-    to_float = any(each.name == "to" and each.i in _FLOAT_TYPES for each in node.attribute)
+    to_float = any(each.name == "to" and each.i in FLOAT_TYPES for each in node.attribute)
     return node.op_type in _STEP_FUNCTIONS and not to_float

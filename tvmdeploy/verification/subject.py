@@ -33,7 +33,8 @@ class PackageCrashError(CheckError):
 class Subject(ABC):
     """One plan of a package. `staging` is an empty folder on this machine.
 
-    `variant` names the variant that the runner chose for the device, once it has run.
+    Once it has run, `variant` names the variant that the runner chose for the device, and
+    `symbols` has the value of each of the method's symbols that the last run set.
     """
 
     def __init__(self, package: Package, plan: str, flags: Sequence[str], staging: Path) -> None:
@@ -41,7 +42,7 @@ class Subject(ABC):
         self._flags = [f"--device={plan}", *flags]
         self._staging = staging
         self.variant: str | None = None
-        self.has_dumped = False
+        self.symbols: dict[str, int] = {}
 
     def run(self, inputs: Arrays) -> dict[str, np.ndarray]:
         self._execute(inputs, [], {"--output": "outputs.npz", "--json": "report.json"})
@@ -51,7 +52,7 @@ class Subject(ABC):
                 f"the OpenCL plan did not run. {report.fallback_reason} "
                 "To check the CPU plan, give --device cpu."
             )
-        self.variant = report.document["variant"]
+        self.variant, self.symbols = report.document["variant"], report.symbols
         return self._read("outputs.npz")
 
     def dump(self, inputs: Arrays, steps: range) -> dict[str, np.ndarray]:
@@ -61,8 +62,12 @@ class Subject(ABC):
                 "dumps are off for a sealed package. Verify one compiled without --key-file."
             )
         flags = [f"--dump-from={steps.start}", f"--dump-count={len(steps)}"]
-        self._execute(inputs, flags, {"--dump-steps": "steps.npz"})
-        self.has_dumped = True
+        results = {"--dump-steps": "steps.npz"}
+        if not self.package.methods[0].symbols:
+            self._execute(inputs, flags, results)
+        else:
+            self._execute(inputs, flags, results | {"--json": "report.json"})
+            self.symbols = parse_report((self._staging / "report.json").read_bytes()).symbols
         return self._read("steps.npz")
 
     def _read(self, name: str) -> dict[str, np.ndarray]:
@@ -72,7 +77,9 @@ class Subject(ABC):
 
     def _execute(self, inputs: Arrays, flags: list[str], results: dict[str, str]) -> None:
         write_npz(self._staging / "inputs.npz", inputs)
-        self._launch(self._staging / "inputs.npz", self._flags + flags, results)
+        # The first run has checked the weights.
+        again = ["--no-verify-weights"] * (self.variant is not None)
+        self._launch(self._staging / "inputs.npz", self._flags + flags + again, results)
 
     @abstractmethod
     def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:

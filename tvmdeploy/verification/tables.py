@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from tvmdeploy.extents import show_dims
 from tvmdeploy.verification.accuracy import costliest
 from tvmdeploy.verification.cases import Case
 
@@ -9,7 +10,8 @@ _MOST_COSTLY_NODES = 3
 
 
 def case_lines(case: Case, kernels_checked: bool) -> Iterator[str]:
-    yield f"{case.name}: {'passed' if case.passed else 'FAILED'}"
+    sizes = f" at {show_dims(case.dims)}" * bool(case.dims)
+    yield f"{case.name.removesuffix(sizes)}{sizes}: {'passed' if case.passed else 'FAILED'}"
     is_compared = kernels_checked or not (case.passed or case.shortfall)
     if is_compared:
         yield from _table(

@@ -8,7 +8,7 @@ import tvmdeploy
 from tests.reference import Net
 from tvmdeploy.api import building
 from tvmdeploy.api.checking import self_check
-from tvmdeploy.verification import cases
+from tvmdeploy.verification import sweep
 
 WEIGHT_BYTES = 8 * 512 * 512 * 4
 
@@ -33,7 +33,7 @@ def test_the_check_holds_the_weights_once(model, tmp_path, monkeypatch, target):
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
         held.append(sum(each.size for each in traces))
-        return cases.judge_seeded(*arguments)
+        return sweep.judge_seeded(*arguments)
 
     monkeypatch.setattr(self_check, "judge_seeded", watched)
     tracemalloc.start()

@@ -8,10 +8,11 @@ from typing import Any
 
 from tvmdeploy.devices.link import LinkLost
 from tvmdeploy.errors import CheckError, DeviceError, Error, InputError
+from tvmdeploy.extents import show_dims
 from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.package import Package
 from tvmdeploy.verification.accuracy import Accuracy
-from tvmdeploy.verification.cases import Case, judge_seeded
+from tvmdeploy.verification.cases import WITH_ZEROS, Case
 from tvmdeploy.verification.comparison import special_values_differ
 from tvmdeploy.verification.loss import as_document, output_losses
 from tvmdeploy.verification.model import Arrays, ReferenceModel
@@ -22,6 +23,7 @@ from tvmdeploy.verification.references import (
     Reference,
 )
 from tvmdeploy.verification.subject import PackageCrashError, Subject
+from tvmdeploy.verification.sweep import judge_seeded, sizes_compared
 from tvmdeploy.verification.tolerance import MIN_SQNR_QUANTIZED
 
 _NO_VERIFY = "--no-verify writes the package all the same."
@@ -113,7 +115,7 @@ def _check_plan(
     for reference in references:
         runtime = reference.runtime
         try:
-            case = judge_seeded(subject, reference, given)
+            case, cases = judge_seeded(subject, reference, given)
         except CannotRunError as refusal:
             refusals.append(str(refusal))
             continue
@@ -126,16 +128,20 @@ def _check_plan(
         if not case.passed:
             if subject.package.seal and _may_be_rounding(case, reference.model):
                 raise CannotCheckError("a sealed package's kernels cannot be compared one by one.")
-            faults.append(f"does not match {runtime}{place}. {case.explanation()}")
+            sizes = f" at {show_dims(case.dims)}" * bool(case.dims)
+            faults.append(f"does not match {runtime}{place}{sizes}. {case.explanation()}")
             continue
         if faults:
             _log.warning(
                 "the package matches %s, which defines the operators, but %s", runtime, faults[0]
             )
-        largest = max((each.max_abs_error or 0.0 for each in case.outputs), default=0.0)
-        by_kernel = subject.has_dumped and (case.note or reference.model.is_reduced)
+        shown = [each for each in cases if not each.name.startswith(WITH_ZEROS)]
+        errors = (output.max_abs_error or 0.0 for each in shown for output in each.outputs)
+        largest, by_kernel = max(errors, default=0.0), any(each.by_kernel for each in shown)
         how = ", kernel by kernel" if by_kernel else f": largest error {largest:.2g}"
         summary = f"Checked against {runtime}{place}{how}."
+        if sizes := sizes_compared(cases):
+            summary += f" Sizes: {sizes}."
         if original is None:
             return PlanCheck(True, summary)
         case = Accuracy(reference.model, Reference(runtime, original), min_sqnr).measure(case)

@@ -6,6 +6,9 @@ import numpy as np
 
 from tvmdeploy.devices.link import LinkLost
 from tvmdeploy.errors import CheckError, DeviceError, InputError
+from tvmdeploy.package import Package
+from tvmdeploy.package.dimensions import sizes_set_by
+from tvmdeploy.package.inputs import input_shapes_of
 from tvmdeploy.package.npz import read_npz, write_npz
 from tvmdeploy.regression.history.artifacts import file_digest
 from tvmdeploy.regression.history.baseline import MeasuredBuild
@@ -89,7 +92,7 @@ def _run_on_inputs_of(
     if digest == deployed.build.inputs:
         return None
     earlier = read_npz(deployed.artifacts.fetch(digest, deployed.folder))
-    if _signature(earlier) != _signature(read_npz(deployed.prepared.inputs)):
+    if not _fit(earlier, read_npz(deployed.prepared.inputs), subject.package):
         raise InputError("the inputs of the last good night do not fit the package.")
     return subject.run(earlier)
 
@@ -109,5 +112,9 @@ def _non_finite(outputs: _Arrays) -> str:
     return ""
 
 
-def _signature(arrays: _Arrays) -> dict[str, object]:
-    return {name: (array.shape, array.dtype) for name, array in arrays.items()}
+def _fit(earlier: _Arrays, own: _Arrays, package: Package) -> bool:
+    try:
+        sizes_set_by(package.inputs, input_shapes_of(earlier))
+    except InputError:
+        return False
+    return {n: a.dtype for n, a in earlier.items()} == {n: a.dtype for n, a in own.items()}

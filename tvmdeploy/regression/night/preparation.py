@@ -13,13 +13,16 @@ from pathlib import Path
 from tvmdeploy.devices import DeviceInfo, Job, connect
 from tvmdeploy.errors import DeviceError, InputError
 from tvmdeploy.execution.deploy import build_runner, refuse_foreign
+from tvmdeploy.extents import show_dims
 from tvmdeploy.package import Package
+from tvmdeploy.package.dimensions import sizes_set_by
 from tvmdeploy.package.inputs import (
     before_seeding,
     choose_fill_mode,
     input_shapes_of,
     named_arrays,
     prepare_inputs,
+    stated_sizes,
 )
 from tvmdeploy.package.npz import open_npz, write_npz
 from tvmdeploy.progress import Progress, Step
@@ -66,10 +69,12 @@ def prepare_case(
         assert case.package is not None
         recipe = str(case.package)
         package = packages.get(recipe) or _copy_package(case.package, folder)
+        sizes = stated_sizes(package.inputs, None, case.dims)
         context = {"compiler": package.manifest.producer}
     else:
         options = dict(case.compile_options)
-        options["input_shapes"] = input_shapes_of(given) | dict(options.get("input_shapes") or {})
+        fixed = {} if case.dims else input_shapes_of(given)
+        options["input_shapes"] = fixed | dict(options.get("input_shapes") or {})
         options |= {
             "on": case.on,
             "ssh_config": case.ssh_config,
@@ -79,12 +84,15 @@ def prepare_case(
         recipe = repr((case.model, sorted(options.items())))
         with _host_lock(case, settings):
             package = packages.get(recipe) or _compile(case, options, folder, settings, progress)
+            sizes = stated_sizes(package.inputs, None, case.dims)
             if case.expected_outputs is None:
-                given = before_seeding(package.inputs, given, fill_mode)
-                expectation = reference.from_model(case, package, given, inputs)
+                given = before_seeding(package.inputs, given, fill_mode, sizes)
+                expectation = reference.from_model(case, package, given, sizes, inputs)
         context = _compile_context(case, case.model)
     if expectation is None:
-        write_npz(inputs, prepare_inputs(package.inputs, given, fill_mode))
+        write_npz(inputs, prepare_inputs(package.inputs, given, fill_mode, sizes))
+    if measured := sizes_set_by(package.inputs, input_shapes_of(open_npz(inputs))):
+        context["sizes"] = show_dims(measured)
     if case.expected_outputs is not None:
         names = [spec.name for spec in package.outputs]
         expected = open_npz(case.expected_outputs)

@@ -38,7 +38,11 @@ class Expectation:
 
 
 def from_model(
-    case: Case, package: Package, given: Mapping[str, ArrayLike], inputs_file: Path
+    case: Case,
+    package: Package,
+    given: Mapping[str, ArrayLike],
+    sizes: Mapping[str, int],
+    inputs_file: Path,
 ) -> Expectation:
     """Write inputs that suit the model, and the reference's outputs beside them."""
     from tvmdeploy.verification.references import (
@@ -47,18 +51,19 @@ def from_model(
         CannotRunError,
         Reference,
     )
-    from tvmdeploy.verification.seeding import complete_inputs
+    from tvmdeploy.verification.seeding import Seeder
+    from tvmdeploy.verification.sweep import completed
 
     model, refusals = _open(case, package), []
     for runtime in (ONNX_RUNTIME, ONNX_REFERENCE):
         try:
-            inputs, expected = complete_inputs(Reference(runtime, model), given)
+            seeded = completed(Seeder(Reference(runtime, model)), package, given, sizes)
         except CannotRunError as refusal:
             refusals.append(refusal)
             continue
         outputs_file = inputs_file.with_name("expected.npz")
-        write_npz(inputs_file, inputs)
-        write_npz(outputs_file, expected)
+        write_npz(inputs_file, seeded.inputs)
+        write_npz(outputs_file, seeded.outputs)
         is_lossy = model.is_reduced or bool(package.manifest.precision.get("quantize"))
         return Expectation(outputs_file, runtime, model.precision.output, runtime, is_lossy)
     raise CannotRunError(f"{refusals[0]} Give the case valid inputs, or expected_outputs.")
@@ -79,7 +84,8 @@ def find_fault(
     if missing := [name for name in stored if name not in actual]:
         return f"{start} There is no output {missing[0]!r}."
     for name, array in stored.items():
-        if array.shape != actual[name].shape:
+        # A near-tie may change a size that follows from the data, which the full check can tell.
+        if array.shape != actual[name].shape and expectation.runtime is None:
             shapes = f"{list(actual[name].shape)} instead of {list(array.shape)}"
             return f"{start} Output {name!r} has shape {shapes}."
     expected = {name: np.asarray(array) for name, array in stored.items()}

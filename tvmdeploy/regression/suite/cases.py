@@ -42,6 +42,8 @@ class Case:
     opencl_library: str | None = None
     opencl_device: str | int | None = None
     inputs: Path | None = None
+    # The sizes to measure at. A model is compiled with these dimensions open.
+    dims: Mapping[str, int] = field(default_factory=dict, hash=False)
     fill_mode: str | None = None
     expected_outputs: Path | None = None
     # Keywords for `tvmdeploy.compile`, with the tuning records and the target that "cl" needs.

@@ -47,6 +47,7 @@ RUN_KEYS: dict[str, Check] = {
     "opencl_library": values.text,
     "opencl_device": values.text_or_index,
     "inputs": values.file,
+    "dims": values.dims,
     "fill_mode": values.choice(FILL_MODES),
     "expected_outputs": values.file,
 }

@@ -6,6 +6,7 @@ that axis.
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ _AXES = [key for key in (*CASE_KEYS, "budgets") if key != "name"]
 # A series is identified by name and device, so the name leaves the device out.
 _UNNAMED = ("on", "ssh_config")
 _OPENCL_TARGET = "opencl, llvm"
+_OPEN_SIZE = re.compile(r"\?|\d+\.\.\d*")
 
 
 def read_matrix(source: Source, place: Place, table: Any) -> Matrix:
@@ -160,7 +162,8 @@ def _spell(value: Any) -> str:
     if isinstance(value, dict):
         return ",".join(f"{key}:{_spell(value[key])}" for key in sorted(value))
     if isinstance(value, tuple | list):
-        return ("x" if all(type(each) is int for each in value) else "+").join(map(_spell, value))
+        is_shape = all(type(each) is int or _OPEN_SIZE.fullmatch(str(each)) for each in value)
+        return ("x" if is_shape else "+").join(map(_spell, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from tvmdeploy.compiler.pass_names import OPTIONAL_PASSES, pass_names
 from tvmdeploy.devices.info import parse_cpus
 from tvmdeploy.errors import InputError
+from tvmdeploy.extents import checked_shapes, show_extent
 from tvmdeploy.options import PROCESSORS
 from tvmdeploy.regression.suite.source import suggest
 from tvmdeploy.toolchain.target import parse_target
@@ -146,13 +147,26 @@ def passes(value: Any, folder: Path) -> tuple[str, ...]:
     return tuple(sorted(pass_names(texts(value, folder), OPTIONAL_PASSES, "disable")))
 
 
-def shapes(value: Any, folder: Path) -> dict[str, tuple[int, ...]]:
+def shapes(value: Any, folder: Path) -> dict[str, tuple[int | str, ...]]:
     if not isinstance(value, dict) or not all(
-        isinstance(shape, list) and all(type(size) is int and size >= 0 for size in shape)
+        isinstance(shape, list) and all(isinstance(size, str) or _is_size(size) for size in shape)
         for shape in value.values()
     ):
-        raise _wrong(value, 'a table such as { x = [1, 3, 224, 224], "input.1" = [1, 10] }')
-    return {name: tuple(shape) for name, shape in value.items()}
+        raise _wrong(value, 'a table such as { x = [1, 3, 224, 224], "input.1" = [1, "1..512"] }')
+    return {
+        name: tuple(size if isinstance(size, int) else show_extent(size) for size in shape)
+        for name, shape in checked_shapes(value).items()
+    }
+
+
+def dims(value: Any, folder: Path) -> dict[str, int]:
+    if not isinstance(value, dict) or not all(map(_is_size, value.values())):
+        raise _wrong(value, "a table of sizes, such as { batch = 1, length = 128 }")
+    return value
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value >= 0
 
 
 def constants(value: Any, folder: Path) -> dict[str, Any] | Path:

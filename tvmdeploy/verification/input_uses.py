@@ -1,14 +1,20 @@
-"""The values that an integer input takes in real use, as far as the model shows them."""
+"""The values that an input takes in real use, as far as the model shows them."""
 
 import functools
+import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx
 
+from tvmdeploy.frontend.onnx_order import all_nodes
 from tvmdeploy.package import TensorSpec
+from tvmdeploy.sizes import OpenSize, typical
+from tvmdeploy.verification.bodies import constants_of
 from tvmdeploy.verification.model import ReferenceModel
+from tvmdeploy.verification.size_arithmetic import GROWING_OPERANDS
 
 SMALL = (1, 8)
 _POSITIONS = (0, 4096)
@@ -36,6 +42,20 @@ _TABLES = {
     ("RotaryEmbedding", 1): 2,  # com.microsoft's
     ("RotaryEmbedding", 3): 1,
 }
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_LENGTHS_NAME = re.compile(r"length|(^|[_.]|seq)lens?($|[_.])", re.IGNORECASE)
+_LONGEST: dict[str, Collection[int]] = {**_SELECT_VALUES, "ReduceMax": (0,)}
+# No result of these grows with their inputs' values.
+_FORGET_VALUES = (
+    *_COMPARISONS,
+    "ArgMax",
+    "ArgMin",
+    "NonMaxSuppression",
+    "NonZero",
+    "Shape",
+    "Size",
+)
+_MOST_FACTORS = 8
 
 
 class Uses:
@@ -44,12 +64,11 @@ class Uses:
     def __init__(self, model: ReferenceModel) -> None:
         self._model = model
         self._readers = defaultdict(list)
-        self._constants = dict(model.weights)
-        for node in model.nodes:
+        self._constants = model.weights | constants_of(model.nodes)
+        self._ranges = {node.output[0] for node in model.nodes if node.op_type == "Range"}
+        for node in all_nodes(model.nodes):
             for position, name in enumerate(node.input):
                 self._readers[name].append((node, position))
-            if node.op_type == "Constant" and node.attribute[0].name == "value":
-                self._constants[node.output[0]] = onnx.numpy_helper.to_array(node.attribute[0].t)
 
     def of(
         self, name: str, through: dict[str, Collection[int]] = _KEEP_VALUES
@@ -66,6 +85,52 @@ class Uses:
 
     def divides(self, name: str) -> bool:
         return any(node.op_type in ("Div", "Mod") and at == 1 for node, at in self.of(name))
+
+    def scales_a_size(self, name: str) -> bool:
+        """Whether the input is a few floats, such as a speed, that a size is computed from."""
+        spec = next(each for each in self._model.inputs if each.name == name)
+        if "float" not in spec.dtype or math.prod(map(typical, spec.sizes)) > _MOST_FACTORS:
+            return False
+        pending, seen = [name], {name}
+        while pending:
+            for node, position in self._readers[pending.pop()]:
+                if position in GROWING_OPERANDS.get(node.op_type, ()):
+                    return True
+                if node.op_type not in _FORGET_VALUES:
+                    pending += [each for each in node.output if each and each not in seen]
+                    seen.update(node.output)
+        return False
+
+    def axis_counted_by(self, name: str) -> OpenSize | None:
+        """The open axis of another input, if this one holds the lengths of its sequences."""
+        inputs = self._model.inputs
+        spec = next(each for each in inputs if each.name == name)
+        if any(size != 1 for size in spec.sizes[1:]) or not self._holds_lengths(name):
+            return None
+        axes = {
+            each.name: size
+            for each in inputs
+            for size in each.sizes
+            if isinstance(size, OpenSize) and size not in spec.sizes and typical(size) > 1
+        }
+        # `x_lens` goes with `x`.
+        partner = max(axes, key=lambda each: _common_start(each, name), default=None)
+        return None if partner is None else axes[partner]
+
+    def _holds_lengths(self, name: str) -> bool:
+        if _LENGTHS_NAME.search(name):
+            return True
+        masks = (
+            id(node)
+            for each in self._ranges
+            for node, _ in self.of(each)
+            if node.op_type in _COMPARISONS[1:]
+        )
+        sequence_lengths = {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)}
+        readers = list(self.of(name, _LONGEST))
+        return not {id(node) for node, _ in readers}.isdisjoint(masks) or any(
+            (node.op_type, position) in sequence_lengths for node, position in readers
+        )
 
     def integer_range(self, spec: TensorSpec) -> tuple[int, int]:
         """Its first value, and the one after its last."""
@@ -110,9 +175,12 @@ class Uses:
     @functools.cached_property
     def _inferred_shapes(self) -> dict[str, tuple[int, ...]]:
         model = self._model
+        shapes = {
+            s.name: tuple(n if isinstance(n, int) else 0 for n in s.sizes) for s in model.inputs
+        }
         inputs = {
             spec.name: np.broadcast_to(
-                np.zeros((), spec.dtype.replace("bfloat16", "float32")), spec.shape
+                np.zeros((), spec.dtype.replace("bfloat16", "float32")), shapes[spec.name]
             )
             for spec in model.inputs
         }
@@ -120,8 +188,12 @@ class Uses:
         try:
             proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
         except onnx.shape_inference.InferenceError:
-            return {spec.name: spec.shape for spec in model.inputs}
+            return shapes
         return {
             info.name: tuple(dim.dim_value for dim in info.type.tensor_type.shape.dim)
             for info in (*proto.graph.input, *proto.graph.value_info)
         }
+
+
+def _common_start(first: str, second: str) -> int:
+    return max(count for count in range(len(first) + 1) if second.startswith(first[:count]))
