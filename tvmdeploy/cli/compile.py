@@ -138,6 +138,8 @@ def _options(
 
 def _print_summary(compilation: "Compilation", seconds: float) -> None:
     from tvmdeploy.inspection.precision import precision_summary
+    from tvmdeploy.inspection.shapes import dimensions_of, tensor_of
+    from tvmdeploy.inspection.wording import dimension_text, tensor_text
 
     package, placement = compilation.package, compilation.placement_report
     source = ", from the cache" if compilation.from_cache else ""
@@ -146,8 +148,9 @@ def _print_summary(compilation: "Compilation", seconds: float) -> None:
     for tensor in package.inputs:
         print(f"  input   {tensor}")
     for tensor in package.outputs:
-        dims = ", ".join("<=" * tensor.is_bounded(at) + str(n) for at, n in enumerate(tensor.shape))
-        print(f"  output  {tensor.name}: {tensor.dtype} [{dims}]")
+        print(f"  output  {tensor_text(tensor_of(tensor))}")
+    for dimension in dimensions_of(package.inputs):
+        print(f"  dim     {dimension_text(dimension)}")
     if precisions := precision_summary(placement["nodes"]):
         print(f"  types   {precisions}")
     if package.seal:

@@ -83,7 +83,7 @@ def _sort_paths(arguments: argparse.Namespace) -> tuple[Path | None, Path | None
         kind = "models" if len(models) > 1 else "packages"
         raise UsageError(f"there are several {kind}. Give a model, a package, or one of each.")
     for name, value in model_keywords(arguments).items():
-        if value is not None and not models:
+        if value is not None and not models and name != "dims":
             raise UsageError(f"--{name.replace('_', '-')} is for a model. Add the model's path.")
     if arguments.key_file is not None and not packages:
         raise InputError(f"{models[0]} is not a sealed package. Leave out --key-file.")
@@ -110,10 +110,18 @@ def _check_outputs(arguments: argparse.Namespace, model: Path | None, package: P
 
 def _read_package(path: Path, arguments: argparse.Namespace) -> PackageFacts:
     from tvmdeploy.inspection.package import describe_package
-    from tvmdeploy.inspection.profile import add_times
+    from tvmdeploy.inspection.profile import add_times, profiled_sizes
     from tvmdeploy.package import Package
+    from tvmdeploy.package.dimensions import open_dimensions, still_open
+    from tvmdeploy.package.inputs import stated_sizes
 
-    package = describe_package(Package(path, key_file=arguments.key_file))
+    opened, dims = Package(path, key_file=arguments.key_file), arguments.dims or {}
+    if arguments.paths[1:]:  # the others say how the model was compiled
+        symbols = open_dimensions(opened.inputs)
+        dims = {name: n for name, n in dims.items() if name in symbols and isinstance(n, int)}
+    profiled = profiled_sizes(Path(arguments.profile)) if arguments.profile else {}
+    sizes = still_open(stated_sizes(opened.inputs, None, dims), profiled) | profiled
+    package = describe_package(opened, sizes)
     if arguments.profile:
         add_times(package, Path(arguments.profile))
     return package
@@ -147,4 +155,4 @@ def _read_model(
         source = open_model(path, accept_conversion=True, **model_keywords(arguments))
         if package:
             check_origin(source, package)
-        return describe_model(source, package.inputs if package else ())
+        return describe_model(source, package)

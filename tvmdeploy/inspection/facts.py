@@ -10,11 +10,21 @@ SCHEMA = 1
 class Tensor:
     name: str
     dtype: str | None = None
-    shape: list[int | str] | None = None  # a name stands for an open dimension
+    shape: list[int | str] | None = None  # text stands for an open size
 
     @property
     def is_fixed(self) -> bool:
         return self.shape is not None and all(isinstance(dim, int) for dim in self.shape)
+
+
+@dataclass
+class Dimension:
+    """One that the inputs leave open. Both limits are inclusive."""
+
+    name: str
+    min: int
+    max: int | None
+    typical: int
 
 
 @dataclass
@@ -51,7 +61,8 @@ class ModelFacts:
     inputs: list[Tensor]
     frozen_inputs: list[Tensor]
     outputs: list[Tensor]
-    open_inputs: list[str]
+    dimensions: list[Dimension]
+    open_inputs: list[str]  # of unknown rank
     weight_count: int
     weight_bytes: int
     flops: int
@@ -83,11 +94,14 @@ class PlanFacts:
     method: str
     variant: str
     device: str
+    sizes: dict[str, int]  # of the open dimensions, for which the figures are
+    control_steps: dict[str, int]  # counts, by kind
     flops: int
     weight_bytes: int
     input_output_bytes: int
     arena_bytes: dict[str, int]
     workspace_bytes: int
+    reserved_bytes: int  # for the open blocks of memory that have a bound
     templates: list[Total]
     kernels: list[KernelFacts]
 
@@ -110,6 +124,7 @@ class MethodFacts:
     name: str
     inputs: list[Tensor]
     outputs: list[Tensor]
+    dimensions: list[Dimension]
     variants: list[VariantFacts]
 
 
@@ -121,6 +136,7 @@ class PackageFacts:
     inputs: list[Tensor]
     frozen_inputs: list[Tensor]
     outputs: list[Tensor]
+    dimensions: list[Dimension]
     code_bytes: dict[str, int]
     tuning: dict[str, Any] | None
     checks: dict[str, str]

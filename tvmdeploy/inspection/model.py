@@ -6,31 +6,36 @@ from dataclasses import replace
 import onnx
 
 from tvmdeploy.errors import InputError
-from tvmdeploy.frontend.onnx_inputs import model_inputs
+from tvmdeploy.extents import NO_LIMIT, Extent
 from tvmdeploy.frontend.onnx_order import STANDARD_DOMAINS, all_nodes, names_read, weight_names
 from tvmdeploy.frontend.source import ModelSource
-from tvmdeploy.graph.ir import DTYPES, Node, Value
+from tvmdeploy.graph import ops
+from tvmdeploy.graph.ir import DTYPES, Node, Value, is_op
 from tvmdeploy.inspection.declared import declared_tensor, inferred_tensors, weight_size
 from tvmdeploy.inspection.facts import ModelFacts, ModelNode, PackageFacts, Tensor, totals
 from tvmdeploy.inspection.flops import total_flops
+from tvmdeploy.inspection.shapes import dimensions_of, tensor_of
 from tvmdeploy.inspection.trial_import import Trial, try_import
+from tvmdeploy.package import TensorSpec
 
 
-def describe_model(source: ModelSource, compiled_inputs: Sequence[Tensor] = ()) -> ModelFacts:
-    """`compiled_inputs` fix the shapes that are still open."""
+def describe_model(source: ModelSource, package: PackageFacts | None = None) -> ModelFacts:
+    """The `package` narrows the inputs that `source` has no shapes for."""
     proto, graph = source.proto, source.proto.graph
     weights = weight_names(graph)
     inputs = [declared_tensor(info) for info in graph.input if info.name not in weights]
-    still_open = {tensor.name for tensor in inputs if not tensor.is_fixed}
-    shapes = {t.name: tuple(map(int, t.shape or ())) for t in compiled_inputs}
-    shapes = {name: shape for name, shape in shapes.items() if name in still_open}
-    source = replace(source, input_shapes={**shapes, **source.input_shapes})
-    _apply_shapes(source, inputs)
-    open_inputs = [t.name for t in inputs if not t.is_fixed and t.dtype in DTYPES]
+    if package:
+        still_open = {tensor.name for tensor in inputs if not tensor.is_fixed}
+        shapes = {n: shape for n, shape in _compiled_shapes(package).items() if n in still_open}
+        source = replace(source, input_shapes={**shapes, **source.input_shapes})
+    unranked = (t.name for t in inputs if t.shape is None and t.dtype in DTYPES)
+    open_inputs = [name for name in unranked if name not in source.input_shapes]
 
     weight_count, weight_bytes = weight_size(graph)
     outputs = [info.name for info in graph.output]
     trial = try_import(source, open_inputs)
+    specs = {n: TensorSpec.of(n, value.dtype, value.shape) for n, value in trial.inputs.items()}
+    inputs = [tensor_of(specs[t.name]) if t.name in specs else t for t in inputs]
     is_complete = not (open_inputs or trial.blockers)
     tensors = {} if is_complete else inferred_tensors(_skeleton(proto), inputs)
     tensors |= {name: _tensor(name, value) for name, value in trial.values.items()}
@@ -44,6 +49,7 @@ def describe_model(source: ModelSource, compiled_inputs: Sequence[Tensor] = ()) 
         inputs=inputs,
         frozen_inputs=[Tensor(n, a.dtype.name, list(a.shape)) for n, a in source.frozen.items()],
         outputs=[tensors.get(name, Tensor(name)) for name in outputs],
+        dimensions=dimensions_of(specs.values()),
         open_inputs=open_inputs,
         weight_count=weight_count,
         weight_bytes=weight_bytes,
@@ -75,15 +81,15 @@ def check_origin(source: ModelSource, package: PackageFacts) -> None:
         )
 
 
-def _apply_shapes(source: ModelSource, inputs: list[Tensor]) -> None:
-    """A wrong shape is a mistake in the command, so it is refused rather than listed."""
-    shapes, names = source.input_shapes, {tensor.name for tensor in inputs}
-    checked = shapes.keys() if shapes.keys() <= names else names
-    infos = [info for info in source.proto.graph.input if info.name in checked]
-    model_inputs(onnx.GraphProto(input=infos), shapes)
-    for tensor in inputs:
-        if tensor.name in shapes:
-            tensor.shape = list(shapes[tensor.name])
+def _compiled_shapes(package: PackageFacts) -> dict[str, list[Extent]]:
+    ranges = {
+        each.name: range(each.min, NO_LIMIT if each.max is None else each.max + 1)
+        for each in package.dimensions
+    }
+    return {
+        tensor.name: [n if isinstance(n, int) else ranges.get(n) for n in tensor.shape or ()]
+        for tensor in package.inputs
+    }
 
 
 def _skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -106,10 +112,7 @@ def _skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _tensor(name: str, value: Value) -> Tensor:
-    shape: list[int | str] = [int(dim) for dim in value.shape]
-    if value.length is not None:
-        shape[value.length[0]] = f"<={shape[value.length[0]]}"
-    return Tensor(name, value.dtype, shape)
+    return tensor_of(TensorSpec.of(name, value.dtype, value.shape))
 
 
 def _nodes(trial: Trial, tensors: dict[str, Tensor]) -> list[ModelNode]:
@@ -130,19 +133,22 @@ def _nodes(trial: Trial, tensors: dict[str, Tensor]) -> list[ModelNode]:
                 inputs=list(dict.fromkeys(names_read(proto))),
                 outputs=[tensors.get(each, Tensor(each)) for each in written],
                 inner_nodes=[each for each in dict.fromkeys(inner) if each != name],
-                constant=is_imported and all(value.data is not None for value in values),
+                constant=is_imported and all(map(_is_folded, values)),
                 flops=total_flops(operations) if is_imported else None,
             )
         )
     return nodes
 
 
+def _is_folded(value: Value) -> bool:
+    return value.data is not None or is_op(value.producer, ops.Sizes)
+
+
 def _claim(values: Sequence[Value], claimed: set[Node]) -> list[Node]:
-    """The operations behind `values` that no earlier node needed. Loops count at full length."""
+    """The operations behind `values` that no earlier node needed. Unrolled loops count in full."""
     pending, found = list(values), []
     while pending:
         value = pending.pop()
-        pending += value.length[1:] if value.length else ()
         if value.producer is not None and value.producer not in claimed:
             claimed.add(value.producer)
             found.append(value.producer)

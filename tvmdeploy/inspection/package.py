@@ -1,6 +1,7 @@
 """Gathers the facts of a package from its manifest."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,14 +14,36 @@ from tvmdeploy.inspection.facts import (
     VariantFacts,
     totals,
 )
-from tvmdeploy.package import Method, Package, TensorSpec, Variant
+from tvmdeploy.inspection.shapes import dimensions_of, tensor_of
+from tvmdeploy.package import Method, Package, Variant
+from tvmdeploy.package.dimensions import open_dimensions
 from tvmdeploy.package.encoding import damaged
 from tvmdeploy.package.json_fields import to_json
 from tvmdeploy.package.manifest import LIBRARY, MEMBER_NAMES, PROGRAMS
-from tvmdeploy.package.plan import Input, Plan, Step, ViewStep, Weight
+from tvmdeploy.package.plan import (
+    BranchStep,
+    CheckStep,
+    ControlStep,
+    Input,
+    LoopStep,
+    Plan,
+    RandomStep,
+    SizeStep,
+    Step,
+    ViewStep,
+    Weight,
+)
 from tvmdeploy.package.sealing import is_sealed
+from tvmdeploy.sizes import evaluate
 
 _TAR_MAGIC = slice(257, 262)
+_CONTROL_STEPS: dict[type, str] = {
+    SizeStep: "size",
+    RandomStep: "random",
+    CheckStep: "check",
+    BranchStep: "branch",
+    LoopStep: "loop",
+}
 
 
 def is_package(path: Path) -> bool:
@@ -38,14 +61,15 @@ def is_package(path: Path) -> bool:
         return False
 
 
-def describe_package(package: Package) -> PackageFacts:
+def describe_package(package: Package, sizes: Mapping[str, int] | None = None) -> PackageFacts:
+    """Its work and memory are those at `sizes`, and at the typical values of other symbols."""
     try:
-        return _describe(package)
+        return _describe(package, sizes or {})
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise damaged(package.path, f"its mod.json is malformed ({error!r})") from error
 
 
-def _describe(package: Package) -> PackageFacts:
+def _describe(package: Package, sizes: Mapping[str, int]) -> PackageFacts:
     manifest = package.manifest
     variants = [(method, variant) for method in package.methods for variant in method.variants]
     code = {"cpu": package.members[LIBRARY].size}
@@ -65,6 +89,7 @@ def _describe(package: Package) -> PackageFacts:
         inputs=methods[0].inputs,
         frozen_inputs=[Tensor(x.name, x.dtype, list(x.shape)) for x in manifest.frozen_inputs],
         outputs=methods[0].outputs,
+        dimensions=methods[0].dimensions,
         code_bytes=code,
         tuning=tuning or None,
         checks=manifest.checks,
@@ -74,26 +99,25 @@ def _describe(package: Package) -> PackageFacts:
             for node in manifest.placement.get("nodes", [])
         ],
         methods=methods,
-        plans=[_plan(method, each) for method, each in variants if not each.unknown_features],
+        plans=[_plan(method, v, sizes) for method, v in variants if not v.unknown_features],
     )
 
 
 def _method(method: Method) -> MethodFacts:
     variants = [VariantFacts(v.name, v.device, to_json(v.requires)) for v in method.variants]
-    inputs, outputs = (list(map(_tensor, specs)) for specs in (method.inputs, method.outputs))
-    return MethodFacts(method.name, inputs, outputs, variants)
+    inputs, outputs = (list(map(tensor_of, specs)) for specs in (method.inputs, method.outputs))
+    return MethodFacts(method.name, inputs, outputs, dimensions_of(method.inputs), variants)
 
 
-def _tensor(spec: TensorSpec) -> Tensor:
-    extents = enumerate(spec.shape)
-    return Tensor(
-        spec.name, spec.dtype, [f"<={n}" if spec.is_bounded(at) else n for at, n in extents]
-    )
-
-
-def _plan(method: Method, variant: Variant) -> PlanFacts:
+def _plan(method: Method, variant: Variant, stated: Mapping[str, int]) -> PlanFacts:
     plan = variant.plan
-    sizes = plan.storage_bytes()
+    values = {symbol.name: stated.get(symbol.name, symbol.typical) for symbol in method.symbols}
+    sizes: Counter[int] = Counter()
+    for tensor in plan.tensors:
+        end = evaluate(tensor.offset + tensor.nbytes, values)
+        sizes[tensor.storage] = max(sizes[tensor.storage], end)
+    workspaces = (step.info.workspace_bytes or 0 for step in plan.steps if step.info)
+    controls = (kind for node in plan.nodes if (kind := _CONTROL_STEPS.get(type(node))))
     weights = {node.outputs[0].storage for node in plan.nodes if isinstance(node, Weight)}
     external = {node.outputs[0].storage for node in plan.nodes if isinstance(node, Input)}
     external |= {plan.tensor(head).storage for head in plan.heads}
@@ -102,28 +126,31 @@ def _plan(method: Method, variant: Variant) -> PlanFacts:
         if storage not in external and storage not in weights:
             arenas[device] += sizes[storage]
 
-    kernels = _kernels(method, plan)
+    kernels = _kernels(method, plan, values)
     return PlanFacts(
         method=method.name,
         variant=variant.name,
         device=variant.device,
+        sizes={name: values[name] for name in open_dimensions(method.inputs)},
+        control_steps=dict(Counter(controls)),
         flops=sum(kernel.flops for kernel in kernels),
         weight_bytes=sum(sizes[storage] for storage in weights),
         input_output_bytes=sum(sizes[storage] for storage in external - weights),
         arena_bytes=dict(arenas),
-        workspace_bytes=plan.workspace_bytes,
+        workspace_bytes=max([plan.workspace_bytes, *(evaluate(n, values) for n in workspaces)]),
+        reserved_bytes=sum(each.bytes for each in plan.reserved),
         templates=totals([(kernel.template, kernel.flops) for kernel in kernels]),
         kernels=kernels,
     )
 
 
-def _kernels(method: Method, plan: Plan) -> list[KernelFacts]:
+def _kernels(method: Method, plan: Plan, values: Mapping[str, int]) -> list[KernelFacts]:
     kernels: dict[int, KernelFacts] = {}
     # For each node, the kernels and inputs whose data it holds. Views pass on what they cover.
     origins: dict[int, list[int]] = {}
     for at, node in enumerate(plan.nodes):
         read = list(dict.fromkeys(each for source, _ in node.inputs for each in origins[source]))
-        if not isinstance(node, Step):
+        if not isinstance(node, Step) or isinstance(node, ControlStep):
             origins[at] = [at] if isinstance(node, Input) else []
         elif isinstance(node, ViewStep):
             origins[at] = read
@@ -135,7 +162,7 @@ def _kernels(method: Method, plan: Plan) -> list[KernelFacts]:
                 name=node.name,
                 template=node.info.template,
                 device=node.outputs[0].device if node.outputs else "cpu",
-                flops=node.info.flops,
+                flops=max(evaluate(node.info.flops, values), 0),
                 sources=list(node.info.sources),
                 after=[kernels[each].name for each in read if each in kernels],
                 inputs=[plan.nodes[each].name for each in read if each not in kernels],

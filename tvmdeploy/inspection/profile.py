@@ -10,6 +10,22 @@ from tvmdeploy.execution.report import SCHEMA
 from tvmdeploy.inspection.facts import PackageFacts
 
 
+def profiled_sizes(path: Path) -> dict[str, int]:
+    """The symbols' values in that run. `add_times` says what is wrong with a bad report."""
+    try:
+        return {str(name): int(n) for name, n in json.loads(path.read_bytes())["symbols"].items()}
+    except (
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ):
+        return {}
+
+
 def add_times(package: PackageFacts, path: Path) -> None:
     remedy = f"Make it with `tvmdeploy run {package.path} --profile --json {path}`."
     try:
@@ -32,9 +48,11 @@ def add_times(package: PackageFacts, path: Path) -> None:
 
 
 def _apply(package: PackageFacts, report: dict[str, Any]) -> bool:
-    measured = [(k["name"], k["sources"], k["flops"]) for k in report["kernels"]]
     for plan in package.plans:
-        own = [(kernel.name, kernel.sources, kernel.flops) for kernel in plan.kernels]
+        # Loops and branches make the FLOPs of a run differ from those of the plan.
+        is_plain = plan.control_steps.keys().isdisjoint(("branch", "loop"))
+        measured = [(k["name"], k["sources"], k["flops"] * is_plain) for k in report["kernels"]]
+        own = [(kernel.name, kernel.sources, kernel.flops * is_plain) for kernel in plan.kernels]
         names = {"device": plan.device, "method": plan.method, "variant": plan.variant}
         if own == measured and all(report.get(key, name) == name for key, name in names.items()):
             for kernel, entry in zip(plan.kernels, report["kernels"], strict=True):

@@ -4,9 +4,17 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from tvmdeploy.extents import show_dims
 from tvmdeploy.inspection.facts import ModelFacts, PackageFacts, PlanFacts, Total
 from tvmdeploy.inspection.precision import precision_label, precision_summary
-from tvmdeploy.inspection.wording import amount, counted, printable, share, tensor_text
+from tvmdeploy.inspection.wording import (
+    amount,
+    counted,
+    dimension_text,
+    printable,
+    share,
+    tensor_text,
+)
 from tvmdeploy.package.checks import DESCRIPTIONS
 
 _SHOWN_KERNELS = 10
@@ -27,7 +35,8 @@ def model_lines(model: ModelFacts, names: bool) -> Iterator[str]:
         yield _field("FLOPs", "unknown")
     else:
         rest = f", without {counted(uncounted, 'uncounted node')}" if uncounted else ""
-        yield _field("FLOPs", amount(model.flops) + rest)
+        sizes = show_dims({each.name: each.typical for each in model.dimensions})
+        yield _field("FLOPs", amount(model.flops) + f" at {sizes}" * bool(sizes) + rest)
     yield from _totals(("Operator", "Nodes"), model.operators, model.flops)
     if names:
         rows = [
@@ -52,16 +61,10 @@ def _verdict(model: ModelFacts, names: bool) -> Iterator[str]:
         yield "To compile the part before the blockers:"
         yield f"  --outputs {shlex.join(model.working_outputs)}"
     if model.open_inputs:
-        example = " ".join(
-            f"{t.name}:[{','.join(str(d if isinstance(d, int) else 1) for d in t.shape)}]"
-            if t.shape is not None
-            else f"{t.name}:[SIZES]"
-            for t in model.inputs
-            if t.name in model.open_inputs
-        )
+        example = " ".join(f"{name}:[SIZES]" for name in model.open_inputs)
         if not model.blockers:
             yield "No unsupported operator was found."
-        yield "Compiling, the FLOPs and the other checks need fixed shapes. Put your sizes in:"
+        yield "Compiling and the other checks need each input's rank. Write ? for an open size:"
         yield f"  --input-shapes {shlex.quote(example)}"
     elif not model.blockers:
         yield "Nothing blocks compiling."
@@ -134,12 +137,22 @@ def _placement(package: PackageFacts) -> Iterator[str]:
 def _plan(title: str, plan: PlanFacts, names: bool) -> Iterator[str]:
     yield ""
     yield printable(f"Plan {title}: {counted(len(plan.kernels), 'kernel')}")
+    if plan.sizes:
+        yield _field("sizes", f"{show_dims(plan.sizes)}; --dim chooses others")
+    if plan.control_steps:
+        yield _field(
+            "control", ", ".join(f"{n:,} {kind}" for kind, n in plan.control_steps.items())
+        )
     yield _field("FLOPs", f"{amount(plan.flops)} in products, pools and reductions")
     yield _field("weights", amount(plan.weight_bytes, "B"))
     arenas = (f"{amount(size, 'B')} on {device}" for device, size in plan.arena_bytes.items())
     yield _field("arena", ", ".join(arenas) or "none")
     yield _field("in and out", amount(plan.input_output_bytes, "B"))
     yield _field("workspace", f"{amount(plan.workspace_bytes, 'B')} for each thread")
+    if plan.reserved_bytes:
+        yield _field(
+            "reserved", f"{amount(plan.reserved_bytes, 'B')} at load, for the largest sizes"
+        )
     yield from _totals(("Template", "Kernels"), plan.templates, plan.flops)
 
     kernels = plan.kernels
@@ -167,6 +180,7 @@ def _signature(facts: ModelFacts | PackageFacts) -> Iterator[str]:
     groups = {"input": facts.inputs, "frozen": facts.frozen_inputs, "output": facts.outputs}
     for label, tensors in groups.items():
         yield from (_field(label, tensor_text(tensor)) for tensor in tensors)
+    yield from (_field("dimension", dimension_text(each)) for each in facts.dimensions)
 
 
 def _some(names: Sequence[str], everything: bool) -> str:

@@ -1,6 +1,6 @@
 """Names, shapes and amounts as the text and the picture show them."""
 
-from tvmdeploy.inspection.facts import Tensor
+from tvmdeploy.inspection.facts import Dimension, Tensor
 
 
 def printable(text: str) -> str:
@@ -25,6 +25,11 @@ def counted(count: int, noun: str) -> str:
 
 def share(part: float | None, whole: float) -> str:
     return f"{part / whole:.1%}" if part and whole else ""
+
+
+def dimension_text(dimension: Dimension) -> str:
+    high = "" if dimension.max is None else dimension.max
+    return f"{dimension.name}: {dimension.min}..{high}, typically {dimension.typical}"
 
 
 def tensor_text(tensor: Tensor) -> str:
