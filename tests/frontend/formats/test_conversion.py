@@ -16,7 +16,7 @@ from tests.reference import Net
 from tvmdeploy.errors import CheckError, InputError
 from tvmdeploy.frontend.formats import conversion, onnx_file_of, store
 from tvmdeploy.frontend.formats.child.comparison import Findings, Original, compare
-from tvmdeploy.frontend.formats.child.shapes import fix_shapes
+from tvmdeploy.frontend.formats.child.shapes import GivenShapes, narrow_shapes
 
 SUCCEED = """
 import os, sys
@@ -86,13 +86,20 @@ def test_the_least_recently_used_conversions_go(conversions, monkeypatch):
         ({"a": [None, 3], "b": [None, 1]}, {"a": [4, 3]}, {"a": [4, 3], "b": [4, 1]}),
         ({"a": None, "b": []}, {"a": [2]}, {"a": [2], "b": []}),
         ({"a": [None, None]}, {}, {"a": [None, None]}),
+        ({"a": [None, 3], "b": [None, 1]}, {"a": [None, 3]}, {"a": [None, 3], "b": [None, 1]}),
+        ({"a": [None, None, 3]}, {"a": [1, None, None]}, {"a": [1, None, 3]}),
+        ({"a": [None, None], "b": [None, 1]}, {"a": [2, None]}, {"a": [2, None], "b": [2, 1]}),
         ({"a": [None]}, {}, {"a": [None]}),
         ({"a": [None, 3]}, {"a": [1, 4]}, {"a": [None, 3]}),
         ({"a": [None, 3]}, {"typo": [1, 3]}, {"a": [None, 3]}),
     ],
 )
 def test_only_an_open_batch_size_gets_a_default(declared, given, expected):
-    assert fix_shapes(declared, given) == expected
+    assert narrow_shapes(declared, GivenShapes(given)) == expected
+
+
+def test_a_batch_size_that_is_named_stays_open():
+    assert narrow_shapes({"a": [None, 3]}, GivenShapes({}, names_batch=True)) == {"a": [None, 3]}
 
 
 def test_a_conversion_that_differs_from_its_framework_is_reported(tmp_path):

@@ -4,25 +4,25 @@ The frameworks bring an LLVM that clashes with TVM's, print a lot, and crash on 
 """
 
 import collections
-import contextlib
 import hashlib
 import json
 import logging
-import operator
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from tvmdeploy.errors import CheckError, InputError, MissingDependencyError
+from tvmdeploy.extents import Extent
 from tvmdeploy.files import FileSpan
 from tvmdeploy.frontend.formats.contents import check_contents, model_files
 from tvmdeploy.frontend.formats.extras import converter_versions, require_extra
 from tvmdeploy.frontend.formats.store import MODEL_FILE, cached_conversion
 
 OUTCOME_FILE = "outcome.json"
+BATCH = "batch"  # the name that an open batch size of a TensorFlow model gets
 
 _CHILD = (sys.executable, "-P", "-m", "tvmdeploy.frontend.formats.child")
 _ENVIRONMENT = {
@@ -37,7 +37,11 @@ _log = logging.getLogger(__name__)
 
 
 def converted(
-    model: Path, name: str, input_shapes: Mapping[str, Sequence[int]], accept: bool
+    model: Path,
+    name: str,
+    input_shapes: Mapping[str, Sequence[Extent]],
+    accept: bool,
+    dims: Collection[str] = (),
 ) -> Path:
     """CheckError if the conversion differs from the model, unless that is to be `accept`ed."""
     try:
@@ -51,7 +55,7 @@ def converted(
             "Give the path of a model file, or of a SavedModel's folder."
         ) from error
     # A PyTorch program keeps its open dimensions, so one conversion serves every shape.
-    shapes = {} if name == "pytorch" else _usable(input_shapes)
+    shapes = _given({}, ()) if name == "pytorch" else _given(input_shapes, dims)
     code = [FileSpan.whole(file).sha256() for file in sorted(Path(__file__).parent.rglob("*.py"))]
     identity = json.dumps([name, digests, shapes, converter_versions(name), code], sort_keys=True)
     entry = cached_conversion(
@@ -78,20 +82,16 @@ def _report(model: Path, outcome: dict, accept: bool) -> None:
     _log.warning("%s: its conversion to ONNX gives other results: %s.", model, differences)
 
 
-def _usable(shapes: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
-    """The importer explains what is wrong with the others."""
-    usable = {}
-    for name, shape in shapes.items():
-        with contextlib.suppress(TypeError):
-            dims = [operator.index(dim) for dim in shape]
-            if all(dim > 0 for dim in dims):
-                usable[str(name)] = dims
-    return usable
+def _given(shapes: Mapping[str, Sequence[Extent]], dims: Collection[str]) -> dict[str, object]:
+    """The child's `GivenShapes`. Ranges and empty axes are left to the importer."""
+    by_input = {
+        str(name): [size if isinstance(size, int) and size > 0 else None for size in shape]
+        for name, shape in shapes.items()
+    }
+    return {"by_input": by_input, "names_batch": BATCH in dims}
 
 
-def _convert(
-    model: Path, file: Path, name: str, shapes: dict[str, list[int]], folder: Path
-) -> None:
+def _convert(model: Path, file: Path, name: str, shapes: dict[str, object], folder: Path) -> None:
     _log.info("converting %s to ONNX", model)
     last: collections.deque[str] = collections.deque([""], maxlen=1)
     with subprocess.Popen(

@@ -1,7 +1,7 @@
-"""A float model taken apart for editing: static shapes, and every constant computed."""
+"""A float model taken apart for editing: known shapes, and every constant computed."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from tvmdeploy.frontend.onnx_file import read_tensor
 from tvmdeploy.frontend.onnx_order import STANDARD_DOMAINS, all_nodes, names_read, needed_nodes
-from tvmdeploy.frontend.onnx_walk import Scope, Walk
+from tvmdeploy.frontend.repeated_walk import walk_model
 from tvmdeploy.graph.ir import DTYPES, Value
 
 
@@ -19,10 +19,9 @@ class Draft:
     """`values` has each tensor's shape and type, and its data if that is constant."""
 
     def __init__(
-        self, model: onnx.ModelProto, file: Path, origin: Path, inputs: Mapping[str, Value]
+        self, model: onnx.ModelProto, file: Path, origin: Path, inputs: dict[str, Value]
     ) -> None:
-        walk, scope = Walk(model, file, inputs), Scope(dict(inputs))
-        walk.import_main_graph(scope)
+        inputs, walk, scope = walk_model(model, file, inputs)
         walk.raise_if_blocked(origin, scope)
         self.origin, self.inputs, self._model = origin, inputs, model
         self.outputs = [info.name for info in model.graph.output]
@@ -44,7 +43,7 @@ class Draft:
         value = self.values.get(name)
         if value is None or value.data is not None:
             return False
-        return value.dtype == "float32" and value.size > 0
+        return value.dtype == "float32" and value.size != 0
 
     def readers(self) -> dict[str, list[onnx.NodeProto]]:
         found = defaultdict(list)
@@ -76,7 +75,9 @@ class Draft:
         model = onnx.ModelProto(ir_version=version, opset_import=opsets)
         model.graph.name = self._model.graph.name or "model"
         model.graph.node.extend(self.nodes)
-        model.graph.input.extend(map(self.info, (*self.inputs, *fed)))
+        # As declared, so that the names of their open dimensions stay.
+        model.graph.input.extend(i for i in self._model.graph.input if i.name in self.inputs)
+        model.graph.input.extend(map(self.info, fed))
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         for name, array in self.weights().items():
             if name not in fed:
@@ -86,7 +87,8 @@ class Draft:
     def info(self, name: str) -> onnx.ValueInfoProto:
         value = self.values[name]
         element = helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
-        return helper.make_tensor_value_info(name, element, value.shape)
+        shape = [size if isinstance(size, int) else None for size in value.shape]
+        return helper.make_tensor_value_info(name, element, shape)
 
 
 def operator(node: onnx.NodeProto) -> str:

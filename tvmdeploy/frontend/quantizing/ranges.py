@@ -32,8 +32,9 @@ def measure_ranges(
             array = tensors[name]
             axes = tuple(range(array.ndim - 1)) if name in by_channel else None
             low, high = ranges.get(name, (np.float32(0), np.float32(0)))
-            ranges[name] = np.minimum(low, array.min(axes)), np.maximum(high, array.max(axes))
-            if name in squares:
+            lowest, highest = array.min(axes, initial=0), array.max(axes, initial=0)
+            ranges[name] = np.minimum(low, lowest), np.maximum(high, highest)
+            if name in squares and array.size:
                 squares[name] = squares[name] + np.square(array, dtype=float).mean(axes)
     if not has_signal:
         raise InputError("every calibration sample is all zeros. Give typical inputs of the model.")

@@ -15,7 +15,9 @@ from tvmdeploy.frontend.quantizing.stored_arrays import (
     stored_groups,
 )
 from tvmdeploy.package import TensorSpec
+from tvmdeploy.package.dimensions import at_sizes, open_dimensions
 from tvmdeploy.package.inputs import prepare_inputs
+from tvmdeploy.sizes import OpenSize, Symbol
 
 _log = logging.getLogger(__name__)
 
@@ -23,18 +25,19 @@ _Group = Mapping[str, StoredArray]
 
 
 class Samples:
-    """Each sample has one array per input, of its shape and type. Files are read at each pass."""
+    """Each sample has one array that fits each input. Files are read at each pass."""
 
     def __init__(
         self, data: CalibrationData, specs: Sequence[TensorSpec], constant: Collection[str] = ()
     ) -> None:
         """Arrays for the `constant` tensors are expected, and not needed."""
         self._specs = specs
-        self._groups: list[tuple[str, _Group, int]] = []
+        self._groups: list[tuple[str, _Group, list[TensorSpec], int]] = []
         notes: dict[str, None] = {}
         for label, arrays in stored_groups(data):
             for group in _by_input(label, arrays, specs):
-                self._groups.append((label, group, _count(label, group, specs)))
+                sized = at_sizes(specs, _sizes_of(group, specs))
+                self._groups.append((label, group, sized, _count(label, group, sized)))
                 notes |= dict.fromkeys(_doubts(group, specs, constant))
         if not len(self):
             raise InputError("the calibration data has no samples. Give some typical inputs.")
@@ -45,8 +48,8 @@ class Samples:
         return sum(count for *_, count in self._groups)
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
-        for label, group, count in self._groups:
-            series = [_series(group[spec.name], spec, count) for spec in self._specs]
+        for label, group, sized, count in self._groups:
+            series = [_series(group[spec.name], spec, count) for spec in sized]
             for number, arrays in enumerate(zip(*series, strict=True)):
                 yield self._checked(arrays, f"sample {number} of {label}")
 
@@ -75,6 +78,24 @@ def _by_input(label: str, arrays: _Group, specs: Sequence[TensorSpec]) -> list[_
         f"{label} has no samples for the input {missing[0]!r}; it has {found}. "
         f"Name the arrays after the model's inputs: {'; '.join(map(str, specs))}."
     )
+
+
+def _sizes_of(group: _Group, specs: Sequence[TensorSpec]) -> dict[str, int]:
+    """The open dimensions of one sample, whose axes are the last ones of each array."""
+    symbols, sizes = open_dimensions(specs), {}
+    inner = {str(size) for spec in specs for size in spec.sizes[1:]}
+    for spec in specs:
+        for size, found in zip(spec.sizes[::-1], group[spec.name].shape[::-1], strict=False):
+            if isinstance(size, OpenSize):
+                sizes.setdefault(str(size), found)
+    for name in (str(spec.sizes[0]) for spec in specs if spec.sizes[1:]):
+        if name in symbols and name not in inner and _is_batch(symbols[name]):
+            sizes[name] = max(int(symbols[name].low), 1)
+    return {name: sizes.get(name, symbol.typical) for name, symbol in symbols.items()}
+
+
+def _is_batch(symbol: Symbol) -> bool:
+    return symbol.typical == max(symbol.low, 1) or "batch" in symbol.name.lower()
 
 
 def _count(label: str, group: _Group, specs: Sequence[TensorSpec]) -> int:

@@ -62,7 +62,7 @@ def _in_memory(name: str, value: ArrayLike) -> StoredArray:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"the calibration data for {name!r} is not an array ({error}). "
-            "Stack samples of one shape."
+            "Stack samples of one shape, or give a list with a dict of arrays for each size."
         ) from error
     return StoredArray(array.shape, array.dtype, partial(_slices, array))
 

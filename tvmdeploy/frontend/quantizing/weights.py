@@ -8,6 +8,7 @@ from onnx import helper
 
 from tvmdeploy.frontend.quantizing.draft import Draft, attribute, operator
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import fixed
 
 _SMALLEST_TABLE = 4096  # elements; rounding a smaller one saves nothing worth its error
 _SHORTEST_ROW = 8  # each row has a float32 scale
@@ -65,7 +66,7 @@ def _affine(draft: Draft, node: onnx.NodeProto, x: str) -> tuple[np.ndarray, np.
     spread = (1,) * (len(shape) - constants[0].ndim) + constants[0].shape
     if spread[1] != constants[0].size or spread[1] not in (1, shape[1]):
         return None
-    row = np.broadcast_to(constants[0].reshape(-1), shape[1])
+    row = np.broadcast_to(constants[0].reshape(-1), fixed(shape[1]))
     return (row, np.zeros_like(row)) if node.op_type == "Mul" else (np.ones_like(row), row)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tvmdeploy.errors import Error, MissingDependencyError
 from tvmdeploy.frontend.formats.child.comparison import compare
+from tvmdeploy.frontend.formats.child.shapes import GivenShapes
 from tvmdeploy.frontend.formats.conversion import OUTCOME_FILE
 from tvmdeploy.frontend.formats.extras import install_command
 from tvmdeploy.frontend.formats.store import MODEL_FILE
@@ -24,7 +25,7 @@ _MODULES = {
 }
 
 
-def _outcome(name: str, file: Path, shapes: dict[str, list[int]], output: Path) -> dict:
+def _outcome(name: str, file: Path, shapes: GivenShapes, output: Path) -> dict:
     try:
         module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
     except Exception as error:
@@ -53,7 +54,9 @@ def _gist(error: BaseException) -> str:
 
 if __name__ == "__main__":
     _name, _file, _shapes, _folder = sys.argv[1:]
-    _result = _outcome(_name, Path(_file), json.loads(_shapes), Path(_folder, MODEL_FILE))
+    _result = _outcome(
+        _name, Path(_file), GivenShapes(**json.loads(_shapes)), Path(_folder, MODEL_FILE)
+    )
     Path(_folder, OUTCOME_FILE).write_text(json.dumps(_result))
     sys.stdout.flush()
     # Unloading a framework takes seconds.

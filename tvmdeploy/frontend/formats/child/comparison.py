@@ -3,6 +3,7 @@
 Every later check starts from the ONNX file, so only this one can catch a converter's fault.
 """
 
+import contextlib
 import math
 import traceback
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ _TOLERANCE, _QUANTIZED_TOLERANCE = 0.01, 0.1
 # An error of up to this many times the framework's own movement proves nothing.
 _MOVEMENT_MARGIN = 2
 _NUDGES, _NUDGE, _QUANTIZED_NUDGE = 4, 1e-5, 2**-8
+# For an open batch size, and for the other open dimensions.
+_OPEN_SIZES = ((2, 64), (1, 64), (1, 224), (1, 1))
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,31 @@ def compare(original: Original, converted: Path) -> Findings:
         inputs, names = session.get_inputs(), [each.name for each in session.get_outputs()]
         arrays = original.example
         if arrays is None:
-            if not all(isinstance(dim, int) for each in inputs for dim in each.shape):
-                return Findings(warnings=[f"{uncompared} without --input-shapes."])
-            random = np.random.default_rng(0)
-            arrays = [_seeded(each.type, each.shape, random) for each in inputs]
+            arrays = _accepted_inputs(original, inputs)
         actual = session.run(None, {i.name: a for i, a in zip(inputs, arrays, strict=True)})
         return _judge(original, arrays, dict(zip(names, actual, strict=True)))
     except Exception:
         traceback.print_exc()
         return Findings(warnings=[f"{uncompared}."])
+
+
+def _accepted_inputs(original: Original, inputs: Sequence[Any]) -> list[np.ndarray]:
+    """Seeded, with the first sizes for open dimensions that the framework runs."""
+
+    def seeded(batch: int, length: int) -> list[np.ndarray]:
+        random, arrays = np.random.default_rng(0), []
+        for each in inputs:
+            opened = [batch if len(each.shape) > 1 else length, *[length] * len(each.shape)]
+            shape = [n if isinstance(n, int) else opened[at] for at, n in enumerate(each.shape)]
+            arrays.append(_seeded(each.type, shape, random))
+        return arrays
+
+    is_fixed = all(isinstance(dim, int) for each in inputs for dim in each.shape)
+    for sizes in () if is_fixed else _OPEN_SIZES[:-1]:
+        with contextlib.suppress(Exception):
+            original.run(arrays := seeded(*sizes))
+            return arrays
+    return seeded(*_OPEN_SIZES[-1])
 
 
 def _judge(original: Original, inputs: list[np.ndarray], actual: dict[str, Any]) -> Findings:

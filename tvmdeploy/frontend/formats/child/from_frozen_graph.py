@@ -7,12 +7,13 @@ import tensorflow as tf
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.formats.child.comparison import Original
+from tvmdeploy.frontend.formats.child.shapes import GivenShapes
 from tvmdeploy.frontend.formats.child.tf_graph import convert_function
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 
-def convert(file: Path, shapes: dict[str, list[int]], output: Path) -> Original:
+def convert(file: Path, shapes: GivenShapes, output: Path) -> Original:
     definition = tf.compat.v1.GraphDef.FromString(file.read_bytes())
     for node in definition.node:
         node.device = ""
@@ -45,7 +46,7 @@ def convert_frozen(
     graph: Any,
     inputs: dict[str, str],
     outputs: dict[str, str],
-    shapes: dict[str, list[int]],
+    shapes: GivenShapes,
     output: Path,
 ) -> Original:
     """`inputs` and `outputs` map the user's names to those of the tensors in `graph`."""

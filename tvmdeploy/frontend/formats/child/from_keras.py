@@ -14,12 +14,13 @@ import tensorflow as tf
 
 from tvmdeploy.errors import InputError, MissingDependencyError
 from tvmdeploy.frontend.formats.child.comparison import Original
+from tvmdeploy.frontend.formats.child.shapes import GivenShapes
 from tvmdeploy.frontend.formats.child.tf_graph import convert_function
 
 _EXPORT = 'Load it in Python, call model.export("folder"), and give that folder.'
 
 
-def convert(file: Path, shapes: dict[str, list[int]], output: Path) -> Original:
+def convert(file: Path, shapes: GivenShapes, output: Path) -> Original:
     model = _load(file)
     if not getattr(model, "inputs", None):
         raise InputError(f"the model does not declare its inputs. {_EXPORT}")

@@ -11,9 +11,10 @@ from torch.utils import _pytree as pytree
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.formats.child.comparison import Original
+from tvmdeploy.frontend.formats.child.shapes import GivenShapes
 
 
-def convert(file: Path, shapes: dict[str, list[int]], output: Path) -> Original:
+def convert(file: Path, shapes: GivenShapes, output: Path) -> Original:
     try:
         with file.open("rb") as reader:
             program = torch.export.load(reader)

@@ -10,10 +10,11 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.formats.child.comparison import Original
 from tvmdeploy.frontend.formats.child.from_frozen_graph import convert_frozen
+from tvmdeploy.frontend.formats.child.shapes import GivenShapes
 from tvmdeploy.frontend.formats.child.tf_graph import convert_function
 
 
-def convert(file: Path, shapes: dict[str, list[int]], output: Path) -> Original:
+def convert(file: Path, shapes: GivenShapes, output: Path) -> Original:
     graphs = SavedModel.FromString(file.read_bytes()).meta_graphs
     if not graphs:
         raise InputError("it holds no graph. Save the model again.")
@@ -34,7 +35,7 @@ def convert(file: Path, shapes: dict[str, list[int]], output: Path) -> Original:
 
 
 def _convert_version_1(
-    folder: Path, tags: list[str], signature: Any, shapes: dict[str, list[int]], output: Path
+    folder: Path, tags: list[str], signature: Any, shapes: GivenShapes, output: Path
 ) -> Original:
     """TensorFlow 1's variables can only be frozen in a session."""
     inputs = {name: signature.inputs[name].name for name in sorted(signature.inputs)}

@@ -11,7 +11,7 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.formats.child import tf_operators  # noqa: F401 (registers handlers)
 from tvmdeploy.frontend.formats.child.comparison import Original
-from tvmdeploy.frontend.formats.child.shapes import fix_shapes
+from tvmdeploy.frontend.formats.child.shapes import GivenShapes, name_dimensions, narrow_shapes
 
 _OPSET = 18
 
@@ -20,7 +20,7 @@ def convert_function(
     function: Callable[..., Sequence[Any]],
     inputs: Mapping[str, Any],
     outputs: Sequence[str],
-    shapes: Mapping[str, list[int]],
+    shapes: GivenShapes,
     output: Path,
     framework: str = "TensorFlow",
 ) -> Original:
@@ -28,7 +28,7 @@ def convert_function(
     declared = {n: None if s.shape.rank is None else s.shape.as_list() for n, s in inputs.items()}
     specs = [
         tf.TensorSpec(dims, inputs[name].dtype, f"model_input_{position}")
-        for position, (name, dims) in enumerate(fix_shapes(declared, shapes).items())
+        for position, (name, dims) in enumerate(narrow_shapes(declared, shapes).items())
     ]
     wrapper = tf.function(function, input_signature=specs, autograph=False)
     traced = wrapper.get_concrete_function()
@@ -40,6 +40,7 @@ def convert_function(
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
         model = to_onnx(graph, input_names=sources, output_names=results, tensors_to_rename=names)
+    name_dimensions(model)
     onnx.save(model, output)
     # Through the wrapper, which keeps `function` and its variables alive.
     return Original(framework, lambda arrays: wrapper(*map(tf.constant, arrays)))
