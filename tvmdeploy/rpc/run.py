@@ -68,10 +68,11 @@ def _run_on_stock_server(
     plan: str,
     options: RunnerOptions,
 ) -> WorkerResult:
-    if options.cpus or options.end_to_end or options.zero_copy:
+    if options.cpus or options.end_to_end or options.zero_copy or options.memory_limit:
         raise UsageError(
-            f"{worker.name} is a stock TVM server, which has no --cpus, --end-to-end or "
-            "--zero-copy. Leave them out, or serve the device with `tvmdeploy serve`."
+            f"{worker.name} is a stock TVM server, which has no --cpus, --end-to-end, "
+            "--zero-copy or --memory-limit. Leave them out, or serve the device with "
+            "`tvmdeploy serve`."
         )
     repeat = options.repeat or (DEFAULT_REPEAT if options.is_timed else 1)
     sampling = Sampling(

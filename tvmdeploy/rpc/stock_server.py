@@ -5,60 +5,30 @@ import math
 import statistics
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tvmdeploy.errors import DeviceError, InputError
+from tvmdeploy.errors import DeviceError
 from tvmdeploy.execution.report import SCHEMA, Report, parse_report
 from tvmdeploy.package import Package
-from tvmdeploy.package.inputs import prepare_inputs
-from tvmdeploy.package.manifest import LIBRARY, PARAMS, Requirements
+from tvmdeploy.package.inputs import input_shapes_of, prepare_inputs
+from tvmdeploy.package.manifest import LIBRARY, PARAMS
 from tvmdeploy.package.params import locate_params
-from tvmdeploy.package.plan import Argument, CopyStep, KernelStep, Step, Tensor
+from tvmdeploy.package.plan import Argument, CopyStep, KernelStep, Ref, Step
 from tvmdeploy.package.sizes import DTYPES
 from tvmdeploy.rpc import wire
 from tvmdeploy.rpc.connection import Connection, TrialError
 from tvmdeploy.rpc.sampling import Sampling
+from tvmdeploy.rpc.stock_plan import StockPlan
 from tvmdeploy.rpc.wire import Code, RemoteModule, RemoteTensor
 
-_ALIGNMENT = 64
 _PART_BYTES = 8 << 20
 _CPU_TYPE, _BIG_CORES = 1, 1
 _ZERO_TIME_LIMIT = 100
 # TVM's way to cool the caches is to overwrite them with this much.
 _FLUSH_BYTES = 32 << 20
-
-
-class _Layout:
-    """The default method's CPU plan, with all its blocks of memory in one arena."""
-
-    def __init__(self, package: Package) -> None:
-        # The server reports no CPU features, and the steps are driven from here.
-        fitting = [
-            variant
-            for variant in package.methods[0].variants
-            if variant.device == "cpu" and variant.requires == Requirements()
-        ]
-        if not fitting:
-            raise InputError(
-                f"{package.path} has no CPU plan that a stock TVM server can run. Serve the device "
-                "with `tvmdeploy serve`, which also runs OpenCL."
-            )
-        self.plan = fitting[0].plan
-        self._starts, self.size = {}, _ALIGNMENT
-        for storage, size in self.plan.storage_bytes().items():
-            self._starts[storage] = self.size
-            self.size += math.ceil(size / _ALIGNMENT) * _ALIGNMENT
-
-    def remote(self, arena: int, tensor: Tensor) -> RemoteTensor:
-        address = arena + self._starts[tensor.storage] + tensor.offset
-        return RemoteTensor(address, tensor.dtype, tensor.shape)
-
-    def arguments(self, arena: int, step: Step) -> list[RemoteTensor]:
-        tensors = [*map(self.plan.tensor, step.inputs), *step.outputs]
-        return [self.remote(arena, tensor) for tensor in tensors]
 
 
 class StockServer:
@@ -95,26 +65,27 @@ class StockServer:
         sampling: Sampling,
     ) -> tuple[dict[str, np.ndarray], Report]:
         started = time.monotonic()
-        layout = _Layout(package)
+        inputs = inputs or prepare_inputs(package.inputs, {}, "random")
+        layout = StockPlan(package, input_shapes_of(inputs))
         if threads is not None:
             self._connection.call("runtime.config_threadpool", _BIG_CORES, threads)
         module = self._load(package)
         self._reserve(layout.size)
-        self._fill(package, layout, inputs or prepare_inputs(package.inputs, {}, "random"))
+        self._fill(package, layout, inputs)
         load_ms = (time.monotonic() - started) * 1000
         deadline = time.monotonic() + sampling.timeout_s
         try:
             times = self._time_kernels(layout, module, sampling, deadline)
             # Timing repeats each kernel, and some overwrite an operand, so the results need a pass
             # of their own.
-            for step in layout.plan.steps:
+            for step in self._steps(layout):
                 self._run_step(layout, module, step, deadline)
         except DeviceError as error:
             # This server neither ends a kernel that hangs nor reports one that crashes.
             raise TrialError(str(error), timed_out=time.monotonic() > deadline) from error
         outputs = self._outputs(package, layout)
         threads = threads or self._ask_if_able("runtime.NumThreads") or 0
-        return outputs, _report(times, sampling, threads, load_ms)
+        return outputs, _report(layout, times, sampling, threads, load_ms)
 
     def _ask_if_able(self, name: str) -> Any:
         return self._connection.call(name) if self._connection.function(name) else None
@@ -137,7 +108,7 @@ class StockServer:
         allocate = wire.request_packet(Code.ALLOCATE_TENSOR, block, None)
         self._arena, self._arena_bytes = self._connection.exchange([allocate])[0], size
 
-    def _fill(self, package: Package, layout: _Layout, inputs: Mapping[str, np.ndarray]) -> None:
+    def _fill(self, package: Package, layout: StockPlan, inputs: Mapping[str, np.ndarray]) -> None:
         weights = locate_params(_read(package, PARAMS))
         for node in (each for each in layout.plan.nodes if isinstance(each, Argument)):
             name, tensor = node.name, layout.remote(self._arena, node.outputs[0])
@@ -147,15 +118,24 @@ class StockServer:
                 destination = RemoteTensor(tensor.address + start, "uint8", (len(part),))
                 self._connection.exchange([wire.write_packet(destination, part)])
 
+    def _steps(self, layout: StockPlan) -> Iterator[Step]:
+        """Each one's sizes are in place when it is yielded."""
+        for step in layout.steps(lambda ref: self._read_tensors(layout, [ref])[0].item()):
+            if step.info and step.info.sizes:
+                sizes = np.array(list(map(layout.number, step.info.sizes)), np.int32)
+                place = RemoteTensor(self._arena, "int32", sizes.shape)
+                self._connection.exchange([wire.write_packet(place, sizes.tobytes())])
+            yield step
+
     def _time_kernels(
-        self, layout: _Layout, module: RemoteModule, sampling: Sampling, deadline: float
+        self, layout: StockPlan, module: RemoteModule, sampling: Sampling, deadline: float
     ) -> list[tuple[Step, list[float]]]:
         """Each kernel's samples in ms."""
         times: list[tuple[Step, list[float]]] = []
         share_ms = math.ceil(sampling.min_repeat_ms / max(len(layout.plan.steps), 1))
         settings = [sampling.number, sampling.repeat, share_ms, _ZERO_TIME_LIMIT, 0, 1]
         settings.append(_FLUSH_BYTES if sampling.evict_weights else 0)
-        for step in layout.plan.steps:
+        for step in self._steps(layout):
             if not isinstance(step, KernelStep):
                 self._run_step(layout, module, step, deadline)
                 continue
@@ -167,10 +147,12 @@ class StockServer:
             times.append((step, [sample * 1000 for (sample,) in struct.iter_unpack("<d", seconds)]))
         return times
 
-    def _run_step(self, layout: _Layout, module: RemoteModule, step: Step, deadline: float) -> None:
+    def _run_step(
+        self, layout: StockPlan, module: RemoteModule, step: Step, deadline: float
+    ) -> None:
         tensors = layout.arguments(self._arena, step)
         if not isinstance(step, KernelStep):
-            assert isinstance(step, CopyStep)  # The other kinds of step require a runner feature.
+            assert isinstance(step, CopyStep)  # StockPlan refuses the other kinds of step.
             request = wire.request_packet(Code.COPY_AMONG_REMOTE, *tensors, wire.NullPointer())
         elif kernel := self._connection.call(
             "tvm.rpc.server.ModuleGetFunction", module, step.function, False
@@ -186,11 +168,13 @@ class StockServer:
             raise TrialError(f"on {self._connection.name}: the run took too long.", timed_out=True)
         return self._connection.exchange([request], left_s)[0]
 
-    def _outputs(self, package: Package, layout: _Layout) -> dict[str, np.ndarray]:
-        tensors = [layout.remote(self._arena, layout.plan.tensor(h)) for h in layout.plan.heads]
+    def _read_tensors(self, layout: StockPlan, references: Sequence[Ref]) -> list[np.ndarray]:
+        tensors = [layout.remote(self._arena, layout.plan.tensor(each)) for each in references]
         reads = [wire.read_packet(each, _byte_count(each.dtype, each.shape)) for each in tensors]
-        heads = list(map(_from_bytes, self._connection.exchange(reads), tensors))
-        outputs = {}
+        return list(map(_from_bytes, self._connection.exchange(reads), tensors))
+
+    def _outputs(self, package: Package, layout: StockPlan) -> dict[str, np.ndarray]:
+        heads, outputs = self._read_tensors(layout, layout.plan.heads), {}
         for array, output in zip(heads, package.outputs, strict=False):
             if length := output.length:
                 array = array.take(np.arange(heads[length.head].item()), length.axis)
@@ -224,7 +208,11 @@ def _from_bytes(data: bytes, tensor: RemoteTensor) -> np.ndarray:
 
 
 def _report(
-    times: list[tuple[Step, list[float]]], sampling: Sampling, threads: int, load_ms: float
+    layout: StockPlan,
+    times: list[tuple[Step, list[float]]],
+    sampling: Sampling,
+    threads: int,
+    load_ms: float,
 ) -> Report:
     samples = [sum(each[sample] for _, each in times) for sample in range(sampling.repeat)]
     document = {
@@ -238,6 +226,7 @@ def _report(
         "unload_ms": 0,
         "peak_rss_bytes": 0,
         "program_cache": "off",
+        "symbols": layout.values,
         "notes": ["A stock TVM server times each kernel alone, so a sample is their sum."],
     }
     if sampling.kernel_times:
@@ -248,7 +237,7 @@ def _report(
                 "median_ms": statistics.median(each),
                 "template": step.info.template,
                 "sources": step.info.sources,
-                "flops": step.info.flops,
+                "flops": layout.number(step.info.flops),
             }
             for step, each in times
             if step.info
