@@ -6,7 +6,7 @@ import math
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
+from numpy.lib.stride_tricks import sliding_window_view
 
 import tvmdeploy
 from benchmarks import models
@@ -22,9 +23,12 @@ from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.onnx_inputs import declared_shape, model_inputs
 from tvmdeploy.frontend.onnx_order import weight_names
 from tvmdeploy.package.npz import write_npz
+from tvmdeploy.sizes import fixed_shape, is_open
 
 Arrays = dict[str, np.ndarray]
+Outputs = Sequence[np.ndarray]
 TOLERANCE = 1e-3
+_FRAME_SAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Case:
     model: Path
     inputs: Arrays
     folder: Path
+    tolerance: float = TOLERANCE
+    distance: Callable[[Outputs, Outputs], float] | None = None  # if not `relative_error`
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -51,7 +57,7 @@ class Case:
 
     def error(self, outputs: Mapping[str, np.ndarray]) -> float:
         found = [outputs[name] for name in self.expected if name in outputs]
-        return relative_error(found, list(self.expected.values()))
+        return (self.distance or relative_error)(found, list(self.expected.values()))
 
     def compile(self, label: str, **options: Any) -> Path:
         path = self.folder / f"{label}.tar"
@@ -115,12 +121,15 @@ def seeded_inputs(path: Path, shapes: Mapping[str, Sequence[int]]) -> Arrays:
     names = {info.name for info in graph.input} - set(weight_names(graph))
     for name, value in model_inputs(graph, {n: s for n, s in shapes.items() if n in names}).items():
         is_float = np.dtype(value.dtype).kind == "f"
-        values = random.normal(size=value.shape) if is_float else random.integers(0, 2, value.shape)
+        if is_open(value.shape):
+            raise InputError(f"the input {name!r} is {list(value.shape)}. Give --input-shapes.")
+        shape = fixed_shape(value.shape)
+        values = random.normal(size=shape) if is_float else random.integers(0, 2, shape)
         inputs[name] = np.asarray(values, value.dtype)
     return inputs
 
 
-def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+def relative_error(outputs: Outputs, expected: Outputs) -> float:
     """The largest difference in an output, over its largest value.
 
     Infinite if shapes or NaNs differ.
@@ -138,6 +147,18 @@ def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]
             return math.inf
         worst = max(worst, float(difference / (np.abs(wanted[finite]).max(initial=0) or 1)))
     return worst
+
+
+def spectrum_error(outputs: Outputs, expected: Outputs) -> float:
+    """For one waveform: the norm of the difference in its magnitudes, over their own norm."""
+    (output,), (wanted,) = outputs, expected
+    if output.shape != wanted.shape:
+        return math.inf
+    ours, theirs = (
+        np.abs(np.fft.rfft(frames[:: _FRAME_SAMPLES // 4] * np.hanning(_FRAME_SAMPLES)))
+        for frames in (sliding_window_view(x.reshape(-1), _FRAME_SAMPLES) for x in (output, wanted))
+    )
+    return float(np.nan_to_num(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), nan=np.inf))
 
 
 def _read(path: Path) -> onnx.ModelProto:

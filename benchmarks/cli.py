@@ -16,6 +16,10 @@ PEER_MODELS = (
     *("unet", "minilm", "vit", "audio"),
 )
 _MAIN_MODELS = ("resnet50", "mobilenetv2", "minilm")
+_OPEN_MODELS = (
+    *("minilm", "minilm_quantized", "piper", "kokoro", "kokoro_quantized", "resnet50_open"),
+    *("detr_open", "wav2vec2", "yolo", "faster_rcnn"),
+)
 _QUANTIZED_MODELS = ("resnet50_qdq", "mobilenetv2_qdq", "minilm_quantized")
 
 
@@ -74,6 +78,16 @@ def _add_inference_subcommands(verbs: Any) -> None:
     add("--json", "save the results", type=Path, metavar="FILE")
     add("--load", "show saved results instead of measuring", type=Path, metavar="FILE")
     add("--chart", "write the chart as SVG", type=Path, metavar="FILE")
+
+    text = "Time one open package at several sizes, against fixed ones and ONNX Runtime"
+    add = _subcommand(
+        verbs, "sizes", text, models=_OPEN_MODELS, files=False, rounds=8, threads=[1, 2]
+    )
+    add(
+        "--no-fixed",
+        "leave out the fixed packages, which take long to compile",
+        action="store_true",
+    )
 
     text = "Compare run, load and compile times with another installation of tvmdeploy"
     add = _subcommand(verbs, "compare", text, models=PEER_MODELS, rounds=20, threads=[1, 2])

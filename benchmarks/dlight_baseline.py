@@ -19,6 +19,7 @@ from tvm import relax, tirx
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import dlight
 
+from tvmdeploy.backends.backend import KernelCode
 from tvmdeploy.backends.opencl.backend import OpenClBackend
 from tvmdeploy.backends.opencl.device import Gpu
 from tvmdeploy.backends.opencl.generic import lift_temporaries
@@ -144,10 +145,11 @@ def compile_with_dlight(
         )
         first = written.setdefault(name, call)
         if first is call:
-            call.code.symbol = call.symbol_for(len(written))
-            source, call.code.launches = _kernels(function, call.code.symbol)
+            symbol = call.symbol_for(len(written))
+            source, launches = _kernels(function, symbol)
+            call.code = KernelCode(symbol, launches=launches)
             sources.append(source)
-        call.code.symbol, call.code.launches = first.symbol, first.launches
+        call.code = first.code
         calls.append(call)
 
     (output_name,), result = output_names, blocks[main.body.body]

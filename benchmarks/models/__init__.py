@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from benchmarks.models import light
+from benchmarks.models.open_sized import OPEN_MODELS, text
 from tvmdeploy.demo.builder import seeded_parameters
 from tvmdeploy.demo.networks import IMAGENET_SHAPE, mobilenet_v2, resnet
 from tvmdeploy.errors import InputError, MissingDependencyError
@@ -31,9 +32,8 @@ ORIGINALS = {
 # Far from the seeds that accuracy is measured on.
 _CALIBRATION_SEEDS = range(1000, 1016)
 
-# In BERT's vocabulary: the tokens that open and close a text, and the range of ordinary ones.
-_START_TOKEN, _END_TOKEN = 101, 102
-_WORD_TOKENS = (2000, 30000)
+_PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 
 _BUILDERS: dict[str, Callable[[], bytes]] = {
     "resnet18": lambda: _timm_resnet("timm/resnet18.a1_in1k", (2, 2, 2, 2), bottleneck=False),
@@ -55,9 +55,15 @@ def _export(name: str) -> bytes:
 LIGHT_MODELS = tuple(f"light_{name}" for name in light.NAMES)
 _SEEDED_NETWORKS = ("mobilenetv3", "efficientnet", "shufflenet", "unet", "audio")
 TORCH_MODELS = ("vit", "whisper_encoder", "detr", "distilbert", "lstm", *_SEEDED_NETWORKS)
-_BUILDERS |= {name: functools.partial(_export, name) for name in TORCH_MODELS}
+_EXPORTED = (*TORCH_MODELS, "resnet50_open", "detr_open", "wav2vec2", "yolo", "faster_rcnn")
+_BUILDERS |= {name: functools.partial(_export, name) for name in _EXPORTED}
 _BUILDERS |= {f"light_{n}": functools.partial(light.with_seeded_weights, n) for n in light.NAMES}
 _BUILDERS["minilm_quantized"] = lambda: _download(_MINILM, "onnx/model_quantized.onnx").read_bytes()
+_BUILDERS |= {
+    "piper": lambda: _download("rhasspy/piper-voices", _PIPER).read_bytes(),
+    "kokoro": lambda: _download(_KOKORO, "onnx/model.onnx").read_bytes(),
+    "kokoro_quantized": lambda: _download(_KOKORO, "onnx/model_quantized.onnx").read_bytes(),
+}
 MODELS = tuple({**_BUILDERS, **ORIGINALS})
 
 _FLOAT_INPUTS = {
@@ -87,7 +93,7 @@ def prepare(name: str, folder: Path | None = None) -> Path:
         try:
             content = _BUILDERS[name]() if name in _BUILDERS else _qdq(ORIGINALS[name], folder)
         except ModuleNotFoundError as error:
-            extras = "models,exporters" if name in TORCH_MODELS else "models"
+            extras = "models,exporters" if name in _EXPORTED else "models"
             raise MissingDependencyError(
                 f"{path} does not exist, and making it needs {error.name}. "
                 f"Run: pip install -e '.[{extras}]'"
@@ -102,18 +108,14 @@ def example_inputs(name: str, seed: int = 0) -> dict[str, np.ndarray]:
     """Seeded inputs. Their shapes are the ones to compile for."""
     _check_name(name)
     name, random = ORIGINALS.get(name, name), np.random.default_rng(seed)
+    if name in OPEN_MODELS and name not in _TEXT_INPUTS:
+        return OPEN_MODELS[name].inputs(OPEN_MODELS[name].sizes[1], seed)
     if name not in _TEXT_INPUTS:
         key, shape = _FLOAT_INPUTS.get(name, ("input", IMAGENET_SHAPE))
         if name in LIGHT_MODELS:
             key = light.input_name(name.removeprefix("light_"))
         return {key: random.standard_normal(shape, np.float32)}
-    tokens = random.integers(*_WORD_TOKENS, size=MINILM_SHAPE, dtype=np.int64)
-    tokens[:, 0], tokens[:, -1] = _START_TOKEN, _END_TOKEN
-    inputs = {
-        "input_ids": tokens,
-        "attention_mask": np.ones_like(tokens),
-        "token_type_ids": np.zeros_like(tokens),
-    }
+    inputs = text(random, MINILM_SHAPE)
     return {key: inputs[key] for key in _TEXT_INPUTS[name]}
 
 

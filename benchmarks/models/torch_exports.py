@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.models import torch_detectors
+
 # Imported by name, so that type checking needs neither it nor transformers.
 torch: Any = importlib.import_module("torch")
 
 Inputs = Mapping[str, np.ndarray]
 _CALIBRATION_BATCH = 4
+_IMAGE_AXES = {0: "batch", 2: "height", 3: "width"}
+_DETECTIONS = ("boxes", "scores", "labels")
 
 
 def vit(inputs: Inputs) -> bytes:
@@ -41,6 +45,52 @@ _DETR_NAMES: dict[str, Any] = {
 
 
 def detr(inputs: Inputs) -> bytes:
+    return _export(_detr(), inputs, ["logits", "pred_boxes"], dynamo=False)
+
+
+def detr_open(inputs: Inputs) -> bytes:
+    return _export(_detr(), inputs, ["logits", "pred_boxes"], dynamo=False, axes=_IMAGE_AXES)
+
+
+def resnet50_open(inputs: Inputs) -> bytes:
+    model = _pretrained("ResNetForImageClassification", "microsoft/resnet-50")
+    return _export(model, inputs, ["logits"], dynamo=False, axes=_IMAGE_AXES)
+
+
+def wav2vec2(inputs: Inputs) -> bytes:
+    model = _pretrained("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h")
+    return _export(model, inputs, ["logits"], dynamo=False, axes={0: "batch", 1: "samples"})
+
+
+def yolo(inputs: Inputs) -> bytes:
+    torch.manual_seed(0)
+    model = torch_detectors.Yolo()
+    calibrate(model, torch.randn(_CALIBRATION_BATCH, *inputs["image"].shape[1:]))
+    return _save(model, inputs, _DETECTIONS, dynamo=False, axes={2: "height", 3: "width"})
+
+
+def faster_rcnn(inputs: Inputs) -> bytes:
+    torch.manual_seed(0)
+    model = torch_detectors.faster_rcnn()
+    calibrate(model.backbone, torch.randn(_CALIBRATION_BATCH, 3, 320, 320))
+    # Spreads the scores, so that a few pass the threshold and none tie.
+    torch.nn.init.normal_(model.roi_heads.box_predictor.cls_score.weight, std=0.1)
+    return _save(
+        _OneImage(model), inputs, _DETECTIONS, dynamo=False, axes={1: "height", 2: "width"}
+    )
+
+
+class _OneImage(torch.nn.Module):
+    def __init__(self, detector: Any) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, image: Any) -> tuple[Any, ...]:
+        (found,) = self.detector([image])
+        return tuple(found[name] for name in _DETECTIONS)
+
+
+def _detr() -> Any:
     """The published weights, on a backbone that needs neither timm nor torchvision."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
@@ -57,7 +107,7 @@ def detr(inputs: Inputs) -> bytes:
         if not name.endswith("num_batches_tracked"):
             weights[name] = torch.from_numpy(weight)
     model.load_state_dict(weights)
-    return _export(model, inputs, ["logits", "pred_boxes"], dynamo=False)
+    return model
 
 
 def distilbert(inputs: Inputs) -> bytes:
@@ -119,11 +169,19 @@ class _Positional(torch.nn.Module):
         return tuple(results[name] for name in self.outputs)
 
 
-def _export(model: Any, inputs: Inputs, outputs: Sequence[str], *, dynamo: bool) -> bytes:
-    return _save(_Positional(model, list(inputs), outputs), inputs, outputs, dynamo=dynamo)
+def _export(model: Any, inputs: Inputs, outputs: Sequence[str], **settings: Any) -> bytes:
+    return _save(_Positional(model, list(inputs), outputs), inputs, outputs, **settings)
 
 
-def _save(model: Any, inputs: Inputs, outputs: Sequence[str], *, dynamo: bool) -> bytes:
+def _save(
+    model: Any,
+    inputs: Inputs,
+    outputs: Sequence[str],
+    *,
+    dynamo: bool,
+    axes: Mapping[int, str] | None = None,
+) -> bytes:
+    """`axes` names the dimensions of the inputs that stay open."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         path = Path(folder, "model.onnx")
         torch.onnx.export(
@@ -131,8 +189,9 @@ def _save(model: Any, inputs: Inputs, outputs: Sequence[str], *, dynamo: bool) -
             tuple(map(torch.from_numpy, inputs.values())),
             path,
             input_names=list(inputs),
-            output_names=outputs,
+            output_names=list(outputs),
             dynamo=dynamo,
+            dynamic_axes=dict.fromkeys(inputs, axes) if axes else None,
             external_data=False,
             verbose=False,
         )

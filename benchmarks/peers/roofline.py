@@ -13,6 +13,7 @@ from benchmarks.peers.results import KernelRoofline
 from benchmarks.processes import run_rtvm
 from tvmdeploy.package import Package
 from tvmdeploy.package.plan import Plan, Ref, Weight
+from tvmdeploy.sizes import fixed
 
 Bandwidths = Sequence[tuple[int, float]]
 _PASSES = 3
@@ -68,10 +69,10 @@ def _traffic(plan: Plan, flops: Sequence[int]) -> list[tuple[int, int]]:
     traffic = []
     for step, work in zip(plan.steps, flops, strict=True):
         at = positions[id(step)]
-        written = sum(x.nbytes for output, x in enumerate(step.outputs) if Ref(at, output) in used)
+        written = sum(fixed(x.nbytes) for n, x in enumerate(step.outputs) if Ref(at, n) in used)
         tensors = [plan.tensor(read) for read in set(step.inputs)]
         # Without arithmetic, a larger input is one that the step picks from, as a gather does.
-        sizes = [x.nbytes if work else min(x.nbytes, written) for x in tensors]
+        sizes = [fixed(x.nbytes) if work else min(fixed(x.nbytes), written) for x in tensors]
         stored = sum(size for x, size in zip(tensors, sizes, strict=True) if x.storage in weights)
         traffic.append((stored, sum(sizes) - stored + written))
     return traffic

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import TOLERANCE, Case, relative_error
+from benchmarks.cases import Case
 from benchmarks.peers.results import Timing
 from benchmarks.peers.runtimes import PEERS
 from benchmarks.peers.worker import SideError, Worker
@@ -75,7 +75,7 @@ def _recording_failure(timing: Timing) -> Iterator[None]:
 
 def _check_outputs(worker: Worker, case: Case, timing: Timing) -> None:
     outputs, timing.peak_bytes = worker.finish()
-    error = relative_error(outputs, list(case.expected.values()))
-    if error > (PEER_TOLERANCE if timing.side in PEERS else TOLERANCE):
+    error = case.error(dict(zip(case.expected, outputs, strict=True)))
+    if error > max(case.tolerance, PEER_TOLERANCE if timing.side in PEERS else 0):
         raise SideError(f"wrong outputs: an error of {error:.1e}")
     timing.error = error
