@@ -99,7 +99,7 @@ class Backend(ABC):
         """For back ends that support `IntegerGemm`: its `dot`."""
         raise NotImplementedError
 
-    def recurrent_tile(self, dtype: str, cell: Cell, batch: int, hidden: int) -> TileShape:
+    def recurrent_tile(self, dtype: str, cell: Cell, batch: Size, hidden: int) -> TileShape:
         """For back ends that support `Recurrent`: its `tile`."""
         raise NotImplementedError
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from tvmdeploy.graph.window import Window, WindowAxis
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Shape, Size, ceil_div, fixed, product
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import Gemm
 from tvmdeploy.workloads.workload import Workload
@@ -15,21 +15,22 @@ Span = tuple[range, range]
 
 
 def spans(axis: WindowAxis) -> list[Span]:
-    """The runs of outputs within which the same taps fall inside the input."""
+    """The runs of outputs within which the same taps fall inside the input, on a fixed axis."""
+    inputs, outputs = fixed(axis.inputs), fixed(axis.outputs)
 
     def inside(output: int) -> range:
         start = axis.position(output, 0)
         first = max(ceil_div(-start, axis.dilation), 0)
-        stop = min(ceil_div(axis.inputs - start, axis.dilation), axis.taps)
+        stop = min(ceil_div(inputs - start, axis.dilation), axis.taps)
         return range(first, stop) if first < stop else range(0)
 
     # The taps change only where one of them enters or leaves the input.
     edges = (
         ceil_div(edge - axis.position(0, tap), axis.stride)
         for tap in range(axis.taps)
-        for edge in (0, axis.inputs)
+        for edge in (0, inputs)
     )
-    cuts = sorted({0, axis.outputs, *(edge for edge in edges if 0 < edge < axis.outputs)})
+    cuts = sorted({0, outputs, *(edge for edge in edges if 0 < edge < outputs)})
     return [(range(start, stop), inside(start)) for start, stop in itertools.pairwise(cuts)]
 
 
@@ -38,17 +39,17 @@ class Sliding(Workload):
     """The input is [batch, spatial..., channel], with `strides` for all but the channel."""
 
     dtype: str
-    batch: int
+    batch: Size
     window: Window
-    channels: int
-    strides: tuple[int, ...]
+    channels: Size
+    strides: Shape
 
-    def domain(self, epilogue: Epilogue | None = None) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue | None = None) -> Shape:
         return (self.batch, *(axis.outputs for axis in self.window), self.channels)
 
     @property
-    def flops(self) -> int:
-        return math.prod(self.domain()) * math.prod(axis.taps for axis in self.window)
+    def flops(self) -> Size:
+        return product(self.domain()) * math.prod(axis.taps for axis in self.window)
 
     @property
     def details(self) -> str:
@@ -62,7 +63,7 @@ class Depthwise(Sliding):
     name = "depthwise"
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return 2 * super().flops
 
 
@@ -99,11 +100,11 @@ class Bottleneck(Workload):
     def products(self) -> list[Gemm]:
         return [self.expand, self.project] if self.project else [self.expand]
 
-    def domain(self, epilogue: Epilogue) -> tuple[int, ...]:
+    def domain(self, epilogue: Epilogue) -> Shape:
         return (self.project or self.depthwise).domain(epilogue)
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         return self.depthwise.flops + sum(each.flops for each in self.products)
 
     @property

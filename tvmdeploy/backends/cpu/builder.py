@@ -13,6 +13,7 @@ from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder, sequence
 from tvmdeploy.backends.tir.expressions import (
     Expr,
     as_index,
+    bit_length,
     cast,
     constant,
     element_type,
@@ -45,8 +46,8 @@ class CpuBuilder(KernelBuilder):
         if divisor not in self._reciprocals:
             with self._nested() as statements:
                 number = self.let(tirx.max(as_index(divisor), 1))
-                zeros = tirx.call_llvm_pure_intrin("int32", "llvm.ctlz", number - 1, False)
-                shift, one = self.let(cast(63 - zeros, "uint64")), constant(1, "uint64")
+                shift = self.let(cast(31 + bit_length(number - 1), "uint64"))
+                one = constant(1, "uint64")
                 factor = tirx.Div(tirx.LShift(one, shift), cast(number, "uint64")) + one
                 self._reciprocals[divisor] = self.let(factor), shift
             self._prologue += statements
@@ -85,9 +86,11 @@ class CpuBuilder(KernelBuilder):
         self, shape: Sequence[Size], cycles: float, work: Size | None = None
     ) -> Iterator[list[Expr]]:
         """Each thread takes a contiguous share. Open sizes decide at run time if any are woken."""
-        with self.shares(product(shape), cycles, work) as (start, stop):
-            with self.loop(stop, start) as unit:
-                yield self.unravel(unit, shape)
+        with (
+            self.shares(product(shape), cycles, work) as (start, stop),
+            self.loop(stop, start) as unit,
+        ):
+            yield self.unravel(unit, shape)
 
     @contextmanager
     def shares(
@@ -133,7 +136,7 @@ class CpuBuilder(KernelBuilder):
         self.emit(tirx.IfThenElse(tirx.And(is_long, as_index(units) > 1), launch, sequence(alone)))
 
     def _subroutine(self, body: list[Any], bounds: list[Expr]) -> Callable[[Expr, Expr], None]:
-        """Make a function of `body`, so that two callers share its code. Gives what emits a call."""
+        """Make `body` a function, so that two callers share its code. Gives what emits a call."""
         parameters, arguments, views = list(bounds), [], []
         for outer in tirx.analysis.undefined_vars(sequence(body), bounds):
             if isinstance(outer.ty, ir.PrimType):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
-from tvmdeploy.backends.tir.expressions import Expr, as_index
+from tvmdeploy.backends.tir.expressions import Expr, as_index, bit_length
+from tvmdeploy.sizes import Size
 
 
 def outranks(first: Expr, a: Expr, second: Expr, b: Expr) -> Expr:
@@ -21,10 +22,10 @@ class Heap:
     """`sinks_below(a, b)` says whether position `a` belongs further from the top than `b`."""
 
     def __init__(
-        self, code: CpuBuilder, capacity: int, sinks_below: Callable[[Expr, Expr], Expr]
+        self, code: CpuBuilder, capacity: Size, sinks_below: Callable[[Expr, Expr], Expr]
     ) -> None:
         self._code = code
-        self._levels = capacity.bit_length()
+        self._capacity = capacity
         self._slots = code.workspace("int32", capacity)
         self._sinks_below = sinks_below
 
@@ -34,11 +35,16 @@ class Heap:
     def __setitem__(self, slot: Expr, position: Expr) -> None:
         self._code.store(self._slots, slot, as_index(position))
 
+    def _levels(self, size: Expr) -> Expr:
+        if isinstance(self._capacity, int):
+            return self._capacity.bit_length()
+        return self._code.let(bit_length(as_index(size)))
+
     def sink(self, position: Expr, top: Expr, size: Expr) -> None:
         """Put `position` into the heap below `top`, whose own entry it replaces."""
         code = self._code
         slot = code.variable(as_index(top))
-        with code.loop(self._levels - 1):
+        with code.loop(self._levels(size) - 1):
             left = code.let(slot.get() * 2 + 1)
             with code.when(left < size):
                 right = code.let(tirx.min(left + 1, as_index(size - 1)))

@@ -125,7 +125,7 @@ def emit_short_strides(
 def _gather_runs(
     code: CpuBuilder, store: Store, operand: int, index: Sequence[Expr], offsets: Sequence[Size]
 ) -> Expr:
-    """`_gather`, once for each group of offsets that lie a fixed distance apart, as in one plane."""
+    """`_gather`, once for each group of offsets at fixed distances, such as those in one plane."""
     if not is_open(offsets):
         return _gather(code, store, operand, index, fixed_shape(offsets))
     runs: dict[Size, list[int]] = {}

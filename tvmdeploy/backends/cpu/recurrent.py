@@ -4,7 +4,7 @@ The input's share of every step is one large product beforehand. What is left fo
 state's product, whose register tile holds all the gates of a few hidden units.
 """
 
-import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,9 @@ from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, constant_like, narrow, remainder
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels, RowTiles, TileOperands, multiply_tile
+from tvmdeploy.backends.tir.tile import Panels, RowTiles, TileOperands, capped, multiply_tile
 from tvmdeploy.graph.cell import Cell
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Size, ceil_div, lower, product, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
 from tvmdeploy.workloads.sequential import Recurrent
@@ -31,12 +31,17 @@ _MEMORY = _UPDATE = 2
 _RESET_STATE = 3
 
 
-def recurrent_tile(machine: Machine, dtype: str, cell: Cell, batch: int, hidden: int) -> TileShape:
-    """The register tile of the state's product. Its `vectors` count those of one gate."""
+def recurrent_tile(machine: Machine, dtype: str, cell: Cell, batch: Size, hidden: int) -> TileShape:
+    """The register tile of the state's product. Its `vectors` count those of one gate.
+
+    For an open batch, it has the rows of a large batch and the vectors of the smallest.
+    """
     gates = len(cell.phases[0])
     lanes = min(machine.lanes(dtype), 1 << (hidden - 1).bit_length())
-    rows = min(batch, 6, (machine.registers - gates - 1) // (gates + machine.multiplies_by_lane))
-    vectors = min(ceil_div(_ACCUMULATORS, gates * rows), ceil_div(hidden, lanes))
+    fitting = (machine.registers - gates - 1) // (gates + machine.multiplies_by_lane)
+    rows = capped(batch, min(6, fitting))
+    fewest = int(min(max(lower(batch), 1), rows))
+    vectors = min(ceil_div(_ACCUMULATORS, gates * fewest), ceil_div(hidden, lanes))
     return TileShape(rows, vectors, lanes)
 
 
@@ -49,25 +54,26 @@ class CpuRecurrent(Recurrent, CpuTemplate):
 
     def default_config(self, machine: Machine) -> int:
         weight_bytes = self.cell.gates * self.hidden**2 * np.dtype(self.dtype).itemsize
-        alone = len(self.cell.directions) * ceil_div(self.batch, self.tile.rows) == 1
+        alone = len(self.cell.directions) * ceil_div(typical(self.batch), self.tile.rows) == 1
         return int(weight_bytes > (machine.l2_bytes // 2 if alone else 2 * machine.l2_bytes))
 
     def scratch(self, config: Any) -> list[Argument]:
-        return [(self.dtype, (_RESET_STATE + 1) * math.prod(self.plane))]
+        return [(self.dtype, (_RESET_STATE + 1) * product(self.plane))]
 
     def emit(self, code: CpuBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
         layer = _Layer(self, code, buffers, store)
         grid = (len(self.cell.directions), layer.tiles.count)
-        cycles = self.flops / code.machine.lanes(self.dtype)
+        cycles = typical(self.flops) / code.machine.lanes(self.dtype)
         phases = range(len(self.cell.phases))
         layer.begin()
         if config:
+            each = 2 * cycles / max(typical(self.steps), 1)
             with code.loop(self.steps) as step:
                 for phase in phases:
-                    with code.parallel((*grid, layer.panels.count), 2 * cycles / self.steps) as at:
+                    with code.parallel((*grid, layer.panels.count), each, self.batch) as at:
                         layer.advance(step, phase, *at)
         else:
-            with code.parallel(grid, cycles) as at, code.loop(self.steps) as step:
+            with code.parallel(grid, cycles, self.flops) as at, code.loop(self.steps) as step:
                 for phase in phases:
                     with code.loop(layer.panels.count) as panel:
                         # Back and forth, so that a step starts on the weights still in cache.
@@ -92,9 +98,9 @@ class _Layer:
         return ((plane * batch + row) * directions + direction) * hidden + unit
 
     def begin(self) -> None:
-        code, size = self._code, math.prod(self._shape.plane)
+        code, size = self._code, product(self._shape.plane)
         for state, plane in zip(range(self._cell.states), (0, _MEMORY), strict=False):
-            for at, lanes in code.chunks(size, self._shape.tile.lanes):
+            for at, lanes in code.vectors(size, self._shape.tile.lanes):
                 value = code.load(self._first, state * size + at, lanes)
                 code.store(self._scratch, plane * size + at, value)
         if self._lengths is not None:
@@ -133,7 +139,7 @@ class _Layer:
             widths = self.panels.widths(columns)
             count = gates * len(widths)
             held = code.stack_array(shape.dtype, shape.tile.rows * count, lanes)
-            for height in code.cases(tile, self.tiles.runs):
+            for height in self.tiles.heights(code, tile):
                 rows = [
                     code.let(self._at(plane, first_row + r, direction, 0)) for r in range(height)
                 ]
@@ -147,18 +153,22 @@ class _Layer:
                     None,
                     pitch,
                 )
-                sums = multiply_tile(code, operands, count, lanes)
-                for position, total in enumerate(total for row in sums for total in row):
-                    code.store(held, position, total)
+                # The registers hold only a part of a panel that is wide enough for fewer rows.
+                together = count if self.tiles.is_fixed else ceil_div(_ACCUMULATORS, height)
+                for first, vectors in code.chunks(count, together):
+                    own = replace(operands, panel_offset=start + first * lanes)
+                    for row, sums in enumerate(multiply_tile(code, own, vectors, lanes)):
+                        for position, total in enumerate(sums):
+                            code.store(held, first + (row * count + position), total)
             for activations in code.cases(direction, [(1, kind) for kind in kinds]):
                 cell = CellCode(code, self._cell, activations)
                 with code.loop(self.tiles.first_row(tile + 1) - first_row) as row:
                     for vector, width in enumerate(widths):
                         at = row * count + vector * gates
-                        own = [narrow(code.load(held, at + g), width) for g in range(gates)]
+                        sums = [narrow(code.load(held, at + g), width) for g in range(gates)]
                         unit = panel * shape.tile.columns + vector * lanes
                         place = (code.let(first_row + row), direction, code.let(unit))
-                        self._finish(cell, step, phase, place, own, width)
+                        self._finish(cell, step, phase, place, sums, width)
 
     def _time(self, step: Expr, direction: Expr) -> Expr:
         times = [self._shape.steps - 1 - step if d.reverse else step for d in self._cell.directions]

@@ -10,6 +10,7 @@ from tvmdeploy.backends.tir import functions
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, cast, constant
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import typical
 from tvmdeploy.workloads.sequential import Compact, Suppress
 
 
@@ -27,8 +28,8 @@ class CpuCompact(Compact, CpuTemplate):
 class CpuSuppress(Suppress, CpuTemplate):
     def emit(self, code: CpuBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
         corners, scores, eligible, overlap, limit = buffers
-        grid = (self.images, self.classes)
-        with code.parallel(grid, 8 * self.images * self.classes * self.boxes) as (image, label):
+        grid, work = (self.images, self.classes), self.images * self.classes * self.boxes
+        with code.parallel(grid, 8 * typical(work), work) as (image, label):
             start = code.let((image * self.classes + label) * self.boxes)
 
             def is_worse(first: Expr, second: Expr) -> Expr:

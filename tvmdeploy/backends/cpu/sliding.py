@@ -5,9 +5,11 @@ from functools import partial
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.backends.size_range import fastest_over_range
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.sliding import DepthwiseLoops, PoolLoops, SlidingLoops
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.backends.tir.tile import capped
 
 
 class _CpuSliding(SlidingLoops, CpuTemplate):
@@ -15,14 +17,18 @@ class _CpuSliding(SlidingLoops, CpuTemplate):
 
     def configs(self, machine: Machine) -> Sequence[int]:
         """The outputs in a tile."""
-        return range(1, min(self.window[-1].outputs, 14 if machine.registers > 16 else 8) + 1)
+        return range(1, capped(self.window[-1].outputs, 14 if machine.registers > 16 else 8) + 1)
 
     def estimate(self, config: int, machine: Machine) -> float:
         return self.tiled_cycles(config, machine)
 
+    def default_config(self, machine: Machine) -> int:
+        return fastest_over_range(self, machine)
+
     def emit(self, code: CpuBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
-        channels = partial(code.chunks, self.channels, code.machine.lanes(self.dtype))
-        with code.parallel(self.tile_grid(config), 2 * self.estimate(config, code.machine)) as tile:
+        channels = partial(code.vectors, self.channels, code.machine.lanes(self.dtype))
+        cycles = 2 * self.estimate(config, code.machine)
+        with code.parallel(self.tile_grid(config), cycles, self.flops) as tile:
             self.emit_tile(code, config, tile, channels, buffers, store)
 
 

@@ -7,6 +7,7 @@ from tvmdeploy.backends.cpu.heap import Heap, outranks
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, cast, offset_at
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import typical
 from tvmdeploy.workloads.reductions import TopK
 
 
@@ -14,7 +15,8 @@ class CpuTopK(TopK, CpuTemplate):
     """Keeps a heap of the best k, with the worst of them on top."""
 
     def emit(self, code: CpuBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
-        with code.parallel((self.rows.size,), 4 * self.rows.size * self.row.size) as (row,):
+        size = self.rows.size * self.row.size
+        with code.parallel((self.rows.size,), 4 * typical(size), size) as (row,):
             start = code.let(offset_at(self.rows, row))
 
             def beats(first: Expr, second: Expr) -> Expr:

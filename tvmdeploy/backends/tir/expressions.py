@@ -111,6 +111,11 @@ def intrinsic(name: str, *arguments: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(str(arguments[0].ty.dtype), f"llvm.{name}", *arguments)
 
 
+def bit_length(number: Expr) -> Expr:
+    """As in Python, of an int32 that is not negative."""
+    return 32 - tirx.call_llvm_pure_intrin("int32", "llvm.ctlz", number, False)
+
+
 def multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
     if element_type(addend).startswith("float"):
         return intrinsic("fmuladd", left, right, addend)

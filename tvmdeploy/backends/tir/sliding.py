@@ -2,13 +2,14 @@
 
 Channels lie along the vectors, and a tile of neighbouring outputs shares its loads. Padding is
 never read: rows of it are left out of the loop, and tiles at the edges get code of their own.
+On an open axis, one kind of tile serves both edges, and tests each input that may be outside.
 """
 
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import tirx
@@ -20,7 +21,7 @@ from tvmdeploy.backends.tir.halves import widened
 from tvmdeploy.backends.tir.reductions import combine, identity
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.graph.window import WindowAxis
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Shape, Size, at_most, ceil_div, fixed, is_open, typical
 from tvmdeploy.workloads.windows import Depthwise, Pool, Sliding
 
 # Wider windows, or ones with more kinds of edge tile, loop over their taps instead of unrolling.
@@ -30,6 +31,12 @@ _TAPS_PER_TURN = 4
 
 # For each output of a tile, the taps along the last axis that fall inside the input.
 _TileTaps = tuple[tuple[int, ...], ...]
+
+
+class _Kind(NamedTuple):
+    taps: _TileTaps
+    is_unrolled: bool
+    is_tested: bool = False  # only a run knows which of its inputs and outputs exist
 
 
 class SlidingLoops(Sliding):
@@ -55,23 +62,50 @@ class SlidingLoops(Sliding):
         x = self.window[-1]
         inputs = len({x.position(out, tap) for out in range(width) for tap in range(x.taps)})
         tile = max(width * x.taps, inputs + x.taps, 8 * x.taps) / 2 + (inputs + x.taps) / 4 + 2
-        vectors = self.flops / x.outputs / x.taps / machine.lanes(self.dtype)
-        return vectors * ceil_div(x.outputs, width) * tile
+        outputs = typical(x.outputs)
+        vectors = typical(self.flops) / outputs / x.taps / machine.lanes(self.dtype)
+        # The last tile of an open row is half empty on average.
+        tiles = (outputs + (width - 1) / 2) / width if is_open(x) else ceil_div(outputs, width)
+        return vectors * tiles * tile
 
     def _tile_kinds(self, width: int) -> list[tuple[int, _TileTaps]] | None:
         """Runs of tiles that share their code, or None if the taps should be a loop."""
         x = self.window[-1]
         if x.taps > _MAX_UNROLLED_TAPS:
             return None
+        inputs, outputs = fixed(x.inputs), fixed(x.outputs)
         inside = [
-            tuple(tap for tap in range(x.taps) if 0 <= x.position(output, tap) < x.inputs)
-            for output in range(x.outputs)
+            tuple(tap for tap in range(x.taps) if 0 <= x.position(output, tap) < inputs)
+            for output in range(outputs)
         ]
-        tiles = (tuple(inside[start : start + width]) for start in range(0, x.outputs, width))
+        tiles = (tuple(inside[start : start + width]) for start in range(0, outputs, width))
         runs = [(len(list(run)), taps) for taps, run in itertools.groupby(tiles)]
         return runs if len(runs) <= _MAX_TILE_KINDS else None
 
-    def tile_grid(self, width: int) -> tuple[int, ...]:
+    def _tile_cases(self, code: KernelBuilder, width: int, tile: Expr) -> Iterator[_Kind]:
+        """Branch on the kind of the numbered tile."""
+        x = self.window[-1]
+        if not is_open(x):
+            unrolled = self._tile_kinds(width)
+            whole, rest = divmod(fixed(x.outputs), width)
+            kinds = unrolled or [(whole, ((),) * width), (min(rest, 1), ((),) * rest)]
+            yield from (_Kind(taps, bool(unrolled)) for taps in code.cases(tile, kinds))
+            return
+        taps, first = (tuple(range(x.taps)),) * width, as_index(tile * width)
+        if x.taps > _MAX_UNROLLED_TAPS:
+            yield _Kind(taps, is_unrolled=False, is_tested=True)
+            return
+        is_inside = tirx.all(
+            x.position(first, 0) >= 0,
+            x.position(first + (width - 1), x.taps - 1) < as_index(x.inputs),
+            first + width <= as_index(x.outputs),
+        )
+        with code.when(is_inside):
+            yield _Kind(taps, is_unrolled=True)
+        with code.when(tirx.Not(is_inside)):
+            yield _Kind(taps, is_unrolled=True, is_tested=True)
+
+    def tile_grid(self, width: int) -> Shape:
         """The tiles of `width` outputs, by image, outer spatial axes and place in the row."""
         return (*self.domain()[:-2], ceil_div(self.window[-1].outputs, width))
 
@@ -90,28 +124,28 @@ class SlidingLoops(Sliding):
         `line_offset` moves the inputs at each position on the first spatial axis.
         """
         image, *row, tile = index
-        unrolled = self._tile_kinds(width)
-        whole, rest = divmod(self.window[-1].outputs, width)
-        kinds = unrolled or [(whole, ((),) * width), (min(rest, 1), ((),) * rest)]
         first = [*row, code.let(tile * width)]
         ranges = [_taps_inside(code, axis, at) for axis, at in zip(self.window, row, strict=False)]
         corner = image * self.strides[0]
         for axis, at, stride in zip(self.window, first, self.strides[1:], strict=True):
             corner = corner + axis.position(at, 0) * stride
         corner = code.let(corner)
-        for taps in code.cases(tile, kinds):
+        for taps, is_unrolled, is_tested in self._tile_cases(code, width, tile):
+            edge = code.let(as_index(self.window[-1].position(first[-1], 0))) if is_tested else None
             for channel, lanes in channels():
                 totals = [code.variable(self._empty(lanes)) for _ in taps]
                 with self._tap_loops(code, ranges) as (offset, tap, outermost):
                     offset = offset + line_offset(self.window[0].position(first[0], outermost))
                     starts = [corner + offset + channel, tap * self.channels + channel]
                     starts = [code.let(start) for start in starts]
-                    if unrolled:
-                        self._add_row(code, buffers, totals, taps, starts, lanes)
+                    if is_unrolled:
+                        self._add_row(code, buffers, totals, taps, starts, lanes, edge)
                     else:
                         self._add_long_row(code, buffers, totals, first[-1], starts, lanes)
                 for output, total in enumerate(totals):
-                    store(total.get(), (image, *row, first[-1] + output, channel))
+                    column, end = first[-1] + output, self.window[-1].outputs
+                    with code.when(not (is_tested and output) or as_index(column) < as_index(end)):
+                        store(total.get(), (image, *row, column, channel))
 
     @contextmanager
     def _tap_loops(
@@ -147,15 +181,15 @@ class SlidingLoops(Sliding):
                 moved = [code.let(s + tap * step) for s, step in zip(starts, steps, strict=True)]
                 self._add_row(code, buffers, totals, taps, moved, lanes)
 
-        inside = [_taps_inside(code, x, first + output) for output in range(len(totals))]
+        # An open row's last tile may reach past the last output.
+        is_cut = is_open(x) or not at_most(x.pad_after, 0)
+        inside = [_taps_inside(code, x, first + n, is_cut=is_cut) for n in range(len(totals))]
         low = as_index(inside[0][0])
         high = code.let(tirx.max(as_index(inside[-1][1]), low))
         split = code.let(low + quotient(high - low, _TAPS_PER_TURN) * _TAPS_PER_TURN)
         add(range(len(totals)), low, split, _TAPS_PER_TURN)
         add(range(len(totals)), split, high)
-        for output, (own_low, own_high) in enumerate(
-            inside if x.pad_before or x.pad_after > 0 else []
-        ):
+        for output, (own_low, own_high) in enumerate(inside if x.pad_before or is_cut else []):
             add(range(output, output + 1), own_low, tirx.min(low, as_index(own_high)))
             add(range(output, output + 1), tirx.max(high, as_index(own_low)), own_high)
 
@@ -167,8 +201,12 @@ class SlidingLoops(Sliding):
         taps: _TileTaps,
         starts: Sequence[Expr],
         lanes: int,
+        edge: Expr | None = None,
     ) -> None:
-        """Load each input of one row once, and add it to every output that needs it."""
+        """Load each input of one row once, and add it to every output that needs it.
+
+        Given the position of the first input as `edge`, it skips those outside the row.
+        """
         x = self.window[-1]
         weights = {
             tap: code.let(
@@ -183,12 +221,13 @@ class SlidingLoops(Sliding):
             for tap in own
         )
         for position, group in itertools.groupby(uses, key=lambda use: use[0]):
-            value = code.load(buffers[0], starts[0] + position * self.strides[-1], lanes)
-            value = code.let(self.tap_input(code, value))
-            for _, output, tap in group:
-                totals[output].set(
-                    self._add_tap(code, totals[output].get(), value, weights.get(tap))
-                )
+            with code.when(edge is None or _is_inside(x, edge, position)):
+                value = code.load(buffers[0], starts[0] + position * self.strides[-1], lanes)
+                value = code.let(self.tap_input(code, value))
+                for _, output, tap in group:
+                    totals[output].set(
+                        self._add_tap(code, totals[output].get(), value, weights.get(tap))
+                    )
 
 
 class DepthwiseLoops(Depthwise, SlidingLoops):
@@ -210,11 +249,20 @@ class PoolLoops(Pool, SlidingLoops):
         return combine(code, self.function, total, value)
 
 
-def _taps_inside(code: KernelBuilder, axis: WindowAxis, output: Expr) -> tuple[Expr, Expr]:
+def _is_inside(axis: WindowAxis, edge: Expr, position: int) -> Expr:
+    is_before_end = as_index(axis.inputs) - edge > position
+    return (
+        tirx.all(edge >= -position, is_before_end) if position < axis.pad_before else is_before_end
+    )
+
+
+def _taps_inside(
+    code: KernelBuilder, axis: WindowAxis, output: Expr, *, is_cut: bool = False
+) -> tuple[Expr, Expr]:
     """The range of taps of one output that are not padding."""
     first = as_index(axis.position(output, 0))
 
-    def taps_before(position: int) -> Expr:
+    def taps_before(position: Size) -> Expr:
         distance = tirx.max(position - first, 0)
         return code.let(
             tirx.min(quotient(distance + (axis.dilation - 1), axis.dilation), axis.taps)
@@ -222,5 +270,5 @@ def _taps_inside(code: KernelBuilder, axis: WindowAxis, output: Expr) -> tuple[E
 
     return (
         taps_before(0) if axis.pad_before > 0 else 0,
-        taps_before(axis.inputs) if axis.pad_after > 0 else axis.taps,
+        taps_before(axis.inputs) if is_cut or not at_most(axis.pad_after, 0) else axis.taps,
     )
