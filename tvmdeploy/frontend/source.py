@@ -67,7 +67,7 @@ def open_model(
 ) -> ModelSource:
     _check_quantize(quantize, calibration)
     origin, shapes = Path(model), dict(input_shapes or {})
-    file = onnx_file_of(origin, model_format, shapes, accept_conversion)
+    file = onnx_file_of(origin, model_format, shapes, accept_conversion, dims or ())
     proto = read_model(file)
     _open_zero_dimensions(proto.graph, shapes)
     before = _dimension_names(proto.graph)
@@ -114,7 +114,7 @@ def _quantized(
 
     refuse_quantized(source.proto, source.origin)
     inputs = source.inputs()
-    specs = [TensorSpec(name, value.dtype, value.shape) for name, value in inputs.items()]
+    specs = [TensorSpec.of(name, value.dtype, value.shape) for name, value in inputs.items()]
     data = calibration if isinstance(calibration, Scales) else Samples(calibration, specs, gone)
     proto, scales = quantize_model(Draft(source.proto, source.file, source.origin, inputs), data)
     samples = data if isinstance(data, Samples) else None

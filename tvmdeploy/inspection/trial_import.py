@@ -40,7 +40,7 @@ def try_import(source: ModelSource, unranked: Collection[str]) -> Trial:
             blockers.append(Blocker(str(error), []))
     # The nodes tell what each dimension is for.
     part = onnx.GraphProto(input=usable, node=graph.node)
-    inputs = model_inputs(part, source.input_shapes, source.dims, source.typical_sizes)
+    inputs = model_inputs(part, source.input_shapes, source.dims)
     try:
         inputs, walk, scope = walk_model(source.proto, source.file, inputs)
     except InputError as error:
