@@ -128,7 +128,7 @@ def record_spaces(path: Path) -> None:
 def _build_all(builder: CandidateBuilder, task: Task) -> list[Package]:
     configs = task.decision.space
     batches = (configs[at:][:_BUILT_TOGETHER] for at in range(0, len(configs), _BUILT_TOGETHER))
-    return [package for batch in batches for package in builder.build(task.steps[0], batch)]
+    return [package for batch in batches for package in builder.build(task.steps[0], batch, {})]
 
 
 def _layer_task(layer: Sequence[int], target: Target) -> Task:

@@ -29,13 +29,16 @@ from tvmdeploy.compiler.trace import Trace
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.rtvm import DriverChoice
+from tvmdeploy.extents import DimsLike, ShapesLike, checked_dims, checked_sizes, show_dims
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
 from tvmdeploy.graph.ir import Graph
 from tvmdeploy.isolation import one_child
 from tvmdeploy.overwriting import check_outputs
-from tvmdeploy.package.inputs import named_arrays
+from tvmdeploy.package import TensorSpec
+from tvmdeploy.package.dimensions import choose_sizes, open_dimensions, show_range
+from tvmdeploy.package.inputs import input_shapes_of, named_arrays
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.toolchain.target_syntax import TargetLike
 from tvmdeploy.tuning.candidates import CandidateBuilder
@@ -57,6 +60,7 @@ _log = logging.getLogger(__name__)
 class TuneOptions:
     source: ModelOptions
     inputs: ArraysOrFile | None  # for the runs of the whole model
+    at: DimsLike | None  # the sizes of open dimensions in every measurement
     precision: Precision
     target: TargetOptions
     opencl: OpenClOptions
@@ -68,11 +72,18 @@ class TuneOptions:
     timing: Timing
 
     def __post_init__(self) -> None:
+        if ranges := [n for n, size in checked_dims(self.at).items() if isinstance(size, range)]:
+            raise UsageError(f"--at gives {ranges[0]!r} a range. Give the one size to tune at.")
         if self.tracker.is_given and (self.pool.on or self.pool.cpus or self.access.driver.flags()):
             raise UsageError(
                 "--on, --cpus and the choice of an OpenCL driver do not go with --rpc-tracker. "
                 "Give them to `tvmdeploy serve`."
             )
+
+    def model(self) -> ModelOptions:
+        """The given inputs fix their shapes, unless the dimensions are spoken of by name."""
+        stays_open = self.at or self.source.dims
+        return self.source if stays_open else self.source.with_shapes_of(named_arrays(self.inputs))
 
     def devices(self) -> NamedDevices | FarmDevices:
         if self.tracker.is_given:
@@ -86,7 +97,9 @@ def tune_model(  # noqa: PLR0913 (the public keywords)
     output: StrPath,
     *,
     inputs: ArraysOrFile | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: ShapesLike | None = None,
+    dims: DimsLike | None = None,
+    at: Mapping[str, int] | None = None,
     input_values: ArraysOrFile | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
@@ -129,13 +142,21 @@ def tune_model(  # noqa: PLR0913 (the public keywords)
     are in seconds. Give the records to `compile` as `tuning_records`.
     """
     source = ModelOptions(
-        model, input_shapes, input_values, outputs, model_format, accept_conversion, calibration
+        model,
+        input_shapes,
+        input_values,
+        outputs,
+        model_format,
+        accept_conversion,
+        calibration,
+        dims,
     )
     devices = (on,) if isinstance(on, str) else tuple(on or ())
     driver = DriverChoice(opencl_library, opencl_device)
     options = TuneOptions(
         source=source,
         inputs=inputs,
+        at=at,
         precision=Precision(mixed_precision, weight_dtype, quantize),
         target=TargetOptions(target, target_host, cross_compiler, cross_compiler_options),
         opencl=OpenClOptions(pin_cpu),
@@ -163,6 +184,9 @@ def tune_with(options: TuneOptions, output: StrPath, progress: Observer | None) 
     graph, given = _import(options)
     if options.inputs is not None and (missing := [n for n in graph.inputs if n not in given]):
         _log.warning("timing with seeded values for %s", ", ".join(map(repr, missing)))
+    specs = [TensorSpec.of(name, x.dtype, x.shape) for name, x in graph.inputs.items()]
+    _check_at(options, specs)
+    sizes = choose_sizes(specs, input_shapes_of(given), checked_sizes(options.at))
     target = options.target.resolve(devices.target)
     compiling = time.monotonic()
     build = _untuned_build(graph, target, options, devices)
@@ -185,9 +209,13 @@ def tune_with(options: TuneOptions, output: StrPath, progress: Observer | None) 
 
         notify(Status("Profiling the untuned model"))
         cpus = options.pool.cpus or ""
-        recorded = {name: replace(each, cpus=cpus) for name, each in models.items()}
+        recorded = {
+            name: replace(each, cpus=cpus, at=show_dims(sizes)) for name, each in models.items()
+        }
         journal = Journal(earlier, RecordWriter(output), target, recorded)
-        session = TuningSession(ModelTimer(build, given, pool, threads, folder), journal, nodes)
+        session = TuningSession(
+            ModelTimer(build, given, sizes, pool, threads, folder), journal, nodes
+        )
         builder, tuner = CandidateBuilder(target, build.linker, folder), SEARCHES[search.tuner]()
         loop = TrialLoop(
             session.tasks, tuner, builder, pool, journal, options.timing, options.budget
@@ -212,6 +240,7 @@ def tune_with(options: TuneOptions, output: StrPath, progress: Observer | None) 
         failed_trials=loop.failed,
         resumed_trials=loop.resumed,
         search_s=search_s,
+        dims=sizes,
         **vars(verdict),
     )
 
@@ -227,8 +256,19 @@ def list_tasks(options: TuneOptions) -> list[Task]:
 def _import(options: TuneOptions) -> tuple[Graph, dict[str, ArrayLike]]:
     """The model's graph, and those of the given inputs that it reads."""
     given = named_arrays(options.inputs)
-    graph = import_model(options.source.with_shapes_of(given).open(options.precision))
+    graph = import_model(options.model().open(options.precision))
     return graph, {name: array for name, array in given.items() if name in graph.inputs}
+
+
+def _check_at(options: TuneOptions, inputs: Sequence[TensorSpec]) -> None:
+    symbols = open_dimensions(inputs)
+    for name, size in checked_sizes(options.at).items():
+        if name not in symbols or not symbols[name].low <= size <= symbols[name].high:
+            known = ", ".join(f"{each} {show_range(symbol)}" for each, symbol in symbols.items())
+            raise UsageError(
+                f"--at {name}={size} fits none of the model's open dimensions ({known or 'none'}). "
+                "Give one of them a size in its range."
+            )
 
 
 def _untuned_build(

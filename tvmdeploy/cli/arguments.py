@@ -167,9 +167,10 @@ class _AddDim(argparse._AppendAction):
         setattr(namespace, self.dest, dims)
 
 
-def add_dim_argument(parser: argparse._ActionsContainer, purpose: str) -> None:
+def add_dim_argument(parser: argparse._ActionsContainer, purpose: str, flag: str = "--dim") -> None:
+    dest = "dims" if flag == "--dim" else None
     parser.add_argument(
-        "--dim", dest="dims", action=_AddDim, metavar="NAME=SIZE", help=f"{purpose} (repeatable)"
+        flag, dest=dest, action=_AddDim, metavar="NAME=SIZE", help=f"{purpose} (repeatable)"
     )
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tvmdeploy.cli.arguments import (
     add_conversion_argument,
+    add_dim_argument,
     add_driver_arguments,
     add_lock_argument,
     add_pin_argument,
@@ -24,6 +25,7 @@ from tvmdeploy.cli.precision_arguments import (
 from tvmdeploy.cli.target_arguments import add_target_arguments, merged_target
 from tvmdeploy.cli.tvmc_flags import add_old_tune_arguments, check_old_tune_arguments
 from tvmdeploy.errors import UsageError
+from tvmdeploy.extents import checked_shapes, show_shapes
 from tvmdeploy.toolchain.target_options import typed_option
 from tvmdeploy.tuning.options import DEFAULT_TRIALS, TUNERS, PoolOptions, SearchOptions, Timing
 
@@ -48,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="RECORDS.jsonl", help="appended to; running again resumes"
     )
     add_model_arguments(parser)
+    add_dim_argument(parser, "measures with this size for a dimension that stays open", "--at")
     add_conversion_argument(parser)
     parser.add_argument(
         "-i",
@@ -186,7 +189,6 @@ def execute(arguments: argparse.Namespace) -> None:
         raise UsageError("tune needs a file for its records. Add -o RECORDS.jsonl.")
     from tvmdeploy.api.tune import tune_with
     from tvmdeploy.cli.tune_display import print_result, shown_status
-    from tvmdeploy.package.inputs import named_arrays
 
     options = _options(arguments)
     with shown_status() as progress:
@@ -200,9 +202,8 @@ def execute(arguments: argparse.Namespace) -> None:
         ("--opencl-device", arguments.opencl_device),
     ):
         command += [flag, str(value)] if value else []
-    if fixed := options.source.with_shapes_of(named_arrays(options.inputs)).input_shapes:
-        shapes = (f"{name}:{list(shape)}" for name, shape in fixed.items())
-        command += ["--input-shapes", " ".join(shapes)]
+    if shapes := checked_shapes(options.model().input_shapes):
+        command += ["--input-shapes", show_shapes(shapes)]
     command += [*model_flags(arguments), *(f"--pin-cpu={pin}" for pin in arguments.pin_cpu)]
     command += precision_flags(options.precision)
     command += ["--accept-conversion"] * arguments.accept_conversion

@@ -35,9 +35,11 @@ class DeviceModel:
     cores: int
     threads: int
     cpus: str = ""  # the choice of cores, if one was made
+    at: str = ""  # the sizes of the model's open dimensions
 
     def __str__(self) -> str:
         chosen = f", --cpus {self.cpus}" if self.cpus else ""
+        chosen += f", at {self.at}" if self.at else ""
         return f"{self.name} ({self.threads} of {self.cores} cores{chosen})"
 
 
@@ -117,6 +119,7 @@ def _parse(document: dict[str, Any]) -> Record:
             int(device["cores"]),
             int(device["threads"]),
             str(device.get("cpus", "")),
+            str(device.get("at", "")),
         ),
         workload=dict(document["workload"]),
         config=dict(document["config"]),

@@ -108,6 +108,8 @@ class Worker:
             f"--number={sampling.number}",
             f"--min-repeat-us={round(sampling.min_repeat_ms * 1000)}",
             "--kernel-times" if sampling.kernel_times else "--no-kernel-times",
+            # Builds that are compared have to draw the same random numbers.
+            *["--seed=0"] * bool(package.manifest.methods[0].symbols),
             *["--evict-weights"] * sampling.evict_weights,
             *[f"--threads={threads}"] * (threads is not None),
         ]

@@ -11,15 +11,15 @@ from tvmdeploy.backends.opencl.gemm import OpenClGemmConfig
 from tvmdeploy.backends.opencl.winograd import OpenClWinograd
 from tvmdeploy.backends.template import Template
 from tvmdeploy.compiler.choices import ConfigDecision
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.sizes import ceil_div, round_up, typical
 
 
 def config_features(decision: ConfigDecision) -> np.ndarray:
     """A row for each configuration. The first column is the template's own estimate."""
     template = decision.template
-    domain = template.domain(decision.epilogue) or (1,)
+    domain = [typical(n) for n in template.domain(decision.epilogue) or (1,)]
     columns, rows = domain[-1], math.prod(domain[:-1])
-    depth = template.flops / (2 * rows * columns)
+    depth = typical(template.flops) / (2 * rows * columns)
     shape = [rows, columns, depth, decision.backend.epilogue_cycles(decision.epilogue)]
     estimates = [
         template.estimate(config, decision.backend.processor) + 1 for config in decision.space
@@ -49,7 +49,11 @@ def _product_features(
 ) -> list[float]:
     if isinstance(template, OpenClWinograd):
         product = template.product(config.step)
-        config, rows, depth = config.product, product.left.rows.size, product.depth
+        config, rows, depth = (
+            config.product,
+            typical(product.left.rows.size),
+            typical(product.depth),
+        )
     return _tile_features(config, rows, columns, depth)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from tvmdeploy.package import Package
 from tvmdeploy.rpc import Worker
 from tvmdeploy.rpc.sampling import Sampling
+from tvmdeploy.sizes import fixed, substitute
 from tvmdeploy.tuning.candidates import OUTPUT
 from tvmdeploy.tuning.options import Timing
 from tvmdeploy.tuning.tasks import Task
@@ -47,14 +48,17 @@ def measure(
         # Interference only ever adds time, so the faster half says more about the kernel.
         ordered = sorted(result.samples_ms)
         ms = statistics.median(ordered[: len(ordered) // 2 + 1])
-    return max(ms, _SHORTEST_MS), _written(result.outputs[OUTPUT], task.decision.epilogue.output)
+    place = substitute(task.decision.epilogue.output, task.sizes)
+    return max(ms, _SHORTEST_MS), _written(result.outputs[OUTPUT], place)
 
 
 def _written(output: np.ndarray, place: Operand) -> np.ndarray:
     """A kernel that writes into a padded or concatenated tensor leaves the gaps undefined."""
-    shape = [length for length, _ in place.access.dims]
-    strides = [stride * output.itemsize for _, stride in place.access.dims]
-    return np.lib.stride_tricks.as_strided(output[place.origin :], shape, strides, writeable=False)
+    shape = [fixed(length) for length, _ in place.access.dims]
+    strides = [fixed(stride) * output.itemsize for _, stride in place.access.dims]
+    return np.lib.stride_tricks.as_strided(
+        output[fixed(place.origin) :], shape, strides, writeable=False
+    )
 
 
 def agree(actual: np.ndarray, expected: np.ndarray) -> bool:

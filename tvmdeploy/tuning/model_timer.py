@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from tvmdeploy.compiler.build import Build, rebuild
 from tvmdeploy.compiler.choices import Choices, ConfigDecision, Decision
 from tvmdeploy.compiler.packaging import write_build
-from tvmdeploy.compiler.steps import Program, Step
+from tvmdeploy.compiler.steps import ImportedStep, Program, RunnerStep, Step
 from tvmdeploy.measure import iter_rounds
 from tvmdeploy.options import DEFAULT_TIMEOUT_S
 from tvmdeploy.package import Package
@@ -39,18 +39,23 @@ class TimedModel:
 
     program: Program
     package: Package
-    is_copy: list[bool]  # for each call of the plan
+    is_copy: list[bool]  # for each step of the plan that the runner reports
     total_ms: list[float] = field(default_factory=list)
     step_ms: list[list[float]] = field(default_factory=list)
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)  # of the symbols, as a run left them
+
+    @property
+    def _kernel_steps(self) -> list[Step | ImportedStep]:
+        return [step for step in self.program.in_order() if not isinstance(step, RunnerStep)]
 
     def kernel_ms(self) -> dict[ConfigDecision, np.ndarray]:
-        steps = self.program.steps
+        steps = self._kernel_steps
         return self._summed([step.decision if isinstance(step, Step) else None for step in steps])
 
     def node_ms(self) -> dict[str, np.ndarray]:
         """A fused step's time is credited to the first node that it computes."""
-        return self._summed([step.sources[0] for step in self.program.steps])
+        return self._summed([step.sources[0] for step in self._kernel_steps])
 
     def _summed(self, keys: Sequence[Any]) -> dict[Any, np.ndarray]:
         sums: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(len(self.step_ms)))
@@ -69,6 +74,7 @@ class ModelTimer:
         self,
         build: Build,
         inputs: Mapping[str, ArrayLike],
+        sizes: Mapping[str, int],
         pool: DevicePool,
         threads: int | None,
         folder: Path,
@@ -79,7 +85,7 @@ class ModelTimer:
         # Seconds that building and running have taken, to reserve time for the final checks.
         self.build_s = self.longest_run_s = self.run_s = 0.0
         self.untuned = self._write(build)
-        self._inputs = prepare_inputs(self.untuned.package.inputs, inputs, "random")
+        self._inputs = prepare_inputs(self.untuned.package.inputs, inputs, "random", sizes)
 
     def build(self, configs: Configs) -> TimedModel:
         if all(config == decision.default for decision, config in configs.items()):
@@ -93,7 +99,9 @@ class ModelTimer:
     def _write(self, build: Build) -> TimedModel:
         program, calls = build.preferred.program, build.preferred.calls
         package = write_build(build, self._folder / f"model{next(self._numbers)}.tar")
-        return TimedModel(program, package, [call.kernel is None for call in calls])
+        return TimedModel(
+            program, package, [call.kernel is None for call in calls if not call.control]
+        )
 
     def compare(self, models: Sequence[TimedModel], rounds: int, *, by_step: bool) -> None:
         """Run `models` interleaved on one device, and replace their times."""
@@ -127,6 +135,7 @@ class ModelTimer:
         self.run_s = time.monotonic() - start
         self.longest_run_s = max(self.longest_run_s, self.run_s)
         model.outputs = model.outputs or result.outputs
+        model.sizes = result.report.symbols
         calls = zip(result.kernels, model.is_copy, strict=True) if by_step else ()
         step_ms = [kernel.median_ms for kernel, is_copy in calls if not is_copy]
         return statistics.median(result.samples_ms), step_ms

@@ -1,7 +1,7 @@
 """What tuning tells its caller, while it runs and at the end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -49,3 +49,4 @@ class TuneResult:
     tuned_ms: float
     changed_algorithms: int
     kernels: tuple[TunedKernel, ...]
+    dims: dict[str, int] = field(default_factory=dict)  # the open dimensions' sizes when measured

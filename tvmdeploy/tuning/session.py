@@ -64,9 +64,10 @@ class TuningSession:
         self._profiled_ms = float(np.median(np.sum(self._baseline.step_ms, axis=1)))
         for task in self._all_tasks:
             task.model_ms = float(np.median(kernel_ms[task.decision]))
+            task.sizes = self._baseline.sizes
             trials = journal.earlier_trials(task.decision)
             task.space.times = {number: ms or math.inf for number, ms in trials.items()}
-        self.tasks = [task for task in self._all_tasks if task.nodes & nodes]
+        self.tasks = [task for task in self._all_tasks if task.nodes & nodes and task.runs]
 
     @property
     def estimated_ms(self) -> float:

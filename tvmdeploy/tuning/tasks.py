@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +11,7 @@ import numpy as np
 from tvmdeploy.compiler.choices import ConfigDecision
 from tvmdeploy.compiler.steps import Program, Step
 from tvmdeploy.errors import UsageError
+from tvmdeploy.sizes import evaluate, symbols_in
 from tvmdeploy.tuning.features import config_features
 from tvmdeploy.tuning.search import Space
 
@@ -25,6 +26,7 @@ class Task:
     steps: list[Step] = field(default_factory=list)
     model_ms: float = 0.0  # of all its uses in the model, with the default
     reference: np.ndarray | None = None  # the default's results
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the symbols' values in the trials
 
     @cached_property
     def space(self) -> Space:
@@ -34,6 +36,17 @@ class Task:
     def family(self) -> type:
         """Tasks of one family have the same knobs, so they learn from each other."""
         return type(self.decision.template)
+
+    @property
+    def runs(self) -> bool:
+        """False if the sizes at which the model is tuned leave it out, or give it no results."""
+        decision = self.decision
+        if any(
+            each.name not in self.sizes
+            for each in symbols_in((decision.workload, decision.epilogue))
+        ):
+            return False
+        return evaluate(decision.epilogue.output.access.size, self.sizes) > 0
 
     @property
     def nodes(self) -> set[str]:
@@ -57,7 +70,7 @@ class Task:
 def find_tasks(program: Program) -> list[Task]:
     """In the order in which they first run."""
     tasks: dict[ConfigDecision, Task] = {}
-    for step in program.steps:
+    for step in program.in_order():
         if isinstance(step, Step):
             decision = step.decision
             tasks.setdefault(decision, Task(decision)).steps.append(step)

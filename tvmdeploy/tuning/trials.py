@@ -104,7 +104,9 @@ class TrialLoop:
 
     def _build(self, task: Task, numbers: list[int]) -> list[_Trial]:
         try:
-            packages = self.builder.build(task.steps[0], [task.decision.space[n] for n in numbers])
+            packages = self.builder.build(
+                task.steps[0], [task.decision.space[n] for n in numbers], task.sizes
+            )
         except Exception as error:  # one configuration that TVM refuses must not end the run
             if isinstance(error, Error | OSError) and not isinstance(error, CompilerError):
                 raise
