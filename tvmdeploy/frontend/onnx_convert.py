@@ -21,6 +21,7 @@ from tvmdeploy.frontend.onnx_file import read_sparse_tensor, read_tensor
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.frontend.onnx_order import STANDARD_DOMAINS
 from tvmdeploy.frontend.onnx_schema import check_against_schema, definition, has_definition
+from tvmdeploy.frontend.random_streams import may_be_random
 from tvmdeploy.frontend.size_folding import fold_sizes
 from tvmdeploy.frontend.sizes import check_result_size
 from tvmdeploy.frontend.tvm_import import import_with_tvm, tvm_operators
@@ -30,14 +31,6 @@ from tvmdeploy.graph.ir import Value
 _TVM_DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
 # Every input of this decides the size of the result, so it is folded and needs no converter.
 _TABLES = ("MelWeightMatrix",)
-_RANDOM = (
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 
 _HALVES: dict[int, str] = {
     onnx.TensorProto.FLOAT16: "float16",
@@ -61,7 +54,6 @@ class NodeConverter:
         if proto.op_type == "Constant" and "sparse_value" in attrs:
             attrs = {"value": attrs["sparse_value"]}
         node = OnnxNode(proto, inputs, attrs, opset)
-        _refuse_random(proto)
         if proto.domain in STANDARD_DOMAINS:
             check_against_schema(node)
         return node
@@ -134,11 +126,6 @@ class NodeConverter:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _refuse_random(proto: onnx.NodeProto) -> None:
-    if proto.op_type in _RANDOM:
-        raise ValueError("its result is random, so it cannot be reproduced")
-
-
 def _half_outputs(node: OnnxNode, own: str) -> dict[int, str]:
     """The outputs that have 16 bits by ONNX's type rules. Without a rule, all have type `own`."""
     inferred = onnx.shape_inference.infer_shapes(isolate(node, with_shapes=True)).graph.output
@@ -149,12 +136,11 @@ def _half_outputs(node: OnnxNode, own: str) -> dict[int, str]:
 
 def check_supported(proto: onnx.NodeProto, opset: int) -> None:
     op = proto.op_type
-    _refuse_random(proto)
     if proto.domain in STANDARD_DOMAINS and (
         op in CONVERTERS or op in CONTROL_FLOW or op in _TABLES or has_definition(op, opset)
     ):
         return
-    if find_retired(proto, opset):
+    if find_retired(proto, opset) or may_be_random(proto):
         return
     if proto.domain == "com.microsoft" and op in MICROSOFT_CONVERTERS:
         return

@@ -10,6 +10,7 @@ import onnx
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.blockers import BlockedError, Origins, working_cut
 from tvmdeploy.frontend.control_flow import CONTROL_FLOW, BlockedInsideError
+from tvmdeploy.frontend.converters.random import convert_random, is_random
 from tvmdeploy.frontend.local_functions import called, function_body, functions_of
 from tvmdeploy.frontend.onnx_convert import NodeConverter, check_supported
 from tvmdeploy.frontend.onnx_file import read_sparse_tensor, read_tensor
@@ -22,6 +23,7 @@ from tvmdeploy.frontend.onnx_order import (
     needed_nodes,
     standard_opset,
 )
+from tvmdeploy.frontend.random_streams import Streams
 from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Value
 
@@ -73,6 +75,7 @@ class Walk:
         """Walks of one model that are given the same `weights` read those only once."""
         self._weights = {} if weights is None else weights
         self.builder = GraphBuilder()
+        self.streams = Streams(self.builder, model)
         self.blockers: dict[str, dict[str, None]] = {}  # each reason's nodes, in order
         self.operators: dict[str, str] = {}
         self._model, self._path = model, path
@@ -177,8 +180,10 @@ class Walk:
         else:
             self.builder.sources = (step.name,)
             try:
+                drawn = self.streams.started
                 results = self._import_node(proto, scope, opset)
-                self.builder.memo[step] = reads, results
+                if drawn == self.streams.started:
+                    self.builder.memo[step] = reads, results
             except BlockedInsideError:
                 pass
             except (ValueError, ArithmeticError, MemoryError) as error:
@@ -204,11 +209,15 @@ class Walk:
         if (function := self._functions.get(called(proto))) is not None:
             body = function_body(function, proto)
             own_opset = standard_opset(function.opset_import, opset)
-            results = self.import_subgraph(body, list(filter(None, inputs)), ChainMap(), own_opset)
+            with self.streams.inside(proto, arguments := list(filter(None, inputs))):
+                results = self.import_subgraph(body, arguments, ChainMap(), own_opset)
         else:
             node = self._converter.node(proto, inputs, opset)
             if proto.domain in STANDARD_DOMAINS and node.op in CONTROL_FLOW:
-                results = CONTROL_FLOW[node.op](self.builder, node, _Subgraphs(self, scope, opset))
+                subgraphs = _Subgraphs(self, proto, scope, opset)
+                results = CONTROL_FLOW[node.op](self.builder, node, subgraphs)
+            elif is_random(node):
+                results = convert_random(self.builder, node, self.streams.start(proto))
             else:
                 results = self._converter.convert(node)
         for position, name in enumerate(proto.output):
@@ -230,11 +239,13 @@ class _Subgraphs:
     """The walk as a control-flow node sees it, from its own scope."""
 
     walk: Walk
+    node: onnx.NodeProto
     scope: Scope
     opset: int
 
     def run(self, body: onnx.GraphProto, arguments: Sequence[Value]) -> list[Value]:
-        return self.walk.import_subgraph(body, arguments, self.scope, self.opset)
+        with self.walk.streams.inside(self.node, arguments):
+            return self.walk.import_subgraph(body, arguments, self.scope, self.opset)
 
     def attempt(self, body: onnx.GraphProto) -> list[Value] | None:
         reported, self.walk.blockers = self.walk.blockers, {}

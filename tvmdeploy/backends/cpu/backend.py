@@ -18,12 +18,15 @@ from tvmdeploy.backends.cpu.dots import CpuDots
 from tvmdeploy.backends.cpu.elementwise import CpuElementwise
 from tvmdeploy.backends.cpu.gemm import CpuGemm, CpuPlanarConv
 from tvmdeploy.backends.cpu.integer import CpuIntegerDepthwise, CpuIntegerGemm, exact_dot
+from tvmdeploy.backends.cpu.integer_lstm import CpuIntegerLstm
 from tvmdeploy.backends.cpu.llvm_target import tvm_target
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.narrow_groups import CpuNarrowGroups
 from tvmdeploy.backends.cpu.recurrent import CpuRecurrent, recurrent_tile
 from tvmdeploy.backends.cpu.reduce import CpuMoments, CpuReduce, CpuScan
+from tvmdeploy.backends.cpu.regions import CpuRoiAlign
 from tvmdeploy.backends.cpu.rows import CpuLayerNorm, CpuSoftmax
+from tvmdeploy.backends.cpu.scatter import CpuScatter
 from tvmdeploy.backends.cpu.selection import CpuCompact, CpuSuppress
 from tvmdeploy.backends.cpu.sliding import CpuDepthwise, CpuPool
 from tvmdeploy.backends.cpu.strassen import CpuDenseGemm
@@ -33,9 +36,11 @@ from tvmdeploy.backends.template import ImportedKernel
 from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS
 from tvmdeploy.backends.tir.numbers import PositionsTemplate, SizesTemplate
 from tvmdeploy.graph.cell import Cell
+from tvmdeploy.sizes import Size, typical
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.attention import Attention
+from tvmdeploy.workloads.boxes import typical_spans
 from tvmdeploy.workloads.elementwise import Border, Elementwise, Positions, Sizes
 from tvmdeploy.workloads.products import (
     ClippedConv,
@@ -48,8 +53,9 @@ from tvmdeploy.workloads.products import (
     TileShape,
 )
 from tvmdeploy.workloads.reductions import LayerNorm, Moments, Reduce, Scan, Softmax, TopK
-from tvmdeploy.workloads.sequential import Compact, Recurrent, Suppress
-from tvmdeploy.workloads.windows import Bottleneck, Depthwise, IntegerDepthwise, Pool, spans
+from tvmdeploy.workloads.regions import RoiAlign
+from tvmdeploy.workloads.sequential import Compact, IntegerLstm, Recurrent, Scatter, Suppress
+from tvmdeploy.workloads.windows import Bottleneck, Depthwise, IntegerDepthwise, Pool
 from tvmdeploy.workloads.winograd import Convolution, Winograd
 
 
@@ -75,6 +81,7 @@ class CpuBackend(Backend):
         Gemm: CpuGemm,
         IntegerDepthwise: CpuIntegerDepthwise,
         IntegerGemm: CpuIntegerGemm,
+        IntegerLstm: CpuIntegerLstm,
         LayerNorm: CpuLayerNorm,
         Moments: CpuMoments,
         NarrowGroups: CpuNarrowGroups,
@@ -83,7 +90,9 @@ class CpuBackend(Backend):
         Positions: PositionsTemplate,
         Recurrent: CpuRecurrent,
         Reduce: CpuReduce,
+        RoiAlign: CpuRoiAlign,
         Scan: CpuScan,
+        Scatter: CpuScatter,
         Sizes: SizesTemplate,
         Softmax: CpuSoftmax,
         Suppress: CpuSuppress,
@@ -109,7 +118,7 @@ class CpuBackend(Backend):
     def integer_dot(self, weight: np.ndarray, depth: Access) -> str:
         return exact_dot(self.processor, weight, depth)
 
-    def recurrent_tile(self, dtype: str, cell: Cell, batch: int, hidden: int) -> TileShape:
+    def recurrent_tile(self, dtype: str, cell: Cell, batch: Size, hidden: int) -> TileShape:
         return recurrent_tile(self.processor, dtype, cell, batch, hidden)
 
     def direct_cycles(self, convolution: Convolution) -> float:
@@ -117,8 +126,8 @@ class CpuBackend(Backend):
         clipped = [axis for axis in (convolution.y, convolution.x) if axis.dilation > 1]
         cycles = super().direct_cycles(convolution)
         for axis in filter(None, [*clipped, convolution.z]):
-            inside = sum(len(outputs) * len(taps) for outputs, taps in spans(axis))
-            cycles *= inside / (axis.outputs * axis.taps)
+            inside = sum(len(outputs) * len(taps) for outputs, taps in typical_spans(axis))
+            cycles *= inside / (typical(axis.outputs) * axis.taps)
         return cycles
 
     def keeps_cached(self, size_bytes: int) -> bool:

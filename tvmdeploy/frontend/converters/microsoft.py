@@ -6,11 +6,12 @@ from typing import Any
 from onnx import helper
 
 from tvmdeploy.frontend.converters import elementwise, products, reductions, shapes, windows
-from tvmdeploy.frontend.converters.checked_imports import embed_layer_norm
+from tvmdeploy.frontend.converters.indexing import gather
 from tvmdeploy.frontend.converters.microsoft_attention import attention, multi_head_attention
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Span
 
 _STANDARD = (
     elementwise.CONVERTERS
@@ -91,6 +92,30 @@ def _skip_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
     return [*reductions.layer_norm(graph, norm), total]
 
 
+def _embed_layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
+    """The normalised embeddings, the number of tokens in each sequence, and the plain sums."""
+    batch, tokens = node[0].shape
+
+    def embedded(ids: Value, table: Value) -> Value:
+        return graph.reshape(gather(graph, table, ids), (*ids.shape, table.shape[1]))
+
+    if positions := node.optional(8):
+        places = embedded(positions, node[3])
+    else:
+        graph.require(tokens, "<=", node[3].shape[0], "it has more tokens than positions")
+        places = graph.slice(node[3], 0, Span(0, tokens))
+    total = graph.apply("add", embedded(node[0], node[2]), places)
+    if segments := node.optional(1):
+        total = graph.apply("add", total, embedded(segments, node[4]))
+    epsilon = node.attrs.get("epsilon", 1e-12)
+    result = standard(graph, "LayerNormalization", total, node[5], node[6], epsilon=epsilon)
+    counts = graph.broadcast(Value.constant(0, "int32"), (batch,))
+    if mask := node.optional(7):
+        is_token = graph.cast(graph.apply("equal", mask, 1), "int32")
+        counts = graph.reshape(graph.reduce(is_token, [1], "sum"), (batch,))
+    return [result, counts, total]
+
+
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), _gelu),
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_norm),
@@ -100,5 +125,5 @@ CONVERTERS: dict[str, Converter] = {
     "FusedMatMul": _fused_matmul,
     "Attention": attention,
     "MultiHeadAttention": multi_head_attention,
-    "EmbedLayerNormalization": embed_layer_norm,
+    "EmbedLayerNormalization": _embed_layer_norm,
 }

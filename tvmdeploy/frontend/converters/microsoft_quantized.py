@@ -10,6 +10,7 @@ from tvmdeploy.frontend.converters.microsoft import plus, standard
 from tvmdeploy.frontend.converters.microsoft_attention import attention
 from tvmdeploy.frontend.converters.products import numpy_matmul
 from tvmdeploy.frontend.converters.quantized import dequantize, dynamic_quantize, quantize
+from tvmdeploy.frontend.converters.recurrent import quantized_lstm
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
@@ -75,7 +76,7 @@ def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
     right = _operand(graph, node, 3, 0 if node.attrs.get("transB") else 1)
     if bias := node.optional(6):
         scale = quantized.product_of_scales(graph, node[1], node[4])
-        shape = np.broadcast_shapes(bias.shape, scale.shape)
+        shape = graph.broadcast_shape([bias.shape, scale.shape], "its bias does not fit its scales")
         bias = dequantize(graph, graph.broadcast(bias, shape), scale, None)
     attrs = node.attrs | {"beta": node.attrs.get("alpha", 1)}
     result = standard(graph, "Gemm", left, right, bias, **attrs)
@@ -137,6 +138,7 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearReduceMean"), _unary),
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), _in_either_layout(_unary)),
     **dict.fromkeys(("QLinearAdd", "QLinearMul"), _binary),
+    "DynamicQuantizeLSTM": quantized_lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "MatMulIntegerToFloat": _matmul_to_float,
     "MatMulNBits": _matmul_n_bits,

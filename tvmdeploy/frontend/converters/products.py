@@ -1,24 +1,24 @@
 """Matrix products."""
 
-import math
 from collections.abc import Sequence
 
+from tvmdeploy.frontend.converters.tables import Table
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
-from tvmdeploy.frontend.tvm_import import import_with_tvm
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import product
 
 _Labelled = tuple[Value, list[str]]  # a tensor and the label of each of its axes
 
 
 def numpy_matmul(graph: GraphBuilder, left: Value, right: Value) -> Value:
-    product = graph.matmul(
+    result = graph.matmul(
         graph.reshape(left, (1, left.size)) if left.rank == 1 else left,
         graph.reshape(right, (right.size, 1)) if right.rank == 1 else right,
     )
-    *batch, rows, columns = product.shape
+    *batch, rows, columns = result.shape
     kept = [n for n, operand in ((rows, left), (columns, right)) if operand.rank > 1]
-    return graph.reshape(product, batch + kept)
+    return graph.reshape(result, batch + kept)
 
 
 def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -32,10 +32,10 @@ def _gemm(graph: GraphBuilder, node: OnnxNode) -> Value:
         factor = node.attrs.get(name, 1)
         return value if factor == 1 else graph.apply("multiply", value, factor)
 
-    product = scaled(numpy_matmul(graph, operand(0, "transA"), operand(1, "transB")), "alpha")
+    result = scaled(numpy_matmul(graph, operand(0, "transA"), operand(1, "transB")), "alpha")
     if node.optional(2) is None or node.attrs.get("beta") == 0:
-        return product
-    return graph.apply("add", product, scaled(node[2], "beta"))
+        return result
+    return graph.apply("add", result, scaled(node[2], "beta"))
 
 
 def _labels(term: str, rank: int) -> list[str]:
@@ -47,12 +47,23 @@ def _labels(term: str, rank: int) -> list[str]:
     return [*before, *(f".{place}" for place in range(hidden, 0, -1)), *after]
 
 
+def _diagonal(graph: GraphBuilder, x: Value, labels: list[str]) -> _Labelled:
+    """The term with one axis for each label that it repeats."""
+    distinct = list(dict.fromkeys(labels))
+    for label in (each for each in distinct if labels.count(each) > 1):
+        axes = [axis for axis, own in enumerate(labels) if own == label]
+        length = graph.same([x.shape[axis] for axis in axes], f"the axes of {label!r} differ")
+        picks = Table.positions(graph, length, "int32").along(axes[0], x.rank).index(length)
+        x = graph.take(x, dict.fromkeys(axes, picks))
+    return graph.reshape(x, [x.shape[labels.index(label)] for label in distinct]), distinct
+
+
 def _arranged(graph: GraphBuilder, term: _Labelled, groups: Sequence[Sequence[str]]) -> Value:
     """One axis for each group of labels, after summing over the labels that are in none."""
     x, labels = term
     wanted = [labels.index(label) for group in groups for label in group]
     summed = [axis for axis in range(x.rank) if axis not in wanted]
-    sizes = [math.prod(x.shape[labels.index(label)] for label in group) for group in groups]
+    sizes = [product(x.shape[labels.index(label)] for label in group) for group in groups]
     x = graph.reduce(x, summed, "sum") if summed else x
     return graph.reshape(graph.transpose(x, wanted + summed), sizes)
 
@@ -68,20 +79,18 @@ def _contract(
     depth = [s for s in shared if s not in needed and 1 not in (sizes[0][s], sizes[1][s])]
     rows, columns = ([n for n in own if n in needed and n not in shared] for own in sizes)
     singly = [[label] for label in batch]
-    product = graph.matmul(
+    result = graph.matmul(
         _arranged(graph, left, [*singly, rows, depth]),
         _arranged(graph, right, [*singly, depth, columns]),
     )
-    shape = (*product.shape[:-2], *(sizes[0][n] for n in rows), *(sizes[1][n] for n in columns))
-    return graph.reshape(product, shape), batch + rows + columns
+    shape = (*result.shape[:-2], *(sizes[0][n] for n in rows), *(sizes[1][n] for n in columns))
+    return graph.reshape(result, shape), batch + rows + columns
 
 
-def _einsum(graph: GraphBuilder, node: OnnxNode) -> Value | Sequence[Value | None]:
+def _einsum(graph: GraphBuilder, node: OnnxNode) -> Value:
     sources, arrow, target = node.attribute("equation").replace(" ", "").partition("->")
     pairs = zip(node.all_inputs(), sources.split(","), strict=True)
     terms = [(x, _labels(text, x.rank)) for x, text in pairs]
-    if any(len(set(labels)) < len(labels) for _, labels in terms):  # a diagonal
-        return import_with_tvm(graph, node)
     every = [label for _, labels in terms for label in labels]
     if not arrow:
         target = "..." + "".join(sorted(n for n in every if len(n) == 1 and every.count(n) == 1))
@@ -89,6 +98,7 @@ def _einsum(graph: GraphBuilder, node: OnnxNode) -> Value | Sequence[Value | Non
     result = _labels(target, len(target.replace("...", "")) + hidden)
     if not set(result) <= set(every) or len(set(result)) < len(result):
         raise ValueError(f"the result {target!r} does not fit the terms {sources!r}")
+    terms = [_diagonal(graph, *term) for term in terms]
     while len(terms) > 1:
         needed = {*result, *(label for _, labels in terms[2:] for label in labels)}
         terms[:2] = [_contract(graph, terms[0], terms[1], needed)]

@@ -4,39 +4,49 @@ import numpy as np
 
 from tvmdeploy.frontend.converters.indexing import along, gather
 from tvmdeploy.frontend.converters.products import numpy_matmul
+from tvmdeploy.frontend.converters.tables import Table
 from tvmdeploy.frontend.converters.windows import convolve, with_bias
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
 from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import ceil_div
 
 _QUANTIZED_DTYPES = ("int8", "uint8", "int16", "uint16")
 _NIBBLES = {"int4": "int8", "uint4": "uint8", "int2": "int8", "uint2": "uint8"}
 
 
 def _aligned(
-    graph: GraphBuilder, parameter: Value, x: Value, axis: int | None, block: int = 0
-) -> Value:
-    """A scale or zero point, ready to broadcast against `x`. Without an axis it already is."""
+    graph: GraphBuilder, x: Value, parameters: list[Value], axis: int | None, block: int
+) -> list[Value]:
+    """`x` and its scale or zero point, ready to broadcast. Without an axis they already are."""
+    placed = [_placed(graph, each, x, axis, block) for each in parameters]
+    for parameter in placed:
+        message = f"its scale or zero point {list(parameter.shape)} does not fit {list(x.shape)}"
+        if parameter.rank > x.rank:
+            raise ValueError(message)
+        for own, wanted in zip(parameter.shape[::-1], x.shape[::-1], strict=False):
+            if own != 1:
+                graph.require(own, "==", wanted, message)
+    return graph.aligned([x, *placed])[0]
+
+
+def _placed(graph: GraphBuilder, parameter: Value, x: Value, axis: int | None, block: int) -> Value:
     if parameter.size == 1:
         return graph.reshape(parameter, ())
-    if axis is not None and (block or parameter.rank == 1):
-        axis = normalize_axis(axis, x.rank)
-        if not block:
-            parameter = along(graph, parameter, axis, x.rank)
-        elif parameter.rank != x.rank or parameter.shape[axis] != -(-x.shape[axis] // block):
-            raise ValueError(f"its scale {list(parameter.shape)} does not fit blocks of {block}")
-        elif parameter.data is not None:
-            parameter = Value.constant(parameter.data.take(np.arange(x.shape[axis]) // block, axis))
-        else:
-            blocks = Value.constant(np.arange(x.shape[axis]) // block)
-            parameter = gather(graph, parameter, blocks, axis)
-    sizes = zip(parameter.shape[::-1], x.shape[::-1], strict=False)
-    if parameter.rank > x.rank or any(own not in (1, wanted) for own, wanted in sizes):
-        raise ValueError(
-            f"its scale or zero point {list(parameter.shape)} does not fit {list(x.shape)}"
-        )
-    return parameter
+    if axis is None or not (block or parameter.rank == 1):
+        return parameter
+    axis = normalize_axis(axis, x.rank)
+    if not block:
+        return along(graph, parameter, axis, x.rank)
+    message = f"its scale {list(parameter.shape)} does not fit blocks of {block}"
+    if parameter.rank != x.rank:
+        raise ValueError(message)
+    graph.require(parameter.shape[axis], "==", ceil_div(x.shape[axis], block), message)
+    blocks = (Table.positions(graph, x.shape[axis], "int64") / block).value
+    if parameter.data is not None and blocks.data is not None:
+        return Value.constant(parameter.data.take(blocks.data, axis))
+    return gather(graph, parameter, blocks, axis)
 
 
 def dequantize(
@@ -48,12 +58,11 @@ def dequantize(
     block: int = 0,
 ) -> Value:
     """(x - zero) * scale in float32; without a scale, x - zero in int32."""
-    zero = _aligned(graph, zero or Value.constant(0, x.dtype), x, axis, block)
+    zero = zero or Value.constant(0, x.dtype)
     if zero.dtype != x.dtype:
         raise ValueError(f"its zero point is {zero.dtype}, and its data are {x.dtype}")
-    return graph.dequantize(
-        x, zero, scale and graph.cast(_aligned(graph, scale, x, axis, block), "float32")
-    )
+    x, zero, *scales = _aligned(graph, x, [zero, scale] if scale else [zero], axis, block)
+    return graph.dequantize(x, zero, graph.cast(scales[0], "float32") if scales else None)
 
 
 def quantize(
@@ -73,7 +82,7 @@ def quantize(
             "its scale is zero or not finite. Quantize the model again, with calibration data on "
             "which this tensor varies"
         )
-    zero, scale = (_aligned(graph, each, x, axis, block) for each in (zero, scale))
+    x, zero, scale = _aligned(graph, x, [zero, scale], axis, block)
     return graph.quantize(graph.cast(x, "float32"), zero, graph.cast(scale, "float32"))
 
 

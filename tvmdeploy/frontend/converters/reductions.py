@@ -7,9 +7,11 @@ import numpy as np
 from tvmdeploy.frontend.converters.indexing import along, positions_along
 from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
+from tvmdeploy.frontend.tvm_import import import_with_tvm
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.sizes import Span, is_open
 
 _PLAIN: dict[str, ops.ReduceFunction] = {
     "ReduceSum": "sum",
@@ -57,7 +59,7 @@ def _composed(graph: GraphBuilder, op: str, x: Value, axes: Sequence[int]) -> Va
     return graph.apply("sqrt", squares) if op == "ReduceL2" else squares
 
 
-def _position_of_extreme(
+def position_of_extreme(
     graph: GraphBuilder, x: Value, axis: int, function: ops.ReduceFunction, *, last: bool = False
 ) -> Value:
     """As int32, with `axis` kept. Two vectorised reductions beat one that tracks positions."""
@@ -72,7 +74,7 @@ def _position_of_extreme(
 def _arg_extreme(graph: GraphBuilder, node: OnnxNode) -> Value:
     x, axis, last = node[0], node.axis(0), bool(node.attrs.get("select_last_index"))
     function: ops.ReduceFunction = "max" if node.op == "ArgMax" else "min"
-    result = graph.cast(_position_of_extreme(graph, x, axis, function, last=last), "int64")
+    result = graph.cast(position_of_extreme(graph, x, axis, function, last=last), "int64")
     if node.attrs.get("keepdims", 1):
         return result
     return graph.reshape(result, x.shape[:axis] + x.shape[axis + 1 :])
@@ -83,7 +85,7 @@ def _hardmax(graph: GraphBuilder, node: OnnxNode) -> Value:
     if node.opset < 13:
         x = graph.reshape(x, (*x.shape[:axis], -1))
     positions = positions_along(graph, x, axis, "int32")
-    is_first = graph.apply("equal", positions, _position_of_extreme(graph, x, axis, "max"))
+    is_first = graph.apply("equal", positions, position_of_extreme(graph, x, axis, "max"))
     return graph.reshape(graph.cast(is_first, x.dtype), node[0].shape)
 
 
@@ -109,8 +111,10 @@ def _lp_normalization(graph: GraphBuilder, node: OnnxNode) -> Value:
 def _cumulative(graph: GraphBuilder, node: OnnxNode) -> Value:
     x, is_sum = node[0], node.op == "CumSum"
     axis = normalize_axis(node.ints(1, "axis")[0], x.rank)
-    positions = range(x.shape[axis])
-    direction = positions[::-1] if node.attrs.get("reverse") else positions
+    positions = Span(0, x.shape[axis])
+    direction = (
+        Span(positions.last, positions.length, -1) if node.attrs.get("reverse") else positions
+    )
     x = graph.slice(x, axis, direction)
     if node.attrs.get("exclusive"):
         x = graph.pad(x, [(int(a == axis), 0) for a in range(x.rank)], 0 if is_sum else 1)
@@ -170,10 +174,8 @@ def _statistic(graph: GraphBuilder, node: OnnxNode, position: int) -> Value:
     x, given = node[0], node[position]
     if node.attrs.get("spatial", 1) or given.rank == 1:
         return _per_channel(graph, node, position)
-    if given.shape != x.shape[1:]:
-        raise ValueError(
-            f"its input {position} has shape {list(given.shape)}, not {list(x.shape[1:])}"
-        )
+    message = f"its input {position} has shape {list(given.shape)}, not {list(x.shape[1:])}"
+    graph.conform(x, (x.shape[0], *given.shape), message)
     return graph.reshape(graph.cast(given, x.dtype), (1, *given.shape))
 
 
@@ -192,8 +194,13 @@ def _batch_norm(graph: GraphBuilder, node: OnnxNode) -> Value | list[Value]:
     return _scale_and_shift(graph, node[0], *folded)
 
 
+def _sized_by(graph: GraphBuilder, x: Value, scale: Value) -> Value:
+    """Open axes take their lengths from the scale, which gives the statistics a fixed kernel."""
+    return graph.aligned([x, scale])[0][0]
+
+
 def layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
-    x = node[0]
+    x = _sized_by(graph, node[0], node[1])
     axes = range(node.axis(-1), x.rank)
     result = graph.normalize(x, axes, _epsilon(node))
     mean = graph.reduce(x, axes, "mean")
@@ -206,7 +213,7 @@ def layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
 
 
 def rms_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
-    x = node[0]
+    x = _sized_by(graph, node[0], node[1])
     squares = _mean_square(graph, x, range(node.axis(-1), x.rank))
     inverse_root = _reciprocal_root(graph, squares, _epsilon(node))
     x = graph.cast(graph.apply("multiply", x, inverse_root), node[1].dtype)
@@ -214,17 +221,33 @@ def rms_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
 
 
 def _instance_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
-    x = graph.normalize(node[0], range(2, node[0].rank), _epsilon(node))
-    return _scale_and_shift(graph, x, _per_channel(graph, node, 1), _per_channel(graph, node, 2))
+    scale, bias = _per_channel(graph, node, 1), _per_channel(graph, node, 2)
+    x = graph.normalize(_sized_by(graph, node[0], scale), range(2, node[0].rank), _epsilon(node))
+    return _scale_and_shift(graph, x, scale, bias)
 
 
 def _group_norm(graph: GraphBuilder, node: OnnxNode) -> Value:
-    shape = node[0].shape
-    x = graph.reshape(node[0], (shape[0], node.attribute("num_groups"), -1, *shape[2:]))
+    x = _sized_by(graph, node[0], _per_channel(graph, node, 1)) if node.opset >= 21 else node[0]
+    shape = x.shape
+    x = graph.reshape(x, (shape[0], node.attribute("num_groups"), -1, *shape[2:]))
     x = graph.normalize(x, range(2, x.rank), _epsilon(node))
     # Before opset 21 the scale and the bias are per group.
     scale, bias = (graph.reshape(node[i], (x.shape[1], -1, *[1] * (x.rank - 3))) for i in (1, 2))
     return graph.reshape(_scale_and_shift(graph, x, scale, bias), shape)
+
+
+def _local_response_norm(graph: GraphBuilder, node: OnnxNode) -> Value | list[Value | None]:
+    x, size, beta = Term(graph, node[0]), node.attribute("size"), node.attrs.get("beta", 0.75)
+    if not is_open(shape := node[0].shape):
+        return import_with_tvm(graph, node)
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(len(shape))]
+    squares = graph.pad((x * x).value, widths, 0)
+    terms = [Term(graph, graph.slice(squares, 1, Span(at, shape[1]))) for at in range(size)]
+    base = sum(terms[1:], terms[0]) * (node.attrs.get("alpha", 1e-4) / size)
+    base += node.attrs.get("bias", 1.0)
+    root = base.map("sqrt")  # unlike a power, it is vector code
+    powers = {0.5: root, 0.75: root * root.map("sqrt")}
+    return (x / (powers.get(beta) or base.map("pow", beta))).value
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -246,4 +269,5 @@ CONVERTERS: dict[str, Converter] = {
     "SimplifiedLayerNormalization": rms_norm,
     "InstanceNormalization": _instance_norm,
     "GroupNormalization": _group_norm,
+    "LRN": _local_response_norm,
 }

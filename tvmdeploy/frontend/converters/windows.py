@@ -1,18 +1,50 @@
 """Convolution, transposed convolution and pooling, in any number of dimensions."""
 
-import functools
-import math
+import operator
 from collections.abc import Sequence
-from typing import Literal
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from tvmdeploy.frontend.converters.indexing import along, fitted
 from tvmdeploy.frontend.converters.reductions import lp_norm
+from tvmdeploy.frontend.converters.tables import Table
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
+from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder, check_size
 from tvmdeploy.graph.ir import Value
-from tvmdeploy.graph.window import Window, WindowAxis
+from tvmdeploy.graph.window import WindowAxis
+from tvmdeploy.sizes import (
+    Size,
+    Span,
+    at_most,
+    ceil_div,
+    fixed_shape,
+    is_open,
+    maximum,
+    minimum,
+    product,
+)
+
+
+class Slide(NamedTuple):
+    """A window's way along one axis. Unlike a `WindowAxis`, it may have open padding."""
+
+    inputs: Size
+    outputs: Size
+    taps: int
+    stride: int
+    dilation: int
+    before: Size
+    after: Size  # as declared; with `ceil_mode` the last window may reach further
+
+    def starts(self, graph: GraphBuilder) -> Table:
+        return Table.positions(graph, self.outputs, "int32") * self.stride - self.before
+
+    def taps_below(self, starts: Table, end: Size) -> Table:
+        """How many taps of each window lie before the position `end`."""
+        return ((end + self.dilation - 1 - starts) / self.dilation).clamp(0, self.taps)
 
 
 def _per_axis(node: OnnxNode, name: str, default: int, per_axis: int = 1) -> list[int]:
@@ -23,36 +55,59 @@ def _per_axis(node: OnnxNode, name: str, default: int, per_axis: int = 1) -> lis
     return values
 
 
-def _share_padding(total: int, auto_pad: str) -> tuple[int, int]:
+def _share_padding(total: Size, auto_pad: str) -> tuple[Size, Size]:
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return before, total - before
 
 
-def sliding_window(node: OnnxNode, kernel: Sequence[int]) -> tuple[Window, list[int]]:
-    """The window, and the declared padding after each axis."""
+def slides(graph: GraphBuilder, node: OnnxNode, kernel: Sequence[int]) -> list[Slide]:
     strides, dilations = _per_axis(node, "strides", 1), _per_axis(node, "dilations", 1)
     pads, auto_pad = _per_axis(node, "pads", 0, 2), node.attrs.get("auto_pad", "NOTSET")
-    axes, ends = [], []
+    message = f"its window {list(kernel)} does not fit into {list(node[0].shape)}"
+    result = []
     for i, (inputs, taps) in enumerate(zip(node[0].shape[2:], kernel, strict=True)):
         stride, span = strides[i], (taps - 1) * dilations[i] + 1
-        before, after = (0, 0) if auto_pad == "VALID" else (pads[i], pads[i + len(kernel)])
+        widths: tuple[Size, Size] = (
+            (0, 0) if auto_pad == "VALID" else (pads[i], pads[i + len(kernel)])
+        )
+        room = inputs + sum(widths) - span
         if auto_pad.startswith("SAME"):
-            total = (-(-inputs // stride) - 1) * stride + span - inputs
-            before, after = _share_padding(max(total, 0), auto_pad)
-        room = inputs + before + after - span
-        outputs = room // stride + 1
-        # Rounding up adds a last window, unless it would start in the padding.
-        if node.attrs.get("ceil_mode") and room % stride and outputs * stride < inputs + before:
-            outputs += 1
-        elif node.attrs.get("ceil_mode") and (outputs - 1) * stride >= inputs + before:
-            outputs -= 1
-        elif room < 0 < room + stride and node.op.endswith("Pool"):
+            outputs = ceil_div(inputs, stride)
+            widths = _share_padding(maximum((outputs - 1) * stride + span - inputs, 0), auto_pad)
+        elif node.attrs.get("ceil_mode"):
+            # Rounding up adds a last window, unless it would start in the padding.
+            outputs = minimum(ceil_div(room, stride) + 1, ceil_div(inputs + widths[0], stride))
+        elif isinstance(room, int) and -stride < room < 0 and node.op.endswith("Pool"):
             outputs = 1  # ONNX's shape inference and ONNX Runtime round towards zero
-        if outputs < 1 or taps < 1:
-            raise ValueError(f"its window {list(kernel)} does not fit into {list(node[0].shape)}")
-        axes.append(WindowAxis(inputs, outputs, taps, stride, dilations[i], before))
-        ends.append(after)
-    return tuple(axes), ends
+        else:
+            outputs = room // stride + 1
+        for count in (outputs, taps):
+            graph.require(1, "<=", count, message)
+        result.append(Slide(inputs, outputs, taps, stride, dilations[i], *widths))
+    return result
+
+
+def _windowed(
+    graph: GraphBuilder, x: Value, axes: Sequence[Slide], fill: float
+) -> tuple[Value, tuple[WindowAxis, ...]]:
+    """The window, and what it slides over. Padding that starts with an open width is stored."""
+    befores = [axis.before for axis in axes]
+    if is_open(befores):
+        x = graph.pad(x, [(0, 0), (0, 0), *((axis.before, axis.after) for axis in axes)], fill)
+        befores = [0] * len(axes)
+    return x, tuple(
+        WindowAxis(inputs, axis.outputs, axis.taps, axis.stride, axis.dilation, before)
+        for axis, inputs, before in zip(axes, x.shape[2:], fixed_shape(befores), strict=True)
+    )
+
+
+def with_fixed_taps(graph: GraphBuilder, node: OnnxNode, weight: Value) -> Value:
+    """A computed weight may have open axes where the node's `kernel_shape` has numbers."""
+    if not is_open(weight.shape[2:]):
+        return weight
+    taps = fixed_shape(node.attrs.get("kernel_shape", weight.shape[2:]), "the size of its window")
+    message = f"its weight {list(weight.shape)} does not fit its kernel_shape"
+    return graph.conform(weight, (*weight.shape[:2], *taps), message)
 
 
 def with_bias(graph: GraphBuilder, result: Value, bias: Value | None) -> Value:
@@ -60,11 +115,15 @@ def with_bias(graph: GraphBuilder, result: Value, bias: Value | None) -> Value:
 
 
 def convolve(graph: GraphBuilder, node: OnnxNode, x: Value, weight: Value) -> Value:
-    window, _ = sliding_window(node, weight.shape[2:])
-    return graph.conv(x, weight, window, node.attrs.get("group", 1))
+    weight, groups = with_fixed_taps(graph, node, weight), node.attrs.get("group", 1)
+    if is_open(weight.shape[1]) and not is_open(x.shape[1]):
+        shape = (weight.shape[0], x.shape[1] // groups, *weight.shape[2:])
+        weight = graph.conform(weight, shape, "its weight does not fit its input's channels")
+    x, window = _windowed(graph, x, slides(graph, node, fixed_shape(weight.shape[2:])), 0)
+    return graph.conv(x, weight, window, groups)
 
 
-def _transposed_extent(node: OnnxNode, i: int, full: int) -> tuple[int, int]:
+def _transposed_extent(node: OnnxNode, i: int, full: Size) -> tuple[Size, Size]:
     """Where the output starts in the uncropped result on spatial axis `i`, and its length."""
     rank, auto_pad = node[0].rank - 2, node.attrs.get("auto_pad", "NOTSET")
     full += _per_axis(node, "output_padding", 0)[i]
@@ -75,7 +134,7 @@ def _transposed_extent(node: OnnxNode, i: int, full: int) -> tuple[int, int]:
     else:
         pads = [0] * 2 * rank if auto_pad == "VALID" else _per_axis(node, "pads", 0, 2)
         return pads[i], full - pads[i] - pads[i + rank]
-    return _share_padding(max(full - outputs, 0), auto_pad)[0], outputs
+    return _share_padding(maximum(full - outputs, 0), auto_pad)[0], outputs
 
 
 def _conv_transpose(graph: GraphBuilder, node: OnnxNode) -> Value:
@@ -83,28 +142,30 @@ def _conv_transpose(graph: GraphBuilder, node: OnnxNode) -> Value:
 
     Nothing is multiplied by the zeros that a stride would put between the inputs.
     """
-    x, weight, groups = node[0], node[1], node.attrs.get("group", 1)
+    x, weight, groups = node[0], with_fixed_taps(graph, node, node[1]), node.attrs.get("group", 1)
+    sizes = fixed_shape(weight.shape[2:])
     strides, rank = _per_axis(node, "strides", 1), x.rank - 2
     window: list[WindowAxis] = []
-    crops: list[range] = []
+    crops: list[Span] = []
     # Each spatial axis of the weight becomes (tap, phase), last axis first.
     for i, dilation in reversed(list(enumerate(_per_axis(node, "dilations", 1)))):
         stride, inputs, axis = strides[i], x.shape[2 + i], 2 + i
-        span = (weight.shape[axis] - 1) * dilation + 1
+        span = (sizes[i] - 1) * dilation + 1
         start, outputs = _transposed_extent(node, i, (inputs - 1) * stride + span)
-        if outputs < 1:
-            raise ValueError("its padding leaves no output")
-        taps = -(-span // stride)
+        graph.require(1, "<=", outputs, "its padding leaves no output")
+        # An open start is cropped afterwards.
+        start, cropped = (start, 0) if isinstance(start, int) else (0, start)
+        taps = ceil_div(span, stride)
         # Spare taps of zero go first if the output then starts on a whole pixel, with no crop.
         lead = -start % stride if -start % stride <= taps * stride - span else 0
         start += lead
         weight = _spread_taps(graph, weight, axis, dilation, taps, stride, lead)
-        first, last = start // stride, (start + outputs - 1) // stride
+        first, last = start // stride, (start + cropped + outputs - 1) // stride
         skipped = max(first - (taps - 1), 0)
-        x = graph.slice(x, axis, range(skipped, inputs))
+        x = graph.slice(x, axis, Span(skipped, inputs - skipped))
         pad = taps - 1 - first + skipped
         window.insert(0, WindowAxis(inputs - skipped, last - first + 1, taps, pad_before=pad))
-        crops.insert(0, range(start % stride, start % stride + outputs))
+        crops.insert(0, Span(start % stride + cropped, outputs))
 
     filters, kernel = weight.shape[1], [axis.taps for axis in window]
     weight = graph.reshape(weight, (groups, -1, *weight.shape[1:]))
@@ -136,59 +197,74 @@ def _spread_taps(
     return graph.slice(weight, axis, range(taps)[::-1])
 
 
+def _pool(
+    graph: GraphBuilder, x: Value, axes: Sequence[Slide], function: ops.PoolFunction
+) -> Value:
+    lowest = np.iinfo(x.dtype).min if "int" in x.dtype else -np.inf
+    return graph.pool(*_windowed(graph, x, axes, lowest if function == "max" else 0), function)
+
+
 def _max_pool(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
-    window, _ = sliding_window(node, node.attribute("kernel_shape"))
-    result = graph.pool(node[0], window, "max")
-    return [result, _positions_of_maxima(graph, node, window)] if node.wants(1) else [result]
+    axes = slides(graph, node, node.attribute("kernel_shape"))
+    result = _pool(graph, node[0], axes, "max")
+    return [result, _positions_of_maxima(graph, node, axes)] if node.wants(1) else [result]
 
 
-def _positions_of_maxima(graph: GraphBuilder, node: OnnxNode, window: Window) -> Value:
-    x, rank = node[0], len(window)
+def _positions_of_maxima(graph: GraphBuilder, node: OnnxNode, axes: Sequence[Slide]) -> Value:
+    x, rank = node[0], len(axes)
     planes, spatial = x.shape[0] * x.shape[1], x.shape[2:]
-    check_size([planes, *(axis.outputs for axis in window), *(axis.taps for axis in window)])
+    outputs, pixels = product(axis.outputs for axis in axes), product(spatial)
+    taps = product(axis.taps for axis in axes)
+    check_size([planes, outputs, taps])
     coordinates = []
-    for i, axis in enumerate(window):
+    for i, axis in enumerate(axes):
         # A tap in the padding repeats the nearest real tap of its window.
-        taps = axis.position(np.c_[: axis.outputs], np.arange(axis.taps))
-        last = axis.inputs - 1
-        taps = np.where(taps < 0, taps % axis.dilation, taps)
-        taps = np.where(taps > last, last - (last - taps) % axis.dilation, taps).clip(0, last)
-        coordinates.append(np.expand_dims(taps, [a for a in range(2 * rank) if a % rank != i]))
-    outputs = math.prod(axis.outputs for axis in window)
+        starts = axis.starts(graph).along(i, 2 * rank)
+        tap = Table.positions(graph, axis.taps, "int32").along(rank + i, 2 * rank)
+        tap = tap.map("max", axis.taps_below(starts, 0))
+        tap = tap.map("min", axis.taps_below(starts, axis.inputs) - 1)
+        coordinates.append((starts + tap * axis.dilation).clamp(0, axis.inputs - 1))
 
-    def table(order: Literal["C", "F"]) -> Value:
-        flat = np.ravel_multi_index(tuple(coordinates), spatial, order=order)
-        return Value.constant(flat.reshape(1, outputs, -1), "int64")
+    def table(*, row_major: bool) -> Table:
+        pitches = [product(spatial[i + 1 :] if row_major else spatial[:i]) for i in range(rank)]
+        flat = reduce(operator.add, map(operator.mul, coordinates, pitches))
+        return flat.reshape(1, outputs, taps)
 
-    candidates = graph.take(graph.reshape(x, (planes, 1, -1)), {2: table("C")})
+    picks = table(row_major=True).index(pixels)
+    candidates = graph.take(graph.reshape(x, (planes, 1, pixels)), {2: picks})
     best = graph.top_k(candidates, 2, 1, largest=True)
-    within = graph.take(table("F" if node.attrs.get("storage_order") else "C"), {2: best})
-    starts = Value.constant(np.arange(planes).reshape(-1, 1, 1) * math.prod(spatial), "int64")
-    shape = (*x.shape[:2], *(axis.outputs for axis in window))
-    return graph.reshape(graph.apply("add", within, starts), shape)
+    numbers = table(row_major=not node.attrs.get("storage_order")).cast("int64")
+    firsts = Table.positions(graph, planes, "int64").along(0, 3) * pixels
+    result = graph.apply("add", graph.take(numbers.value, {2: best}), firsts.value)
+    return graph.reshape(result, (*x.shape[:2], *(axis.outputs for axis in axes)))
+
+
+def _tap_counts(graph: GraphBuilder, axis: Slide, *, with_padding: bool) -> Table:
+    """Of each window, or only one if all are alike."""
+    low, high = (-axis.before, axis.inputs + axis.after) if with_padding else (0, axis.inputs)
+    last = (axis.outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation - axis.before
+    if at_most(low, -axis.before) and at_most(last + 1, high):
+        return Table.of(graph, axis.taps, "int32")
+    starts = axis.starts(graph)
+    counts = axis.taps_below(starts, high) - axis.taps_below(starts, low)
+    known = counts.value.data
+    return counts.part(0, 0) if known is not None and (known == known[0]).all() else counts
 
 
 def _average_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
-    window, ends = sliding_window(node, node.attribute("kernel_shape"))
-    counts = []
-    for axis, after in zip(window, ends, strict=True):
-        starts = axis.position(np.arange(axis.outputs), 0)
-        low, high = (-axis.pad_before, after) if node.attrs.get("count_include_pad") else (0, 0)
-        # The number of each window's taps that lie before either end.
-        first, last = (
-            (-((starts - end) // axis.dilation)).clip(0, axis.taps)
-            for end in (low, axis.inputs + high)
-        )
-        count = last - first
-        counts.append(count[:1] if (count == count[0]).all() else count)
-    divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1)
-    total = graph.pool(node[0], window, "sum")
-    return graph.apply("divide", total, Value.constant(divisors, total.dtype))
+    axes = slides(graph, node, node.attribute("kernel_shape"))
+    with_padding = bool(node.attrs.get("count_include_pad"))
+    counts = [
+        _tap_counts(graph, axis, with_padding=with_padding).along(i, len(axes))
+        for i, axis in enumerate(axes)
+    ]
+    divisors = reduce(operator.mul, counts).map("max", 1).cast(node[0].dtype)
+    return graph.apply("divide", _pool(graph, node[0], axes, "sum"), divisors.value)
 
 
 def _lp_pool(graph: GraphBuilder, node: OnnxNode) -> Value:
-    window, _ = sliding_window(node, node.attribute("kernel_shape"))
-    return lp_norm(graph, node, lambda terms: graph.pool(terms, window, "sum"))
+    axes = slides(graph, node, node.attribute("kernel_shape"))
+    return lp_norm(graph, node, lambda terms: _pool(graph, terms, axes, "sum"))
 
 
 CONVERTERS: dict[str, Converter] = {
