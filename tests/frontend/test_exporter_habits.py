@@ -136,8 +136,7 @@ def test_open_dimensions(tmp_path, dim):
     if dim in ("batch", 0):
         assert shapes(input0=(4, 3)) == [(4, 3), (4 if dim else 0, 3)]
     else:
-        with pytest.raises(tvmdeploy.InputError, match=r'--input-shapes "input1:\[1,3\]"'):
-            shapes(input0=(4, 3))
+        assert str(shapes(input0=(4, 3))) == "[(4, 3), (input1.0, 3)]"
 
 
 def test_sparse_weights(tmp_path):

@@ -58,12 +58,9 @@ def test_shapes_and_counts_computed_from_shapes():
     net.check(flat, *net.op("TopK", flat, net.op("Min", rows, [100]), outputs=2))
 
 
-def test_a_count_that_depends_on_the_data_is_refused():
+def test_a_count_that_depends_on_the_data():
     net = Net()
-    with pytest.raises(
-        tvmdeploy.InputError, match="TopK: its 'k' depends on the data in the input 'input1'"
-    ):
-        net.run(*net.op("TopK", net.input(5), net.feed([2]), outputs=2))
+    net.check(*net.op("TopK", net.input(5), net.feed([2]), outputs=2))
 
 
 def test_extra_outputs():

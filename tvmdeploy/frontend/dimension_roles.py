@@ -11,6 +11,8 @@ from tvmdeploy.frontend.onnx_order import all_nodes
 
 _LENGTH_NAME = re.compile(r"len|seq|time|frame|token|node|edge|point|box", re.IGNORECASE)
 _MOST_CHANNELS = 4
+_COPIES = ("Cast", "Concat", "Identity", "Transpose")
+_MOST_COPIES = 4
 # The inputs that hold the keys and values of earlier tokens.
 _PAST_INPUTS = {
     ("", "Attention"): (4, 5),
@@ -83,7 +85,8 @@ class Roles:
             attrs = {each.name: each for each in node.attribute}
             past = _PAST_INPUTS.get((node.domain, node.op_type), ())
             order = list(attrs["perm"].ints) if "perm" in attrs else list(range(rank))[::-1]
-            if node.op_type in ("Cast", "Identity", "Transpose") and node.output and depth < 4:
+            is_copy = node.op_type in _COPIES and len(node.input) == len(node.output) == 1
+            if is_copy and depth < _MOST_COPIES:
                 is_moved = node.op_type == "Transpose" and axis in order
                 moved = order.index(axis) if is_moved else axis
                 uses |= self._uses(node.output[0], moved, rank, depth + 1)

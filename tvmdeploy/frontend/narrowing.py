@@ -5,7 +5,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.dimension_roles import Role
 from tvmdeploy.graph.builder import MAX_ELEMENTS
 from tvmdeploy.sizes import (
@@ -49,12 +48,10 @@ def narrowed_symbols(
     symbols: Collection[Symbol],
     checks: Iterable[Check],
     lengths: Mapping[str, Collection[Size]],
-    chosen: Mapping[str, int],
 ) -> dict[str, Size]:
     """Each symbol without the sizes at either end that fail, and with a typical one that passes.
 
-    `lengths` has the graph's dimensions for each symbol that is a length. `chosen` are the typical
-    sizes that the user gave.
+    `lengths` has the graph's dimensions for each symbol that is a length.
     """
     own: dict[Symbol, set[Check]] = defaultdict(set)
     for check in (checks := list(checks)):
@@ -64,19 +61,16 @@ def narrowed_symbols(
     for symbol in symbols:
         low, high = _range(symbol, own[symbol])
         usual = symbol.typical
-        if symbol.name in chosen:
-            _check_chosen(symbol.name, chosen[symbol.name], low, high)
-        else:
-            if symbol.name in lengths:
-                usual = max(usual, 4 * low, _usual_length(symbol, lengths[symbol.name]))
-            usual = _nearest_valid(symbol, own[symbol], int(min(max(usual, low), high)), low, high)
+        if symbol.name in lengths:
+            usual = max(usual, 4 * low, _usual_length(symbol, lengths[symbol.name]))
+        usual = _nearest_valid(symbol, own[symbol], int(min(max(usual, low), high)), low, high)
         sizes[symbol.name] = _size(symbol.name, low, high, usual)
     # A mask is as long as the cache and the new tokens together, also at the typical sizes.
     for check in (each for each in checks if each.relation == "=="):
         for lone, other in itertools.permutations(substitute((check.left, check.right), sizes)):
             total = lone.symbol if isinstance(lone, OpenSize) else None
             is_sum = all(each.name in sizes and each != total for each in symbols_in(other))
-            if total and is_sum and total.name in sizes and total.name not in chosen:
+            if total and is_sum and total.name in sizes:
                 sizes[total.name] = _size(total.name, int(total.low), total.high, typical(other))
     return sizes
 
@@ -135,12 +129,3 @@ def _usual_length(symbol: Symbol, dimensions: Iterable[Size]) -> int:
     )
     strides = [round(large / gain) for gain in gains if gain > 0]
     return Role.LENGTH.value * max((n for n in strides if n in _SAMPLE_STRIDES), default=0)
-
-
-def _check_chosen(name: str, size: int, low: int, high: float) -> None:
-    if not low <= size <= high:
-        limit = f"at least {low}" if size < low else f"at most {high}"
-        raise InputError(
-            f"the model needs the dimension {name!r} to be {limit}, so {size} does not work. "
-            "Give another size."
-        )

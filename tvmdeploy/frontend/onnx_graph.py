@@ -8,9 +8,7 @@ from tvmdeploy.isolation import one_child
 
 @one_child()
 def import_model(source: ModelSource) -> Graph:
-    inputs, walk, scope = walk_model(
-        source.proto, source.file, source.inputs(), source.typical_sizes
-    )
+    inputs, walk, scope = walk_model(source.proto, source.file, source.inputs())
     walk.raise_if_blocked(source.origin, scope)
     outputs = {i.name: value for i in source.proto.graph.output if (value := scope[i.name])}
     scales = source.scales.document() if source.scales else {}

@@ -1,6 +1,5 @@
 """The shape of each model input: numbers, and a symbol for each dimension that stays open."""
 
-import operator
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_order import weight_names
 from tvmdeploy.graph.builder import MAX_ELEMENTS, check_tensor
 from tvmdeploy.graph.ir import Value
-from tvmdeploy.sizes import Size, Symbol
+from tvmdeploy.sizes import Shape, Size, Symbol
 
 # What the user says of an axis. None leaves it open, and a range up to sys.maxsize has no limit.
 GivenShape = Sequence[int | range | None]
@@ -26,13 +25,12 @@ def model_inputs(
     graph: onnx.GraphProto,
     shapes: Mapping[str, GivenShape],
     dims: Mapping[str, int | range] | None = None,
-    typical_sizes: Mapping[str, int] | None = None,
 ) -> dict[str, Value]:
-    """`shapes` go by the names of inputs, and the other two by those of dimensions."""
+    """`shapes` go by the names of inputs, and `dims` by those of dimensions."""
     named = named_shapes(graph, shapes)
-    dims, typical_sizes = dims or {}, typical_sizes or {}
+    dims = dims or {}
     known = list(dict.fromkeys(d for shape in named.values() for d in shape if isinstance(d, str)))
-    for name in (*dims, *typical_sizes):
+    for name in dims:
         if name not in known:
             remedy = f"Use one of {', '.join(map(repr, known))}." if known else "It has none."
             raise InputError(f"the model has no open dimension named {name!r}. {remedy}")
@@ -51,13 +49,15 @@ def model_inputs(
         # Inputs that are given different numbers keep them, as ONNX Runtime lets them.
         if len(numbers[name]) == 1:
             limits[name] += [range(n, n + 1) for n in numbers[name]]
-        sizes[name] = _size(name, limits[name], typical_sizes.get(name), roles)
+        sizes[name] = _size(name, limits[name], roles)
     inputs = {}
     for info in (info for info in graph.input if info.name in named):
         own = named[info.name]
-        pairs = zip(own, shapes.get(info.name, [None] * len(own)), strict=True)
-        lengths = [sizes.get(d, d) if n is None or type(n) is range else n for d, n in pairs]
-        inputs[info.name] = _input(info, lengths)
+        lengths = [sizes[dim] if isinstance(dim, str) else dim for dim in own]
+        for axis, each in enumerate(shapes.get(info.name, ())):
+            if each is not None and not isinstance(each, range):
+                lengths[axis] = int(each)
+        inputs[info.name] = _input(info, tuple(lengths))
     return inputs
 
 
@@ -99,7 +99,7 @@ def named_shapes(
     }
 
 
-def _size(name: str, limits: list[range], usual: int | None, roles: Roles) -> Size:
+def _size(name: str, limits: list[range], roles: Roles) -> Size:
     low = max((each.start for each in limits), default=int(not roles.is_cache(name)))
     high = min((each.stop for each in limits), default=sys.maxsize) - 1
     if high < low:
@@ -107,19 +107,13 @@ def _size(name: str, limits: list[range], usual: int | None, roles: Roles) -> Si
             f"the sizes given for the dimension {name!r} contradict each other: "
             f"{' and '.join(map(_show_size, limits))}. Give it one size or one range."
         )
-    if usual is not None and not low <= usual <= high:
-        raise InputError(
-            f"the size {usual} is outside the range of the dimension {name!r}, which is "
-            f"{_show_size(range(low, high + 1))}. Give a size within it."
-        )
     if low == high:
         return low
     limit = high if high < MAX_ELEMENTS else None
-    return Symbol(name, low, limit, roles.role(name).value if usual is None else usual).size
+    return Symbol(name, low, limit, roles.role(name).value).size
 
 
-def _input(info: onnx.ValueInfoProto, lengths: Sequence[object]) -> Value:
-    shape = tuple(n if isinstance(n, Size) else operator.index(n) for n in lengths)  # type: ignore[arg-type]
+def _input(info: onnx.ValueInfoProto, shape: Shape) -> Value:
     try:
         dtype = dtype_name(info.type.tensor_type.elem_type)
         check_tensor(shape, dtype)

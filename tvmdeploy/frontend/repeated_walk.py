@@ -19,16 +19,13 @@ _MOST_WALKS = 4
 
 
 def walk_model(
-    model: onnx.ModelProto,
-    file: Path,
-    inputs: dict[str, Value],
-    typical_sizes: Mapping[str, int] | None = None,
+    model: onnx.ModelProto, file: Path, inputs: dict[str, Value]
 ) -> tuple[dict[str, Value], Walk, Scope]:
     """The narrowed inputs, and the last walk. An input that is left out counts as blocked."""
     weights: dict[str, Value] = {}
     walk, scope = _walk(model, file, inputs, weights)
     for _ in range(_MOST_WALKS - 1):
-        narrower = _narrowed_inputs(model.graph, inputs, walk, typical_sizes or {})
+        narrower = _narrowed_inputs(model.graph, inputs, walk)
         if all(narrower[name].shape == value.shape for name, value in inputs.items()):
             break
         was_complete, inputs = not walk.blockers, narrower
@@ -54,17 +51,14 @@ def _walk(
 
 
 def _narrowed_inputs(
-    graph: onnx.GraphProto,
-    inputs: Mapping[str, Value],
-    walk: Walk,
-    typical_sizes: Mapping[str, int],
+    graph: onnx.GraphProto, inputs: Mapping[str, Value], walk: Walk
 ) -> dict[str, Value]:
     shapes = [value.shape for value in inputs.values()]
     if not (symbols := _symbols(shapes)):
         return dict(inputs)
-    # A merged dimension keeps a name that the user or the model gave, if it has one.
+    # A merged dimension keeps a name that the model gave, if it has one.
     declared = {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim}
-    symbols.sort(key=lambda s: (s.name not in typical_sizes, s.name not in declared))
+    symbols.sort(key=lambda s: s.name not in declared)
     merged = merged_symbols(symbols, walk.builder.checks.values())
     if walk.blockers:  # perhaps for an axis that the model expects to be squeezed away
         for symbol in (s for s in symbols if s.typical == 1):
@@ -81,7 +75,7 @@ def _narrowed_inputs(
         for symbol in symbols
         if roles.role(symbol.name) is Role.LENGTH
     }
-    shapes = substitute(shapes, narrowed_symbols(symbols, checks, lengths, typical_sizes))
+    shapes = substitute(shapes, narrowed_symbols(symbols, checks, lengths))
     pairs = zip(inputs.items(), shapes, strict=True)
     return {name: Value(shape, value.dtype, name) for (name, value), shape in pairs}
 

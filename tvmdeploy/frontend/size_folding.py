@@ -14,14 +14,14 @@ from tvmdeploy.frontend.onnx_node import OnnxNode, normalize_axis
 from tvmdeploy.frontend.size_facts import is_at_most, is_less, larger, smaller
 from tvmdeploy.frontend.size_ratios import Ratio
 from tvmdeploy.frontend.size_tensors import (
-    MOST_SIZES,
     WHOLE_DTYPES,
+    Recipe,
     Unread,
     elements_of,
     is_small,
     note_elements,
 )
-from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.builder import MOST_SIZES, GraphBuilder
 from tvmdeploy.graph.ir import Value
 from tvmdeploy.sizes import OpenSize, Size, lower, product, upper
 
@@ -90,9 +90,14 @@ def _evaluate(graph: GraphBuilder, node: OnnxNode, convert: _Convert) -> list[np
         function = functools.partial(_apply, graph, "FMod" if node.attrs.get("fmod") else node.op)
     else:
         return None
-    together = np.broadcast(*arrays)
-    results = [function(*each) for each in together]
-    return [np.array([n if _fits(n) else None for n in results], object).reshape(together.shape)]
+    together, results = np.broadcast(*arrays), []
+    form = (node.op, _result_type(node), *node.attrs.items(), *map(bool, node.inputs))
+    for operands in together:
+        result = function(*operands)
+        if result is None or not _fits(result):
+            result = Recipe(form, operands)
+        results.append(result)
+    return [np.array(results, object).reshape(together.shape)]
 
 
 def _may_hold_sizes(graph: GraphBuilder, x: Value) -> bool:
@@ -149,9 +154,9 @@ def _cast(graph: GraphBuilder, source: str, target: str, x: Any) -> Any:
     if isinstance(x, Unread) or source == target:
         return x if source == target or (source, target) == ("int32", "int64") else None
     if target in _FLOATS:
-        if isinstance(x, Ratio):
-            return x if x.provided and not x.roundings else None
-        return ratios.ratio(x, 1, 0)
+        if isinstance(x, Size):
+            return ratios.ratio(x, 1, 0)
+        return x if x.provided and not x.roundings else None
     if target == "bool":
         return _apply(graph, "Not", _apply(graph, "Equal", x, Ratio(0) if source in _FLOATS else 0))
     if target not in WHOLE_DTYPES:
@@ -203,6 +208,18 @@ def _remainder(graph: GraphBuilder, a: Size, b: Size) -> Size | None:
     return None if (quotient := _divide(graph, a, b)) is None else a - quotient * b
 
 
+def _modulo(graph: GraphBuilder, a: Size, b: Size) -> Size | None:
+    if isinstance(b, int) or not is_at_most(graph, 1, b):
+        return a % b if b else None
+    for rest in (a, a + b):
+        if is_at_most(graph, 0, rest) and is_at_most(graph, rest + 1, b):
+            return rest
+    # These always hold, but no bound shows it. As checks, they shorten later formulas.
+    for small, large in ((0, a % b), (a % b + 1, b)):
+        graph.require(small, "<=", large, "a remainder is out of range")
+    return a % b
+
+
 def _power(graph: GraphBuilder, a: Size, b: Size) -> Size | None:
     return product([a] * b) if isinstance(b, int) and 0 <= b <= 3 else None
 
@@ -226,7 +243,7 @@ _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "Mul": _plain(operator.mul),
     "Neg": _plain(operator.neg),
     "Div": _divide,
-    "Mod": _plain(lambda a, b: a % b if b else None),
+    "Mod": _modulo,
     "FMod": _remainder,
     "Pow": _power,
     "Abs": lambda graph, a: larger(graph, a, -a),

@@ -1,5 +1,6 @@
 """Small tensors as sizes: known from the symbols, or else read from the data."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,12 +8,10 @@ import numpy as np
 
 from tvmdeploy.frontend.size_facts import larger, smaller
 from tvmdeploy.frontend.size_ratios import Ratio, truncated
-from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.builder import MOST_SIZES, GraphBuilder
 from tvmdeploy.graph.ir import INTEGER_DTYPES, Value
 from tvmdeploy.sizes import Size, Span, fixed
 
-# Larger tensors are data, and arithmetic on their elements one by one would be slow.
-MOST_SIZES = 64
 WHOLE_DTYPES = ("bool", *INTEGER_DTYPES)
 
 
@@ -22,6 +21,14 @@ class Unread:
 
     source: Value
     position: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How an element is computed. The builder's memo has the first that was computed so."""
+
+    operation: Hashable
+    operands: tuple[Hashable, ...]
 
 
 def is_small(x: Value) -> bool:
@@ -48,9 +55,12 @@ def elements_of(graph: GraphBuilder, x: Value) -> np.ndarray:
 
 def note_elements(graph: GraphBuilder, x: Value, elements: np.ndarray) -> None:
     """Remember what is known of `x`. None stands for nothing."""
-    graph.memo["elements", x] = [
-        Unread(x, at) if each is None else each for at, each in enumerate(elements.flat)
-    ]
+    graph.memo["elements", x] = found = list(elements.flat)
+    for at, each in enumerate(found):
+        if each is None:
+            found[at] = Unread(x, at)
+        elif isinstance(each, Recipe):
+            found[at] = graph.memo.setdefault(each, Unread(x, at))
 
 
 def listed_sizes(graph: GraphBuilder, x: Value) -> list[Size | Unread]:

@@ -45,11 +45,10 @@ class ModelSource:
     samples: Samples | None = None  # what it was calibrated on
     scales: Scales | None = None  # what they gave
     dims: Mapping[str, int | range] = field(default_factory=dict)  # by the dimension's name
-    typical_sizes: Mapping[str, int] = field(default_factory=dict)  # kernels are chosen for these
 
     def inputs(self) -> dict[str, Value]:
         """As declared and given. Importing the model may narrow their dimensions further."""
-        return model_inputs(self.proto.graph, self.input_shapes, self.dims, self.typical_sizes)
+        return model_inputs(self.proto.graph, self.input_shapes, self.dims)
 
 
 def open_model(
@@ -57,7 +56,6 @@ def open_model(
     *,
     input_shapes: Mapping[str, GivenShape] | None = None,
     dims: Mapping[str, int | range] | None = None,
-    typical_sizes: Mapping[str, int] | None = None,
     input_values: Mapping[str, ArrayLike] | StrPath | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
@@ -84,7 +82,6 @@ def open_model(
         shapes,
         frozen,
         dims={name: n for name, n in (dims or {}).items() if name not in gone},
-        typical_sizes={name: n for name, n in (typical_sizes or {}).items() if name not in gone},
     )
     return source if calibration is None else _quantized(source, calibration, {*frozen, *dropped})
 

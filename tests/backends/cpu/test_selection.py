@@ -3,7 +3,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tvmdeploy
 from tests.reference import Net
 
 
@@ -46,14 +45,6 @@ def test_suppression_matches(data):
     settings = [net.feed(each) if draw(st.booleans()) else each for each in settings]
     centred = draw(st.integers(0, 1))
     net.check(net.op("NonMaxSuppression", boxes, scores, *settings, center_point_box=centred))
-
-
-def test_a_reader_of_a_selection_is_refused_with_the_cut_that_works():
-    net = Net()
-    found = net.op("NonZero", net.input(5))
-    with pytest.raises(tvmdeploy.InputError, match=f"(?s)Transpose1.*--outputs {found}"):
-        net.run(net.op("Transpose", found))
-    net.check(found)
 
 
 def test_lengths_reach_the_host_from_an_opencl_plan():

@@ -135,30 +135,11 @@ def _max_unpool(graph: GraphBuilder, node: OnnxNode) -> Value:
     return graph.reshape(_scatter(graph, node, "ScatterElements", inputs, axis=0), shape)
 
 
-def roi_average(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
-    images = checked_indices(graph, node[2], node[0].shape[0])
-    # TVM would shift the regions by half a pixel before it scales them, not after.
-    regions = graph.apply("multiply", node[1], node.attrs.get("spatial_scale", 1.0))
-    attrs = {name: value for name, value in node.attrs.items() if name != "spatial_scale"}
-    proto = helper.make_node(node.op, [], ["result"], **attrs)
-    return import_with_tvm(graph, replace(node, proto=proto, inputs=[node[0], regions, images]))
-
-
 def _max_roi_pool(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
     images = graph.cast(graph.slice(node[1], 1, range(1)), "int64")
     images = graph.cast(checked_indices(graph, images, node[0].shape[0]), node[1].dtype)
     regions = graph.concat([images, graph.slice(node[1], 1, range(1, fixed(node[1].shape[1])))], 1)
     return import_with_tvm(graph, replace(node, inputs=[node[0], regions]))
-
-
-def embed_layer_norm(graph: GraphBuilder, node: OnnxNode) -> list[Value | None]:
-    inputs = list(node.inputs)
-    for ids, table in ((0, 2), (1, 4), (8, 3)):  # words, segments, positions
-        if node.optional(ids):
-            inputs[ids] = graph.cast(
-                checked_indices(graph, node[ids], node[table].shape[0]), "int32"
-            )
-    return import_with_tvm(graph, replace(node, inputs=inputs))
 
 
 CONVERTERS: dict[str, Converter] = {

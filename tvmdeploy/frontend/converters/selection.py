@@ -39,9 +39,12 @@ def _where_true(graph: GraphBuilder, mask: Value) -> Value:
         source = source.producer.inputs[0]
     if source.scalar:
         return graph.positions(mask.size, "int32")
-    mask = _flat(graph, mask)
+    while is_op(mask.producer, ops.Reshape | ops.Broadcast):
+        if mask.producer.inputs[0].size != mask.size:
+            break
+        mask = mask.producer.inputs[0]
     if (key := ("compact", _recipe(mask))) not in graph.memo:
-        graph.memo[key] = graph.compact(mask)
+        graph.memo[key] = graph.compact(_flat(graph, mask))
     return graph.memo[key]
 
 

@@ -12,7 +12,7 @@ from tvmdeploy.frontend.size_facts import larger
 from tvmdeploy.frontend.size_tensors import Unread, read, tensor_of
 from tvmdeploy.graph.builder import GraphBuilder, check_tensor
 from tvmdeploy.graph.ir import Value
-from tvmdeploy.sizes import Size, is_open, product, typical
+from tvmdeploy.sizes import Shape, Size, is_open, product, typical
 
 # In the builder's memo, with an open length: a Squeeze would have removed its axis, were it 1.
 UNSQUEEZED = "unsqueezed"
@@ -67,9 +67,7 @@ def _bit_cast(graph: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _dropout(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
-    training, ratio = node.optional(2), node.optional(1)
-    if training and training.scalar is not False and not (ratio and ratio.scalar == 0):
-        raise ValueError("in training mode its result is random")
+    """Outside of training. `random.py` has the other."""
     keep = Value.constant(1, "bool" if node.opset >= 10 else node[0].dtype)
     return [node[0], graph.broadcast(keep, node[0].shape)]
 
@@ -191,6 +189,7 @@ def _block_size(node: OnnxNode) -> int:
 def _depth_to_space(graph: GraphBuilder, node: OnnxNode) -> Value:
     (n, c, h, w), size = node[0].shape, _block_size(node)
     depth = c // size**2
+    blocks: Shape
     if node.attrs.get("mode", "DCR") == "DCR":
         blocks, order = (size, size, depth), (0, 3, 4, 1, 5, 2)
     else:
