@@ -44,6 +44,16 @@ def lower_precision(
             "the target has no float16 arithmetic, so --mixed-precision stores the weights as "
             "float16 and computes in float32. It needs ARMv8.2 (-mattr=+fullfp16) or OpenCL"
         )
+    refused: dict[str, str] = {}
+    for each in graph.family():
+        refused |= _lower_graph(each, precision, declared, has_half)
+    _warn_of(refused)
+
+
+def _lower_graph(
+    graph: Graph, precision: Precision, declared: Mapping[str, str], has_half: bool
+) -> dict[str, str]:
+    """Returns the nodes whose weights do not fit a type, with that type."""
     asked = "float16" if precision.mixed_precision else precision.weight_dtype
     products, refused = set(), {}
     exact = needing_float32(graph) if asked or declared else set()
@@ -68,9 +78,9 @@ def lower_precision(
             products.add(node)
         else:
             node.op = replace(node.op, weight_dtype=dtype)
-    _warn_of(refused)
     if products:
         _retype(graph, _with_cheap_nodes(graph, products, exact))
+    return refused
 
 
 def _data_inputs(node: Node) -> list[Value]:

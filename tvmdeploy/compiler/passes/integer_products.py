@@ -1,6 +1,7 @@
 """Builds a convolution or matrix product of 8-bit operands, with its zero points taken off."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Node, Value, op_of
 from tvmdeploy.graph.quantized import Quantized, compacted
 from tvmdeploy.graph.window import Window
-from tvmdeploy.sizes import maximum
+from tvmdeploy.sizes import Size, maximum
 
 BYTE_DTYPES = ("int8", "uint8")
 
@@ -90,7 +91,7 @@ def _dense(
     if conv:
         window = conv.window
         if zero.scalar is None:
-            x, window = _padded_with(graph, x, zero, window)
+            x, window = _without_padding(graph, x, zero, window)
         op = ops.IntegerConv(window, conv.groups, zero.scalar or 0)
     if centred.min() >= -128 and centred.max() <= 127:
         return graph.integer_product(op, x, centred.astype(np.int8)), None
@@ -106,14 +107,23 @@ def _dense(
     return graph.integer_product(op, x, shifted), (input_sums, excess)
 
 
-def _padded_with(
+def padded_with(
+    graph: GraphBuilder, x: Value, widths: Sequence[tuple[Size, Size]], fill: Value
+) -> Value:
+    """An image padded with a scalar that may only be known at run time."""
+    if fill.scalar is not None:
+        return graph.pad(x, widths, fill.scalar)
+    inside = graph.pad(graph.broadcast(Value.constant(True), x.shape[2:]), widths[2:], 0)
+    return graph.apply("select", inside, graph.pad(x, widths, 0), graph.reshape(fill, ()))
+
+
+def _without_padding(
     graph: GraphBuilder, x: Value, fill: Value, window: Window
 ) -> tuple[Value, Window]:
     widths = [(axis.pad_before, maximum(axis.pad_after, 0)) for axis in window]
     if not any(before or after for before, after in widths):
         return x, window
-    inside = graph.pad(graph.broadcast(Value.constant(True), x.shape[2:]), widths, 0)
-    x = graph.apply("select", inside, graph.pad(x, [(0, 0), (0, 0), *widths], 0), fill)
+    x = padded_with(graph, x, [(0, 0), (0, 0), *widths], fill)
     return x, tuple(
-        replace(axis, inputs=n, pad_before=0) for axis, n in zip(window, inside.shape, strict=True)
+        replace(axis, inputs=n, pad_before=0) for axis, n in zip(window, x.shape[2:], strict=True)
     )

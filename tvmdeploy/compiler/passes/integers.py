@@ -10,12 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from tvmdeploy.compiler.passes.affine import Affine, Term, rounded
-from tvmdeploy.compiler.passes.integer_products import BYTE_DTYPES, integer_product
+from tvmdeploy.compiler.passes.integer_products import BYTE_DTYPES, integer_product, padded_with
 from tvmdeploy.compiler.passes.rewrite.editor import adopt
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Graph, Node, Value, merge_sources
 from tvmdeploy.graph.quantized import compacted
+from tvmdeploy.sizes import is_open
 
 _MAX_TERMS = 4
 
@@ -75,6 +76,8 @@ class _Rewriter:
                 return self._arithmetic(node, function)
             case ops.Take(axes) if node.inputs[0].quantized:
                 return self._look_up(node, axes)
+            case ops.Pad() | ops.Respell() if node.inputs[0] in self._operands:
+                self._move_operand(node)
         return self._move(node)
 
     def _replace(self, old: Value, new: Value) -> None:
@@ -228,6 +231,16 @@ class _Rewriter:
         moved = self.graph.add(op, inputs, node.output.shape)
         term = Term(moved, term.zero.reshape(()), term.scale.reshape(()))
         return Affine((term,), formula.sources)
+
+    def _move_operand(self, node: Node) -> None:
+        """Keep the bytes for a product whose input had to be fitted to open sizes."""
+        (x, zero, scale), op = self._operands[node.inputs[0]], node.op
+        if zero.size != 1 or (scale and scale.size != 1):
+            return
+        if not isinstance(op, ops.Pad):
+            self._operands[node.output] = self.graph.add(op, [x], node.output.shape), zero, scale
+        elif is_open(op) and op.fill == 0 and op.widths[:2] == ((0, 0), (0, 0)):
+            self._operands[node.output] = padded_with(self.graph, x, op.widths, zero), zero, scale
 
     def _look_up(self, node: Node, axes: tuple[int, ...]) -> Affine | Value:
         """An embedding table stays quantized, and only the rows that are read become floats."""

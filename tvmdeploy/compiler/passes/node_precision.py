@@ -12,7 +12,7 @@ _CONVERSIONS = ("cast", "bit_cast")
 def node_precisions(graph: Graph) -> dict[str, dict[str, str]]:
     """For each model node that runs: its `precision`, and its `weights` type if that differs."""
     parts: dict[str, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
+    for node in (node for each in graph.family() for node in each.nodes):
         for source in node.sources:
             parts[source].append(node)
     found = {}
@@ -26,7 +26,7 @@ def node_precisions(graph: Graph) -> dict[str, dict[str, str]]:
 
 def _precision(nodes: Sequence[Node]) -> str:
     for node in nodes:
-        if isinstance(node.op, ops.IntegerProduct):
+        if isinstance(node.op, ops.IntegerProduct | ops.IntegerLstm):
             return "int8"  # even if the bytes were widened, to subtract their zero point
         if isinstance(node.op, ops.Product):
             return node.inputs[0].dtype

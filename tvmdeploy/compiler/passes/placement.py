@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tvmdeploy.backends.backend import Backend
+from tvmdeploy.compiler.analysis.constants import made_of_sizes
 from tvmdeploy.compiler.passes.node_precision import node_precisions
 from tvmdeploy.errors import InputError
 from tvmdeploy.graph import ops
@@ -20,6 +21,7 @@ _FLOPS_PER_ROUND_TRIP = 4e6
 _FLOPS_PER_BYTE = 8
 # Operations other than products are bound by memory, so an element weighs more than one flop.
 _FLOPS_PER_ELEMENT = 10
+_MAX_TINY_SIZE = 1024
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Placement:
         places = dict.fromkeys(
             graph.operators, ("none", "it is computed at compile time, or moves no data")
         )
-        for node in graph.nodes:
+        for node in _all_nodes(graph):
             reason = self.reasons.get(node, f"{self.title} can run it")
             places.update(dict.fromkeys(node.sources, (self.device_of(node), reason)))
         counts: dict[str, Counter[str]] = {
@@ -58,16 +60,32 @@ class Placement:
 
 
 def all_on_cpu(graph: Graph) -> Placement:
-    return Placement(dict.fromkeys(graph.nodes, "the target has no OpenCL device"))
+    return Placement(dict.fromkeys(_all_nodes(graph), "the target has no OpenCL device"))
+
+
+def _all_nodes(graph: Graph) -> list[Node]:
+    return [node for each in graph.family() for node in each.nodes]
 
 
 def place(graph: Graph, backend: Backend, pins: Sequence[str]) -> Placement:
     pinned = _pinned_names(graph.operators, pins)
-    # The parts of one model node stay together.
+    reasons: dict[Node, str] = {}
+    for each in graph.family():
+        own = _kept_on_cpu(each, backend, pinned)
+        if own or each is not graph:
+            _return_small_islands(each, own, keep_largest=each is graph)
+        _follow_cpu_readers(each, own)
+        reasons |= own
+    return Placement(reasons, backend.name, backend.title)
+
+
+def _kept_on_cpu(graph: Graph, backend: Backend, pinned: set[str]) -> dict[Node, str]:
+    reasons = _runner_nodes(graph)
+    # The other parts of one model node stay together.
     groups: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        groups[node.sources[0]].append(node)
-    reasons: dict[Node, str] = {}
+        if node not in reasons:
+            groups[node.sources[0]].append(node)
     for nodes in groups.values():
         found = (
             "it is pinned to the CPU"
@@ -78,9 +96,27 @@ def place(graph: Graph, backend: Backend, pins: Sequence[str]) -> Placement:
         reason = next(filter(None, found), None) or _follows_cpu_producers(nodes, reasons)
         if reason:
             reasons.update(dict.fromkeys(nodes, reason))
-    if reasons:
-        _return_small_islands(graph, reasons)
-    return Placement(reasons, backend.name, backend.title)
+    return reasons
+
+
+def _runner_nodes(graph: Graph) -> dict[Node, str]:
+    """The nodes that the runner carries out itself, and the tiny ones that only feed it a size."""
+    readers, sizing = graph.readers(), {}
+    for node in reversed(graph.nodes):
+        is_tiny = all(typical(v.size) <= _MAX_TINY_SIZE for v in (*node.inputs, *node.outputs))
+        if isinstance(node.op, ops.SetSize):
+            sizing[node] = "it sets a size, which the runner has to know"
+        elif is_tiny and all(r in sizing for value in node.outputs for r in readers[value]):
+            sizing[node] = "it only computes a size, which the runner has to know"
+    nested = (node for node in graph.nodes if isinstance(node.op, ops.Nested))
+    return sizing | dict.fromkeys(nested, "the runner decides what runs, and how often")
+
+
+def _follow_cpu_readers(graph: Graph, reasons: dict[Node, str]) -> None:
+    readers, sized = graph.readers(), made_of_sizes(graph)
+    for node in reversed(graph.nodes):
+        if node.output in sized and all(r in reasons for v in node.outputs for r in readers[v]):
+            reasons.setdefault(node, "it follows from the sizes, and only the CPU reads it")
 
 
 def _pinned_names(operators: Mapping[str, str], pins: Sequence[str]) -> set[str]:
@@ -107,12 +143,12 @@ def _follows_cpu_producers(nodes: Sequence[Node], reasons: Mapping[Node, str]) -
     return None
 
 
-def _return_small_islands(graph: Graph, reasons: dict[Node, str]) -> None:
-    """An island is a connected, offloaded part. The one with the most work stays offloaded."""
+def _return_small_islands(graph: Graph, reasons: dict[Node, str], *, keep_largest: bool) -> None:
+    """An island is a connected, offloaded part. The largest is the one with the most work."""
     readers = graph.readers()
     islands = _islands(node for node in graph.nodes if node not in reasons)
     work = [sum(map(_flops, island)) for island in islands]
-    largest = work.index(max(work)) if any(work) else None
+    largest = work.index(max(work)) if keep_largest and any(work) else None
     for position, island in enumerate(islands):
         inside = set(island)
         crossing = {

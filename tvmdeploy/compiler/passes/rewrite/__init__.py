@@ -7,9 +7,15 @@ from tvmdeploy.compiler.passes.rewrite.concatenations import extend_concatenatio
 from tvmdeploy.compiler.passes.rewrite.division import avoid_division
 from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.narrowing import compute_only_what_is_read
-from tvmdeploy.compiler.passes.rewrite.repeats import broadcast_repeats, convolve_repeats_once
+from tvmdeploy.compiler.passes.rewrite.repeats import (
+    broadcast_repeats,
+    convolve_before_repeating,
+    convolve_repeats_once,
+)
 from tvmdeploy.compiler.passes.rewrite.siblings import fuse_siblings
 from tvmdeploy.compiler.passes.rewrite.skips import convolve_skips_early
+from tvmdeploy.compiler.passes.rewrite.spellings import unify_spellings
+from tvmdeploy.compiler.passes.rewrite.unfolded import tidy_open_sizes
 from tvmdeploy.compiler.passes.rewrite.unshuffling import fold_shuffles
 from tvmdeploy.compiler.passes.rewrite.upsampling import convolve_before_upsampling
 from tvmdeploy.graph import ops
@@ -17,7 +23,15 @@ from tvmdeploy.graph.ir import Graph, function_of
 
 
 def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
+    """Rewrite a model's graph, and the bodies of its branches and loops."""
+    unify_spellings(graph)
+    for each in graph.family():
+        _simplify(each, for_gpu)
+
+
+def _simplify(graph: Graph, for_gpu: bool) -> None:
     graph.remove_dead_nodes()
+    tidy_open_sizes(graph)
     extend_concatenations(graph)
     editor = Editor(graph, exact_counts(graph))
     if _is_quantized(graph):
@@ -27,7 +41,7 @@ def simplify(graph: Graph, *, for_gpu: bool = False) -> None:
         return
     editor.walk(norms.skip_idle_reshape, norms.recognise_norm, recognise_activation)
     editor.walk(norms.keep_groups_apart, windows.absorb_padding, linear.apply_to_each_part)
-    editor.walk(convolve_before_upsampling)
+    editor.walk(convolve_before_upsampling, convolve_before_repeating)
     editor.walk(scales.fold_backwards, scales.fold_through_views, scales.collapse)
     editor.walk(linear.average_first, linear.average_last, linear.merge_layers)
     editor.walk(scales.fold_forwards, scales.collapse, avoid_division)

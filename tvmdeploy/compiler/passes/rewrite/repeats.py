@@ -4,13 +4,29 @@ import numpy as np
 
 from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.layers import Layer
+from tvmdeploy.compiler.passes.rewrite.tracing import Trace
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.ir import Node, Value
-from tvmdeploy.sizes import fixed_shape, is_open
-from tvmdeploy.workloads.access import pitch
+from tvmdeploy.graph.ir import Node, Value, is_op
+from tvmdeploy.sizes import exact_quotient, fixed_shape, is_open
+from tvmdeploy.workloads.access import Access, pitch
 
 # With fewer upsampled channels, the added sum costs more than the multiplications that it saves.
 _MIN_REPEATED_CHANNELS = 8
+
+
+def convolve_before_repeating(editor: Editor, node: Node) -> Value | None:
+    """Move a pointwise convolution in front of a nearest upsampling of open axes."""
+    layer = Layer.of(node, ops.Conv)
+    if not layer or not layer.is_pointwise or len(layer.weight) > 2 * layer.weight.shape[1]:
+        return None
+    small = _under_open_views(layer.x) if editor.sole_producer(layer.x) else None
+    if not small or small.shape[:2] != layer.x.shape[:2]:
+        return None
+    result = layer.build(editor, small, layer.weight, layer.bias)
+    pairs = list(zip(result.shape, node.output.shape, strict=True))
+    result = editor.reshape(result, [n for count, _ in pairs for n in (count, 1)])
+    repeated = [n for count, whole in pairs for n in (count, whole // count)]
+    return editor.reshape(editor.broadcast(result, repeated), node.output.shape)
 
 
 def convolve_repeats_once(editor: Editor, node: Node) -> Value | None:
@@ -25,11 +41,8 @@ def convolve_repeats_once(editor: Editor, node: Node) -> Value | None:
     coarse, fine = [], []
     for part, weight in zip(concat.inputs, np.split(layer.weight, ends[:-1], 1), strict=True):
         small = _original(part)
-        if (
-            small
-            and small.shape[:2] == part.shape[:2]
-            and weight.shape[1] >= _MIN_REPEATED_CHANNELS
-        ):
+        is_wide = weight.shape[1] >= _MIN_REPEATED_CHANNELS
+        if small and small.shape[:2] == part.shape[:2] and is_wide:
             coarse.append((small, weight))
         else:
             fine.append((part, weight))
@@ -75,7 +88,7 @@ def _original(value: Value) -> Value | None:
     """A smaller tensor of the same rank, whose elements `value` repeats evenly along some axes."""
     node = value.producer
     if node is None or not isinstance(node.op, ops.Take | ops.Broadcast):
-        return None
+        return _under_open_views(value)
     small, *indices = node.inputs
     if small.data is not None or small.rank != value.rank or pitch(small.size) >= pitch(value.size):
         return None
@@ -92,3 +105,24 @@ def _original(value: Value) -> Value | None:
             return None
         shape[axis] = index.size
     return small if tuple(shape) == value.shape else None
+
+
+def _under_open_views(value: Value) -> Value | None:
+    """The frontend repeats an open axis by a broadcast between two reshapes."""
+    small, views = value, []
+    for kind in (ops.Reshape, ops.Broadcast, ops.Reshape):
+        if not is_op(small.producer, kind):
+            return None
+        views.append(small.producer)
+        small = small.producer.inputs[0]
+    if small.rank != value.rank or small.shape == value.shape or not is_open(small.shape):
+        return None
+    before = Trace.row_major(small.shape)
+    after = before.through(reversed(views))
+    for axis, (count, whole) in enumerate(zip(small.shape, value.shape, strict=True)):
+        times = exact_quotient(whole, count)
+        if after is None or not isinstance(times, int):
+            return None
+        if after.axes[axis] != Access.of([*before.axes[axis].dims, (times, 0)]):
+            return None
+    return small

@@ -9,7 +9,6 @@ from tvmdeploy.compiler.passes.rewrite.tracing import Trace, listed
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value, is_op
 from tvmdeploy.sizes import exact_quotient, fixed, is_open, product
-from tvmdeploy.workloads.access import Access
 
 _MAX_VIEWS = 5
 
@@ -88,15 +87,14 @@ def _on_channels(node: Node) -> bool:
 
 def _picked_channels(x: Value, views: list[Node]) -> np.ndarray | None:
     """The channel of `x` at each channel of the views' result, if they move nothing else."""
-    strides = [product(x.shape[axis + 1 :]) for axis in range(x.rank)]
-    before = Trace.of(x.shape, strides)
+    before, pixels = Trace.row_major(x.shape), product(x.shape[2:])
     after = before.through(views)
     if after is None or is_open(x.shape[1]):
         return None
-    if any(Access.concat([after.axes[a]]) != before.axes[a] for a in range(x.rank) if a != 1):
+    if any(after.axes[a] != before.axes[a] for a in range(x.rank) if a != 1):
         return None
-    dims = [(n, exact_quotient(step, strides[1])) for n, step in after.axes[1].dims]
-    first = exact_quotient(after.offset, strides[1])
+    dims = [(n, exact_quotient(step, pixels)) for n, step in after.axes[1].dims]
+    first = exact_quotient(after.offset, pixels)
     steps = [(n, step) for n, step in dims if isinstance(n, int) and isinstance(step, int)]
     if len(steps) < len(dims) or not isinstance(first, int):
         return None

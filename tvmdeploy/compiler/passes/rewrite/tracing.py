@@ -1,4 +1,4 @@
-"""Follows a tensor's elements through reshapes, transposes and slices, whatever the sizes are."""
+"""Follows a tensor's elements through views, whatever the sizes are."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node
-from tvmdeploy.sizes import Shape, Size, fixed
+from tvmdeploy.sizes import Shape, Size, fixed, product
 from tvmdeploy.workloads.access import Access
 
 
@@ -22,6 +22,10 @@ class Trace:
     def of(shape: Shape, strides: Sequence[Size]) -> "Trace":
         return Trace(tuple(Access.of([dim]) for dim in zip(shape, strides, strict=True)))
 
+    @staticmethod
+    def row_major(shape: Shape) -> "Trace":
+        return Trace.of(shape, [product(shape[axis + 1 :]) for axis in range(len(shape))])
+
     def through(self, views: Iterable[Node]) -> "Trace | None":
         """None if the numbers no longer have this form."""
         trace: Trace | None = self
@@ -33,6 +37,11 @@ class Trace:
         match node.op:
             case ops.Transpose(order):
                 return Trace(tuple(self.axes[axis] for axis in order), self.offset)
+            case ops.Broadcast():
+                axes = [Access()] * (node.output.rank - len(self.axes)) + list(self.axes)
+                pairs = zip(axes, node.output.shape, strict=True)
+                repeated = (own if own.dims else Access.of([(n, 0)]) for own, n in pairs)
+                return Trace(tuple(repeated), self.offset)
             case ops.Slice(axis, picks):
                 if not self.axes[axis].is_linear:
                     return None
