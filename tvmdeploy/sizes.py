@@ -286,9 +286,9 @@ def symbols_in(thing: object) -> frozenset[Symbol]:
     return frozenset().union(*map(symbols_in, parts))
 
 
-def substitute(thing: _T, values: Mapping[str, Size]) -> _T:
-    """The same with `values` in place of the symbols of those names."""
-    done: dict[Atom, Size] = {}
+def substitute(thing: _T, values: Mapping[Any, Size]) -> _T:
+    """The same with `values` in place of those atoms, or of the symbols of those names."""
+    done = {atom: size for atom, size in values.items() if isinstance(atom, Atom)}
 
     def of_atom(atom: Atom) -> Size:
         if atom in done:

@@ -107,24 +107,17 @@ def _integers(module: Module, options: PassOptions) -> None:
 
 
 def _rewrite(module: Module, options: PassOptions) -> None:
-    for graph in module.graph.family():
-        simplify(graph, for_gpu=not options.preferred.has_cheap_calls)
+    simplify(module.graph, for_gpu=not options.preferred.has_cheap_calls)
 
 
 def _half(module: Module, options: PassOptions) -> None:
     has_half = options.preferred.max_half_terms > 0
-    for graph in module.graph.family():
-        lower_precision(graph, options.precision, module.declared, has_half=has_half)
+    lower_precision(module.graph, options.precision, module.declared, has_half=has_half)
 
 
 def _place(module: Module, options: PassOptions) -> None:
-    offload = options.offload
-    module.placement, *inner = (
-        place(graph, offload.backend, offload.pins) if offload else all_on_cpu(graph)
-        for graph in module.graph.family()
-    )
-    for each in inner:
-        module.placement.reasons |= each.reasons
+    graph, offload = module.graph, options.offload
+    module.placement = place(graph, offload.backend, offload.pins) if offload else all_on_cpu(graph)
 
 
 def _lower(module: Module, options: PassOptions) -> None:
