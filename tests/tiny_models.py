@@ -4,13 +4,33 @@ import json
 import tarfile
 
 import numpy as np
+import onnx
+import onnx.parser
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+
+import tvmdeploy
 
 # Names as awkward as exporters make them, and some that a shell or rich would interpret.
 IMAGE, OFFSET = "/model/image:0", "file"
 SCORES, FEATURES = "scores $(id) 'é'", "features"
 DENSE_NODE = "dense[bold]"
+
+_OPEN = """<ir_version: 8, opset_import: ["" : 17]>
+open (float[n, 3] x, float[n, 1] shift, int64 trips, int64[2] copies)
+    => (float[?, ?] y, float[n, 3] noise) {
+    yes = Constant<value = bool {1}>()
+    sum = Loop(trips, yes, x) <body = step (int64 i, bool go, float[n, 3] old)
+        => (bool on, float[n, 3] new) { on = Identity(go)  new = Add(old, shift) }>
+    y = Tile(sum, copies)
+    noise = RandomNormalLike(x)
+}"""
+
+
+def compile_open_model(folder):
+    """y = tile(x + trips * shift, copies), by a loop, for up to 64 rows; and some noise."""
+    onnx.save(onnx.parser.parse_model(_OPEN), model := folder / "open.onnx")
+    return tvmdeploy.compile(model, folder / "open.tar", dims={"n": "1..64"}, verify=False)
 
 
 def classifier(batch=2):

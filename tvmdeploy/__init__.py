@@ -14,6 +14,7 @@ from tvmdeploy.errors import (
     DeviceError,
     Error,
     InputError,
+    InterruptedRunError,
     MissingDependencyError,
     UsageError,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "InputError",
+    "InterruptedRunError",
     "MissingDependencyError",
     "Package",
     "Result",

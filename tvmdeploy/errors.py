@@ -39,3 +39,9 @@ class MissingDependencyError(Error):
     """A part that has to be installed first."""
 
     exit_code = 5
+
+
+class InterruptedRunError(Error):
+    """A run that `Session.interrupt` ended."""
+
+    exit_code = 130

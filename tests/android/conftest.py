@@ -53,6 +53,7 @@ def files(tmp_path_factory, classifier, classifier_model):
 @pytest.fixture(scope="session")
 def more_packages(files):
     three_methods().write_tar(files / "methods.tar")
+    tiny_models.compile_open_model(files)
     for name, text, options in (
         ("types", _TYPES, {}),
         ("decay", _DECAY, {}),

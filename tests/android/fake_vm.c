@@ -148,8 +148,8 @@ static void SetInputs(jlong session, const char* path) {
   for (jint i = 0; i < TensorCount(session, JNI_FALSE); ++i) {
     Object* input = RoomFor(session, JNI_FALSE, i);
     ReadExactly(file, input->data, input->size);
-    NATIVE(void, setInput, jlong, jint, jobject, jboolean, jlong, jlong)(
-        ENV, session, i, (jobject)input, JNI_FALSE, 0, input->size);
+    NATIVE(void, setInput, jlong, jint, jobject, jobject, jboolean, jlong, jlong)(
+        ENV, session, i, NULL, (jobject)input, JNI_FALSE, 0, input->size);
   }
   char extra;
   Require(read(file, &extra, 1) == 0, "the inputs are too long");
@@ -169,9 +169,9 @@ static void* Run(void* argument_list) {
   char** arguments = argument_list;
   const char* cache = getenv("FAKE_VM_PROGRAM_CACHE");
   const jlong environment = NATIVE(jlong, createEnvironment, jint)(ENV, kThreads);
-  const jlong session =
-      NATIVE(jlong, create, jlong, jboolean, jboolean, jobject, jobject, jobject, jobject, jobject)(
-          ENV, environment, cache != NULL, JNI_TRUE, Text(cache), NULL, NULL, NULL, NULL);
+  const jlong session = NATIVE(jlong, create, jlong, jboolean, jboolean, jlong, jobject, jobject,
+                               jobject, jobject, jobject)(ENV, environment, cache != NULL, JNI_TRUE,
+                                                          0, Text(cache), NULL, NULL, NULL, NULL);
   NATIVE(void, openDescriptor, jlong, jobject, jint, jlong, jlong)(
       ENV, session, arguments[5] ? ReadKey(arguments[5]) : NULL, open(arguments[2], O_RDONLY), 0,
       0);

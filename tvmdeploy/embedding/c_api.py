@@ -3,16 +3,27 @@
 import ctypes
 import functools
 import os
-from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from tvmdeploy.errors import DeviceError, Error, InputError, MissingDependencyError, UsageError
+from tvmdeploy.errors import (
+    DeviceError,
+    Error,
+    InputError,
+    InterruptedRunError,
+    MissingDependencyError,
+    UsageError,
+)
 from tvmdeploy.toolchain.library import host_library
 
 DEVICES = ("cpu", "opencl")  # by TVMR_DEVICE
 MOST_THREADS = 64
 
-_ERRORS = {kind.exit_code: kind for kind in (UsageError, DeviceError, InputError)}
+_INTERRUPTED = 5
+_ERRORS: dict[int, type[Error]] = {
+    kind.exit_code: kind for kind in (UsageError, DeviceError, InputError)
+}
+_ERRORS[_INTERRUPTED] = InterruptedRunError
 
 
 class _Sized(ctypes.Structure):
@@ -39,6 +50,7 @@ class SessionOptions(_Sized):
         ("reserved", c_int32),
         ("method", c_char_p),
         ("variant", c_char_p),
+        ("memory_limit", c_uint64),
     )
 
 
@@ -72,6 +84,14 @@ class TensorInfo(_Sized):
     )
 
 
+class AxisInfo(_Sized):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("name", c_char_p),
+        *((name, c_int64) for name in ("min", "max", "typical")),
+    )
+
+
 _POINTER = c_void_p
 _ARGUMENTS: dict[str, list[Any]] = {
     "env_create": [_POINTER] * 2,
@@ -82,6 +102,12 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "session_get_info": [_POINTER] * 2,
     "session_input_info": [_POINTER, c_size_t, _POINTER],
     "session_output_info": [_POINTER, c_size_t, _POINTER],
+    "session_input_axis": [_POINTER, c_size_t, c_size_t, _POINTER],
+    "session_output_axis": [_POINTER, c_size_t, c_size_t, _POINTER],
+    "session_set_input_shaped": [_POINTER, c_size_t, *[_POINTER, c_size_t] * 2],
+    "session_get_output": [_POINTER, c_size_t, _POINTER, c_size_t, _POINTER],
+    "session_interrupt": [_POINTER],
+    "session_seed": [_POINTER, c_uint64],
     "session_output_shape": [_POINTER, c_size_t, _POINTER, c_size_t],
     "session_run_with": [_POINTER, *[_POINTER, _POINTER, c_size_t] * 2],
     "session_bind_state": [_POINTER, c_size_t, c_size_t],
@@ -98,7 +124,7 @@ def library() -> ctypes.CDLL:
         for name, arguments in _ARGUMENTS.items():
             function = getattr(loaded, f"tvmr_{name}")
             function.argtypes = arguments
-            function.restype = None if name.endswith("_release") else ctypes.c_int
+            function.restype = None if name.endswith(("_release", "_interrupt")) else ctypes.c_int
         loaded.tvmr_last_error.restype = c_char_p
     except (OSError, AttributeError) as error:
         raise MissingDependencyError(

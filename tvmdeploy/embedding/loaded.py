@@ -2,11 +2,11 @@
 
 import ctypes
 import logging
-import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import byref, c_int64, c_size_t, c_void_p
 
 import numpy as np
@@ -16,6 +16,8 @@ from tvmdeploy.embedding.c_api import check
 from tvmdeploy.embedding.tensors import Tensor
 from tvmdeploy.errors import UsageError
 from tvmdeploy.files import StrPath
+
+_POLL_S = 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +39,9 @@ class NativeSession:
         self._api = api = c_api.library()
         self._handle = handle
         self._lock, self._process = threading.Lock(), os.getpid()
+        # An interrupt cannot wait for its turn, and must only not meet the release. It may come
+        # from a signal handler, on a thread that holds this already.
+        self._releasing = threading.RLock()
         self._release = weakref.finalize(self, _release, api, self._handle, self._process)
         # At exit, a daemon thread may still be inside a run.
         self._release.atexit = False
@@ -49,18 +54,25 @@ class NativeSession:
         self.methods: list[str] = [name.decode() for name in info.methods[: info.method_count]]
         if info.fallback_reason:
             _log.warning("running on the CPU: %s", info.fallback_reason.decode(errors="replace"))
-        self.inputs = self._tensors(api.tvmr_session_input_info, info.input_count)
-        self.outputs = self._tensors(api.tvmr_session_output_info, info.output_count)
+        self.inputs = self._tensors("input", info.input_count)
+        self.outputs = self._tensors("output", info.output_count)
+        self._has_loop = b'"__loop"' in ctypes.string_at(info.manifest, info.manifest_size)
         self._input_list = c_void_p * len(self.inputs)
         self._output_list = c_void_p * len(self.outputs)
         self._input_sizes, self._output_sizes = _sizes(self.inputs), _sizes(self.outputs)
 
-    def _tensors(self, describe: Callable[..., int], count: int) -> list[Tensor]:
+    def _tensors(self, kind: str, count: int) -> list[Tensor]:
+        describe, describe_axis = (
+            getattr(self._api, f"tvmr_session_{kind}_{part}") for part in ("info", "axis")
+        )
         tensors = []
         for index in range(count):
             info = c_api.TensorInfo()
             check(describe(self._handle, index, byref(info)))
-            tensors.append(Tensor(index, info))
+            axes = [c_api.AxisInfo() for _ in range(info.rank)]
+            for axis, each in enumerate(axes):
+                check(describe_axis(self._handle, index, axis, byref(each)))
+            tensors.append(Tensor(index, info, axes))
         return tensors
 
     def share(self, method: str | None, variant: str | None) -> "NativeSession":
@@ -70,16 +82,40 @@ class NativeSession:
             check(self._api.tvmr_session_share(self._open_handle(), *names, byref(handle)))
         return NativeSession(handle)
 
+    def set_inputs(self, feeds: dict[int, np.ndarray]) -> None:
+        """`feeds` has dense arrays by index. They are copied."""
+        with self._checked_lock():
+            for index, array in feeds.items():
+                self._set_input(index, array)
+
     def run(self, feeds: dict[int, np.ndarray], wanted: Sequence[Tensor]) -> list[np.ndarray]:
         """`feeds` has dense arrays by index. `wanted` has no repeats. The results are new."""
+        if not self._has_loop or threading.current_thread() is not threading.main_thread():
+            return self._run(feeds, wanted)
+        # Python handles Ctrl-C only on its main thread and outside of C, and a loop may never end.
+        with ThreadPoolExecutor(1) as worker:
+            future = worker.submit(self._run, feeds, wanted)
+            try:
+                wait([future])
+            finally:
+                while not future.done():
+                    self.interrupt()
+                    wait([future], _POLL_S)
+        return future.result()
+
+    def _run(self, feeds: dict[int, np.ndarray], wanted: Sequence[Tensor]) -> list[np.ndarray]:
         sources, destinations = self._input_list(), self._output_list()
-        for index, array in feeds.items():
-            sources[index] = array.ctypes.data
-        results = []
+        filled = {}
         for tensor in wanted:
-            results.append(array := np.empty(tensor.shape, tensor.dtype))
-            destinations[tensor.index] = array.ctypes.data
+            if not tensor.is_open:
+                filled[tensor] = array = np.empty(tensor.shape, tensor.dtype)
+                destinations[tensor.index] = array.ctypes.data
         with self._checked_lock():
+            for index, array in feeds.items():
+                if self.inputs[index].is_open:
+                    self._set_input(index, array)
+                else:
+                    sources[index] = array.ctypes.data
             check(
                 self._api.tvmr_session_run_with(
                     self._open_handle(),
@@ -91,16 +127,29 @@ class NativeSession:
                     len(destinations),
                 )
             )
-            for position, tensor in enumerate(wanted):
-                if tensor.variable_axis >= 0:
-                    results[position] = self._trimmed(tensor, results[position])
-        return results
+            return [self._output(each) if each.is_open else filled[each] for each in wanted]
 
-    def _trimmed(self, tensor: Tensor, bound: np.ndarray) -> np.ndarray:
-        shape = (c_int64 * bound.ndim)()
-        check(self._api.tvmr_session_output_shape(self._handle, tensor.index, shape, bound.ndim))
-        # A view would keep all of the bound's memory.
-        return bound.reshape(-1)[: math.prod(shape)].reshape(tuple(shape)).copy()
+    def _set_input(self, index: int, array: np.ndarray) -> None:
+        given = (array.ctypes.data, array.nbytes, (c_int64 * array.ndim)(*array.shape), array.ndim)
+        check(self._api.tvmr_session_set_input_shaped(self._open_handle(), index, *given))
+
+    def _output(self, tensor: Tensor) -> np.ndarray:
+        api, handle, shape = self._api, self._handle, (c_int64 * len(tensor.shape))()
+        check(api.tvmr_session_output_shape(handle, tensor.index, shape, len(shape)))
+        array = np.empty(tuple(shape), tensor.dtype)
+        check(
+            api.tvmr_session_get_output(handle, tensor.index, array.ctypes.data, array.nbytes, None)
+        )
+        return array
+
+    def interrupt(self) -> None:
+        if os.getpid() == self._process:
+            with self._releasing:
+                self._api.tvmr_session_interrupt(self._handle)
+
+    def seed(self, seed: int) -> None:
+        with self._checked_lock():
+            check(self._api.tvmr_session_seed(self._open_handle(), seed))
 
     def bind_state(self, output: Tensor, into: Tensor) -> None:
         with self._checked_lock():
@@ -112,7 +161,7 @@ class NativeSession:
 
     def close(self) -> None:
         if os.getpid() == self._process:
-            with self._lock:
+            with self._lock, self._releasing:
                 self._release()
 
     def _checked_lock(self) -> threading.Lock:

@@ -28,6 +28,7 @@ class OpenOptions:
     variant: str | None
     key_file: StrPath | None
     verify_weights: bool
+    memory_limit: int | None
 
     def __post_init__(self) -> None:
         threads: object = self.threads
@@ -35,6 +36,9 @@ class OpenOptions:
             isinstance(threads, Integral) and 1 <= int(threads) <= c_api.MOST_THREADS
         ):
             raise UsageError(f"threads is {threads!r}. Give 1 to {c_api.MOST_THREADS}.")
+        limit: object = self.memory_limit
+        if limit is not None and not (isinstance(limit, Integral) and 0 < int(limit) < 2**63):
+            raise UsageError(f"memory_limit is {limit!r}. Give a positive number of bytes.")
         if self.device not in (None, *PROCESSORS):
             raise UsageError(f"device is {self.device!r}. Give one of {', '.join(PROCESSORS)}.")
 
@@ -78,6 +82,7 @@ def _open(path: StrPath, opening: OpenOptions, driver: dict[str, Any]) -> Native
         key=key,
         key_size=len(key or b""),
         skip_weight_check=not opening.verify_weights,
+        memory_limit=int(opening.memory_limit or 0),
         **{name: os.fsencode(str(value)) for name, value in driver.items()},
     )
     return open_session(package, int(opening.threads or 0), options)

@@ -1,6 +1,7 @@
 """`tvmdeploy.Session`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, Self, overload
 
 import numpy as np
@@ -23,7 +24,8 @@ class Session:
     default it is that of the first variant. `method` and `variant` choose by name, in place of the
     first method and its first variant that fits. `state` maps outputs to the inputs that take
     their values in the next run, starting from zeros. `verify_weights=False` skips the check of
-    the weights' CRC-32, so that damaged ones run.
+    the weights' CRC-32, so that damaged ones run. `seed` is for the model's random operators, and
+    `memory_limit` caps the bytes that tensors of open size take.
     """
 
     def __init__(
@@ -37,11 +39,18 @@ class Session:
         key_file: StrPath | None = None,
         state: Mapping[str, str] | None = None,
         verify_weights: bool = True,
+        seed: int | None = None,
+        memory_limit: int | None = None,
         **options: Any,
     ) -> None:
         state = _checked_state(state)
-        opening = OpenOptions(threads, device, method, variant, key_file, verify_weights)
+        opening = OpenOptions(
+            threads, device, method, variant, key_file, verify_weights, memory_limit
+        )
+        seed = None if seed is None else _checked_seed(seed)
         self._adopt(load(package, opening, options), state)
+        if seed is not None:
+            self.seed(seed)
 
     def share(
         self,
@@ -119,7 +128,28 @@ class Session:
         results = self._loaded.run(self._dense(feeds), list(wanted.values()))
         return dict(zip(wanted, results, strict=True))
 
+    def keep(self, feeds: Feeds) -> None:
+        """Copy these inputs in now, so that later runs may leave them out. A run that feeds one
+        of them all the same replaces the kept value."""
+        self._loaded.set_inputs(self._arrays(feeds))
+        self._required = self._required - feeds.keys()
+
+    def seed(self, seed: int) -> None:
+        """Restart the generator behind the model's random operators, which each run advances."""
+        self._loaded.seed(_checked_seed(seed))
+
+    def interrupt(self) -> None:
+        """From another thread: end the run in progress, which raises `InterruptedRunError`."""
+        self._loaded.interrupt()
+
     def _dense(self, feeds: Feeds) -> dict[int, np.ndarray]:
+        arrays = self._arrays(feeds)
+        if len(arrays) < len(self._inputs) and (missing := self._required.difference(feeds)):
+            listed = "; ".join(str(self._inputs[name]) for name in sorted(missing))
+            raise InputError(f"the feeds lack an input. Add {listed}.")
+        return arrays
+
+    def _arrays(self, feeds: Feeds) -> dict[int, np.ndarray]:
         if not isinstance(feeds, dict | Mapping):
             raise UsageError(
                 f"the feeds have type {type(feeds).__name__}. Pass a dict of arrays by input name."
@@ -128,9 +158,6 @@ class Session:
         for name, value in feeds.items():
             tensor = _named("input", name, self._inputs)
             arrays[tensor.index] = tensor.dense(value)
-        if len(arrays) < len(self._inputs) and (missing := self._required.difference(feeds)):
-            listed = "; ".join(str(self._inputs[name]) for name in sorted(missing))
-            raise InputError(f"the feeds lack an input. Add {listed}.")
         return arrays
 
     def reset_state(self) -> None:
@@ -155,6 +182,12 @@ def _checked_state(state: Mapping[str, str] | None) -> Mapping[str, str]:
     if not isinstance(state, Mapping | None):
         raise UsageError('state is not a dict. Write it as {"output name": "input name"}.')
     return state or {}
+
+
+def _checked_seed(seed: object) -> int:
+    if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**64):
+        raise UsageError(f"the seed is {seed!r}. Give a whole number from 0 to 2**64 - 1.")
+    return int(seed)
 
 
 def _named(kind: str, name: str, tensors: dict[str, Tensor]) -> Tensor:

@@ -1,11 +1,12 @@
 """A session's inputs and outputs, and the arrays that may be fed to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tvmdeploy.embedding.c_api import TensorInfo
+from tvmdeploy.embedding.c_api import AxisInfo, TensorInfo
 from tvmdeploy.errors import InputError
 
 _ONNX_TYPES = {"float32": "float", "float64": "double"}
@@ -13,16 +14,16 @@ _ONNX_TYPES = {"float32": "float", "float64": "double"}
 
 @dataclass(frozen=True)
 class TensorDescription:
-    """As ONNX Runtime's NodeArg. `shape` has None for an extent that depends on the data."""
+    """As ONNX Runtime's NodeArg. An open axis has its name in `shape`, or None without one."""
 
     name: str
-    shape: list[int | None]
+    shape: list[int | str | None]
     type: str
     dtype: np.dtype
 
 
 class Tensor:
-    def __init__(self, index: int, info: TensorInfo) -> None:
+    def __init__(self, index: int, info: TensorInfo, axes: Sequence[AxisInfo]) -> None:
         self.index = index
         self.name: str = info.name.decode()
         if info.dtype == b"bfloat16":
@@ -30,15 +31,15 @@ class Tensor:
         self.dtype = np.dtype(info.dtype.decode())
         self.shape = tuple(info.shape[axis] for axis in range(info.rank))
         self.size: int = info.size
-        self.variable_axis: int = info.variable_axis
+        self.is_open = info.variable_axis >= 0
+        self._axes = [a.min if a.min == a.max else _dimension(a.name.decode()) for a in axes]
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype.name} {list(self.shape)}"
+        return f"{self.name}: {self.dtype.name} {self._axes}"
 
     def description(self) -> TensorDescription:
-        shape = [None if axis == self.variable_axis else n for axis, n in enumerate(self.shape)]
         onnx_type = _ONNX_TYPES.get(self.dtype.name, self.dtype.name)
-        return TensorDescription(self.name, shape, f"tensor({onnx_type})", self.dtype)
+        return TensorDescription(self.name, list(self._axes), f"tensor({onnx_type})", self.dtype)
 
     def dense(self, value: Any) -> np.ndarray:
         """`value` as the library reads it. Only Python's own numbers and lists change type."""
@@ -48,7 +49,7 @@ class Tensor:
             raise InputError(
                 f"input {self.name!r} is not an array ({error}). Pass {self}."
             ) from error
-        if array.shape != self.shape:
+        if array.shape != self.shape and not self.is_open:  # the library checks an open one
             raise InputError(
                 f"input {self.name!r} has shape {list(array.shape)}, and the package takes "
                 f"{list(self.shape)}. Reshape it, or compile again with input_shapes."
@@ -74,3 +75,8 @@ class Tensor:
                 f"input {self.name!r} has values that {self.dtype.name} cannot hold. Pass {self}."
             )
         return array
+
+
+def _dimension(name: str) -> str | None:
+    """The compiler numbers the sizes that the data decide, as #1."""
+    return name if name and not name.startswith("#") else None

@@ -109,8 +109,9 @@ NATIVE(void, releaseEnvironment)(JNIEnv*, jclass, jlong environment) {
 }
 
 NATIVE(jlong, create)(JNIEnv* jni, jclass, jlong environment, jboolean use_opencl,
-                      jboolean verify_weights, jbyteArray program_cache, jbyteArray opencl_library,
-                      jbyteArray opencl_device, jbyteArray method, jbyteArray variant) {
+                      jboolean verify_weights, jlong memory_limit, jbyteArray program_cache,
+                      jbyteArray opencl_library, jbyteArray opencl_device, jbyteArray method,
+                      jbyteArray variant) {
   return Guard(jni, [&] {
     auto handle = std::make_unique<Handle>();
     handle->env = reinterpret_cast<const tvmr::Env*>(environment);
@@ -121,6 +122,7 @@ NATIVE(jlong, create)(JNIEnv* jni, jclass, jlong environment, jboolean use_openc
     handle->variant = FromJava(jni, variant);
     handle->options.device = use_opencl ? TVMR_DEVICE_OPENCL : TVMR_DEVICE_CPU;
     handle->options.skip_weight_check = !verify_weights;
+    handle->options.memory_limit = memory_limit;
     handle->options.program_cache = OrNull(handle->program_cache);
     handle->options.opencl_library = OrNull(handle->opencl_library);
     handle->options.opencl_device = OrNull(handle->opencl_device);
@@ -243,18 +245,37 @@ NATIVE(jlongArray, tensorShape)(JNIEnv* jni, jclass, jlong handle, jboolean is_o
   });
 }
 
-NATIVE(jint, variableAxis)(JNIEnv* jni, jclass, jlong handle, jboolean is_output, jint index) {
-  return Guard(jni, [&] { return InfoOf(handle, is_output, index).variable_axis; });
+NATIVE(jlongArray, axisRange)(JNIEnv* jni, jclass, jlong handle, jboolean is_output, jint index,
+                              jint axis) {
+  return Guard(jni, [&] {
+    const tvmr::Session& session = SessionAt(handle);
+    const tvmr::AxisInfo info =
+        is_output ? session.OutputAxis(index, axis) : session.InputAxis(index, axis);
+    const int64_t range[] = {info.min, info.max};
+    return ToJava(jni, range, 2);
+  });
 }
 
 // ---- Running ----
 
-NATIVE(void, setInput)(JNIEnv* jni, jclass, jlong handle, jint index, jobject owner,
-                       jboolean is_direct, jlong offset, jlong size) {
+NATIVE(void, setInput)(JNIEnv* jni, jclass, jlong handle, jint index, jlongArray shape,
+                       jobject owner, jboolean is_direct, jlong offset, jlong size) {
   Guard(jni, [&] {
+    std::vector<int64_t> extents(shape != nullptr ? jni->GetArrayLength(shape) : 0);
+    if (!extents.empty()) {
+      jni->GetLongArrayRegion(shape, 0, static_cast<jsize>(extents.size()),
+                              reinterpret_cast<jlong*>(extents.data()));
+    }
     const JavaMemory source(jni, owner, is_direct, offset, JavaMemory::kRead);
-    SessionAt(handle).SetInput(index, source.data(), size);
+    shape != nullptr ? SessionAt(handle).SetInput(index, source.data(), size, extents)
+                     : SessionAt(handle).SetInput(index, source.data(), size);
   });
+}
+
+NATIVE(void, interrupt)(JNIEnv*, jclass, jlong handle) { SessionAt(handle).Interrupt(); }
+
+NATIVE(void, seed)(JNIEnv* jni, jclass, jlong handle, jlong seed) {
+  Guard(jni, [&] { SessionAt(handle).Seed(seed); });
 }
 
 NATIVE(void, run)(JNIEnv* jni, jclass, jlong handle) {

@@ -49,6 +49,7 @@ final class Native {
       long environment,
       boolean useOpenCl,
       boolean verifyWeights,
+      long memoryLimit,
       byte[] programCache,
       byte[] openClLibrary,
       byte[] openClDevice,
@@ -94,15 +95,22 @@ final class Native {
 
   static native byte[] tensorType(long handle, boolean isOutput, int index);
 
-  /** With the bound in place of a variable extent. */
+  /** With the bound, or -1 if there is none, in place of an open extent. */
   static native long[] tensorShape(long handle, boolean isOutput, int index);
 
-  static native int variableAxis(long handle, boolean isOutput, int index);
+  /** The least and the most that an axis can be. The latter is -1 if there is no bound. */
+  static native long[] axisRange(long handle, boolean isOutput, int index, int axis);
 
+  /** With a null shape, that of an open input follows from the size. */
   static native void setInput(
-      long handle, int index, Object owner, boolean isDirect, long offset, long size);
+      long handle, int index, long[] shape, Object owner, boolean isDirect, long offset, long size);
 
   static native void run(long handle);
+
+  /** Needs no turn at the session, only that it is not released meanwhile. */
+  static native void interrupt(long handle);
+
+  static native void seed(long handle, long seed);
 
   static native long[] outputShape(long handle, int index);
 

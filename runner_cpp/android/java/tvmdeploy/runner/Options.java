@@ -13,6 +13,7 @@ public final class Options {
   String variant;
   byte[] key;
   boolean verifyWeights = true;
+  long memoryLimit;
   /** Null for the CPU. */
   File programCacheFolder;
   String openClLibrary;
@@ -91,6 +92,16 @@ public final class Options {
   /** Opening checks the weights' CRC-32. False skips that, so damaged weights run. */
   public Options verifyWeights(boolean verify) {
     verifyWeights = verify;
+    return this;
+  }
+
+  /**
+   * The bytes that tensors of open size may take. A run that would need more fails. The default, 0,
+   * is half of the device's memory.
+   */
+  public Options memoryLimit(long bytes) {
+    if (bytes < 0) throw new IllegalArgumentException("The memory limit is negative. Give bytes.");
+    memoryLimit = bytes;
     return this;
   }
 

@@ -84,13 +84,9 @@ public final class Output extends Tensor {
 
   /**
    * Returns a read-only direct buffer that every later run fills without a copy, in the native byte
-   * order. The output's size must not depend on the data.
+   * order. The output must have no open axis.
    */
   public ByteBuffer bind() {
-    if (hasVariableSize()) {
-      throw new IllegalStateException(
-          "The size of " + this + " depends on the data, so it cannot be bound. Use copyTo.");
-    }
     return bindOnce();
   }
 

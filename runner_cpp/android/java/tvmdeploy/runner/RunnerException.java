@@ -13,7 +13,9 @@ public final class RunnerException extends RuntimeException {
     /** The device: its memory, storage, threads or OpenCL. */
     DEVICE,
     /** The package, its key or a tensor's values. */
-    BAD_INPUT
+    BAD_INPUT,
+    /** Nothing: Session.interrupt ended the run. */
+    INTERRUPTED
   }
 
   private final Kind kind;

@@ -32,9 +32,11 @@ public final class Session implements AutoCloseable {
   private final List<Input> inputs = new ArrayList<>();
   private final List<Output> outputs = new ArrayList<>();
   private final List<String> methods = new ArrayList<>();
+  /** Held to release `handle`, and by interrupt, which cannot wait for the session's own lock. */
+  private final Object handleLock = new Object();
   private Source source;
   private Environment environment;
-  private long handle;
+  private volatile long handle;
   private int threads;
   private String method;
   private String variant;
@@ -92,6 +94,7 @@ public final class Session implements AutoCloseable {
             environment.handle,
             folder != null,
             options.verifyWeights,
+            options.memoryLimit,
             folder != null ? Native.encode(source.programCacheIn(folder).getPath()) : null,
             Native.encode(options.openClLibrary),
             Native.encode(options.openClDevice),
@@ -200,8 +203,8 @@ public final class Session implements AutoCloseable {
 
   /**
    * Sets inputs, runs, and fills outputs, with no other thread's call in between. The maps hold
-   * arrays or buffers by tensor name. An output's needs room for getElementCount elements. If any
-   * of them is refused, nothing has changed.
+   * arrays or buffers by tensor name. If any of them is refused, nothing has changed. An output's
+   * needs room for getElementCount elements, or with open inputs for what the run turns out to give.
    */
   public synchronized void run(Map<String, ?> values, Map<String, ?> destinations) {
     Memory[] sources = new Memory[inputs.size()];
@@ -209,10 +212,13 @@ public final class Session implements AutoCloseable {
       Input input = input(entry.getKey());
       sources[input.index] = input.check(entry.getValue());
     }
+    boolean isOpen = false;
+    for (Input input : inputs) isOpen |= input.hasVariableSize();
     Memory[] rooms = new Memory[outputs.size()];
     for (Map.Entry<String, ?> entry : destinations.entrySet()) {
       Output output = output(entry.getKey());
-      rooms[output.index] = output.check(entry.getValue(), output.getByteSize());
+      long needed = isOpen && output.hasVariableSize() ? 0 : output.getByteSize();
+      rooms[output.index] = output.check(entry.getValue(), needed);
     }
     for (Input input : inputs) {
       if (sources[input.index] != null) input.write(sources[input.index]);
@@ -223,6 +229,21 @@ public final class Session implements AutoCloseable {
     }
   }
 
+  /**
+   * Ends the run in progress before its next step, from any thread. That run throws a
+   * RunnerException of the kind INTERRUPTED. Later runs are not affected.
+   */
+  public void interrupt() {
+    synchronized (handleLock) {
+      if (handle != 0) Native.interrupt(handle);
+    }
+  }
+
+  /** Seeds the generator behind the model's random operators. Otherwise the system does. */
+  public synchronized void seed(long seed) {
+    Native.seed(handle(), seed);
+  }
+
   /** Sets every state to zeros. */
   public synchronized void resetState() {
     Native.resetState(handle());
@@ -231,8 +252,10 @@ public final class Session implements AutoCloseable {
   /** Frees the memory and threads that no other session shares. It may be repeated. */
   @Override
   public synchronized void close() {
-    if (handle != 0) Native.release(handle);
-    handle = 0;
+    synchronized (handleLock) {
+      if (handle != 0) Native.release(handle);
+      handle = 0;
+    }
     if (environment != null) environment.release();
     environment = null;
     source = null;

@@ -16,7 +16,7 @@ public abstract class Tensor {
   private final DataType type;
   private final long[] shape;
   private final long elementCount;
-  private final int variableAxis;
+  private final long[][] ranges;
 
   Tensor(Session session, boolean isOutput, int index) {
     this.session = session;
@@ -27,8 +27,11 @@ public abstract class Tensor {
     type = DataType.named(Native.decode(Native.tensorType(handle, isOutput, index)));
     shape = Native.tensorShape(handle, isOutput, index);
     elementCount = product(shape);
-    variableAxis = Native.variableAxis(handle, isOutput, index);
-    if (hasVariableSize()) shape[variableAxis] = -1;
+    ranges = new long[shape.length][];
+    for (int axis = 0; axis < shape.length; axis++) {
+      ranges[axis] = Native.axisRange(handle, isOutput, index, axis);
+      if (ranges[axis][0] != ranges[axis][1]) shape[axis] = -1;
+    }
   }
 
   public final String getName() {
@@ -39,19 +42,29 @@ public abstract class Tensor {
     return type;
   }
 
-  /** An extent that depends on the data is -1. Output.getActualShape has it after a run. */
+  /** An open extent is -1. Output.getActualShape has it after a run. */
   public final long[] getShape() {
     return shape.clone();
   }
 
-  /** For an output whose size depends on the data, the most that it can have. */
+  /** The least that an axis can be. */
+  public final long getMinExtent(int axis) {
+    return ranges[axis][0];
+  }
+
+  /** The most that an axis can be, or -1 if there is no bound. */
+  public final long getMaxExtent(int axis) {
+    return ranges[axis][1];
+  }
+
+  /** With an open axis, the most that it can have, or -1 if there is no bound. */
   public final long getElementCount() {
     return elementCount;
   }
 
-  /** The size of getElementCount elements. */
+  /** The size of getElementCount elements, or -1. */
   public final long getByteSize() {
-    return elementCount * type.getByteSize();
+    return elementCount < 0 ? -1 : elementCount * type.getByteSize();
   }
 
   @Override
@@ -60,7 +73,7 @@ public abstract class Tensor {
   }
 
   final boolean hasVariableSize() {
-    return variableAxis >= 0;
+    return product(shape) < 0;
   }
 
   /**
@@ -68,6 +81,11 @@ public abstract class Tensor {
    * view that outlives the session is harmless.
    */
   final ByteBuffer bindOnce() {
+    if (hasVariableSize()) {
+      throw new IllegalStateException(
+          "The size of " + this + (isOutput ? " depends on the data" : " is open")
+              + ", so it cannot be bound. Use " + (isOutput ? "copyTo." : "set."));
+    }
     synchronized (session) {
       long handle = session.handle();
       if (bound == null) {
@@ -101,9 +119,14 @@ public abstract class Tensor {
             + (isArray ? "." : " from its position to its limit. If it was just used, rewind it."));
   }
 
+  /** -1 if an extent is. */
   static long product(long[] extents) {
     long product = 1;
-    for (long extent : extents) product *= extent;
+    for (long extent : extents) {
+      // Bounds too large to multiply are as good as none.
+      if (extent < 0 || (extent > 0 && product > Long.MAX_VALUE / 8 / extent)) return -1;
+      product *= extent;
+    }
     return product;
   }
 }
