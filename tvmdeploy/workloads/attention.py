@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tvmdeploy.sizes import Shape, Size
+from tvmdeploy.sizes import Shape, Size, fixed
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import Matrices
@@ -40,16 +40,16 @@ class Attention(Workload):
         return self.queries.rows.size
 
     @property
-    def depth(self) -> Size:
-        return self.queries.columns.size
+    def depth(self) -> int:
+        return fixed(self.queries.columns.size)
 
     @property
     def length(self) -> Size:
         return self.keys.matrices.columns.size
 
     @property
-    def width(self) -> Size:
-        return self.values.matrices.columns.size
+    def width(self) -> int:
+        return fixed(self.values.matrices.columns.size)
 
     @property
     def flops(self) -> Size:

@@ -2,10 +2,18 @@
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.backends.size_range import fastest_over_range
 from tvmdeploy.backends.tir.attention import AttentionConfig, TiledAttention
 from tvmdeploy.backends.tir.attention_loops import AttentionLoops, LoopStyle
 from tvmdeploy.backends.tir.builder import Buffer
+from tvmdeploy.backends.tir.expressions import as_index, constant
 from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.backends.tir.tile import tile_shapes
+from tvmdeploy.sizes import at_most, is_open, typical
+
+# Up to so many open queries go one at a time and pack no keys, as a decoder's steps should.
+_FEW_QUERIES = 3
+_ROW_COST_IN_KEYS = 16
 
 
 class CpuAttention(TiledAttention, CpuTemplate):
@@ -16,15 +24,46 @@ class CpuAttention(TiledAttention, CpuTemplate):
         return self.tiled_configs(machine, machine.l2_bytes, is_tuned=False)
 
     def estimate(self, config: AttentionConfig, machine: Machine) -> float:
-        return self.tiled_cycles(config, machine)
+        is_few = is_open(self.rows) and typical(self.rows) <= _FEW_QUERIES
+        return self.tiled_cycles(self._for_few(config, machine) if is_few else config, machine)
+
+    def default_config(self, machine: Machine) -> AttentionConfig:
+        return fastest_over_range(self, machine)
+
+    def _for_few(self, config: AttentionConfig, machine: Machine) -> AttentionConfig:
+        for_keys, for_values = (
+            max(tile.vectors for tile in tile_shapes(machine, "float32", 1, columns))
+            for columns in (config.block_keys, self.width)
+        )
+        key_vectors = 0 if self.has_dense_keys else for_keys
+        return AttentionConfig(1, key_vectors, for_values, config.block_keys, 1)
 
     def emit(
+        self, code: CpuBuilder, config: AttentionConfig, buffers: list[Buffer], store: Store
+    ) -> None:
+        rows, length = as_index(self.rows), as_index(self.length)
+        has_keys = at_most(1, self.length) or length > 0
+        with code.when(has_keys):
+            if not is_open(self.rows) or at_most(_FEW_QUERIES + 1, self.rows):
+                self._emit_tiles(code, config, buffers, store)
+            else:
+                with code.when(rows <= _FEW_QUERIES):
+                    self._emit_tiles(code, self._for_few(config, code.machine), buffers, store)
+                with code.when(rows > _FEW_QUERIES):
+                    self._emit_tiles(code, config, buffers, store)
+        if has_keys is not True:
+            with code.when(length <= 0), code.loop(self.heads) as head, code.loop(rows) as row:
+                for at, lanes in code.chunks(self.width, code.machine.lanes("float32")):
+                    store(constant(0, "float32", lanes), (head, row, at))
+
+    def _emit_tiles(
         self, code: CpuBuilder, config: AttentionConfig, buffers: list[Buffer], store: Store
     ) -> None:
         machine = code.machine
         # The exponential's constants take about ten registers, which only x86 can leave in memory.
         exponentials = 1 if machine.arch == "armv7" else min(4, machine.registers // 8)
         style = LoopStyle(4, exponentials, transposes=True, prefetches=True)
-        cycles = self.estimate(config, machine)
-        with code.parallel((self.heads, config.parts), cycles) as (head, part):
+        grid, cycles = (self.heads, self.parts(config)), self.tiled_cycles(config, machine)
+        work = self.heads * self.rows * (self.length + _ROW_COST_IN_KEYS)
+        with code.parallel(grid, cycles, work) as (head, part):
             AttentionLoops(code, self, config, buffers, head, style).emit_part(part, store)

@@ -11,8 +11,15 @@ from tvmdeploy.backends.tir import functions
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import Expr, constant, multiply_add, offset_at
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels, RowTiles, cycles_per_depth, tile_shapes
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.backends.tir.tile import (
+    MAX_ROWS,
+    Panels,
+    RowTiles,
+    capped,
+    cycles_per_depth,
+    tile_shapes,
+)
+from tvmdeploy.sizes import Size, at_most, ceil_div, minimum, round_up, typical
 from tvmdeploy.workloads.attention import Attention, Stack
 from tvmdeploy.workloads.products import TileShape
 
@@ -29,7 +36,8 @@ class AttentionConfig:
     key_vectors: int  # the width of a tile of scores; with 0, keys are read in place, unpacked
     value_vectors: int
     block_keys: int  # the keys that all of a part's queries meet before the next ones are packed
-    parts: int  # of a head's queries. A part is one thread's unit of work
+    # Of a head's queries, or a factor of their number if it is open. A part is one unit of work.
+    parts: int
 
 
 def stack_start(stack: Stack, head: Expr) -> Expr:
@@ -39,6 +47,23 @@ def stack_start(stack: Stack, head: Expr) -> Expr:
 
 class TiledAttention(Attention):
     """What the attention templates of all back ends are built from."""
+
+    def parts(self, config: AttentionConfig) -> Size:
+        if isinstance(self.rows, int):
+            return config.parts
+        parts = round_up(ceil_div(self.rows, _MAX_PART_QUERIES), config.parts)
+        return minimum(parts, ceil_div(self.rows, config.rows))
+
+    def tiles_per_part(self, config: AttentionConfig) -> int:
+        """At most."""
+        if isinstance(self.rows, int):
+            return ceil_div(ceil_div(self.rows, config.rows), config.parts)
+        return ceil_div(capped(self.rows, _MAX_PART_QUERIES), config.rows)
+
+    @property
+    def has_dense_keys(self) -> bool:
+        """Whether they can be read in place."""
+        return self.keys.matrices.rows.is_contiguous and self.queries.columns.is_contiguous
 
     def scorer(self, code: KernelBuilder, buffers: list[Buffer]) -> Store:
         return Store(code, self.scoring, (self.heads, self.rows, self.length), buffers[3:])
@@ -80,10 +105,10 @@ class TiledAttention(Attention):
             lanes = next(tile_shapes(machine, "float32", 1, columns)).lanes
             return Panels(columns, TileShape(config.rows, vectors, lanes))
 
-        return (
-            cut(config.block_keys, config.key_vectors or 1),
-            cut(self.width, config.value_vectors),
-        )
+        keys = cut(config.block_keys, config.key_vectors or 1)
+        if not isinstance(self.length, int):
+            keys = Panels(round_up(config.block_keys, keys.shape.columns), keys.shape)
+        return keys, cut(self.width, config.value_vectors)
 
     def packs_values(self, config: AttentionConfig, lanes: int) -> bool:
         values = self.values.matrices
@@ -93,7 +118,7 @@ class TiledAttention(Attention):
     def _tiles(self, machine: Processor) -> list[tuple[int, TileShape, int]]:
         """(key vectors, tile of scores, value vectors). Narrow tiles only waste loads."""
         found = []
-        for rows in range(1, self.rows + 1):
+        for rows in range(1, capped(self.rows, MAX_ROWS) + 1):
             for_keys, for_values = (
                 [t for t in tile_shapes(machine, "float32", self.rows, n) if t.rows == rows][-2:]
                 for n in (self.length, self.width)
@@ -101,8 +126,7 @@ class TiledAttention(Attention):
             if not (for_keys and for_values):
                 break
             choices = [(tile.vectors, tile) for tile in for_keys]
-            is_dense = self.keys.matrices.rows.is_contiguous and self.queries.columns.is_contiguous
-            if is_dense and self.rows <= 2 * rows:
+            if self.has_dense_keys and at_most(self.rows, 2 * rows):
                 choices.append((0, TileShape(rows, 1, for_keys[0].lanes)))
             found += [(*keys, tile.vectors) for keys in choices for tile in for_values]
         return found
@@ -117,10 +141,13 @@ class TiledAttention(Attention):
             self._tiles(machine), budgets
         ):
             limit = min(max(budget // (4 * (self.depth + self.width)), 64), _MAX_BLOCK_KEYS)
-            even = ceil_div(self.length, ceil_div(self.length, limit))
-            block = min(round_up(even, tile.columns), self.length)
-            fewest, most = ceil_div(self.rows, _MAX_PART_QUERIES), ceil_div(self.rows, tile.rows)
-            counts = {min(round_up(fewest, n), most) for n in (1, 2, 4, 8)}
+            if isinstance(self.length, int):
+                limit = ceil_div(self.length, ceil_div(self.length, limit))
+            block = capped(self.length, round_up(limit, tile.columns))
+            counts = {1, 2, 4, 8}
+            if isinstance(self.rows, int):
+                fewest, most = (ceil_div(self.rows, n) for n in (_MAX_PART_QUERIES, tile.rows))
+                counts = {min(round_up(fewest, n), most) for n in counts}
             configs += [
                 AttentionConfig(tile.rows, key_vectors, value_vectors, block, parts)
                 for parts in sorted(counts)
@@ -129,20 +156,23 @@ class TiledAttention(Attention):
 
     def tiled_cycles(self, config: AttentionConfig, machine: Processor) -> float:
         keys, values = self.panels(config, machine)
-        tiles, blocks = RowTiles(self.rows, config.rows), self.length / config.block_keys
-        vectors = ceil_div(self.length, keys.shape.lanes)
+        heads, rows, length = (typical(n) for n in (self.heads, self.rows, self.length))
+        parts, blocks = typical(self.parts(config)), length / config.block_keys
+        # Open rows are multiplied in whole tiles.
+        height = rows if isinstance(self.rows, int) else round_up(rows, config.rows)
+        tiles, vectors = RowTiles(height, config.rows), ceil_div(length, keys.shape.lanes)
         if config.key_vectors:
             start_up = 20 * tiles.count * keys.count
             scores = blocks * (self.depth * cycles_per_depth(tiles, keys) + start_up)
             packing = vectors * self.depth * (2 if self.keys.matrices.columns.is_contiguous else 5)
         else:
-            scores, packing = self.rows * vectors * (self.depth + 3 * keys.shape.lanes), 0
+            scores, packing = rows * vectors * (self.depth + 3 * keys.shape.lanes), 0
         if self.packs_values(config, values.shape.lanes):
-            packing += 2 * self.length * ceil_div(self.width, values.shape.lanes)
+            packing += 2 * length * ceil_div(self.width, values.shape.lanes)
         per_vector = _SOFTMAX_CYCLES_PER_VECTOR + functions.epilogue_cycles(self.scoring)
-        softmax = self.rows * (vectors * per_vector + blocks * _SOFTMAX_CYCLES_PER_ROW)
-        mixing = self.length * cycles_per_depth(tiles, values)
+        softmax = rows * (vectors * per_vector + blocks * _SOFTMAX_CYCLES_PER_ROW)
+        mixing = length * cycles_per_depth(tiles, values)
         mixing += 20 * blocks * tiles.count * values.count
-        units = self.heads * config.parts
+        units = heads * parts
         idle = sum(round_up(units, n) / units for n in USUAL_THREADS) / len(USUAL_THREADS)
-        return self.heads * (scores + softmax + mixing + config.parts * packing) * idle
+        return heads * (scores + softmax + mixing + parts * packing) * idle

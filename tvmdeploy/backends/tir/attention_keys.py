@@ -1,35 +1,52 @@
 """How attention reads keys and values: packed into panels, or in place for a few queries."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
+
+from tvm import tirx
 
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.attention import TiledAttention, stack_start
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
-from tvmdeploy.backends.tir.expressions import Expr, constant, multiply_add, offset_at, shuffle
+from tvmdeploy.backends.tir.expressions import (
+    Expr,
+    constant,
+    multiply_add,
+    offset_at,
+    quotient,
+    remainder,
+    shuffle,
+)
 from tvmdeploy.backends.tir.tile import Panels
 from tvmdeploy.backends.tir.transpose import transpose, widen
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.sizes import Size, ceil_div, fixed, round_up, typical
 from tvmdeploy.workloads.access import Access
+from tvmdeploy.workloads.products import TileShape
 
 _MAX_PREFETCHED_KEYS = 4
 
 
-def pack_panels(
-    code: KernelBuilder,
-    source: Buffer,
-    start: Expr,
-    rows: Access,
-    stride: int,
-    panels: Panels,
-    packed: Buffer,
-    transposes: bool,
-) -> None:
-    """Pack one matrix, whose columns lie `stride` apart, into the layout of `Panels.pack`."""
+class Source(NamedTuple):
+    """A matrix from `start` on, whose columns lie `stride` apart."""
+
+    buffer: Buffer
+    start: Expr
+    rows: Access
+    stride: Size
+    may_transpose: bool
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.may_transpose and self.stride not in (0, 1) and self.rows.is_contiguous
+
+
+def pack_panels(code: KernelBuilder, matrix: Source, panels: Panels, packed: Buffer) -> None:
+    """Pack one matrix into the layout of `Panels.pack`."""
+    source, start, rows, stride, _ = matrix
     lanes, depth = panels.shape.lanes, rows.size
-    is_transposed = transposes and stride > 1 and rows.is_contiguous
     for first, columns in code.chunks(panels.columns, panels.shape.columns):
         pitch = round_up(columns, lanes)
-        if not is_transposed:
+        if not matrix.is_transposed:
             with code.loop(depth) as row:
                 line = code.let(start + offset_at(rows, row) + first * stride)
                 for at, width in code.chunks(columns, lanes):
@@ -44,12 +61,39 @@ def pack_panels(
                     code.store(packed, first * depth + (row + step) * pitch + at, vector)
 
 
+def pack_open_panels(
+    code: KernelBuilder, matrix: Source, columns: Expr, shape: TileShape, packed: Buffer
+) -> None:
+    """The same for a number of `columns` that only a run knows. The last one fills its panel."""
+    source, start, rows, stride, _ = matrix
+    lanes, depth = shape.lanes, rows.size
+    panels = quotient(columns + (shape.columns - 1), shape.columns)
+    with code.loop(panels * shape.vectors) as vector:
+        panel, at = quotient(vector, shape.vectors), remainder(vector, shape.vectors) * lanes
+        corner = code.let(panel * (shape.columns * depth) + at)
+        first = code.let(tirx.min(vector * lanes, columns - 1))
+        line, left = code.let(start + first * stride), code.let(tirx.min(columns - first, lanes))
+        if matrix.is_transposed:
+            with code.partial(left):
+                starts = [code.let(line + code.lane(lane) * stride) for lane in range(lanes)]
+            for row, count in code.chunks(depth, lanes):
+                lines = [code.load(source, each + row, count) for each in starts]
+                for step, value in enumerate(transpose(code, lines, lanes)):
+                    code.store(packed, corner + (row + step) * shape.columns, value)
+        else:
+            for _ in code.vectors(left, lanes):
+                with code.loop(depth) as row:
+                    value = code.load(source, line + offset_at(rows, row), lanes, stride)
+                    with code.partial(None):
+                        code.store(packed, corner + row * shape.columns, value)
+
+
 def prefetch_head(
     code: KernelBuilder, work: TiledAttention, buffers: list[Buffer], head: Expr, row: Expr
 ) -> None:
     """Fetch one query's share of a head. Its short, distant rows defeat the hardware's guesses."""
     queries, keys, values = work.queries, work.keys.matrices, work.values.matrices
-    share = ceil_div(work.length, work.rows)
+    share = typical(ceil_div(work.length, work.rows))
     if work.heads == 1 or share > _MAX_PREFETCHED_KEYS:
         return
     stacks = [
@@ -60,7 +104,7 @@ def prefetch_head(
     for buffer, (start, positions, features, count) in zip(buffers, stacks, strict=False):
         for step in range(count if features.is_contiguous else 0):
             line = code.let(start + offset_at(positions, row * count + step))
-            for at in range(0, features.size, CACHE_LINE_BYTES // 4):
+            for at in range(0, fixed(features.size), CACHE_LINE_BYTES // 4):
                 code.prefetch(buffer, line + at)
 
 

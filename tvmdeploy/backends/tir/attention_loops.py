@@ -3,19 +3,30 @@
 Keys lie along the vectors, so masks are read and results written in their own order. A tile of
 queries is scored against a block of keys, weighed and mixed while its scores are in the first-level
 cache. Each row carries its largest score, its total weight and its sums from block to block.
+
+Open queries are multiplied in whole tiles and open keys in whole panels, by repeating the last.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from tvm import tirx
 
 from tvmdeploy.backends.tir import vector_math
 from tvmdeploy.backends.tir.attention import AttentionConfig, TiledAttention, stack_start
-from tvmdeploy.backends.tir.attention_keys import dot_products, pack_panels, prefetch_head
+from tvmdeploy.backends.tir.attention_keys import (
+    Source,
+    dot_products,
+    pack_open_panels,
+    pack_panels,
+    prefetch_head,
+)
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import (
     Expr,
+    as_index,
     constant,
     lanes_of,
     multiply_add,
@@ -27,7 +38,7 @@ from tvmdeploy.backends.tir.expressions import (
 from tvmdeploy.backends.tir.reductions import across_lanes
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import RowTiles, TileOperands, multiply_tile
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Size, at_most, ceil_div, fixed, is_open
 from tvmdeploy.workloads.access import Access
 
 # A finite start for the largest score, so that -inf gets the weight 0 rather than NaN.
@@ -61,12 +72,13 @@ class AttentionLoops:
         self.tiles = RowTiles(work.rows, config.rows)
         self.key_panels, self.value_panels = work.panels(config, code.machine)
         self.lanes = self.key_panels.shape.lanes
-        self.blocks = ceil_div(work.length, config.block_keys)
+        self.has_blocks = not at_most(work.length, config.block_keys)
         self.packs_values = work.packs_values(config, self.value_panels.shape.lanes)
-        self.width, padded_keys = self.value_panels.padded_columns, self.key_panels.padded_columns
+        self.width = fixed(self.value_panels.padded_columns)
+        padded_keys = fixed(self.key_panels.padded_columns)
         # Rows a multiple of a page apart would share their cache sets.
         self.pitch = padded_keys + (16 if padded_keys % 256 == 0 else 0)
-        held = config.rows * (ceil_div(self.tiles.count, config.parts) if self.blocks > 1 else 1)
+        held = config.rows * (work.tiles_per_part(config) if self.has_blocks else 1)
 
         def workspace(count: int) -> Buffer:
             return code.workspace("float32", count)
@@ -82,43 +94,55 @@ class AttentionLoops:
 
     def emit_part(self, part: Expr, store: Store) -> None:
         code, work, tiles, size = self.code, self.work, self.tiles, self.config.block_keys
-        start, stop = (
-            code.let(quotient(n * tiles.count, self.config.parts)) for n in (part, part + 1)
-        )
-        if self.blocks > 1:
+        parts = work.parts(self.config)
+        start, stop = (code.let(quotient(n * tiles.count, parts)) for n in (part, part + 1))
+        if self.has_blocks:
+            for row in range(0 if tiles.is_fixed else self.config.rows):
+                code.store(self.decays, row, constant(0, "float32"))
             with code.loop((stop - start) * self.config.rows) as slot:
                 code.store(self.peaks, slot, constant(LOWEST_SCORE, "float32"))
                 code.store(self.totals, slot, constant(0, "float32"))
                 for at, lanes in code.chunks(self.width, self.value_panels.shape.lanes):
                     code.store(self.sums, slot * self.width + at, constant(0, "float32", lanes))
-        for first_key, count in code.chunks(work.length, size):
+        for first_key, count in code.pieces(work.length, size):
+            count = as_index(count) if is_open(count) else count
             keys, values = self._prepare_block(first_key, count)
             with code.loop(stop, start) as tile:
                 first_row = code.let(tiles.first_row(tile))
-                height = code.let(tiles.first_row(tile + 1) - first_row)
-                if len(tiles.runs) == 1:
-                    height = tiles.runs[0][1]
-                slot = code.let((tile - start) * self.config.rows) if self.blocks > 1 else 0
+                height = code.let(tiles.height(tile))
+                slot = code.let((tile - start) * self.config.rows) if self.has_blocks else 0
                 if self.config.key_vectors:
-                    for rows in code.cases(tile, tiles.runs):
+                    for rows in self._heights(tile):
                         self._score(first_row, rows, count)
                 else:
                     self._score_in_place(keys, first_row, height, count)
                 with code.loop(height) as row:
                     self._find_peak(row, (self.head, first_row + row), first_key, count)
                 with code.loop(height) as row:
-                    if self.blocks == 1 and self.style.prefetches:
-                        prefetch_head(code, work, self.buffers, self.head + 1, first_row + row)
+                    self._prefetch(first_row + row)
                     self._weigh(row, slot + row, count)
-                for rows in code.cases(tile, tiles.runs):
+                for rows in self._heights(tile):
                     self._mix(values, slot, rows, count)
-                if count == (work.length % size or size):
+                if not isinstance(count, int) or count == (work.length % size or size):
                     with code.when(first_key + count >= work.length), code.loop(height) as row:
                         self._finish(store, slot + row, first_row + row)
 
-    def _prepare_block(self, first_key: Expr, count: int) -> tuple[Expr, Expr]:
+    def _heights(self, tile: Expr) -> Iterator[int]:
+        """The rows that the tile's products compute."""
+        is_fixed = self.tiles.is_fixed
+        return self.tiles.heights(self.code, tile) if is_fixed else iter([self.config.rows])
+
+    def _prefetch(self, row: Expr) -> None:
+        """The next head, if all of its keys are one block."""
+        length, size = self.work.length, self.config.block_keys
+        if self.style.prefetches and (is_open(length) or not self.has_blocks):
+            with self.code.when(not self.has_blocks or as_index(length) <= size):
+                prefetch_head(self.code, self.work, self.buffers, self.head + 1, row)
+
+    def _prepare_block(self, first_key: Expr, count: Expr) -> tuple[Expr, Expr]:
         """Pack what has to be packed. Returns where the block's keys and values start."""
         code, keys, values = self.code, self.work.keys.matrices, self.work.values.matrices
+        transposes = self.style.transposes
         at_keys = code.let(
             stack_start(self.work.keys, self.head) + offset_at(keys.columns, first_key)
         )
@@ -126,46 +150,37 @@ class AttentionLoops:
             stack_start(self.work.values, self.head) + offset_at(values.rows, first_key)
         )
         if self.config.key_vectors:
-            panels, stride = replace(self.key_panels, columns=count), keys.columns.inner_stride
-            pack_panels(
-                code,
-                self.keys,
-                at_keys,
-                keys.rows,
-                stride,
-                panels,
-                self.packed_keys,
-                self.style.transposes,
-            )
+            source = Source(self.keys, at_keys, keys.rows, keys.columns.inner_stride, transposes)
+            if isinstance(count, int):
+                pack_panels(code, source, replace(self.key_panels, columns=count), self.packed_keys)
+            else:
+                pack_open_panels(code, source, count, self.key_panels.shape, self.packed_keys)
         if self.packs_values:
-            rows = Access.of([(count, values.rows.inner_stride)])
-            panels, stride = self.value_panels, values.columns.inner_stride
-            pack_panels(
-                code,
-                self.values,
-                at_values,
-                rows,
-                stride,
-                panels,
-                self.packed_values,
-                self.style.transposes,
-            )
+            rows = _run(count, values.rows.inner_stride)
+            source = Source(self.values, at_values, rows, values.columns.inner_stride, transposes)
+            pack_panels(code, source, self.value_panels, self.packed_values)
         return at_keys, at_values
 
     def _query_start(self, row: Expr) -> Expr:
         queries = self.work.queries
         return self.code.let(offset_at(queries.batch, self.head) + offset_at(queries.rows, row))
 
-    def _score(self, first_row: Expr, height: int, count: int) -> None:
+    def _panels(self, count: Expr, size: int) -> Iterator[tuple[Expr, int]]:
+        if isinstance(count, int):
+            return self.code.chunks(count, size)
+        return ((at, size) for at, _ in self.code.pieces(count, size))
+
+    def _score(self, first_row: Expr, height: int, count: Expr) -> None:
         code, queries, lanes = self.code, self.work.queries, self.lanes
         first = self._query_start(first_row)
+        last = None if self.tiles.is_fixed else code.let(as_index(self.work.rows - 1 - first_row))
         starts = [
             first + row * queries.rows.inner_stride
             if queries.rows.is_linear
             else self._query_start(first_row + row)
-            for row in range(height)
+            for row in (n if last is None else tirx.min(last, n) for n in range(height))
         ]
-        for at, columns in code.chunks(count, self.key_panels.shape.columns):
+        for at, columns in self._panels(count, self.key_panels.shape.columns):
             panel = code.let(at * self.work.depth)
             operands = TileOperands(
                 "float32", self.queries, starts, queries.columns, self.packed_keys, panel
@@ -175,12 +190,13 @@ class AttentionLoops:
                 for position, vector in enumerate(vectors):
                     code.store(self.scores, at + (row * self.pitch + position * lanes), vector)
 
-    def _score_in_place(self, keys: Expr, first_row: Expr, height: Expr, count: int) -> None:
+    def _score_in_place(self, keys: Expr, first_row: Expr, height: Expr, count: Expr) -> None:
         code, work = self.code, self.work
         stride = work.keys.matrices.columns.inner_stride
-        for at, columns in code.chunks(count, self.lanes):
+        for at, columns in self._panels(count, self.lanes):
             first = code.let(keys + at * stride)
-            starts = [first + key * stride for key in range(columns)]
+            with code.partial(None if isinstance(count, int) else count - at):
+                starts = [first + code.lane(key) * stride for key in range(columns)]
             with code.loop(height) as row:
                 query = self._query_start(first_row + row)
                 vector = dot_products(
@@ -188,39 +204,44 @@ class AttentionLoops:
                 )
                 code.store(self.scores, row * self.pitch + at, vector)
 
-    def _find_peak(self, row: Expr, index: tuple[Expr, Expr], first_key: Expr, count: int) -> None:
+    def _find_peak(self, row: Expr, index: tuple[Expr, Expr], first_key: Expr, count: Expr) -> None:
         """Apply the scales and masks. A NaN may be missed here, but then its weight is NaN."""
         code, lanes = self.code, self.lanes
         is_changed = len(self.work.scoring.instructions) > 1
         peak = code.variable(constant(LOWEST_SCORE, "float32", lanes))
         unroll = self.style.unroll if self.scorer.cycles <= 4 else 1
-        for start, span in code.chunks(count, unroll * lanes):
+        for start, span in _spans(code, count, unroll, lanes):
             vectors = []
             for at in range(0, span, lanes):
                 width, place = min(lanes, span - at), row * self.pitch + start + at
-                score = code.load(self.scores, place, width)
+                with code.partial(None):
+                    score = code.load(self.scores, place, width)
                 score = self.scorer.evaluate(score, (*index, first_key + start + at), width)
-                vectors.append(code.let(masked_tail(spread(score, width), lanes)))
-                if is_changed or width < lanes:
-                    code.store(self.scores, place, vectors[-1])
+                score = code.filled(spread(score, width), constant(-math.inf, "float32"))
+                vectors.append(code.let(masked_tail(score, lanes)))
+                if is_changed or width < lanes or code.active is not None:
+                    with code.partial(None):
+                        code.store(self.scores, place, vectors[-1])
             peak.set(vector_math.at_least(code, largest(code, vectors), peak.get()))
         top = code.let(peak.get())
         while (half := lanes_of(top) // 2) > 0:
             top = largest(code, [shuffle([top], range(n, n + half)) for n in (0, half)])
         code.store(self.tops, row, top)
 
-    def _weigh(self, row: Expr, slot: Expr, count: int) -> None:
+    def _weigh(self, row: Expr, slot: Expr, count: Expr) -> None:
         """Replace the scores by weights that are not yet divided by their total."""
         code, lanes = self.code, self.lanes
         peak = code.let(code.load(self.tops, row))
-        if self.blocks > 1:
+        if self.has_blocks:
             earlier = code.let(code.load(self.peaks, slot))
             peak = largest(code, [peak, earlier])
             decay = vector_math.exp_nonpositive(code, code.let(earlier - peak))
             code.store(self.peaks, slot, peak)
             code.store(self.decays, row, decay)
         sums = code.variable(constant(0, "float32", lanes))
-        for start, span in code.chunks(ceil_div(count, lanes), self.style.exponentials):
+        for start, span in code.chunks(
+            quotient(count + (lanes - 1), lanes), self.style.exponentials
+        ):
             places = [row * self.pitch + (start + vector) * lanes for vector in range(span)]
             shifted = [
                 code.let(code.load(self.scores, place, lanes) - spread(peak, lanes))
@@ -231,13 +252,13 @@ class AttentionLoops:
                 code.store(self.scores, place, weight)
             sums.set(sums.get() + sum(weights[1:], weights[0]))
         total = across_lanes(code, "sum", sums.get())
-        if self.blocks > 1:
+        if self.has_blocks:
             total = multiply_add(code.load(self.totals, slot), decay, total)
         code.store(self.totals, slot, total)
 
-    def _mix(self, values: Expr, slot: Expr, height: int, count: int) -> None:
+    def _mix(self, values: Expr, slot: Expr, height: int, count: Expr) -> None:
         code, shape = self.code, self.value_panels.shape
-        starts, depth = [row * self.pitch for row in range(height)], Access.of([(count, 1)])
+        starts, depth = [row * self.pitch for row in range(height)], _run(count, 1)
         for at, columns in code.chunks(self.work.width, shape.columns):
             if self.packs_values:
                 source, panel, pitch = self.packed_values, at * count, None
@@ -252,7 +273,7 @@ class AttentionLoops:
             for row, vectors in enumerate(tile):
                 for position, vector in enumerate(vectors):
                     place = (slot + row) * self.width + at + position * shape.lanes
-                    if self.blocks > 1:
+                    if self.has_blocks:
                         decay = code.load(self.decays, row, shape.lanes, stride=0)
                         earlier = code.load(self.sums, place, shape.lanes)
                         vector = multiply_add(earlier, decay, vector)
@@ -270,6 +291,23 @@ class AttentionLoops:
         for at, width in code.chunks(work.width, lanes):
             sums = code.load(self.sums, slot * self.width + at, width)
             store(sums * spread(factor, width), (self.head, row, at))
+
+
+def _run(count: Expr, stride: Size) -> Access:
+    return Access.of([(count, stride)]) if isinstance(count, int) else Access(((count, stride),))
+
+
+def _spans(code: KernelBuilder, count: Expr, unroll: int, lanes: int) -> Iterator[tuple[Expr, int]]:
+    """(start, length) of `unroll` vectors at a time. An open rest comes vector by vector."""
+    size = unroll * lanes
+    if isinstance(count, int):
+        yield from code.chunks(count, size)
+        return
+    turns = code.let(quotient(count, size)) if unroll > 1 else 0
+    if unroll > 1:
+        with code.loop(turns) as turn:
+            yield turn * size, size
+    yield from ((turns * size + at, lanes) for at, _ in code.vectors(count - turns * size, lanes))
 
 
 def largest(code: KernelBuilder, values: list[Expr]) -> Expr:

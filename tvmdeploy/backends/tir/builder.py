@@ -127,6 +127,9 @@ class KernelBuilder(ABC):
         if lanes_of(value) > 1 and not dtype.startswith("float"):
             # TVM's integer analysis fails on some named vectors.
             return self.opaque(value)
+        if self.sizes and self.targets_llvm:
+            # TVM expands a name into each use, to simplify it. Open indices make that take minutes.
+            value = self.opaque(value)
         name = tirx.Var("v", str(value.ty.dtype))
         self.emit(tirx.Bind(name, value))
         return name

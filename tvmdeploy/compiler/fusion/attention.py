@@ -9,7 +9,7 @@ from dataclasses import replace
 from tvmdeploy.compiler.fusion.attention_inputs import KEYS, QUERIES, VALUES, absorb_input
 from tvmdeploy.compiler.steps import ImportedStep, Program, Step
 from tvmdeploy.graph.ir import merge_sources
-from tvmdeploy.sizes import is_open
+from tvmdeploy.sizes import Size
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.attention import Attention, Stack
 from tvmdeploy.workloads.epilogue import Epilogue
@@ -50,9 +50,7 @@ def _fused(first: Step, softmax: Step, last: Step) -> Step | None:
     # A constant matrix is better packed ahead.
     if scores.right is None or mix.right is None or weights.log:
         return None
-    if is_open((scores, mix)):
-        return None
-    if max(scores.depth, mix.columns) > _MAX_HEAD_SIZE:
+    if any(not isinstance(n, int) or n > _MAX_HEAD_SIZE for n in (scores.depth, mix.columns)):
         return None
     is_float = all(region.block.dtype == "float32" for region in first.inputs + last.inputs)
     is_whole = (first.output, softmax.output) == (softmax.inputs[0], last.inputs[0])
@@ -84,7 +82,7 @@ def _fused(first: Step, softmax: Step, last: Step) -> Step | None:
     )
 
 
-def _gates_rows(epilogue: Epilogue, length: int) -> bool:
+def _gates_rows(epilogue: Epilogue, length: Size) -> bool:
     """Whether it only multiplies or zeroes whole rows of weights, so that it can wait for the sums.
 
     A softmax gives NaN for all of a row or none of it, so a test for NaN is a fact about the row.

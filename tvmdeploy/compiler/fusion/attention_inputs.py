@@ -9,7 +9,7 @@ import numpy as np
 
 from tvmdeploy.compiler.steps import Step
 from tvmdeploy.graph.ir import merge_sources
-from tvmdeploy.workloads.access import Access
+from tvmdeploy.workloads.access import Access, pitch
 from tvmdeploy.workloads.attention import Attention
 from tvmdeploy.workloads.elementwise import Elementwise
 from tvmdeploy.workloads.epilogue import Epilogue, Instruction
@@ -73,7 +73,7 @@ def _scaled(scoring: Epilogue, made: Epilogue) -> Epilogue | None:
 def _through(matrices: Matrices, made: Epilogue) -> Matrices | None:
     """The same matrices in the tensor that `made` reads, if they are as easy to read there."""
     axes = (matrices.batch, matrices.rows, matrices.columns)
-    dims = sorted((dim for axis in axes for dim in axis.dims), key=lambda dim: -dim[1])
+    dims = sorted((dim for axis in axes for dim in axis.dims), key=lambda dim: -pitch(dim[1]))
     if Access.of(dims) != made.output.access:
         return None
     parts = made.operands[0].access.split([length for length, _ in dims])
