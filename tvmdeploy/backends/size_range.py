@@ -6,13 +6,12 @@ from typing import Any, TypeVar
 
 from tvmdeploy.backends.processor import Processor
 from tvmdeploy.backends.template import Template
-from tvmdeploy.sizes import Symbol, substitute, symbols_in
+from tvmdeploy.sizes import Size, Symbol, is_open, substitute, symbols_in, typical
 
 _T = TypeVar("_T")
 
-# A size that is typically smaller, such as a batch, has to be fast at this one too. It is a prime,
-# so that no tile is favoured for dividing it.
-_AMPLE = 61
+# What is typically smaller, such as the rows of a batch of 1, has to be fast at this size too.
+_AMPLE = 500
 
 
 def at_typical_sizes(thing: _T) -> _T:
@@ -20,21 +19,32 @@ def at_typical_sizes(thing: _T) -> _T:
     return substitute(thing, {each.name: max(each.typical, 1) for each in symbols_in(thing)})
 
 
-def at_ample_sizes(thing: _T) -> _T:
-    """The same, with symbols that are typically large."""
-    ample = {
-        each.name: Symbol(each.name, int(each.low), each.limit, _AMPLE).size
-        for each in symbols_in(thing)
-        if each.typical < min(_AMPLE, each.high)
-    }
-    return substitute(thing, ample) if ample else thing
+def at_ample_sizes(thing: _T, sides: Sequence[Size] = ()) -> _T:
+    """The same, with symbols whose typical values make each of `sides` large, if it can be.
+
+    Without any, the sides are the symbols themselves.
+    """
+    larger: dict[str, Size] = {}
+    for side in sides or [each.size for each in symbols_in(thing)]:
+        for _ in range(_AMPLE.bit_length()):
+            grown = substitute(side, larger)
+            if not is_open(grown) or typical(grown) >= _AMPLE:
+                break
+            for each in symbols_in(grown):
+                larger[each.name] = Symbol(
+                    each.name, int(each.low), each.limit, 2 * each.typical + 1
+                ).size
+    return substitute(thing, larger) if larger else thing
 
 
 def fastest_over_range(
-    template: Template[Any, Any], processor: Processor, configs: Sequence[Any] = ()
+    template: Template[Any, Any],
+    processor: Processor,
+    sides: Sequence[Size] = (),
+    configs: Sequence[Any] = (),
 ) -> Any:
     """The configuration with the least geometric mean of its typical and its ample estimate."""
-    ample = at_ample_sizes(template)
+    ample = at_ample_sizes(template, sides)
     cases = [template] if ample is template else [template, ample]
     return min(
         configs or template.estimated_configs(processor),

@@ -1,5 +1,7 @@
 """Matrix products whose rows, depth or columns only a run knows."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -44,7 +46,7 @@ def test_few_rows_read_a_computed_matrix_in_place():
 def test_strassen(seed):
     net = OpenNet()
     y = net.op("MatMul", net.input(1, "tokens", 130), net.random(130, 160) / np.float32(12))
-    with any_strassen_config(seed):
+    with any_strassen_config(seed), mock.patch("tvmdeploy.compiler.lowering.products._SPREAD", 1):
         net.check(net.op("Add", y, net.input("tokens", 160)), sizes={"tokens": ROWS})
 
 

@@ -22,7 +22,7 @@ from tvmdeploy.backends.tir.expressions import (
 from tvmdeploy.backends.tir.halves import load_as
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import MAX_ROWS, RowTiles, capped
-from tvmdeploy.graph.builder import MAX_ELEMENTS
+from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, typical
 from tvmdeploy.workloads.products import Dots, Matrices
 
@@ -47,7 +47,7 @@ class CpuDots(Dots, CpuTemplate):
         return min(machine.lanes("float32"), 1 << (self._run.bit_length() - 1))
 
     def default_config(self, machine: Machine) -> DotsConfig:
-        return fastest_over_range(self, machine)
+        return fastest_over_range(self, machine, [self.left.rows.size, self.columns])
 
     def configs(self, machine: Machine) -> list[DotsConfig]:
         longer, depth = self.left.rows if self._is_tall else self.right.rows, typical(self.depth)

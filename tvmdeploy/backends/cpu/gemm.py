@@ -86,7 +86,7 @@ class CpuGemm(TiledGemm, CpuTemplate):
         return self._packed_configs(machine)
 
     def default_config(self, machine: Machine) -> GemmConfig:
-        return fastest_over_range(self, machine)
+        return fastest_over_range(self, machine, [self.left.rows.size, self.columns])
 
     def configs(self, machine: Machine) -> list[GemmConfig]:
         usual = self._packed_configs(machine)

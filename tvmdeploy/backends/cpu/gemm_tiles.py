@@ -14,7 +14,6 @@ from tvmdeploy.backends.tir.tile import (
     Panels,
     RowTiles,
     TileOperands,
-    each_value,
     hold_tile,
     multiply_tile,
     sums_dtype,
@@ -62,13 +61,13 @@ class TiledGemm(Gemm):
             return [operands.left_origin + row for row in offsets]
 
         def multiply(rows: list[Expr], start: Expr, columns: int) -> list[list[Expr]]:
-            widths, is_rare = panels.widths(columns), tiles.is_rare(len(rows))
+            widths = panels.widths(columns)
             last = panels.last_lanes(columns) if self.narrows_last_vector else None
-            own = replace(operands, row_offsets=rows, last_lanes=last, is_rare=is_rare)
+            own = replace(operands, row_offsets=rows, last_lanes=last)
             if self.right and unpacked:
                 own = replace(own, last_lanes=widths[-1], panel_offset=own.panel_offset + start)
                 own = over_unpacked(code, own, self.right)
-            for row in range(0 if is_rare else len(rows)):
+            for row in range(len(rows) if tiles.is_fixed or len(rows) == shape.rows else 0):
                 index = (batch, first_row + row, panel * shape.columns + start)
                 store.prefetch(index, columns, code.machine.l2_bytes)
             return self.multiply(code, own, len(widths), shape.lanes)
@@ -88,11 +87,11 @@ class TiledGemm(Gemm):
                     corner = (batch, first_row, panel * shape.columns + start)
                     self._store_tile(code, store, sums, corner, panels.widths(columns), shape.lanes)
             return
-        offsets, count = rows(shape.rows), code.let(tiles.height(tile))
+        offsets = rows(shape.rows)
         for start, columns in pieces():
             sums_of = partial(multiply, start=start, columns=columns)
             corner = (batch, first_row, panel * shape.columns + start)
-            extent = (count, code.let(panels.filled(panel)) if is_padded else columns)
+            extent = (tile, code.let(panels.filled(panel)) if is_padded else columns)
             self._emit_any_height(code, store, shape, sums_of, offsets, corner, extent)
 
     def _emit_any_height(
@@ -105,22 +104,25 @@ class TiledGemm(Gemm):
         corner: Place,
         extent: tuple[Expr, Expr],
     ) -> None:
-        """Each height has its own loop over the depth. They share one epilogue, by way of the
-        stack, except that a whole tile is stored from the registers if that is cheap."""
-        (height, columns), lanes = extent, shape.lanes
-        heights, is_left = self.row_tiles(shape).possible_heights, True
-        if isinstance(columns, int) and store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES:
-            (tallest, *heights), widths = heights, Panels(columns, shape).widths(columns)
-            with code.when(not heights or height == tallest):
-                self._store_tile(code, store, multiply(rows[:tallest]), corner, widths, lanes)
-            if not heights:
-                return
-            is_left = height < tallest
-        with code.when(is_left):
-            held = code.stack_array(sums_dtype(self.dtype, self.depth), heights[0] * shape.columns)
-            for count in each_value(code, height, heights):
-                hold_tile(code, held, 0, shape.columns, multiply(rows[:count]))
-            with code.loop(height) as row:
+        """`extent` holds the row tile and the columns. A whole tile is stored from the registers
+        if that is cheap. The others share one epilogue, by way of the stack."""
+        (tile, columns), tiles, lanes = extent, self.row_tiles(shape), shape.lanes
+        height, (tallest, *others) = code.let(tiles.height(tile)), tiles.possible_heights
+        is_direct = isinstance(columns, int) and store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES
+        held = code.stack_array(sums_dtype(self.dtype, self.depth), tallest * shape.columns)
+        for cover in tiles.covers(code, tile, single=True):
+            sums = multiply(cover.rows(code, rows))
+            if is_direct and cover.most == tallest:
+                with code.when(cover.least == tallest or height == tallest):
+                    widths = Panels(columns, shape).widths(columns)
+                    self._store_tile(code, store, sums, corner, widths, lanes)
+                if cover.least < tallest:
+                    with code.when(height < tallest):
+                        hold_tile(code, held, 0, shape.columns, sums[:-1])
+            else:
+                hold_tile(code, held, 0, shape.columns, sums)
+        if others or not is_direct:
+            with code.when(not is_direct or height < tallest), code.loop(height) as row:
                 index = (corner[0], code.let(corner[1] + row), corner[2])
                 store_held(code, store, (held, row * shape.columns), index, columns, lanes)
 
@@ -177,5 +179,5 @@ def store_held(
 ) -> None:
     """Finish one row of results, which lies at an offset in a buffer."""
     (buffer, offset), (batch, row, first_column) = held, index
-    for at, width in code.chunks(columns, lanes):
+    for at, width in code.vectors(columns, lanes):
         store(code.let(code.load(buffer, offset + at, width)), (batch, row, first_column + at))

@@ -153,9 +153,7 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
             for length, outer_stride in operands.depth.dims[:-1]:
                 counter = loops.enter_context(code.loop(length))
                 offset, done = offset + counter * outer_stride, done * length + counter
-            is_short = operands.is_rare and not code.machine.multiplies_by_lane
-            unrolled = 1 if is_short else _UNROLLED_GROUPS[self.dot]
-            for start, count in code.chunks(run, unrolled * DOT_BYTES):
+            for start, count in code.chunks(run, _UNROLLED_GROUPS[self.dot] * DOT_BYTES):
                 steps = ceil_div(count, dot.group)
                 depth = code.let(done * ceil_div(run, DOT_BYTES) + _groups_before(start))
                 if ahead := operands.prefetch:

@@ -62,10 +62,10 @@ class CpuNarrowGroups(NarrowGroups, CpuGemm):
                 for width in code.piece_length(panel, self.columns, lanes):
                     self._store_tile(code, store, multiply(offsets, width), corner, [width], lanes)
             return
-        offsets, count = rows(shape.rows), code.let(tiles.height(tile))
+        offsets = rows(shape.rows)
         for width in code.piece_length(panel, self.columns, lanes):
             sums = partial(multiply, width=width)
-            self._emit_any_height(code, store, shape, sums, offsets, corner, (count, width))
+            self._emit_any_height(code, store, shape, sums, offsets, corner, (tile, width))
 
     def _multiply(
         self, code: CpuBuilder, operands: TileOperands, rows: list[Expr], width: int, lanes: int

@@ -292,13 +292,12 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
                         2 * width,
                         code.machine.l2_bytes,
                     )
-                for height in tiles.heights(code, tile):
-                    rows = [left + row * self._pitch for row in range(height)]
+                for cover in tiles.covers(code, tile):
+                    rows = cover.rows(code, [left + n * self._pitch for n in range(cover.most)])
                     depth = Access.of([(half, 1)])
                     operands = TileOperands(
                         "float32", sums.buffer, rows, depth, weights, right, **extras
                     )
-                    operands = replace(operands, is_rare=tiles.is_rare(height))
                     held = multiply_tile(code, operands, width // lanes, lanes)
                     corner = (pair - first) * pitch + product * shape.columns
                     hold_tile(code, products, corner, pitch, held)

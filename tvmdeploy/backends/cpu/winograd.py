@@ -1,7 +1,7 @@
 """Winograd convolution in blocks of patches, which stay in cache from transform to transform."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -86,7 +86,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             return best
         # Ample sizes would ask for larger patches, whose weights slow the typical ones.
         same = [each for each in self.estimated_configs(machine) if each.step == best.step]
-        return fastest_over_range(self, machine, same)
+        return fastest_over_range(self, machine, [self.patches(best.step).count], same)
 
     def _configs(self, machine: Machine, least_share: float) -> list[WinogradConfig]:
         """The configurations whose tile has `least_share` of the largest tile's accumulators."""
@@ -272,10 +272,12 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
                     code, right + width * self.depth, (self.depth, width), tile, turns
                 )
                 depth, last = Access.of([(self.depth, 1)]), panels.last_lanes(columns)
-                for height in tiles.heights(code, tile):
-                    rows = [left + row * self.channels for row in range(height)]
-                    operands = TileOperands("float32", factors, rows, depth, weights, right, ahead)
-                    operands = replace(operands, last_lanes=last, is_rare=tiles.is_rare(height))
+                # A cover's spare rows are overwritten by the next tile, or never read.
+                for cover in tiles.covers(code, tile):
+                    rows = cover.rows(code, [left + n * self.channels for n in range(cover.most)])
+                    operands = TileOperands(
+                        "float32", factors, rows, depth, weights, right, ahead, last_lanes=last
+                    )
                     sums = multiply_tile(code, operands, width // shape.lanes, shape.lanes)
                     hold_tile(code, products, first * pitch + position * shape.columns, pitch, sums)
             with code.loop(count) as row:

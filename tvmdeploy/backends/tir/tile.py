@@ -1,5 +1,6 @@
 """The register tile of a matrix product, shared by GEMM, Winograd convolution and attention."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -65,11 +66,29 @@ def capped(size: Size, limit: int) -> int:
 
 
 @dataclass(frozen=True)
+class Cover:
+    """Code for `most` rows that serves a tile of `height`, which is at least `least`."""
+
+    height: Expr
+    least: int
+    most: int
+
+    def rows(self, code: KernelBuilder, offsets: Sequence[Expr]) -> list[Expr]:
+        """The rows that the tile lacks repeat its first. Their results are to be ignored."""
+        return [
+            offset
+            if row < self.least
+            else code.let(tirx.Select(self.height > row, as_index(offset), as_index(offsets[0])))
+            for row, offset in enumerate(offsets[: self.most])
+        ]
+
+
+@dataclass(frozen=True)
 class RowTiles:
     """Rows cut into tiles, none of which is nearly empty.
 
     The heights of fixed rows differ by at most one. Rows that only a run knows, as a size or an
-    expression, fill whole tiles, and the last two share what remains.
+    expression, fill whole tiles, except that the last takes rows from the one before if need be.
     """
 
     rows: Size | Expr
@@ -96,6 +115,11 @@ class RowTiles:
         return RowTiles(typical(self.rows), self.limit)
 
     @property
+    def _short(self) -> int:
+        """The last tile of several has at least this height."""
+        return ceil_div(2 * self.limit, 3)
+
+    @property
     def possible_heights(self) -> list[int]:
         """The tallest first."""
         if self.is_fixed:
@@ -104,7 +128,7 @@ class RowTiles:
             return list(range(self.limit, 0, -1))
         if exact_quotient(self.rows, self.limit) is not None:
             return [self.limit]
-        shortest = int(max(min(lower(self.rows), (self.limit + 1) // 2), 1))
+        shortest = int(max(min(lower(self.rows), self.limit + 1 - self._short, self._short), 1))
         return list(range(capped(self.rows, self.limit), shortest - 1, -1))
 
     def first_row(self, tile: Expr) -> Expr:
@@ -115,21 +139,33 @@ class RowTiles:
         if self.possible_heights == [self.limit]:
             return tile * self.limit
         tile, rows, count = (as_index(each) for each in (tile, self.rows, self.count))
-        last = tirx.max((rows + (count - 2) * self.limit + 1) >> 1, 0)
+        last = tirx.max(rows - self._short, 0)
         return tirx.Select(tile < count, tirx.min(tile * self.limit, last), rows)
 
     def height(self, tile: Expr) -> Expr:
         tallest, *others = self.possible_heights
         return self.first_row(tile + 1) - self.first_row(tile) if others else tallest
 
-    def is_rare(self, height: int) -> bool:
-        return not self.is_fixed and height < self.limit
-
     def heights(self, code: KernelBuilder, tile: Expr) -> Iterator[int]:
         """Branch on the tile's height, and yield each that it may have."""
         if self.is_fixed:
             return code.cases(tile, self.runs)
         return each_value(code, code.let(self.height(tile)), self.possible_heights)
+
+    def covers(self, code: KernelBuilder, tile: Expr, *, single: bool = False) -> Iterator[Cover]:
+        """Like `heights`, in less code: of open rows, a few cases serve the shorter tiles too.
+
+        With `single`, one row has a case of its own.
+        """
+        if self.is_fixed:
+            yield from (Cover(height, height, height) for height in self.heights(code, tile))
+            return
+        tallest, *others = possible = self.possible_heights
+        cases = [tallest, *(n for n in others if n == self._short or (single and n == 1))]
+        height = code.let(self.height(tile))
+        for most, below in itertools.pairwise([*cases, possible[-1] - 1]):
+            with code.when(not others or tirx.all(height > below, height <= most)):
+                yield Cover(height, below + 1, most)
 
 
 def each_value(code: KernelBuilder, value: Expr, values: Sequence[int]) -> Iterator[int]:

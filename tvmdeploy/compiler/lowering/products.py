@@ -7,7 +7,7 @@ import numpy as np
 from tvmdeploy.backends.size_range import at_ample_sizes
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
-from tvmdeploy.sizes import Shape, at_most, typical
+from tvmdeploy.sizes import Shape, Size, at_most, lower, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DenseGemm, Dots, Gemm, IntegerGemm, Matrices, narrower
 from tvmdeploy.workloads.strassen_weights import is_dense
@@ -16,6 +16,8 @@ from tvmdeploy.workloads.workload import Workload
 # Below these sizes, Strassen's additions outweigh the multiplications that they save.
 _MIN_STRASSEN_ROWS = 32
 _MIN_STRASSEN_SIDE = 128
+# An open size is often this many times smaller than the typical one.
+_SPREAD = 16
 # Dot products and planar convolutions are for at most this many columns.
 MAX_DOT_SIDE = 12
 _CLEAR_GAIN = 0.92
@@ -33,7 +35,7 @@ def product_with(
         and emitter.choices.allows_fast_products
         and dtype == weight.dtype.name == "float32"
         and left.batch.size == 1
-        and typical(left.rows.size) >= _MIN_STRASSEN_ROWS
+        and _few(left.rows.size) >= _MIN_STRASSEN_ROWS
         and left.columns.is_contiguous
         and min(depth, columns) >= _MIN_STRASSEN_SIDE
         and depth % 2 == 0
@@ -43,12 +45,17 @@ def product_with(
     return kind(dtype, left, columns, which, name=name, stored_as=narrower(weight, dtype))
 
 
+def _few(rows: Size) -> float:
+    """The fewest rows that are worth planning for."""
+    return max(lower(rows), typical(rows) / _SPREAD)
+
+
 def prefers(emitter: Emitter, special: Workload, usual: Gemm) -> bool:
     """Whether a workload for unusual shapes is clearly faster than the usual product."""
     own, other = (emitter.backend.cycles(each) for each in (special, usual))
     if own + _NEGLIGIBLE_CYCLES >= _CLEAR_GAIN * other:
         return False
-    ample = at_ample_sizes((special, usual))
+    ample = at_ample_sizes((special, usual), [usual.left.rows.size])
     return ample[0] == special or emitter.backend.cycles(ample[0]) < emitter.backend.cycles(
         ample[1]
     )
