@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from tvmdeploy.errors import InputError
-from tvmdeploy.graph.builder import TooLargeError
+from tvmdeploy.graph.recorder import TooLargeError
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tvmdeploy.graph.builder import check_tensor
+from tvmdeploy.graph.recorder import check_tensor
 from tvmdeploy.sizes import Shape, Size, Span, is_open, product, typical
 from tvmdeploy.workloads.access import Access, pitch
 from tvmdeploy.workloads.epilogue import Operand

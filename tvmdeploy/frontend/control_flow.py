@@ -11,8 +11,9 @@ from tvmdeploy.frontend.appending import Appending
 from tvmdeploy.frontend.converters.sequences import TensorSequence, sequence
 from tvmdeploy.frontend.onnx_node import OnnxNode, normalize_axis
 from tvmdeploy.graph import nesting, ops
-from tvmdeploy.graph.builder import GraphBuilder, Region
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import DTYPES, Value
+from tvmdeploy.graph.recorder import Region
 from tvmdeploy.sizes import OpenSize, Size, Span, at_most, fixed, maximum, typical
 
 # Computing both sides of so few element-wise nodes is faster than branching, since they fuse.

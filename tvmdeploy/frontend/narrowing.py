@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tvmdeploy.frontend.dimension_roles import Role
-from tvmdeploy.graph.builder import MAX_ELEMENTS
+from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import (
     Check,
     OpenSize,

@@ -25,8 +25,9 @@ from tvmdeploy.frontend.random_streams import may_be_random
 from tvmdeploy.frontend.size_folding import fold_sizes
 from tvmdeploy.frontend.sizes import check_result_size
 from tvmdeploy.frontend.tvm_import import import_with_tvm, tvm_operators
-from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_tensor
 
 _TVM_DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")
 # Every input of this decides the size of the result, so it is folded and needs no converter.

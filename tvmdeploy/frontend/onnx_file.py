@@ -13,8 +13,8 @@ from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.formats.contents import BAD_DOWNLOADS, LFS_POINTER
 from tvmdeploy.frontend.local_functions import inline_functions
 from tvmdeploy.frontend.onnx_order import all_nodes
-from tvmdeploy.graph.builder import check_tensor
 from tvmdeploy.graph.ir import DTYPES
+from tvmdeploy.graph.recorder import check_tensor
 
 _LARGEST_MESSAGE = 2**31 - 1  # protobuf's limit
 

@@ -10,8 +10,8 @@ from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.dimension_roles import Roles
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_order import weight_names
-from tvmdeploy.graph.builder import MAX_ELEMENTS, check_tensor
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import MAX_ELEMENTS, check_tensor
 from tvmdeploy.sizes import Shape, Size, Symbol
 
 # What the user says of an axis. None leaves it open, and a range up to sys.maxsize has no limit.

@@ -1,5 +1,6 @@
 """Walks an ONNX graph in order, into its subgraphs and functions, and notes what is blocked."""
 
+import re
 from collections import ChainMap, Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,10 +25,13 @@ from tvmdeploy.frontend.onnx_order import (
     standard_opset,
 )
 from tvmdeploy.frontend.random_streams import Streams
-from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_tensor
+from tvmdeploy.sizes import symbols_in
 
 _OLDEST_OPSET = 7
+_NUMBERED = re.compile(r"unk_|.*_dynamic_axes_\d+$|DynamicDimension\.")
 MOST_UNROLLED_NODES = 50_000
 _UNROLLED = "unrolled nodes"  # in the builder's memo, so that an abandoned attempt does not count
 
@@ -75,6 +79,12 @@ class Walk:
         """Walks of one model that are given the same `weights` read those only once."""
         self._weights = {} if weights is None else weights
         self.builder = GraphBuilder()
+        # Exporters that number their dimensions mean nothing by giving two of them other names.
+        named = {d.dim_param for info in model.graph.input for d in info.type.tensor_type.shape.dim}
+        symbols = symbols_in([value.shape for value in inputs.values()])
+        self.builder.loose |= {
+            s for s in symbols if s.name in named and not _NUMBERED.match(s.name)
+        }
         self.streams = Streams(self.builder, model)
         self.blockers: dict[str, dict[str, None]] = {}  # each reason's nodes, in order
         self.operators: dict[str, str] = {}

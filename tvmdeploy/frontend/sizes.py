@@ -6,7 +6,7 @@ import onnx
 
 from tvmdeploy.frontend.folding import isolate
 from tvmdeploy.frontend.onnx_node import OnnxNode
-from tvmdeploy.graph.builder import MAX_ELEMENTS, check_size
+from tvmdeploy.graph.recorder import MAX_ELEMENTS, check_size
 from tvmdeploy.sizes import lower
 
 _LARGEST_SETTING = 64

@@ -28,8 +28,8 @@ from tvmdeploy.frontend.onnx_order import given_names, keep_needed_nodes, names_
 from tvmdeploy.frontend.quantizing.samples import Samples
 from tvmdeploy.frontend.quantizing.scales import Scales
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
-from tvmdeploy.graph.builder import check_size
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_size
 from tvmdeploy.package import TensorSpec
 from tvmdeploy.package.inputs import named_arrays, prepare_inputs
 

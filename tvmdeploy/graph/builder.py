@@ -4,18 +4,17 @@ Operands that do not fit together raise ValueError, which a frontend ties to the
 Where that depends on open sizes, the graph gets a `Check` instead.
 """
 
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.cell import Cell
-from tvmdeploy.graph.ir import DTYPES, Node, Value, is_op
+from tvmdeploy.graph.ir import Value, is_op
 from tvmdeploy.graph.quantized import Quantized
+from tvmdeploy.graph.recorder import Recorder, check_size, check_tensor, is_computed
 from tvmdeploy.graph.window import Window
 from tvmdeploy.sizes import (
     Check,
@@ -23,123 +22,24 @@ from tvmdeploy.sizes import (
     Shape,
     Size,
     Span,
-    Symbol,
     at_most,
     fixed_shape,
     is_open,
     lower,
+    maximum,
+    minimum,
     product,
     symbols_in,
-    typical,
     upper,
 )
 
 Operand = Value | float | Size
 
-# Kernels index with 32 bits; the margin leaves room for padding and whole tiles.
-MAX_ELEMENTS = 2**31 - 2**24
-# What kernels are chosen for, where the data decide a size and nothing bounds it lower.
-_TYPICAL_COUNT = 256
 MOST_SIZES = 64  # the elements of a tensor that is held as a formula for each
 _PREDICATES = ("equal", "less", "less_equal")
 
 
-class TooLargeError(ValueError):
-    """A tensor with more than MAX_ELEMENTS."""
-
-
-def check_tensor(shape: Shape, dtype: str) -> None:
-    if dtype not in DTYPES:
-        raise ValueError(f"tensors of type {dtype} are not supported")
-    if min(map(upper, shape), default=0) < 0:
-        raise ValueError(f"the shape {list(shape)} has a negative dimension")
-    check_size(shape)
-
-
-def check_size(shape: Sequence[Size]) -> None:
-    """Call it before making a constant or a table whose size the model chooses."""
-    if lower(product(shape)) > MAX_ELEMENTS:
-        raise TooLargeError(f"the shape {list(shape)} has more than {MAX_ELEMENTS:,} elements")
-
-
-@dataclass
-class Region:
-    """What was built apart from the graph, to become a body or to be adopted after all."""
-
-    nodes: list[Node] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-    memo: dict[Any, Any] = field(default_factory=dict)
-
-
-class GraphBuilder:
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.checks: dict[tuple[Size, str, Size], Check] = {}
-        self.sources: tuple[str, ...] = ()  # given to every node added from now on
-        # For results that callers reuse. What a region adds to it ends with the region.
-        self.memo: ChainMap[Any, Any] = ChainMap()
-        self._symbols = 0
-
-    @contextmanager
-    def region(self) -> Iterator[Region]:
-        """Nodes and checks that are added inside go to the region, and not to the graph."""
-        region, start, checks, sources = Region(), len(self.nodes), self.checks, self.sources
-        self.checks, self.memo = {}, self.memo.new_child(region.memo)
-        try:
-            yield region
-        finally:
-            region.nodes, region.checks = self.nodes[start:], list(self.checks.values())
-            del self.nodes[start:]
-            self.checks, self.memo, self.sources = checks, self.memo.parents, sources
-
-    def adopt(self, region: Region) -> None:
-        self.nodes += region.nodes
-        self.checks |= {(check.left, check.relation, check.right): check for check in region.checks}
-        self.memo.update(region.memo)
-
-    def add_node(
-        self, op: ops.Op, inputs: Sequence[Value], results: Sequence[tuple[Shape, str]]
-    ) -> list[Value]:
-        node = Node(op, list(inputs), [], self.sources)
-        for shape, dtype in results:
-            check_tensor(shape, dtype)
-            for length in shape:
-                if isinstance(length, OpenSize):
-                    self.require(0, "<=", length, "a dimension of its result is negative")
-            node.outputs.append(Value(tuple(shape), dtype, producer=node))
-        self.nodes.append(node)
-        return [v if v.size else self.empty(v.shape, v.dtype) for v in node.outputs]
-
-    def add(
-        self, op: ops.Op, inputs: Sequence[Value], shape: Sequence[Size], dtype: str | None = None
-    ) -> Value:
-        """Add a node with one result, whose type is that of the first input unless given."""
-        return self.add_node(op, inputs, [(tuple(shape), dtype or inputs[0].dtype)])[0]
-
-    def empty(self, shape: Shape, dtype: str) -> Value:
-        """A tensor with an axis of length 0. Its other axes may be open."""
-        if not is_open(shape):
-            return Value.empty(fixed_shape(shape), dtype)
-        node = Node(ops.Broadcast(), [Value.constant(0, dtype)], [], self.sources)
-        node.outputs.append(Value(shape, dtype, producer=node))
-        self.nodes.append(node)
-        return node.output
-
-    def require(self, left: Size, relation: str, right: Size, message: str) -> None:
-        """`left == right` or `left <= right`. `message` says what is wrong otherwise."""
-        check = Check(left, relation, right, message, self.sources)
-        if check.outcome is False:
-            raise ValueError(message)
-        if check.outcome is None:
-            self.checks.setdefault((left, relation, right), check)
-
-    def same(self, sizes: Sequence[Size], message: str) -> Size:
-        """Require the sizes to be equal, and give the simplest spelling of them."""
-        simplest = min(sizes, key=_complexity)
-        for size in sizes:
-            self.require(size, "==", simplest, message)
-        return simplest
-
+class GraphBuilder(Recorder):
     def conform(self, x: Value, shape: Sequence[Size], message: str) -> Value:
         """`x` under a shape that has to equal its own, but may be spelled differently."""
         if len(shape) != x.rank:
@@ -166,17 +66,12 @@ class GraphBuilder:
             return Value.constant(np.arange(count), dtype)
         return self.cast(self.add(ops.Positions(), [], (count,), "int32"), dtype)
 
-    def new_symbol(self, low: int = 0, limit: Size | None = None, usual: int = 0) -> Symbol:
-        """One that a node is about to set. Kernels are chosen for its `usual` value."""
-        self._symbols += 1
-        usual = usual or min(_TYPICAL_COUNT, _TYPICAL_COUNT if limit is None else typical(limit))
-        return Symbol(f"#{self._symbols}", low, limit, usual)
-
     def read_size(
         self, x: Value, low: int = 0, limit: Size | None = None, usual: int = 0
     ) -> OpenSize:
         """The one whole number in `x`, as a size. A run fails if it is outside the limits."""
         symbol = self.new_symbol(low, limit, usual)
+        self.loose.add(symbol)
         self.add(ops.ReadSize(symbol), [self.reshape(self.cast(x, "int64"), ())], ())
         if isinstance(limit, OpenSize):  # `require` would take this for known
             check = Check(symbol.size, "<=", limit, "a computed size is too large", self.sources)
@@ -236,16 +131,45 @@ class GraphBuilder:
         """`x` with each axis either 1 or spelled as in `shape`, whose last axes it matches."""
         if x.rank > len(shape):
             raise ValueError(message)
-        pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+        shape = shape[len(shape) - x.rank :]
+        for axis, (own, wanted) in enumerate(zip(x.shape, shape, strict=True)):
+            if own != wanted and (self._may_repeat(own, wanted) or (own, wanted) in self.memo):
+                x = self._repeated(x, axis, wanted, message)
+        pairs = zip(x.shape, shape, strict=True)
         return self.conform(x, [1 if _is_unit(n) and n != m else m for n, m in pairs], message)
 
+    def _may_repeat(self, length: Size, other: Size) -> bool:
+        """Whether a run may broadcast an axis of this length along one of the other."""
+        symbol = length.symbol if isinstance(length, OpenSize) else None
+        if symbol not in self.loose or _is_unit(length) or lower(length) > 1:
+            return False
+        # An input's dimension that meets a number is meant to be that number.
+        is_free = symbol not in symbols_in(other) and (is_open(other) or is_computed(length))
+        return is_free and not self.checks.keys() & {(length, "==", other), (other, "==", length)}
+
+    def _repeated(self, x: Value, axis: int, wanted: Size, message: str) -> Value:
+        own = x.shape[axis]
+        self.require((own - 1) * (own - wanted), "==", 0, message)
+        index = self.positions(wanted, "uint32")
+        index = self.apply(
+            "multiply", index, self.cast(self.sizes(minimum(maximum(own - 1, 0), 1)), "uint32")
+        )
+        index = self.reshape(index, [wanted if at == axis else 1 for at in range(x.rank)])
+        return self.take(x, {axis: index})
+
     def broadcast_shape(self, shapes: Sequence[Shape], message: str) -> Shape:
-        """numpy's rule. An open axis is not repeated: it has to be as long as the others."""
+        """numpy's rule, except that open axes have to be equal unless they are `loose`."""
         result: list[Size] = []
         for axis in range(-max(map(len, shapes)), 0):
             lengths = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
-            longer = [n for n in lengths if not _is_unit(n)]
-            result.append(self.same(longer or lengths or [1], message))
+            longer = list(dict.fromkeys(n for n in lengths if not _is_unit(n)))
+            firm = [n for n in longer if not all(self._may_repeat(n, m) for m in longer if m != n)]
+            if firm or len(longer) < 2:
+                result.append(self.same(firm or longer or lengths or [1], message))
+                continue
+            longest = functools.reduce(_either, longer)
+            self.memo.update(dict.fromkeys((n, longest) for n in longer))
+            result.append(longest)
         return tuple(result)
 
     def aligned(self, values: Sequence[Value]) -> tuple[list[Value], Shape]:
@@ -391,6 +315,8 @@ class GraphBuilder:
         depth = self.same([left.shape[-1], right.shape[-2]], message)
         batch = self.broadcast_shape([left.shape[:-2], right.shape[:-2]], message)
         rows, columns = left.shape[-2], right.shape[-1]
+        left = self.conform(left, (*left.shape[:-1], depth), message)
+        right = self.conform(right, (*right.shape[:-2], depth, columns), message)
         left = self._fitted(left, (*batch, rows, depth), message)
         right = self._fitted(right, (*batch, depth, columns), message)
         return left, right, (*batch, rows, columns)
@@ -486,8 +412,6 @@ def _is_unit(length: Size) -> bool:
     return length == 1 or (isinstance(length, OpenSize) and upper(length) == 1)
 
 
-def _complexity(size: Size) -> tuple[int, int, str]:
-    if not isinstance(size, OpenSize):
-        return (0, 0, "")
-    computed = any(symbol.name.startswith("#") for symbol in symbols_in(size))
-    return (1 + computed, len(size.key), str(size).rjust(16))
+def _either(first: Size, second: Size) -> Size:
+    """The length to which two axes broadcast, if they do."""
+    return maximum(first, second) * minimum(first, 1) * minimum(second, 1)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.builder import GraphBuilder, Region
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Graph, Node, Value
+from tvmdeploy.graph.recorder import Region
 from tvmdeploy.sizes import (
     Check,
     OpenSize,

@@ -25,7 +25,7 @@ from tvmdeploy.backends.tir.expressions import (
     spread,
     vector_type,
 )
-from tvmdeploy.graph.builder import MAX_ELEMENTS
+from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import Atom, OpenSize, Size, kernel_reader, round_up, upper
 
 Buffer = Any

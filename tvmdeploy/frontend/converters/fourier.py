@@ -12,8 +12,9 @@ from tvmdeploy.frontend.converters.open_fourier import transform_of_open_length
 from tvmdeploy.frontend.converters.tables import Table
 from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
-from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_tensor
 from tvmdeploy.sizes import Size, Span, ceil_div, fixed, is_open, minimum, product
 
 _LONGEST_DIRECT = 256

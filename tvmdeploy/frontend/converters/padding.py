@@ -8,8 +8,9 @@ from tvmdeploy.frontend.converters.indexing import along
 from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
 from tvmdeploy.frontend.size_facts import larger, smaller
-from tvmdeploy.graph.builder import MAX_ELEMENTS, GraphBuilder
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import Size, Span, at_most, is_open
 
 

@@ -8,8 +8,9 @@ from tvmdeploy.frontend.converters.tables import Table
 from tvmdeploy.frontend.converters.windows import convolve, with_bias
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
-from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_tensor
 from tvmdeploy.sizes import ceil_div
 
 _QUANTIZED_DTYPES = ("int8", "uint8", "int16", "uint16")

@@ -15,8 +15,9 @@ from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.frontend.random_streams import SQUARES_KEY, UNIFORM_BITS, may_be_random
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import FLOAT_DTYPES, Value
+from tvmdeploy.graph.recorder import check_tensor
 from tvmdeploy.sizes import Shape, product
 
 

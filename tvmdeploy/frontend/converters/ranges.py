@@ -6,8 +6,9 @@ from tvmdeploy.frontend.size_facts import larger
 from tvmdeploy.frontend.size_ratios import Ratio, rely_on
 from tvmdeploy.frontend.size_tensors import Unread, elements_of, read_clamped
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.builder import MAX_ELEMENTS, GraphBuilder
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value, is_op
+from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import Size, Span, ceil_div
 
 

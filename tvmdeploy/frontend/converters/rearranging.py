@@ -11,8 +11,9 @@ from tvmdeploy.frontend.converters.indexing import along, positions_along
 from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.frontend.tvm_import import import_with_tvm
-from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_tensor
 from tvmdeploy.sizes import Size, Span, fixed, is_open, product
 
 

@@ -16,8 +16,9 @@ from tvmdeploy.frontend.converters.resize_axes import (
 )
 from tvmdeploy.frontend.converters.tables import Table
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
-from tvmdeploy.graph.builder import GraphBuilder, check_size
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_size
 from tvmdeploy.sizes import Size, ceil_div, is_open, maximum, product, typical
 
 _MIN_ONE_PASS_CHANNELS = 32

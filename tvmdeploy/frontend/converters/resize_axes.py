@@ -13,8 +13,9 @@ import numpy as np
 from tvmdeploy.frontend.converters.tables import Table
 from tvmdeploy.frontend.onnx_node import OnnxNode, normalize_axis
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value, function_of, is_op
+from tvmdeploy.graph.recorder import check_tensor
 from tvmdeploy.sizes import Size, exact_quotient, fixed, maximum, minimum, typical, upper
 
 # A scale counts as a fraction if both give the same length for all inputs up to this one.

@@ -9,8 +9,9 @@ from tvmdeploy.frontend.converters.slicing import split_axis
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.frontend.size_facts import is_less, smaller
 from tvmdeploy.frontend.size_tensors import read_sizes
-from tvmdeploy.graph.builder import MAX_ELEMENTS, GraphBuilder
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import Size, Span, ceil_div, fixed, is_open, product
 
 

@@ -10,8 +10,9 @@ from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
 from tvmdeploy.frontend.size_facts import larger
 from tvmdeploy.frontend.size_tensors import Unread, read, tensor_of
-from tvmdeploy.graph.builder import GraphBuilder, check_tensor
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_tensor
 from tvmdeploy.sizes import Shape, Size, is_open, product, typical
 
 # In the builder's memo, with an open length: a Squeeze would have removed its axis, were it 1.

@@ -5,8 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 from tvmdeploy.frontend.converters.terms import Operand, Term
-from tvmdeploy.graph.builder import GraphBuilder, check_size
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_size
 from tvmdeploy.sizes import OpenSize, Size
 
 

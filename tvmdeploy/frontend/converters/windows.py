@@ -12,8 +12,9 @@ from tvmdeploy.frontend.converters.reductions import lp_norm
 from tvmdeploy.frontend.converters.tables import Table
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.builder import GraphBuilder, check_size
+from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
+from tvmdeploy.graph.recorder import check_size
 from tvmdeploy.graph.window import WindowAxis
 from tvmdeploy.sizes import (
     Size,

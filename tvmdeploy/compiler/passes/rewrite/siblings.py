@@ -6,8 +6,8 @@ from tvmdeploy.compiler.passes.rewrite.editor import Editor
 from tvmdeploy.compiler.passes.rewrite.layers import Layer
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.builder import MAX_ELEMENTS
 from tvmdeploy.graph.ir import Graph, Node, Value, is_op
+from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import Span, product, typical
 
 _MAX_READERS = 8

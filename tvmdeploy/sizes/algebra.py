@@ -1,12 +1,4 @@
-"""Sizes that may be open until run time, and arithmetic on them.
-
-A `Size` is an int, or a polynomial over symbols, rounded quotients and positive parts. Results are
-canonical, and an int whenever they can be, so `a == b` says that two sizes are always equal, and
-`a != b` only that they may differ. Likewise an open size is true, though it may turn out to be 0.
-
-Open sizes have no `<`, since a question about them has two meanings. `at_most` proves a fact that
-a result may rest on, and `typical` gives a number for choices that only affect speed.
-"""
+"""Polynomials over symbols, quotients and positive parts: their arithmetic and their bounds."""
 
 from __future__ import annotations
 
@@ -14,12 +6,10 @@ import functools
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, overload
 
-_T = TypeVar("_T")
 _Terms: TypeAlias = "dict[tuple[Atom, ...], int]"
 
 # Proving a bound takes time that can double with each level of nesting.
@@ -224,101 +214,6 @@ Size = int | OpenSize
 Shape = tuple[Size, ...]
 
 
-class Span(NamedTuple):
-    """Like a `range`, but it may start at an open position and have an open length."""
-
-    start: Size
-    length: Size
-    step: int = 1
-
-    @staticmethod
-    def of(picks: range | Span) -> Span:
-        if isinstance(picks, Span):
-            return picks if picks.length != 1 else Span(picks.start, 1)
-        return Span(picks.start, len(picks), picks.step if len(picks) > 1 else 1)
-
-    @property
-    def last(self) -> Size:
-        return self.start + (self.length - 1) * self.step
-
-    def as_range(self) -> range | None:
-        """None if it is open."""
-        start, length, step = self
-        if isinstance(start, int) and isinstance(length, int):
-            return range(start, start + length * step, step)
-        return None
-
-
-@dataclass(frozen=True)
-class Check:
-    """What a run has to confirm before any step relies on it."""
-
-    left: Size
-    relation: str  # "==" or "<="
-    right: Size
-    message: str
-    sources: tuple[str, ...] = ()
-
-    @property
-    def outcome(self) -> bool | None:
-        """None if it depends on the sizes."""
-        excess = self.left - self.right
-        low, high = lower(excess), upper(excess)
-        if low > 0 or (self.relation == "==" and high < 0):
-            return False
-        return True if high <= 0 and (self.relation == "<=" or low == 0) else None
-
-
-def is_open(thing: object) -> bool:
-    """Whether a size, or anything that `symbols_in` looks into, is open."""
-    return bool(symbols_in(thing))
-
-
-def symbols_in(thing: object) -> frozenset[Symbol]:
-    """The symbols of a size, or of all the sizes in tuples, lists and frozen dataclasses."""
-    parts: Iterable[object] = ()
-    if isinstance(thing, OpenSize):
-        return frozenset().union(*(atom.symbols for atom in thing.atoms))
-    if isinstance(thing, tuple | list):
-        parts = (part for part in thing if type(part) is not int)
-    elif _is_record(thing):
-        parts = (getattr(thing, each.name) for each in fields(thing))  # type: ignore[arg-type]
-    return frozenset().union(*map(symbols_in, parts))
-
-
-def substitute(thing: _T, values: Mapping[Any, Size]) -> _T:
-    """The same with `values` in place of those atoms, or of the symbols of those names."""
-    done = {atom: size for atom, size in values.items() if isinstance(atom, Atom)}
-
-    def of_atom(atom: Atom) -> Size:
-        if atom in done:
-            return done[atom]
-        if isinstance(atom, Quotient):
-            done[atom] = _divide(visit(atom.dividend), visit(atom.divisor))
-        elif isinstance(atom, Positive):
-            done[atom] = maximum(visit(atom.value), 0)
-        else:
-            done[atom] = values.get(str(atom), atom.size)
-        return done[atom]
-
-    def visit(each: Any) -> Any:
-        if isinstance(each, OpenSize):
-            return sum(factor * product(map(of_atom, p)) for p, factor in each.terms.items())
-        if isinstance(each, tuple | list):
-            return getattr(type(each), "_make", type(each))(map(visit, each))
-        if _is_record(each):
-            return type(each)(
-                **{f.name: visit(getattr(each, f.name)) for f in fields(each) if f.init}
-            )
-        return each
-
-    return visit(thing)
-
-
-def evaluate(size: Size, values: Mapping[str, int]) -> int:
-    return fixed(substitute(size, values))
-
-
 def fixed(size: Size, what: str = "a size") -> int:
     if isinstance(size, OpenSize):
         raise OpenSizeError(what, size)
@@ -427,10 +322,6 @@ def _in_kernel(function: Callable[[Any, Any], Any], *operands: Any) -> Size:
     return function(*(read(x) if isinstance(x, OpenSize) else x for x in operands))
 
 
-def _is_record(thing: object) -> bool:
-    return is_dataclass(thing) and thing.__dataclass_params__.frozen  # type: ignore[union-attr]
-
-
 def _rank(atoms: tuple[Atom, ...]) -> tuple[int, list[str]]:
     return len(atoms), [atom.key for atom in atoms]
 
@@ -453,6 +344,7 @@ def _typical(size: Size) -> int:
     return sum(factor * math.prod(atom.typical for atom in p) for p, factor in terms.items())
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def _divide(dividend: Size, divisor: Size) -> Size:
     if isinstance(divisor, OpenSize):
         exact = exact_quotient(dividend, divisor)
