@@ -16,7 +16,8 @@ from tvmdeploy.backends.tir.attention import AttentionConfig, TiledAttention
 from tvmdeploy.backends.tir.attention_loops import AttentionLoops, LoopStyle
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.sizes import ceil_div, typical
 
 _MAX_ROWS = 8
 # A work-item keeps a block of keys and values on its stack.
@@ -32,7 +33,7 @@ class OpenClAttention(TiledAttention, OpenClTemplate):
     def configs(self, machine: Gpu) -> list[Any]:
         if machine.is_cpu:
             return self.tiled_configs(_with_all_registers(machine), _CPU_CACHE_BYTES, is_tuned=True)
-        rows = range(1, min(self.rows, _MAX_ROWS) + 1)
+        rows = range(1, capped(self.rows, _MAX_ROWS) + 1)
         sizes = [size for size in machine.group_sizes if size >= min(16, machine.max_work_group)]
         return [SubgroupConfig(n, size) for n in rows for size in sizes]
 
@@ -47,11 +48,12 @@ class OpenClAttention(TiledAttention, OpenClTemplate):
             return super().default_config(machine)
         # Each row takes two vectors of accumulators, which a phone's GPU has few of.
         limit = _MAX_ROWS if machine.family == "generic" else _MAX_ROWS // 2
-        return SubgroupConfig(ceil_div(self.rows, ceil_div(self.rows, limit)), machine.group_size)
+        rows = typical(self.rows)
+        return SubgroupConfig(ceil_div(rows, ceil_div(rows, limit)), machine.group_size)
 
     def emit(self, code: OpenClBuilder, config: Any, buffers: list[Buffer], store: Store) -> None:
         if isinstance(config, AttentionConfig):
-            with code.items((self.heads, config.parts), 1) as (head, part):
+            with code.items((self.heads, self.parts(config)), 1) as (head, part):
                 AttentionLoops(code, self, config, buffers, head, LoopStyle()).emit_part(
                     part, store
                 )

@@ -28,7 +28,8 @@ from tvmdeploy.backends.tir.expressions import (
     spread,
 )
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.backends.tir.tile import capped, each_value
+from tvmdeploy.sizes import Size, ceil_div, is_open, round_up
 from tvmdeploy.workloads.access import Access
 
 _LANES = 4
@@ -64,7 +65,7 @@ class AttentionSubgroup:
         self.turns = ceil_div(vectors, group)
         self.size = min(max(ceil_div(vectors, self.turns), _MIN_MEMBERS), group)
         self.tiles = ceil_div(work.rows, self.rows)
-        self.subgroups = min(group // self.size, work.heads * self.tiles)
+        self.subgroups = capped(work.heads * self.tiles, group // self.size)
 
     def emit(self, store: Store) -> None:
         code, work, rows = self.code, self.work, self.rows
@@ -85,7 +86,8 @@ class AttentionSubgroup:
             self.total = code.variable(constant(0, "float32", rows))
             zero = constant(0, "float32", self.lanes)
             sums = [[code.variable(zero) for _ in columns] for _ in range(rows)]
-            for first_key, count in code.chunks(work.length, self.size * _LANES):
+            for first_key, count in code.pieces(work.length, self.size * _LANES):
+                count = as_index(count) if is_open(count) else count
                 decay = self._weigh(self._score(first_key, count))
                 with code.when(self.is_needed):
                     self._mix(sums, decay, first_key, count)
@@ -99,7 +101,7 @@ class AttentionSubgroup:
                     with code.when(tirx.all(*(as_index(at) < count for at, count in inside))):
                         self._finish(store, row, column, vector, _lane(total.get(), row, 1))
 
-    def _at_most(self, index: Expr, last: int) -> Expr:
+    def _at_most(self, index: Expr, last: Size) -> Expr:
         return self.code.let(tirx.min(as_index(index), last))
 
     def _exchange(self, own: Expr) -> Iterator[Expr]:
@@ -110,13 +112,13 @@ class AttentionSubgroup:
         with code.when(self.is_needed), code.loop(self.size) as other:
             yield code.let(code.load(self.parts, (self.base + other) * self.rows, self.rows))
 
-    def _score(self, first_key: Expr, count: int) -> list[Expr]:
+    def _score(self, first_key: Expr, count: Expr) -> list[Expr]:
         """For each query, the scores of this member's keys: -inf for those past the end."""
         code, work = self.code, self.work
         queries, keys = work.queries, work.keys.matrices
         key = code.let(first_key + self.member * _LANES)
         picks = [key + lane for lane in range(_LANES)]
-        if count < self.size * _LANES:
+        if not isinstance(count, int) or count < self.size * _LANES:
             picks = [self._at_most(pick, work.length - 1) for pick in picks]
         key_starts = [
             code.let(stack_start(work.keys, self.head) + offset_at(keys.columns, n)) for n in picks
@@ -137,16 +139,39 @@ class AttentionSubgroup:
                         total.set(multiply_add(_lane(line, step), column, total.get()))
 
         scorer = work.scorer(code, self.buffers)
-        whole, rest = divmod(count, _LANES)
-        runs = [(whole, _LANES), (min(rest, 1), rest), (self.size - ceil_div(count, _LANES), 0)]
-        for width in code.cases(self.member, runs):
+        for width in self._own_keys(count):
             for total, query in zip(totals, self.queries, strict=True):
                 if not width:
                     total.set(constant(-math.inf, "float32", _LANES))
                     continue
                 score = scorer.evaluate(narrow(total.get(), width), (self.head, query, key), width)
-                total.set(masked_tail(spread(score, width), _LANES))
+                score = code.filled(spread(score, width), constant(-math.inf, "float32"))
+                total.set(masked_tail(score, _LANES))
         return [code.let(total.get()) for total in totals]
+
+    def _own_keys(self, count: Expr) -> Iterator[int]:
+        """Branch on the width of this member's vector of a block's keys, which may be `partial`."""
+        code = self.code
+        if isinstance(count, int):
+            whole, rest = divmod(count, _LANES)
+            runs = [(whole, _LANES), (min(rest, 1), rest), (self.size - ceil_div(count, _LANES), 0)]
+            yield from code.cases(self.member, runs)
+            return
+        left = code.let(count - self.member * _LANES)
+        yield from (_LANES for _ in code.first_lanes(left, _LANES))
+        with code.when(left <= 0):
+            yield 0
+
+    def _members_keys(self, count: Expr) -> Iterator[tuple[Expr, int]]:
+        """Yield (first key, keys) for each member's vector of a block."""
+        code = self.code
+        if isinstance(count, int):
+            yield from code.chunks(count, _LANES)
+            return
+        with code.loop(quotient(count, _LANES)) as member:
+            yield member * _LANES, _LANES
+        for rest in each_value(code, code.let(remainder(count, _LANES)), range(1, _LANES)):
+            yield count - rest, rest
 
     def _line(self, position: int, start: Expr, depth: Access, at: Expr, count: int) -> Expr:
         code, buffer = self.code, self.buffers[position]
@@ -178,14 +203,14 @@ class AttentionSubgroup:
         code.barrier()
         return decay
 
-    def _mix(self, sums: list[list[Variable]], decay: Expr, first_key: Expr, count: int) -> None:
+    def _mix(self, sums: list[list[Variable]], decay: Expr, first_key: Expr, count: Expr) -> None:
         code, values, lanes = self.code, self.work.values.matrices, self.lanes
         for row, vectors in enumerate(sums):
             for total in vectors:
                 total.set(total.get() * _lane(decay, row, lanes))
         base = stack_start(self.work.values, self.head) + offset_at(values.rows, first_key)
         starts = [code.let(base + offset_at(values.columns, column)) for column in self.columns]
-        for at, steps in code.chunks(count, _LANES):
+        for at, steps in self._members_keys(count):
             place = code.let((self.base + quotient(at, _LANES)) * self.rows)
             for turn, start in enumerate(starts):
                 lines = [

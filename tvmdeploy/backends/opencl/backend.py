@@ -23,11 +23,13 @@ from tvmdeploy.backends.opencl.reductions import (
 from tvmdeploy.backends.opencl.sliding import OpenClDepthwise, OpenClPool
 from tvmdeploy.backends.opencl.winograd import OpenClWinograd
 from tvmdeploy.backends.template import ImportedKernel
+from tvmdeploy.backends.tir.numbers import PositionsTemplate, SizesTemplate
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node
+from tvmdeploy.sizes import is_open
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.workloads.attention import Attention
-from tvmdeploy.workloads.elementwise import Border, Elementwise
+from tvmdeploy.workloads.elementwise import Border, Elementwise, Positions, Sizes
 from tvmdeploy.workloads.products import Gemm
 from tvmdeploy.workloads.reductions import LayerNorm, Moments, Reduce, Scan, Softmax
 from tvmdeploy.workloads.windows import Depthwise, Pool
@@ -35,6 +37,16 @@ from tvmdeploy.workloads.winograd import Convolution, Winograd
 
 # GPUs differ widely in what memory traffic costs them, so Winograd's gain has to be clear.
 _MAX_WINOGRAD_SHARE = 0.8
+
+
+def _why_checked(node: Node, take: ops.Take) -> str | None:
+    data, *indices = node.inputs
+    for axis, index in zip(take.axes, indices, strict=True):
+        if index.data is None and index.dtype != "uint32":
+            return "its indices come from the data, and only the CPU can refuse a bad one"
+        if index.data is not None and is_open(data.shape[axis]) and (index.data < 0).any():
+            return "it counts from the end of an open axis, and only the CPU can refuse a bad index"
+    return None
 
 
 @dataclass(frozen=True)
@@ -53,8 +65,10 @@ class OpenClBackend(Backend):
         LayerNorm: OpenClLayerNorm,
         Moments: OpenClMoments,
         Pool: OpenClPool,
+        Positions: PositionsTemplate,
         Reduce: OpenClReduce,
         Scan: OpenClScan,
+        Sizes: SizesTemplate,
         Softmax: OpenClSoftmax,
         Winograd: OpenClWinograd,
     }
@@ -63,10 +77,11 @@ class OpenClBackend(Backend):
         for value in (*node.inputs, *node.outputs):
             if value.dtype == "float64":
                 return f"OpenCL devices need not support {value.dtype}"
-            if value.dtype.endswith("int64") and not self.processor.has_int64:
+            is_wide = value.dtype.endswith("int64") or isinstance(node.op, ops.Sizes)
+            if is_wide and not self.processor.has_int64:
                 return "the OpenCL device has no 64-bit integers"
-        if isinstance(node.op, ops.Take) and any(index.data is None for index in node.inputs[1:]):
-            return "its indices come from the data, and only the CPU can refuse a bad one"
+        if isinstance(node.op, ops.Take) and (reason := _why_checked(node, node.op)):
+            return reason
         if isinstance(node.op, ops.TopK):
             return "there is no OpenCL kernel for sorting"
         if isinstance(node.op, ops.IntegerProduct):

@@ -1,6 +1,5 @@
 """Element-wise work and padding, with one vector for each work-item."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from tvmdeploy.backends.opencl.builder import OpenClBuilder, OpenClTemplate
@@ -9,7 +8,7 @@ from tvmdeploy.backends.opencl.transposition import Transposition
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, offset_at
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Size, ceil_div, product
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.elementwise import Border, Elementwise
 
@@ -27,12 +26,16 @@ class SizedByWorkGroup(OpenClTemplate):
 
 
 def vector_at(
-    code: OpenClBuilder, vector: Expr, count: int, lanes: int | None = None
+    code: OpenClBuilder, vector: Expr, count: Size, lanes: int | None = None
 ) -> Iterator[tuple[Expr, int]]:
     """Yield (start, lanes) of the numbered vector of a run, whose last vector may be short."""
     lanes = lanes or code.gpu.lanes("float32")
-    for width in code.piece_length(vector, count, lanes):
-        yield code.let(vector * lanes), width
+    if isinstance(count % lanes, int):
+        for width in code.piece_length(vector, count, lanes):
+            yield code.let(vector * lanes), width
+    else:
+        start = code.let(vector * lanes)
+        yield from ((start, lanes) for _ in code.first_lanes(count - start, lanes))
 
 
 class OpenClElementwise(Elementwise, SizedByWorkGroup):
@@ -48,12 +51,12 @@ class OpenClElementwise(Elementwise, SizedByWorkGroup):
 
 
 class OpenClBorder(Border, SizedByWorkGroup):
-    def _sides(self) -> Iterator[tuple[Access, int, int]]:
+    def _sides(self) -> Iterator[tuple[Access, Size, Size]]:
         """For each side of the padding: its runs' offsets, the first run's start, their length."""
-        inside: list[tuple[int, int]] = []
-        corner = 0
+        inside: list[tuple[Size, Size]] = []
+        corner: Size = 0
         for axis, (before, after) in enumerate(self.widths):
-            length, stride = self.shape[axis], math.prod(self.shape[axis + 1 :])
+            length, stride = self.shape[axis], product(self.shape[axis + 1 :])
             for first, count in ((0, before), (length - after, after)):
                 if count:
                     yield Access.of(inside), corner + first * stride, count * stride
@@ -61,7 +64,8 @@ class OpenClBorder(Border, SizedByWorkGroup):
             corner += before * stride
 
     def emit(self, code: OpenClBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
-        lanes, sides, total = code.gpu.lanes("float32"), [], 0
+        lanes, sides = code.gpu.lanes("float32"), []
+        total: Size = 0
         for runs, start, length in self._sides():
             count = runs.size * ceil_div(length, lanes)
             sides.append((count, (total, runs, start, length)))

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from tvm import tirx
@@ -17,6 +17,7 @@ from tvmdeploy.backends.opencl.builder import OpenClBuilder, OpenClTemplate, com
 from tvmdeploy.backends.opencl.device import VECTOR_WIDTHS, Gpu
 from tvmdeploy.backends.opencl.tile import STEPS_PER_LOAD, GpuTile, Stretch
 from tvmdeploy.backends.opencl.tile_share import TileShare
+from tvmdeploy.backends.size_range import at_ample_sizes, fastest_over_range
 from tvmdeploy.backends.template import ADDED_KNOB, Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import (
@@ -29,8 +30,8 @@ from tvmdeploy.backends.tir.expressions import (
     shuffle,
 )
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels, TileOperands, multiply_tile
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.backends.tir.tile import Panels, TileOperands, capped, multiply_tile
+from tvmdeploy.sizes import Size, ceil_div, round_up, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Gemm, Matrices, TileShape
 
@@ -69,7 +70,7 @@ class OpenClGemm(Gemm, OpenClTemplate):
         return self.dtype == "float16" and gpu.multiplies_halves
 
     @property
-    def run(self) -> tuple[int, int]:
+    def run(self) -> tuple[Size, Size]:
         """The length and stride of the innermost axis of the depth, which work-items may share."""
         return self.left.columns.dims[-1] if self.left.columns.dims else (1, 1)
 
@@ -78,17 +79,17 @@ class OpenClGemm(Gemm, OpenClTemplate):
         batch = self.left.batch
         return (
             self.right is None
-            and batch.size > 1
+            and batch.size != 1
             and self.which == Access.of([(batch.size, 1)])
-            and batch.inner_stride < self.left.rows.inner_stride
+            and typical(batch.inner_stride) < typical(self.left.rows.inner_stride)
         )
 
     def _tiles(self, gpu: Gpu, lanes: int) -> list[TileShape]:
-        lanes = min(lanes, 1 << (self.columns - 1).bit_length())
+        lanes = min(lanes, 1 << (capped(self.columns, lanes) - 1).bit_length())
         return [
             TileShape(rows, vectors, lanes)
-            for vectors in range(1, min(4, ceil_div(self.columns, lanes)) + 1)
-            for rows in range(1, min(8, self.left.rows.size) + 1)
+            for vectors in range(1, capped(ceil_div(self.columns, lanes), 4) + 1)
+            for rows in range(1, capped(self.left.rows.size, 8) + 1)
         ]
 
     def _depth_parts(self, tile: TileShape, gpu: Gpu, work_group: int) -> list[int]:
@@ -98,9 +99,10 @@ class OpenClGemm(Gemm, OpenClTemplate):
         # Local memory should hold two work-groups, so that one runs while the other waits.
         if gpu.is_cpu or 2 * held_bytes > gpu.local_bytes:
             return [1]
-        tiles, (length, _) = math.prod(self.grid(tile)), self.run
+        grid, (length, _) = self._typical_grid(tile), self.run
+        tiles = math.prod(grid)
         # The rest of the work-group should still read whole cache lines of the weights.
-        most = min(_MAX_DEPTH_PARTS, work_group // min(self.grid(tile)[0], 4))
+        most = min(_MAX_DEPTH_PARTS, work_group // min(grid[0], 4))
         return [
             n
             for n in gpu.group_sizes
@@ -108,14 +110,14 @@ class OpenClGemm(Gemm, OpenClTemplate):
         ]
 
     def configs(self, machine: Gpu) -> list[Any]:
-        sizes = machine.group_sizes
+        sizes, ample = machine.group_sizes, self._ample
         tiles = dict.fromkeys(tile for n in VECTOR_WIDTHS for tile in self._tiles(machine, n))
         return [
             OpenClGemmConfig(tile, columns, size // (columns * parts), parts, groups_across)
             for tile in tiles
             if tile.rows * tile.vectors <= max(2 * machine.registers, 24)
             for groups_across in (False, True)[: 1 + self._has_groups]
-            for across, down, _ in [self.grid(tile, groups_across)]
+            for across, down, _ in [ample._typical_grid(tile, groups_across)]
             for size in sizes
             for parts in self._depth_parts(tile, machine, size)
             if parts == 1 or 2 * size >= machine.group_size
@@ -123,26 +125,36 @@ class OpenClGemm(Gemm, OpenClTemplate):
             if columns < 2 * across and 0 < size // (columns * parts) < 2 * down
         ]
 
-    def grid(self, tile: TileShape, groups_across: bool = False) -> tuple[int, int, int]:
+    def grid(self, tile: TileShape, groups_across: bool = False) -> tuple[Size, Size, Size]:
         across, batches = ceil_div(self.columns, tile.columns), self.left.batch.size
         down = ceil_div(self.left.rows.size, tile.rows)
         return (across * batches, down, 1) if groups_across else (across, down, batches)
 
+    def _typical_grid(self, tile: TileShape, groups_across: bool = False) -> list[int]:
+        sides = (self.columns, self.left.rows.size, self.left.batch.size)
+        columns, rows, batches = map(typical, sides)
+        across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
+        return [across * batches, down, 1] if groups_across else [across, down, batches]
+
+    @property
+    def _ample(self) -> Self:
+        return at_ample_sizes(self, [self.left.rows.size, self.columns])
+
     def _item_cost(self, tile: TileShape, parts: int, gpu: Gpu) -> float:
-        products = tile.rows * tile.vectors
+        products, depth = tile.rows * tile.vectors, typical(self.depth)
         if gpu.is_cpu:
-            return self.depth * (max(products, 8) + 0.2 * (tile.rows + tile.vectors))
+            return depth * (max(products, 8) + 0.2 * (tile.rows + tile.vectors))
         # A load costs a GPU about as much as two vector multiply-adds.
-        length = self.run[0] // parts
+        length = typical(self.run[0]) // parts
         loads = tile.rows * ceil_div(length, STEPS_PER_LOAD) / length + tile.vectors
-        return self.depth / parts * (products + 2 * loads)
+        return depth / parts * (products + 2 * loads)
 
     def _cost(self, tile: TileShape, parts: int, gpu: Gpu) -> float:
         cost = self._item_cost(tile, parts, gpu)
         if parts > 1:
             cost = _SHARING_PENALTY * cost + _BARRIER_COST + 3 * tile.rows * tile.vectors * parts
         # With too few work-items, part of the device waits.
-        return max(math.prod(self.grid(tile)) * parts, gpu.busy_items) * cost
+        return max(math.prod(self._typical_grid(tile)) * parts, gpu.busy_items) * cost
 
     def estimate(self, config: Any, machine: Gpu) -> float:
         return self._cost(config.tile, config.depth_parts, machine)
@@ -152,14 +164,15 @@ class OpenClGemm(Gemm, OpenClTemplate):
         packing = 2 if self._in_half(machine) else 1
         tiles = self._tiles(machine, min(packing * machine.lanes(self.dtype), VECTOR_WIDTHS[-1]))
         fitting = [
-            (tile, parts)
+            OpenClGemmConfig(tile, 1, 1, parts)
             for tile in tiles
             if tile.rows * tile.vectors * packing <= machine.registers
             for parts in self._depth_parts(tile, machine, machine.group_size)
         ]
-        tile, parts = min(fitting, key=lambda each: self._cost(each[0], each[1], machine))
-        groups_across = self._has_groups and self.columns < _NARROW_GROUP
-        across, down, _ = self.grid(tile, groups_across)
+        best = fastest_over_range(self, machine, [self.left.rows.size, self.columns], fitting)
+        tile, parts = best.tile, best.depth_parts
+        groups_across = self._has_groups and typical(self.columns) < _NARROW_GROUP
+        across, down, _ = self._typical_grid(tile, groups_across)
         if machine.is_cpu:
             # Items run one after another, so those of a group should share one panel in cache.
             rows = ceil_div(down, ceil_div(down, 2 * machine.group_size))
@@ -179,7 +192,7 @@ class OpenClGemm(Gemm, OpenClTemplate):
     def pack(self, config: Any, weight: np.ndarray) -> np.ndarray:
         if config.groups_across:
             weight = np.pad(weight, [(0, 0), (0, 0), (0, -self.columns % config.tile.columns)])
-            weight = weight.swapaxes(0, 1).reshape(1, self.depth, -1)
+            weight = weight.swapaxes(0, 1).reshape(1, weight.shape[1], -1)
         return Panels(weight.shape[2], config.panel).pack(weight)
 
     def _reads_in_place(self, config: OpenClGemmConfig) -> bool:
@@ -222,7 +235,7 @@ class OpenClGemm(Gemm, OpenClTemplate):
                 batch, across = code.unravel(across, (self.left.batch.size, self.grid(tile)[0]))
             first_row, column = code.let(down * tile.rows), code.let(across * tile.columns)
             # The last tile repeats the last row, so that every work-item runs the same loop.
-            whole = total_rows % tile.rows or tile.rows
+            whole = self._sure_rows(tile)
             rows = [first_row + row for row in range(tile.rows)]
             rows[whole:] = [tirx.min(as_index(row), total_rows - 1) for row in rows[whole:]]
             rows, base = (
@@ -235,6 +248,11 @@ class OpenClGemm(Gemm, OpenClTemplate):
             sums = self.multiply_rows(product, share, rows, (base, code.let(start)))
             with share.totals(sums) as totals:
                 self._store_sums(code, store, totals, tile, (batch, first_row, across))
+
+    def _sure_rows(self, tile: TileShape) -> int:
+        """The rows that even the last tile has."""
+        rest = self.left.rows.size % tile.rows
+        return (rest or tile.rows) if isinstance(rest, int) else 1
 
     def multiply_rows(
         self, tile: GpuTile, share: TileShare, rows: list[Expr], origins: tuple[Expr, Expr]
@@ -272,17 +290,19 @@ class OpenClGemm(Gemm, OpenClTemplate):
     ) -> None:
         batch, first_row, across = corner
         total_rows, panels = self.left.rows.size, Panels(self.columns, tile)
+        is_cut = not isinstance(self.columns, int) and self.columns % tile.columns != 0
 
         def store_row(row: Expr, vectors: list[Expr]) -> None:
             for columns in code.cases(across, panels.runs):
                 for v, width in enumerate(panels.widths(columns)):
                     column = across * tile.columns + v * tile.lanes
-                    store(narrow(vectors[v], width), (batch, first_row + row, column))
+                    for _ in code.first_lanes(self.columns - column, width) if is_cut else [None]:
+                        store(narrow(vectors[v], width), (batch, first_row + row, column))
 
         # A GPU would keep an array that a loop indexes in memory, so there the rows are unrolled.
         if not code.gpu.is_cpu:
             for row, vectors in enumerate(sums):
-                is_sure = row < (total_rows % tile.rows or tile.rows)
+                is_sure = row < self._sure_rows(tile)
                 with code.when(True if is_sure else as_index(first_row + row) < total_rows):
                     store_row(row, vectors)
             return

@@ -1,8 +1,11 @@
 """Reductions, softmax and layer norm, with a work-group for each result or row."""
 
-from collections.abc import Sequence
-
-from tvmdeploy.backends.opencl.builder import OpenClBuilder, OpenClTemplate, computed_type
+from tvmdeploy.backends.opencl.builder import (
+    OpenClBuilder,
+    OpenClTemplate,
+    computed_type,
+    dividing_lanes,
+)
 from tvmdeploy.backends.opencl.device import Gpu
 from tvmdeploy.backends.opencl.elementwise import SizedByWorkGroup
 from tvmdeploy.backends.opencl.work_group import WorkGroup
@@ -13,34 +16,35 @@ from tvmdeploy.backends.tir.reductions import across_lanes, finish_reduction, id
 from tvmdeploy.backends.tir.rows import deviations_from, row_mean, row_reader, row_scale
 from tvmdeploy.backends.tir.scan import emit_scan
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Size, ceil_div, typical
 from tvmdeploy.workloads.reductions import LayerNorm, Reduce, Scan, Softmax
 
 _MIN_TERMS_PER_MEMBER = 4
 _MIN_GROUP = 8
 
 
-def _group_size(gpu: Gpu, units: int, terms: int) -> int:
+def _group_size(gpu: Gpu, units: Size, terms: Size) -> int:
     """Just enough work-items to occupy the device. A tiny group would waste most of a wave."""
-    limit = min(ceil_div(gpu.busy_items, units) * 2, terms // _MIN_TERMS_PER_MEMBER, gpu.group_size)
+    useful = typical(terms) // _MIN_TERMS_PER_MEMBER
+    limit = min(ceil_div(gpu.busy_items, typical(units)) * 2, useful, gpu.group_size)
     return 1 << limit.bit_length() - 1 if limit >= _MIN_GROUP else 1
 
 
 class OpenClReduce(Reduce, SizedByWorkGroup):
     def _lanes(self, gpu: Gpu) -> int:
         """A width that divides the run which the vectors lie on, so that none has a tail."""
-        run = self.columns if self.columns > 1 else (self.reduced.dims or ((1, 1),))[-1][0]
-        return min(gpu.lanes(self.dtype), run & -run)
+        run = self.columns if self.columns != 1 else (self.reduced.dims or ((1, 1),))[-1][0]
+        return dividing_lanes(run, gpu.lanes(self.dtype))
 
     def default_config(self, machine: Gpu) -> int:
         lanes = self._lanes(machine)
-        if self.columns > 1:
+        if self.columns != 1:
             return _group_size(machine, self.kept.size // lanes, self.reduced.size)
         return _group_size(machine, self.kept.size, self.reduced.size // lanes)
 
     def emit(self, code: OpenClBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
-        lanes, side_by_side = self._lanes(code.gpu), self.columns > 1
-        shape: Sequence[int] = (self.kept.size // self.columns, ceil_div(self.columns, lanes))
+        lanes, side_by_side = self._lanes(code.gpu), self.columns != 1
+        shape = (self.kept.size // self.columns, ceil_div(self.columns, lanes))
         step, stride = (1, 1) if side_by_side else (lanes, self.reduced.inner_stride)
         with WorkGroup.for_each(code, shape, config) as (group, (row, vector)):
             start = code.let(offset_at(self.kept, row * self.columns) + vector * lanes)

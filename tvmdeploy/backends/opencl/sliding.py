@@ -1,6 +1,5 @@
 """Depthwise convolution and pooling, with a few neighbouring outputs for each work-item."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +9,8 @@ from tvmdeploy.backends.opencl.elementwise import vector_at
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.sliding import DepthwiseLoops, PoolLoops, SlidingLoops
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.sizes import ceil_div, product, typical
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class SlidingConfig:
 
 class _OpenClSliding(SlidingLoops, OpenClTemplate):
     def configs(self, machine: Gpu) -> list[Any]:
-        widths = [n for n in (1, 2, 4, 7, 8) if n <= self.window[-1].outputs]
+        widths = [n for n in (1, 2, 4, 7, 8) if n <= capped(self.window[-1].outputs, n)]
         return [
             SlidingConfig(n, s, g, lanes)
             for n in widths
@@ -38,10 +38,10 @@ class _OpenClSliding(SlidingLoops, OpenClTemplate):
         return self.tiled_cycles(config.outputs, machine) * machine.lanes(self.dtype) / config.lanes
 
     def default_config(self, machine: Gpu) -> SlidingConfig:
-        outputs, lanes = self.window[-1].outputs, machine.lanes(self.dtype)
+        outputs, lanes = typical(self.window[-1].outputs), machine.lanes(self.dtype)
         if machine.is_cpu:
             return SlidingConfig(ceil_div(outputs, ceil_div(outputs, 8)), False, 1, lanes)
-        vectors = math.prod(self.domain()) // lanes
+        vectors = typical(product(self.domain())) // lanes
         width = min(max(vectors // machine.busy_items, 1), 4, outputs)
         return SlidingConfig(width, True, machine.group_size, lanes)
 

@@ -4,7 +4,7 @@ TVM's own printer rounds float constants to seven digits, and has no odd vector 
 buffer offsets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -14,7 +14,6 @@ from tvmdeploy.backends.opencl.source_expressions import (
     ExpressionPrinter,
     NotForOpenCl,
     c_type,
-    contiguous_pieces,
     lane_selector,
 )
 from tvmdeploy.backends.opencl.source_half import width_suffix
@@ -29,7 +28,7 @@ _WIDEST_CPU_ACCESS_BITS = 8 * 512
 
 def kernel_source(name: str, code: OpenClBuilder, stage: Stage) -> str:
     printer = _KernelPrinter(code.computes_in_half, code.gpu.is_cpu)
-    return printer.kernel(name, code.parameters, stage.body)
+    return printer.kernel(name, code.parameters, code.sizes.values(), stage.body)
 
 
 class _KernelPrinter(ExpressionPrinter):
@@ -40,7 +39,9 @@ class _KernelPrinter(ExpressionPrinter):
         self._shared: list[str] = []  # local memory, which OpenCL wants declared first
         self._depth = 1
 
-    def kernel(self, name: str, parameters: Sequence[Buffer], body: Any) -> str:
+    def kernel(
+        self, name: str, parameters: Sequence[Buffer], sizes: Iterable[Any], body: Any
+    ) -> str:
         declarations = []
         for buffer in parameters:
             own, dtype = self.declare(buffer, "t"), _stored_type(buffer)
@@ -48,6 +49,7 @@ class _KernelPrinter(ExpressionPrinter):
                 self.half_tensors.add(own)
             declarations.append(f"__global {c_type(dtype)}* restrict {own}, int {own}_at")
             self._line(f"{own} += {own}_at;")
+        declarations += [f"int {self.declare(size, 'n')}" for size in sizes]
         self._statement(body)
         head = f"__kernel void {name}({', '.join(declarations)}) {{"
         return "\n".join([head, *self._shared, *self._lines, "}\n"])
@@ -132,10 +134,10 @@ class _KernelPrinter(ExpressionPrinter):
             write(self.text(value), self.text(index), 1)
             return
         held = self._bind(value, object())
-        base, stride, lanes = self.text(index.base), int(index.stride), lanes_of(value)
-        for first, count in contiguous_pieces(lanes, stride):
+        base = self.text(index.base)
+        for first, count, offset in self.pieces(index):
             piece = held + lane_selector(range(first, first + count))
-            write(piece, f"{base} + {first * stride}", count)
+            write(piece, f"{base} + {offset}", count)
 
 
 def _stored_type(buffer: Buffer) -> str:

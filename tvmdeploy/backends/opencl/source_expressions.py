@@ -32,6 +32,7 @@ _FUNCTIONS = frozenset(
     {"exp", "exp2", "log", "log2", "log1p", "erf", "sqrt", "pow", "fmod", "fabs", "copysign"}
     | {"floor", "ceil", "trunc", "round", "rint", "sin", "cos", "tan", "asin", "acos", "atan"}
     | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "barrier", "get_global_id"}
+    | {"divide_index"}
 )
 # PoCL 3.1 can crash on a wider `vload_half` whose address is aligned only to a half.
 _MAX_HALVES_PER_LOAD = 4
@@ -53,15 +54,6 @@ def c_type(dtype: str, lanes: int = 1) -> str:
 
 def lane_selector(lanes: Iterable[int]) -> str:
     return ".s" + "".join(f"{lane:x}" for lane in lanes)
-
-
-def contiguous_pieces(lanes: int, stride: int) -> Iterator[tuple[int, int]]:
-    """(first lane, count) for the fewest memory accesses that touch exactly `lanes` elements."""
-    first = 0
-    while first < lanes:
-        count = 1 << (lanes - first).bit_length() - 1 if stride == 1 else 1
-        yield first, count
-        first += count
 
 
 def _literal(value: Any, dtype: str) -> str:
@@ -92,6 +84,16 @@ class ExpressionPrinter:
     def declare(self, variable: Any, prefix: str) -> str:
         self.names[variable] = f"{prefix}{len(self.names)}"
         return self.names[variable]
+
+    def pieces(self, ramp: Any) -> Iterator[tuple[int, int, str]]:
+        """(first lane, count, offset) for the fewest memory accesses that touch just its lanes."""
+        first, lanes = 0, lanes_of(ramp)
+        stride = int(ramp.stride) if isinstance(ramp.stride, tirx.IntImm) else None
+        while first < lanes:
+            count = 1 << (lanes - first).bit_length() - 1 if stride == 1 else 1
+            offset = f"{first} * {self.text(ramp.stride)}" if stride is None else first * stride
+            yield first, count, str(offset)
+            first += count
 
     def text(self, node: Any) -> str:
         kind = type(node).__name__
@@ -130,6 +132,9 @@ class ExpressionPrinter:
                 return self._cast(node.value, element_type(node))
             case "Broadcast":
                 return f"(({own})({'-' if dtype == 'bool' else ''}{self.text(node.value)}))"
+            case "Ramp":
+                steps = ", ".join(map(str, range(_padded(lanes))))
+                return f"({self.text(node.base)} + ({own})({steps}) * {self.text(node.stride)})"
             case "Shuffle":
                 return self._shuffle(node, own)
             case "TensorLoad":
@@ -193,10 +198,10 @@ class ExpressionPrinter:
 
         if not isinstance(index, tirx.Ramp):
             return piece(self.text(index), 1)
-        base, stride, lanes = self.text(index.base), int(index.stride), lanes_of(node)
+        base, lanes = self.text(index.base), lanes_of(node)
         pieces = [
-            piece(f"{base} + {first * stride}" if first else base, count)
-            for first, count in contiguous_pieces(lanes, stride)
+            piece(f"{base} + {offset}" if first else base, count)
+            for first, count, offset in self.pieces(index)
         ]
         pieces += [f"({c_type(dtype)})0"] * (_padded(lanes) - lanes)
         return pieces[0] if len(pieces) == 1 else f"(({c_type(dtype, lanes)})({', '.join(pieces)}))"

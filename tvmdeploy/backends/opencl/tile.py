@@ -4,7 +4,6 @@ A half has 11 bits, so a long sum stops growing. In half arithmetic, short runs 
 added up in half, and each run's sum is then added to a float.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,11 +18,14 @@ from tvmdeploy.backends.tir.expressions import (
     shuffle,
     spread,
 )
+from tvmdeploy.sizes import Size, fixed, product
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
 
 _MAX_HALF_TERMS = 32
 STEPS_PER_LOAD = 4
+
+_Dims = Sequence[tuple[Expr, Size]]  # (length, stride)
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,7 @@ class GpuTile:
         zero, vectors = constant(0, dtype, self.shape.lanes), range(self.shape.vectors)
         return [[self.code.variable(zero) for _ in vectors] for _ in range(self.shape.rows)]
 
-    def _add_in_half(
-        self, totals: list[list[Variable]], stretch: Stretch, dims: Sequence[tuple[int, int]]
-    ) -> None:
+    def _add_in_half(self, totals: list[list[Variable]], stretch: Stretch, dims: _Dims) -> None:
         for run, offset, done in _short_runs(self.code, dims):
             partials = self._zeros("float16")
             self._add(partials, stretch, run, offset, done)
@@ -74,14 +74,14 @@ class GpuTile:
         self,
         sums: list[list[Variable]],
         stretch: Stretch,
-        dims: Sequence[tuple[int, int]],
+        dims: _Dims,
         offset: Expr,
         done: Expr,
     ) -> None:
         """Walk `dims`, from `offset` in the rows and `done` terms down the panel."""
         code, lanes, ((length, stride), *inner) = self.code, self.shape.lanes, dims
         if inner:
-            terms = math.prod(n for n, _ in inner)
+            terms = product(n for n, _ in inner)
             with code.loop(length) as turn:
                 self._add(sums, stretch, inner, offset + turn * stride, done + turn * terms)
             return
@@ -99,15 +99,13 @@ class GpuTile:
                         total.set(multiply_add(factor, right, total.get()))
 
 
-def _short_runs(
-    code: OpenClBuilder, dims: Sequence[tuple[int, int]]
-) -> Iterator[tuple[Sequence[tuple[int, int]], Expr, Expr]]:
+def _short_runs(code: OpenClBuilder, dims: _Dims) -> Iterator[tuple[_Dims, Expr, Expr]]:
     """Yield (dimensions, offset in the row, terms before) inside loops over the short runs."""
-    sizes = [length for length, _ in dims]
-    cut = next(at for at in range(len(dims)) if math.prod(sizes[at + 1 :]) <= _MAX_HALF_TERMS)
+    inside = [product(length for length, _ in dims[at + 1 :]) for at in range(len(dims))]
+    cut = next(at for at, n in enumerate(inside) if isinstance(n, int) and n <= _MAX_HALF_TERMS)
     outer, (length, stride), inner = Access(tuple(dims[:cut])), dims[cut], dims[cut + 1 :]
-    terms = math.prod(sizes[cut + 1 :])
+    terms = fixed(inside[cut])
     with code.loop(outer.size) as turn:
-        for start, count in code.chunks(length, _MAX_HALF_TERMS // terms):
+        for start, count in code.pieces(length, _MAX_HALF_TERMS // terms):
             offset = code.let(offset_at(outer, turn) + start * stride)
             yield [(count, stride), *inner], offset, code.let((turn * length + start) * terms)

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvmdeploy.backends.opencl.builder import OpenClBuilder
 from tvmdeploy.backends.tir.expressions import Expr, as_index, remainder
-from tvmdeploy.sizes import ceil_div, round_up
+from tvmdeploy.sizes import Size, ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class TileShare:
     @staticmethod
     @contextmanager
     def for_each(
-        code: OpenClBuilder, grid: Sequence[int], group: Sequence[int], parts: int
+        code: OpenClBuilder, grid: Sequence[Size], group: Sequence[int], parts: int
     ) -> Iterator[tuple["TileShare", list[Expr]]]:
         """Up to `parts` work-items for each tile of `grid`, which is (across, down, batch).
 

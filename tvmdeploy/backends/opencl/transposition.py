@@ -4,14 +4,16 @@ A work-item turns a small block round in its registers, so that it loads and sto
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tvmdeploy.backends.opencl.builder import OpenClBuilder
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
-from tvmdeploy.backends.tir.expressions import Expr, shuffle
+from tvmdeploy.backends.tir.expressions import Expr, as_index, shuffle
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.sizes import Size, at_most, ceil_div
 
 _SIDE = 4
 _BLOCKS_PER_LINE = CACHE_LINE_BYTES // 4 // _SIDE
@@ -30,7 +32,7 @@ class Transposition:
         along = {
             operand: strides.index(1)
             for operand in store.loaded_operands
-            if 1 in (strides := _strides(store, operand)) and strides[-1] > 1
+            if 1 in (strides := _strides(store, operand)) and not at_most(strides[-1], 1)
         }
         if not along:
             return None
@@ -42,26 +44,31 @@ class Transposition:
         rows = outer[self.axis]
         blocks = ceil_div(rows, _SIDE)
         # Neighbours first use up a cache line of the operand, and then go along the result.
-        together = min(_BLOCKS_PER_LINE, blocks)
+        together = capped(blocks, _BLOCKS_PER_LINE)
         outer[self.axis] = ceil_div(blocks, together)
         grid = (*outer, ceil_div(columns, _SIDE), together)
         with code.items(grid, work_group) as (*corner, across, member):
             down = code.let(corner[self.axis] * together + member)
             corner[self.axis] = code.let(down * _SIDE)
             corner.append(code.let(across * _SIDE))
-            with code.when(blocks % together == 0 or down < blocks):
-                for height in code.piece_length(down, rows, _SIDE):
-                    for width in code.piece_length(across, columns, _SIDE):
-                        self._emit_block(code, corner, height, width)
+            with code.when(blocks % together == 0 or as_index(down) < blocks):
+                for height in _sides(code, down, rows):
+                    for width in _sides(code, across, columns):
+                        if isinstance(height, int) and isinstance(width, int):
+                            self._emit_block(code, corner, height, width)
+                            continue
+                        with code.loop(height) as row, code.loop(width) as column:
+                            self.store(None, self._index(corner, row, column), 1)
+
+    def _index(self, corner: Sequence[Expr], row: Expr, column: Expr) -> list[Expr]:
+        place = [*corner[:-1], corner[-1] + column]
+        place[self.axis] += row
+        return place
 
     def _emit_block(
         self, code: OpenClBuilder, corner: Sequence[Expr], height: int, width: int
     ) -> None:
-        def index(row: int, column: int) -> list[Expr]:
-            place = [*corner[:-1], corner[-1] + column]
-            place[self.axis] += row
-            return place
-
+        index = partial(self._index, corner)
         lines = {
             each: [code.let(self.store.load(each, index(0, at), height)) for at in range(width)]
             for each in self.turned
@@ -81,5 +88,17 @@ class Transposition:
         return all(own[self.axis] == width * own[-1] for own in strides)
 
 
-def _strides(store: Store, operand: int) -> list[int]:
+def _sides(code: OpenClBuilder, block: Expr, count: Size) -> Iterator[Expr]:
+    """Branch on the length of the numbered block. An open edge's is an expression."""
+    for length in code.piece_length(block, count, _SIDE):
+        if isinstance(length, int):
+            yield length
+            continue
+        with code.when(length >= _SIDE):
+            yield _SIDE
+        with code.when(length < _SIDE):
+            yield length
+
+
+def _strides(store: Store, operand: int) -> list[Size]:
     return [axis.inner_stride for axis in store.axes[operand]]

@@ -22,7 +22,7 @@ from tvmdeploy.backends.tir.expressions import Expr
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import odd_lines
 from tvmdeploy.backends.tir.winograd_patches import PatchedWinograd, Patches
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import Size, Span, ceil_div, maximum, minimum, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Matrices
 
@@ -53,24 +53,30 @@ class _Bands:
 
     @property
     def total_bytes(self) -> int:
+        """At the typical sizes."""
         floats = self.patches.positions * self.patches.count * (self.channels + self.filters)
-        return floats * _FLOAT_BYTES
+        return typical(floats) * _FLOAT_BYTES
 
     @cached_property
-    def rows(self) -> int:
+    def count(self) -> int:
+        """The last ones may be empty."""
+        return min(ceil_div(self.total_bytes, _BAND_BYTES), _MAX_BANDS)
+
+    @cached_property
+    def rows(self) -> Size:
         """The patches in a band."""
-        bands = min(ceil_div(self.total_bytes, _BAND_BYTES), _MAX_BANDS)
-        return ceil_div(self.patches.count, bands)
+        return ceil_div(self.patches.count, self.count)
 
-    def __iter__(self) -> Iterator[range]:
-        for first in range(0, self.patches.count, self.rows):
-            yield range(first, min(first + self.rows, self.patches.count))
+    def __iter__(self) -> Iterator[Span]:
+        for first in (band * self.rows for band in range(self.count)):
+            if length := maximum(minimum(self.rows, self.patches.count - first), 0):
+                yield Span(first, length)
 
-    def plane(self, width: int) -> int:
+    def plane(self, width: int) -> Size:
         """Floats between the positions."""
         return odd_lines(self.rows * width)
 
-    def product(self, rows: int) -> OpenClGemm:
+    def product(self, rows: Size) -> OpenClGemm:
         positions = self.patches.positions
         left = Matrices(
             Access.of([(positions, self.plane(self.channels))]),
@@ -123,7 +129,7 @@ class OpenClWinograd(PatchedWinograd, OpenClTemplate):
 
     def estimate(self, config: Any, machine: Gpu) -> float:
         bands = self._bands(config.step)
-        count = ceil_div(bands.patches.count, bands.rows)
+        count = ceil_div(typical(bands.patches.count), typical(bands.rows))
         products = count * bands.product(bands.rows).estimate(config.product, machine)
         added = self.added_weight_bytes(config) * machine.weight_price
         traffic = 2 * bands.total_bytes + _ADDED_BYTE_WEIGHT * added
@@ -152,15 +158,15 @@ class OpenClWinograd(PatchedWinograd, OpenClTemplate):
             code.store(products, place, value)
 
         for band in bands:
-            for row, channel, width in _each_vector(code, len(band), self.channels, lanes):
+            for row, channel, width in _each_vector(code, band.length, self.channels, lanes):
                 where = code.unravel(band.start + row, patches.grid)
                 rows = patches.rows(code, where, self.strides)
                 load = partial(_vector, code, source, channel, 1, width)
                 place = code.let(row * self.channels + channel)
                 for position, factor in patches.factors(code, load, rows, where, self.strides):
                     code.store(factors, place + position * bands.plane(self.channels), factor)
-            bands.product(len(band)).multiply_all(code, config.product, factors, weights, hold)
-            for row, column, width in _each_vector(code, len(band), self.filters, lanes):
+            bands.product(band.length).multiply_all(code, config.product, factors, weights, hold)
+            for row, column, width in _each_vector(code, band.length, self.filters, lanes):
                 where = code.unravel(band.start + row, patches.grid)
                 place = code.let(row * self.filters + column)
                 load = partial(_vector, code, products, place, bands.plane(self.filters), width)
@@ -168,7 +174,7 @@ class OpenClWinograd(PatchedWinograd, OpenClTemplate):
 
 
 def _each_vector(
-    code: OpenClBuilder, rows: int, columns: int, lanes: int
+    code: OpenClBuilder, rows: Size, columns: int, lanes: int
 ) -> Iterator[tuple[Expr, Expr, int]]:
     """Yield (row, first column, lanes) in a launch whose neighbours take neighbouring vectors."""
     with code.items((rows, ceil_div(columns, lanes)), code.gpu.group_size) as (row, vector):
@@ -177,6 +183,6 @@ def _each_vector(
 
 
 def _vector(
-    code: OpenClBuilder, buffer: Buffer, start: Expr, pitch: int, lanes: int, number: Expr
+    code: OpenClBuilder, buffer: Buffer, start: Expr, pitch: Size, lanes: int, number: Expr
 ) -> Expr:
     return code.load(buffer, start + number * pitch, lanes)

@@ -1,14 +1,13 @@
 """Work-items that share one reduction, and combine their parts in local memory."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvmdeploy.backends.opencl.builder import OpenClBuilder
-from tvmdeploy.backends.tir.expressions import Expr, as_index
+from tvmdeploy.backends.tir.expressions import Expr, as_index, quotient
 from tvmdeploy.backends.tir.reductions import across_lanes, combine, identity
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import OpenSize, Size, product
 from tvmdeploy.workloads.reductions import GROUP_TERMS
 
 
@@ -21,7 +20,7 @@ class WorkGroup:
     @staticmethod
     @contextmanager
     def for_each(
-        code: OpenClBuilder, shape: Sequence[int], size: int
+        code: OpenClBuilder, shape: Sequence[Size], size: int
     ) -> Iterator[tuple["WorkGroup", list[Expr]]]:
         """A work-group of `size` for each index of `shape`."""
         size = min(size, code.gpu.max_work_group)
@@ -29,7 +28,7 @@ class WorkGroup:
             with code.items(shape, code.gpu.group_size) as index:
                 yield WorkGroup(code, 1, 0), index
         else:
-            with code.launch((size, math.prod(shape)), (size, 1)) as (member, unit):
+            with code.launch((size, product(shape)), (size, 1)) as (member, unit):
                 yield WorkGroup(code, size, member), code.unravel(unit, shape)
 
     @contextmanager
@@ -38,28 +37,33 @@ class WorkGroup:
             yield
 
     @contextmanager
-    def _share(self, count: int, start: Expr = 0) -> Iterator[Expr]:
+    def _share(self, count: Size | Expr, start: Expr = 0) -> Iterator[Expr]:
         """Loop over this member's part of `count` positions."""
-        with self.code.loop(ceil_div(count, self.size)) as turn:
+        is_even = self.size == 1 or (isinstance(count, int | OpenSize) and count % self.size == 0)
+        with self.code.loop(quotient(count + (self.size - 1), self.size)) as turn:
             position = self.code.let(turn * self.size + self.member)
-            with self.code.when(count % self.size == 0 or as_index(position) < count):
+            with self.code.when(is_even or as_index(position) < count):
                 yield start + position
 
-    def vectors(self, count: int) -> Iterator[tuple[Expr, int]]:
+    def vectors(self, count: Size) -> Iterator[tuple[Expr, int]]:
         """Yield (start, lanes) for this member's part of a run of `count` elements."""
         lanes = self.code.gpu.lanes("float32")
-        if count >= lanes:
-            with self._share(count // lanes) as vector:
+        whole, rest = divmod(count, lanes)
+        if whole:
+            with self._share(whole) as vector:
                 yield vector * lanes, lanes
-        if count % lanes:
+        if isinstance(rest, OpenSize):
+            with self._share(rest, count - rest) as position:
+                yield position, 1
+        elif rest:
             with self.leader():
-                yield count - count % lanes, count % lanes
+                yield count - rest, rest
 
-    def reduce(self, function: str, empty: Expr, count: int, term: Callable[[Expr], Expr]) -> Expr:
+    def reduce(self, function: str, empty: Expr, count: Size, term: Callable[[Expr], Expr]) -> Expr:
         """Combine `count` terms. Every member gets the result."""
         code = self.code
         total = code.variable(empty)
-        for group, length in code.chunks(count, self.size * GROUP_TERMS):
+        for group, length in code.pieces(count, self.size * GROUP_TERMS):
             partial = code.variable(empty)
             with self._share(length, group) as position:
                 partial.set(combine(code, function, partial.get(), code.let(term(position))))
@@ -84,18 +88,23 @@ class WorkGroup:
         return code.let(total.get())
 
     def reduce_run(
-        self, function: str, dtype: str, count: int, term: Callable[[Expr, int], Expr]
+        self, function: str, dtype: str, count: Size, term: Callable[[Expr, int], Expr]
     ) -> Expr:
         """Reduce `count` elements to a scalar. `term(start, lanes)` yields a vector of them."""
         code, lanes = self.code, self.code.gpu.lanes(dtype)
         total = identity(function, dtype, 1)
-        if count >= lanes:
+        whole, rest = divmod(count, lanes)
+        if whole:
             empty = identity(function, dtype, lanes)
-            vector = self.reduce(
-                function, empty, count // lanes, lambda at: term(at * lanes, lanes)
-            )
+            vector = self.reduce(function, empty, whole, lambda at: term(at * lanes, lanes))
             total = across_lanes(code, function, vector)
-        if rest := count % lanes:
+        if isinstance(rest, OpenSize):
+            running = code.variable(total)
+            with code.loop(rest) as at:
+                value = code.let(term(count - rest + at, 1))
+                running.set(combine(code, function, running.get(), value))
+            return code.let(running.get())
+        if rest:
             tail = across_lanes(code, function, term(count - rest, rest))
             total = combine(code, function, total, tail)
         return total
