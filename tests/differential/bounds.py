@@ -23,6 +23,7 @@ EXACT = {
     *("DepthToSpace", "SpaceToDepth", "Relu", "Clip", "Abs", "Neg", "Max", "Min"),
     *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "TopK", "ArgMax", "Cast"),
     *("Greater", "Less", "GreaterOrEqual", "Equal", "Floor", "Round", "Not", "And", "Or", "Xor"),
+    *("Shape", "Range", "ConstantOfShape", "NonZero", "Compress"),
 }
 # Their formulas add to or subtract from 1, so the error is absolute however small the result is.
 ABSOLUTE = {
@@ -84,16 +85,20 @@ def _evaluate_noisily(graph, rng, sign):
         noise = sign * NOISE * rng.standard_normal(value.shape, np.float32)
         return np.asarray(value + noise * np.where(np.isfinite(size), size, 0), value.dtype)
 
-    values = dict(graph.values)
-    for node in graph.nodes:
+    def evaluate(node, values):
+        if node.bodies:
+            return node.interpret(values, evaluate)
         if node.op in EXACT or node.attributes.get("mode") == b"nearest":
-            values |= node.evaluate(values)
-            continue
+            return node.evaluate(values)
         operands = {name: values[name] for name in node.inputs}
         for name in node.inputs[: 1 if node.op in ONE_OPERAND else None]:
             operands[name] = disturbed(values[name], _operand_size(node, name, values))
-        for name, result in node.evaluate(operands).items():
-            values[name] = disturbed(result, _result_size(node, result, values))
+        results = node.evaluate(operands)
+        return {name: disturbed(y, _result_size(node, y, values)) for name, y in results.items()}
+
+    values = dict(graph.values)
+    for node in graph.nodes:
+        values |= evaluate(node, values)
     return values
 
 

@@ -25,6 +25,7 @@ class Builder:
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.large = large
         self.nodes, self.values, self.constants = [], {}, set()
+        self.others = ()  # the values at other sizes, if some are open
         self.shared = []  # the float tensors that later motifs may read
         self.observed = set()  # those that are outputs even if something reads them
 
@@ -95,16 +96,24 @@ class Builder:
             names = self.shuffled(names)
         results = [f"t{len(self.values) + index}" for index in range(outputs)]
         proto = helper.make_node(op_type, names, results, results[0], **attributes)
-        node = Node(proto, self.values)
+        self.add(Node(proto, self.values))
+        # A second reader of a motif's inner tensor must stop the rewrites that would remove it.
+        if self.chance(0.06) and self.is_tame(results[0]):
+            self.shared.append(results[0])
+        return results[0] if outputs == 1 else results
+
+    def add(self, node):
         values = node.evaluate(self.values)
         for value in values.values():
             require(0 < value.size <= (1_000_000 if self.large else 40_000) and value.ndim <= 6)
         self.values |= values
         self.nodes.append(node)
-        # A second reader of a motif's inner tensor must stop the rewrites that would remove it.
-        if self.chance(0.06) and self.is_tame(results[0]):
-            self.shared.append(results[0])
-        return results[0] if outputs == 1 else results
+
+    def shortest(self, length):
+        return length
+
+    def varies(self, x):
+        return False
 
     def is_tame(self, x):
         """Whether any motif can read x without overflowing."""
@@ -132,7 +141,7 @@ class Builder:
         made = [name for node in self.nodes for name in node.outputs if name in self.shared]
         hidden = read - self.observed
         outputs = [name for name in made if name not in hidden or self.chance(0.15)]
-        return Graph(self.nodes, outputs, self.values, self.constants).pruned(outputs)
+        return Graph(self.nodes, outputs, self.values, self.constants, self.others).pruned(outputs)
 
 
 def require(condition):

@@ -10,9 +10,8 @@ from onnx import helper, numpy_helper
 OPSET = 21
 
 
-def _declared(name, array):
-    element = helper.np_dtype_to_tensor_dtype(array.dtype)
-    return helper.make_tensor_value_info(name, element, array.shape)
+def _declared(name, array, shape):
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
 
 
 def _model(nodes, inputs, outputs, weights=(), opset=OPSET):
@@ -23,9 +22,11 @@ def _model(nodes, inputs, outputs, weights=(), opset=OPSET):
 class Node:
     """One operator in a session of its own, so that ONNX Runtime can fuse nothing."""
 
-    def __init__(self, proto, values, opset=OPSET):
+    bodies = ()
+
+    def __init__(self, proto, values, opset=OPSET, captured=()):
         self.proto, self.op = proto, proto.op_type
-        self.inputs = list(dict.fromkeys(name for name in proto.input if name))
+        self.inputs = list(dict.fromkeys(name for name in [*proto.input, *captured] if name))
         self.outputs = [name for name in proto.output if name]
         self.attributes = {each.name: helper.get_attribute_value(each) for each in proto.attribute}
         options = onnxruntime.SessionOptions()
@@ -33,7 +34,7 @@ class Node:
         options.intra_op_num_threads = 1
         options.enable_cpu_mem_arena = False
         options.log_severity_level = 4
-        inputs = [_declared(name, values[name]) for name in self.inputs]
+        inputs = [_declared(name, values[name], None) for name in self.inputs]
         outputs = [onnx.ValueInfoProto(name=name) for name in self.outputs]
         model = _model([proto], inputs, outputs, opset=opset)
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -51,6 +52,7 @@ class Graph:
     outputs: list[str]
     values: dict[str, np.ndarray]
     constants: set[str]
+    others: tuple[dict[str, np.ndarray], ...] = ()  # the values at other sizes, if some are open
 
     @classmethod
     def of(cls, model, feeds):
@@ -72,6 +74,18 @@ class Graph:
     def feeds(self):
         return {name: value for name, value in self.leaves.items() if name not in self.constants}
 
+    def at_each_size(self):
+        return [replace(self, values=values, others=()) for values in (self.values, *self.others)]
+
+    def _declared(self, name):
+        """Axes that have the same lengths at all sizes are one dimension."""
+        shapes = (values[name].shape for values in (self.values, *self.others))
+        dims = [
+            "n" + "_".join(map(str, lengths)) if len(set(lengths)) > 1 else lengths[0]
+            for lengths in zip(*shapes, strict=True)
+        ]
+        return _declared(name, self.values[name], dims)
+
     def pruned(self, outputs, without=None):
         """What `outputs` need. The results of the node `without` become inputs."""
         needed, kept = set(outputs), []
@@ -85,19 +99,26 @@ class Graph:
         weights = [name for name in self.leaves if name in self.constants]
         return _model(
             [node.proto for node in self.nodes],
-            [_declared(name, value) for name, value in self.feeds.items()],
-            [_declared(name, self.values[name]) for name in self.outputs],
+            [self._declared(name) for name in self.feeds],
+            [self._declared(name) for name in self.outputs],
             [numpy_helper.from_array(self.values[name], name) for name in weights],
         )
 
     def __str__(self):
-        lines = []
-        for node in self.nodes:
+        return "\n".join(self._lines(self))
+
+    def _lines(self, graph):
+        """Those of the graph itself, or of a body."""
+        for node in graph.nodes:
             arguments = [self._describe(name) for name in node.proto.input]
-            arguments += [f"{name}={value}" for name, value in node.attributes.items()]
+            plain = (a for a in node.attributes.items() if not isinstance(a[1], onnx.GraphProto))
+            arguments += [f"{name}={value}" for name, value in plain]
             results = ", ".join(map(self._describe, node.outputs))
-            lines.append(f"{results} = {node.op}({', '.join(arguments)})")
-        return "\n".join([*lines, f"return {', '.join(self.outputs)}"])
+            yield f"{results} = {node.op}({', '.join(arguments)})"
+            for body in node.bodies:
+                yield f"  body({', '.join(body.inputs)}):"
+                yield from (f"    {line}" for line in self._lines(body))
+        yield f"return {', '.join(graph.outputs)}"
 
     def _describe(self, name):
         if not name:
@@ -105,7 +126,9 @@ class Graph:
         value = self.values[name]
         if name in self.constants and value.size <= (1 if value.dtype.kind == "f" else 10):
             return str(value.tolist())
-        return f"{name}:{value.dtype}{list(value.shape)}"
+        dims = self._declared(name).type.tensor_type.shape.dim
+        shape = ", ".join(dim.dim_param or str(dim.dim_value) for dim in dims)
+        return f"{name}:{value.dtype}[{shape}]"
 
 
 def reduced(graph, fails):

@@ -64,7 +64,7 @@ def window(b, sides, size=None, same=False):
     if not same and b.chance(0.4):
         strides = [b.pick(1, 1, 2, 3) for _ in sides]
         before = [b.pick(0, 0, 1, 3) for _ in sides]
-        lacking = np.add(reaches, 1) - sides - before
+        lacking = np.add(reaches, 1) - [*map(b.shortest, sides)] - before
         after = [max(b.pick(0, 0, 2), int(least)) for least in lacking]
     pads = before + after
     return {"kernel_shape": kernel, "dilations": dilations, "strides": strides, "pads": pads}

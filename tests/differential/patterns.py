@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from tests.differential import operators as ops
+from tests.differential import sizes
 from tests.differential.builder import require
 
 
@@ -125,7 +126,7 @@ def attention(b, x):
     batch, channels, *_ = b.shape(x)
     x = b.transpose(b.reshape(x, batch, channels, -1), 0, 2, 1)
     most = 150 if b.large else 37
-    x = b.op("Slice", x, [0], [most], [1]) if b.shape(x)[1] > most else x
+    x = b.op("Slice", x, [0], [most], [1]) if b.shape(x)[1] > most or b.varies(x) else x
     heads, width = b.pick(1, 2, 3), b.pick(1, 5, 8, 16, 20, 32)
     memory = x if b.chance(0.7) else b.input(b.normal(batch, b.pick(1, 18, 67), 6))
 
@@ -141,6 +142,8 @@ def attention(b, x):
 
 def _masked(b, scores):
     batch, _, queries, keys = b.shape(scores)
+    if b.varies(scores):
+        return _masked_by_sizes(b, scores)
     visible = b.pick(np.tri(queries, keys, dtype=bool), b.rng.random((batch, 1, 1, keys)) < 0.6)
     visible[..., b.pick(0, -1)] = True
     fill = b.pick(-np.inf, -1e9, -1e4)
@@ -150,6 +153,22 @@ def _masked(b, scores):
         case "select":
             return b.op("Where", b.input_or_constant(visible), scores, fill)
     return scores
+
+
+def _masked_by_sizes(b, scores):
+    batch, _, queries, keys = b.shape(scores)
+    if b.chance(0.3):
+        return scores
+    columns = sizes.positions(b, keys)
+    if b.chance():
+        hidden = b.op("Greater", columns, b.op("Unsqueeze", sizes.positions(b, queries), [1]))
+    else:
+        hidden = b.op("GreaterOrEqual", columns, [sizes.count(b, keys, 1)])
+    hidden = b.op("Expand", hidden, [batch, 1, queries, keys]) if b.chance() else hidden
+    fill = b.pick(-np.inf, -1e9, -1e4)
+    if b.chance():
+        return b.op("Where", hidden, fill, scores)
+    return b.op("Add", scores, b.op("Where", hidden, fill, 0.0))
 
 
 def _quantization(b, x):

@@ -1,5 +1,6 @@
 """Seeded random graphs give ONNX Runtime's results, however they are compiled and run."""
 
+import contextlib
 import os
 import random
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import pytest
 
 import tvmdeploy
 from tests.differential.bounds import mismatch
-from tests.differential.generator import QUICK_SEEDS, generate
+from tests.differential.generator import QUICK_SEEDS, generate, generate_open
 from tests.differential.graphs import reduced
 from tests.reference import runnable_targets
 
@@ -43,29 +44,36 @@ class Setup:
             tvmdeploy.compile(
                 model, package, target=self.target, opt_level=self.opt_level, verify=False
             )
-            results = self._run(package, graph.feeds)
+            results = list(self._runs(package, [each.feeds for each in graph.at_each_size()]))
         except Exception as error:
             return type(error).__name__, str(error)
-        wrong = mismatch(graph, results)
-        return ("Wrong result", wrong) if wrong else None
+        for number, each in enumerate(graph.at_each_size()):
+            if wrong := mismatch(each, results[number]):
+                return "Wrong result", f"in run {number}, {wrong}" if graph.others else wrong
+        return None
 
-    def _run(self, package, feeds):
+    def _runs(self, package, all_feeds):
         if self.on:
-            return tvmdeploy.run(package, feeds, on=self.on, threads=self.threads).outputs
-        # This run fills the arena with NaN, which shows in any later read of a stale value.
-        poison = {
-            name: np.full_like(value, np.nan) if value.dtype.kind == "f" else value
-            for name, value in feeds.items()
-        }
+            for feeds in all_feeds:
+                yield tvmdeploy.run(package, feeds, on=self.on, threads=self.threads).outputs
+            return
         with tvmdeploy.Session(package, threads=self.threads) as session:
-            session.run(poison)
-            return session.run(feeds)
+            for feeds in all_feeds:
+                # This run fills the arena with NaN, which shows in any later read of a stale value.
+                poison = {
+                    name: np.full_like(value, np.nan) if value.dtype.kind == "f" else value
+                    for name, value in feeds.items()
+                }
+                # The sizes that follow from such data may not fit each other.
+                with contextlib.suppress(*[tvmdeploy.InputError] * (len(all_feeds) > 1)):
+                    session.run(poison)
+                yield session.run(feeds)
 
 
 @pytest.fixture
 def check(request, tmp_path):
-    def check(seed, targets, large=False, on=None):
-        graph, _, _ = generate(seed, large)
+    def check(seed, targets, large=False, on=None, is_open=False):
+        graph, _, _ = generate_open(seed) if is_open else generate(seed, large)
         choose = random.Random(f"setup {seed}").choice
         level, threads = choose([3, 3, 3, 3, 3, 2, 1, 0]), choose([1, 2, 3, 5])
         setup = Setup(tmp_path, choose(targets), level, threads, on)
@@ -106,3 +114,19 @@ def test_large_tensors(check, seed):
 @pytest.mark.parametrize("seed", seeds([], range(3000, 3090)))
 def test_arm(check, board, seed):
     check(seed, ARM_TARGETS, on=board.on)
+
+
+@pytest.mark.parametrize("seed", seeds(range(4), range(4, 400)))
+def test_open_sizes(check, seed):
+    """One package runs at four sizes, of which some come from the data."""
+    check(seed, runnable_targets(), is_open=True)
+
+
+@pytest.mark.parametrize("seed", seeds([], range(1000, 1060)))
+def test_open_sizes_on_opencl(check, seed):
+    check(seed, [OPENCL], is_open=True)
+
+
+@pytest.mark.parametrize("seed", seeds([], range(3000, 3030)))
+def test_open_sizes_on_arm(check, board, seed):
+    check(seed, ARM_TARGETS, on=board.on, is_open=True)
