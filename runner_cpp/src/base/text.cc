@@ -6,8 +6,12 @@
 namespace tvmdeploy {
 
 void TextPiece::AppendTo(std::string& out) const {
-  if (kind_ == kText) {
-    out += text_;
+  if (kind_ == kCharacters) {
+    out += characters_;
+  } else if (kind_ == kString) {
+    out += *string_;
+  } else if (kind_ == kView) {
+    out += *view_;
   } else {
     out +=
         kind_ == kSigned ? std::to_string(static_cast<int64_t>(number_)) : std::to_string(number_);

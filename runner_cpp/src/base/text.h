@@ -14,12 +14,13 @@
 
 namespace tvmdeploy {
 
-// An argument of Concat: text or an integer.
+// An argument of Concat: text or an integer. It only points to its text, since hundreds of calls
+// would otherwise each hold the code that finds a string's bytes and length.
 class TextPiece {
  public:
-  TextPiece(std::string_view text) : text_(text) {}
-  TextPiece(const std::string& text) : text_(text) {}
-  TextPiece(const char* text) : text_(text) {}
+  TextPiece(const std::string_view& text) : kind_(kView), view_(&text) {}
+  TextPiece(const std::string& text) : kind_(kString), string_(&text) {}
+  TextPiece(const char* text) : kind_(kCharacters), characters_(text) {}
   template <class Integer, class = std::enable_if_t<std::is_integral_v<Integer>>>
   TextPiece(Integer value)
       : kind_(std::is_signed_v<Integer> ? kSigned : kUnsigned),
@@ -28,9 +29,13 @@ class TextPiece {
   void AppendTo(std::string& out) const;
 
  private:
-  enum Kind { kText, kSigned, kUnsigned } kind_ = kText;
-  std::string_view text_;
-  uint64_t number_ = 0;
+  enum Kind : size_t { kCharacters, kString, kView, kSigned, kUnsigned } kind_;
+  union {
+    const char* characters_;
+    const std::string* string_;
+    const std::string_view* view_;
+    uint64_t number_;
+  };
 };
 
 std::string ConcatPieces(std::initializer_list<TextPiece> pieces);

@@ -18,6 +18,29 @@ namespace {
        ". Free some memory, and check that the device's security policy allows executable memory.");
 }
 
+// ARM's instruction cache does not see what was written as data.
+void SyncInstructionCache(char* start, char* end) {
+#if defined(__aarch64__)
+  // The builtin would link zig's compiler-rt, which brings its own memcpy and half of libm.
+  uint64_t type;
+  asm volatile("mrs %0, ctr_el0" : "=r"(type));
+  const auto first = reinterpret_cast<uintptr_t>(start), last = reinterpret_cast<uintptr_t>(end);
+  const uintptr_t data_line = uintptr_t{4} << (type >> 16 & 15),
+                  code_line = uintptr_t{4} << (type & 15);
+  const bool needs_cleaning = (type >> 28 & 1) == 0, needs_invalidating = (type >> 29 & 1) == 0;
+  for (uintptr_t at = first & -data_line; needs_cleaning && at < last; at += data_line) {
+    asm volatile("dc cvau, %0" : : "r"(at) : "memory");
+  }
+  asm volatile("dsb ish" ::: "memory");
+  for (uintptr_t at = first & -code_line; needs_invalidating && at < last; at += code_line) {
+    asm volatile("ic ivau, %0" : : "r"(at) : "memory");
+  }
+  asm volatile("dsb ish\n isb" ::: "memory");
+#else
+  __builtin___clear_cache(start, end);
+#endif
+}
+
 class LoadedElf final : public Library {
  public:
   LoadedElf(const ElfFile& file, ImportFinder find_import, size_t page_size)
@@ -87,9 +110,8 @@ class LoadedElf final : public Library {
   void Seal(const ElfFile::Segment& segment) {
     if (segment.writable) return;
     if (segment.executable) {
-      // ARM's instruction cache does not see what was written as data.
       char* code = base() + segment.address;
-      __builtin___clear_cache(code, code + segment.content.size);
+      SyncInstructionCache(code, code + segment.content.size);
     }
     Protect(segment, segment.executable ? PROT_READ | PROT_EXEC : PROT_READ);
   }
