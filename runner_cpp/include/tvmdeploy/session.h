@@ -75,13 +75,6 @@ struct StepCost {
   int64_t calls = 0;
 };
 
-// These throw Error for an index that is out of range, a size that is not the tensor's, and memory
-// that cannot be bound.
-void RequireIndex(const char* kind, size_t index, size_t count);
-const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index);
-void RequireSize(const TensorInfo& info, size_t size);
-void RequireAligned(const TensorInfo& info, const uint8_t* memory);
-
 // Runs one method of a Program (runtime/program.h). A session owns all that a run changes: the
 // arena, the bindings, the kernels' workspaces, and its OpenCL queue, kernel objects and buffers.
 // One thread at a time may use it, and sessions of one program may run at the same time.

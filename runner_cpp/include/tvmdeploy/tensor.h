@@ -34,10 +34,13 @@ struct DType {
 
 using Shape = std::vector<int64_t>;
 
+// None if a dimension is negative or a limit above is passed.
+std::optional<size_t> ByteCount(DType dtype, const Shape& shape);
+
 // A dense, row-major tensor, without its data.
 struct TensorType {
-  // False if a dimension is negative or a limit above is passed. The sizes below need it true.
-  bool IsValid() const;
+  // The sizes below need it true.
+  bool IsValid() const { return ByteCount(dtype, shape).has_value(); }
   size_t element_count() const;
   size_t byte_count() const { return element_count() * dtype.bytes; }
   // As in "float32 [1, 3]".

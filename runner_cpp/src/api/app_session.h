@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/environment.h"
+#include "runtime/tensor_checks.h"
 #include "tvmdeploy/session.h"
 
 namespace tvmdeploy {

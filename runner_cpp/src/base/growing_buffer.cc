@@ -11,6 +11,7 @@ namespace tvmdeploy {
 namespace {
 
 constexpr size_t kLargestPage = 64 << 10;
+constexpr size_t kWorthHugePages = kHugePage / 2;
 
 Mapping Map(size_t size) {
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -30,33 +31,38 @@ bool Remap(Mapping& mapping, size_t size) {
 
 }  // namespace
 
+void GrowingBuffer::Widen(size_t size, size_t live, size_t capacity, const Allocator* allocator) {
+  size_t lead = 0;
+  Mapping next;
+  if (allocator != nullptr) {
+    capacity = RoundUp(capacity, kAlignment);
+    next = Allocate(*allocator, capacity);
+  } else if (kHasGuardPages) {
+    capacity = RoundUp(size, kAlignment);
+    const size_t pages = RoundUp(size, kLargestPage);
+    next = Map(pages + 2 * kLargestPage);
+    auto* start = static_cast<uint8_t*>(next.get());
+    mprotect(start, kLargestPage, PROT_NONE);
+    mprotect(start + kLargestPage + pages, kLargestPage, PROT_NONE);
+    lead = kLargestPage + pages - capacity;
+  } else {
+    // Linux aligns a mapping whose length is a multiple of a huge page.
+    capacity = RoundUp(capacity, capacity >= kWorthHugePages ? kHugePage : kLargestPage);
+    if (!mapping_ || !Remap(mapping_, capacity)) next = Map(capacity);
+  }
+  if (next) {
+    if (live != 0) std::memcpy(static_cast<uint8_t*>(next.get()) + lead, data_, live);
+    mapping_ = std::move(next);
+  }
+  data_ = static_cast<uint8_t*>(mapping_.get()) + lead;
+  capacity_ = capacity;
+}
+
 void GrowingBuffer::Grow(size_t size, size_t live, size_t spare, const Allocator* allocator) {
-  if (size > capacity_) {
-    size_t capacity = RoundUp(std::clamp(2 * capacity_, size, size + spare), kAlignment);
-    size_t lead = 0;
-    Mapping next;
-    if (allocator != nullptr) {
-      next = Allocate(*allocator, capacity);
-    } else if (kHasGuardPages) {
-      capacity = RoundUp(size, kAlignment);
-      const size_t pages = RoundUp(size, kLargestPage);
-      next = Map(pages + 2 * kLargestPage);
-      auto* start = static_cast<uint8_t*>(next.get());
-      mprotect(start, kLargestPage, PROT_NONE);
-      mprotect(start + kLargestPage + pages, kLargestPage, PROT_NONE);
-      lead = kLargestPage + pages - capacity;
-    } else {
-      // Linux aligns a mapping whose length is a multiple of a huge page.
-      capacity = RoundUp(capacity, capacity >= kHugePage / 2 ? kHugePage : kLargestPage);
-      if (!mapping_ || !Remap(mapping_, capacity)) next = Map(capacity);
-      if (capacity >= kHugePage) madvise((next ? next : mapping_).get(), capacity, MADV_HUGEPAGE);
-    }
-    if (next) {
-      if (live != 0) std::memcpy(static_cast<uint8_t*>(next.get()) + lead, data_, live);
-      mapping_ = std::move(next);
-    }
-    data_ = static_cast<uint8_t*>(mapping_.get()) + lead;
-    capacity_ = capacity;
+  if (size > capacity_) Widen(size, live, std::clamp(2 * capacity_, size, size + spare), allocator);
+  // By the size in use, or a small tensor in a large reservation would take a whole huge page.
+  if (allocator == nullptr && size_ < kWorthHugePages && size >= kWorthHugePages) {
+    madvise(mapping_.get(), mapping_.get_deleter().size, MADV_HUGEPAGE);
   }
   size_ = std::max(size_, size);
 }

@@ -18,8 +18,14 @@ class GrowingBuffer {
   // Keeps the first `live` bytes, and sets aside at most `spare` more for later growth. `allocator`
   // is null for the system, and the same in every call. Throws Error, and is then unchanged.
   void Grow(size_t size, size_t live, size_t spare, const Allocator* allocator);
+  // Sets memory aside for an empty buffer.
+  void Reserve(size_t capacity, const Allocator* allocator) {
+    Widen(capacity, 0, capacity, allocator);
+  }
 
  private:
+  void Widen(size_t size, size_t live, size_t capacity, const Allocator* allocator);
+
   Mapping mapping_;
   uint8_t* data_ = nullptr;
   size_t size_ = 0;

@@ -40,15 +40,17 @@ std::string DType::name() const {
   return "bool";
 }
 
-bool TensorType::IsValid() const {
-  if (shape.size() > kMaxRank) return false;
+std::optional<size_t> ByteCount(DType dtype, const Shape& shape) {
+  if (shape.size() > kMaxRank) return std::nullopt;
   uint64_t bytes = dtype.bytes;
+  bool is_empty = false;
   for (int64_t extent : shape) {
-    if (extent < 0 || static_cast<uint64_t>(extent) > kMaxTensorBytes / bytes) return false;
+    if (extent < 0 || static_cast<uint64_t>(extent) > kMaxTensorBytes / bytes) return std::nullopt;
     // Skipping zeros also bounds every partial product of an empty tensor's shape.
     if (extent != 0) bytes *= extent;
+    is_empty |= extent == 0;
   }
-  return true;
+  return is_empty ? 0 : static_cast<size_t>(bytes);
 }
 
 size_t TensorType::element_count() const {
@@ -92,7 +94,7 @@ void RequireShape(const TensorInfo& input, const Shape& shape) {
                     "=LOW..HIGH"));
     }
   }
-  if (!TensorType{input.type.dtype, shape}.IsValid()) refuse("No tensor can have that size");
+  if (!ByteCount(input.type.dtype, shape)) refuse("No tensor can have that size");
 }
 
 std::string ShapeText(const Shape& shape) {

@@ -13,7 +13,7 @@ using Role = Plan::Block::Role;
 constexpr uint32_t kNonBlocking = 0;
 // A loop that no size read holds back would otherwise fill the driver's memory with commands, and
 // leave an interrupt to wait for them all.
-constexpr size_t kMaxQueuedSteps = 4096;
+constexpr size_t kMaxQueuedSteps = 1024;
 
 class PlanRunner final : public Accelerator {
  public:
@@ -52,7 +52,7 @@ class PlanRunner final : public Accelerator {
   void ResizeBlock(size_t index, size_t size, size_t spare) override {
     Block& block = blocks_[index];
     const Plan::Block& planned = plan_.blocks[index];
-    if (size > block.capacity || size == 0) {
+    if (size > block.capacity || size < block.size) {
       const DeviceInfo& device = context_.device();
       if (size > device.max_allocation_bytes) {
         Fail(ErrorKind::kDevice, "These sizes need a buffer of ", size, " bytes, and ",
@@ -64,7 +64,7 @@ class PlanRunner final : public Accelerator {
           device.max_allocation_bytes));
       Owned<MemoryId> buffer = context_.CreateBuffer(AccessOf(planned), capacity);
       // OpenCL keeps the old buffer until the commands that use it are done.
-      if (block.is_written && size != 0) {
+      if (block.is_written && size > block.size) {
         needs_finish_ = needs_flush_ = true;
         Check(api_.EnqueueCopyBuffer(queue_, block.buffer, buffer.get(), 0, 0, block.size, 0,
                                      nullptr, nullptr),

@@ -25,7 +25,8 @@ class Accelerator {
   // Called after the session has filled an input, or has moved an input or head in the table.
   virtual void NoteHostMemory(size_t tensor, bool is_callers) = 0;
 
-  // Makes an open block's buffer hold `size` bytes and keeps its content, or with 0 frees it.
+  // Makes an open block's buffer hold `size` bytes and keeps what this run wrote to it. It may set
+  // aside `spare` more. A smaller size than the last frees the rest.
   virtual void ResizeBlock(size_t block, size_t size, size_t spare) = 0;
   // Called before an open step is offered, if its sizes may have changed. `sizes` are the kernel's
   // further arguments. Throws as SizeValues::Get does.

@@ -41,11 +41,21 @@ OpenMemory::OpenMemory(const Plan& plan, TensorTable& tensors, KernelContext& co
   }
   // A bound would put the guard pages far from the sizes in use.
   if (reserved > limit_ || (kHasGuardPages && allocator_ == nullptr)) return;
+  try {
+    Reserve();
+  } catch (const Error&) {
+    Release();  // The sizes in use may fit where their bounds do not.
+  }
+}
+
+void OpenMemory::Reserve() {
   for (size_t index = 0; index < blocks_.size(); ++index) {
-    const Plan::Block& planned = plan.blocks[index];
-    if (!planned.is_open) continue;
-    planned.role == Role::kInput ? Grow(index, planned.size, true, 0)
-                                 : static_cast<void>(Hold(index, planned.size));
+    const Plan::Block& planned = plan_.blocks[index];
+    if (!planned.is_open || planned.size == 0) continue;
+    Grow(index, planned.size, false, 0);
+    if (planned.device == Device::kCpu || planned.role != Role::kIntermediate) {
+      blocks_[index].own.Reserve(planned.size, allocator_);
+    }
   }
 }
 
@@ -58,7 +68,6 @@ size_t OpenMemory::RequireRoom(uint64_t bytes, size_t held) const {
 void OpenMemory::Grow(size_t index, uint64_t wanted, bool on_host, size_t live) {
   Block& block = blocks_[index];
   const bool on_device = plan_.blocks[index].device != Device::kCpu;
-  if (!on_host && !on_device) return;
   const size_t spare = RequireRoom(std::max<uint64_t>(wanted, block.charged), block.charged);
   const auto bytes = static_cast<size_t>(wanted);
   if (on_device && bytes > block.device_bytes) {
@@ -80,7 +89,7 @@ void OpenMemory::Settle(size_t index, bool is_in_callers, size_t room) {
   tensors_.Move(index, is_in_callers ? block.callers : block.own.data());
 }
 
-bool OpenMemory::Hold(size_t index, uint64_t bytes) {
+bool OpenMemory::Hold(size_t index, uint64_t bytes, bool is_dead) {
   Block& block = blocks_[index];
   if (bytes <= block.room) return true;
   const Plan::Block& planned = plan_.blocks[index];
@@ -88,7 +97,7 @@ bool OpenMemory::Hold(size_t index, uint64_t bytes) {
   // A head on the device is only downloaded, so its host memory has nothing to keep.
   const bool is_on_cpu = planned.device == Device::kCpu;
   const bool stays = block.is_in_callers && bytes <= block.callers_bytes;
-  const size_t live = is_on_cpu ? block.room : 0;
+  const size_t live = is_on_cpu && !is_dead ? block.room : 0;
   Grow(index, bytes, is_on_cpu || (planned.role == Role::kHead && !stays),
        block.is_in_callers ? 0 : live);
   if (block.is_in_callers && live != 0) {
@@ -120,9 +129,8 @@ void OpenMemory::Place(size_t index, const uint8_t* memory, size_t bytes) {
   const Plan::Block& planned = plan_.blocks[index];
   size_t room = bytes;
   if (planned.role == Role::kInput) {
-    const bool is_too_long = kHasGuardPages && allocator_ == nullptr && bytes < block.own.size();
-    if (is_too_long) block.own = {};
-    Grow(index, bytes, memory == nullptr, 0);
+    if (memory == nullptr || planned.device != Device::kCpu)
+      Grow(index, bytes, memory == nullptr, 0);
   } else {
     if (memory == nullptr) room = block.own.size();
     if (planned.device != Device::kCpu) room = std::min(room, block.device_bytes);
@@ -149,18 +157,28 @@ bool OpenMemory::Return(size_t index, size_t bytes) {
   return true;
 }
 
-void OpenMemory::Release() {
+void OpenMemory::Release(bool keeps_heads) {
+  has_shrunk_ = true;
   for (size_t index = 0; index < blocks_.size(); ++index) {
     const Plan::Block& planned = plan_.blocks[index];
-    if (!planned.is_open || planned.role == Role::kInput) continue;
     Block& block = blocks_[index];
-    if (std::exchange(block.device_bytes, 0) != 0) accelerator_->ResizeBlock(index, 0, 0);
-    block.own = {};
-    used_ -= std::exchange(block.charged, 0);
-    Settle(index, false, 0);
+    if (!planned.is_open || (keeps_heads && planned.role == Role::kHead)) continue;
+    const bool is_input = planned.role == Role::kInput;
+    const size_t room = is_input ? block.room : 0;
+    const size_t kept = block.is_in_callers ? 0 : room;
+    const size_t charge = planned.device == Device::kCpu ? kept : room;
+    if (block.charged == charge) continue;
+    GrowingBuffer smaller;
+    smaller.Grow(kept, 0, 0, allocator_);
+    if (kept != 0) std::memcpy(smaller.data(), block.own.data(), kept);
+    block.own = std::move(smaller);
+    used_ -= std::exchange(block.charged, charge) - charge;
+    Settle(index, is_input && block.is_in_callers, room);
+    if (planned.device == Device::kCpu) continue;
+    accelerator_->ResizeBlock(index, room, 0);
+    block.device_bytes = room;
   }
   used_ -= std::exchange(workspace_bytes_, 0) * context_.pool().threads();
-  has_shrunk_ = true;
   const ScopedAllocator allocator(allocator_);
   if (std::exchange(workspace_capacity_, 0) != 0) context_.ResizeWorkspaces(plan_.workspace_bytes);
 }

@@ -30,8 +30,9 @@ class OpenMemory {
   bool has_allocator() const { return allocator_ != nullptr; }
   size_t used() const { return used_; }
 
-  // Makes the block hold `bytes`. False if it cannot grow, being fixed or an input.
-  bool Hold(size_t block, uint64_t bytes);
+  // Makes the block hold `bytes`. False if it cannot grow, being fixed or an input. One that
+  // `is_dead` need not keep its content.
+  bool Hold(size_t block, uint64_t bytes, bool is_dead);
   void HoldWorkspace(uint64_t bytes);
 
   // Puts an open input or head in the caller's memory, or with null in the session's own. An input
@@ -42,8 +43,8 @@ class OpenMemory {
   // Copies it back. False if its final `bytes` do not fit.
   bool Return(size_t block, size_t bytes);
 
-  // Frees all but the inputs.
-  void Release();
+  // Frees all but the inputs' values, and the heads if they are still to be read.
+  void Release(bool keeps_heads = false);
   // Whether a block has lost room since the last call, so that what Hold has granted is void.
   bool TakeShrunk() { return std::exchange(has_shrunk_, false); }
 
@@ -60,6 +61,7 @@ class OpenMemory {
 
   // Returns what is left under the limit after `bytes` in the place of `held`.
   size_t RequireRoom(uint64_t bytes, size_t held) const;
+  void Reserve();
   void Grow(size_t block, uint64_t bytes, bool on_host, size_t live);
   void Settle(size_t block, bool is_in_callers, size_t room);
 

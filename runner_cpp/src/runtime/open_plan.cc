@@ -25,9 +25,13 @@ OpenPlan::OpenPlan(const Plan& plan, TensorTable& tensors, KernelContext& contex
       values_(plan.sizes),
       memory_(plan, tensors, context, accelerator, memory_limit),
       steps_(plan.steps.size()),
+      first_steps_(plan.blocks.size()),
       has_idle_memory_(memory_.used() != 0) {
   size_t count = 0;
-  for (const Plan::Step& step : plan.steps) count += step.sizes.size();
+  for (size_t index = steps_.size(); index-- > 0;) {
+    count += plan.steps[index].sizes.size();
+    for (size_t id : plan.steps[index].arguments) first_steps_[plan.tensors[id].block] = index;
+  }
   sizes_ = std::vector<int32_t>(count);
   int32_t* next = sizes_.data();
   for (size_t index = 0; index < steps_.size(); ++index) {
@@ -60,11 +64,16 @@ void OpenPlan::Explain(Subject subject) {
 
 void OpenPlan::PlaceInput(size_t index, const int64_t* shape, const uint8_t* memory, size_t bytes) {
   const size_t tensor = plan_.inputs[index];
-  try {
-    memory_.Place(plan_.tensors[tensor].block, memory, bytes);
-  } catch (const OverLimit&) {
-    Explain({nullptr, &plan_.input_infos[index]});
+  for (bool is_last_try = false;; is_last_try = true) {
+    try {
+      memory_.Place(plan_.tensors[tensor].block, memory, bytes);
+      break;
+    } catch (const OverLimit&) {
+      if (is_last_try || bytes > memory_.limit()) Explain({nullptr, &plan_.input_infos[index]});
+      memory_.Release(/*keeps_heads=*/true);
+    }
   }
+  has_idle_memory_ |= tensors_.byte_count(tensor) != 0;
   // `shape` may be the one that the input has.
   std::memmove(tensors_.shape(tensor), shape,
                plan_.input_infos[index].axes.size() * sizeof(*shape));
@@ -82,6 +91,7 @@ void OpenPlan::BeginRun() {
   const SizeValues::Time before = values_.now();
   generator_at_start_ = generator_;
   refused_bytes_ = 0;
+  has_looped_ = false;
   values_.BeginRun();
   for (size_t input = 0; input < plan_.inputs.size(); ++input) {
     const std::vector<Size>& sizes = plan_.tensors[plan_.inputs[input]].sizes;
@@ -100,7 +110,7 @@ void OpenPlan::BeginRun() {
   if (memory_.TakeShrunk()) ForgetSteps();
 }
 
-void OpenPlan::ResolveTensor(size_t id) {
+void OpenPlan::ResolveTensor(size_t id, size_t step) {
   const Plan::Tensor& tensor = plan_.tensors[id];
   const size_t rank = tensor.type.shape.size();
   int64_t* shape = tensors_.shape(id);
@@ -124,7 +134,8 @@ void OpenPlan::ResolveTensor(size_t id) {
       if (end > memory_.limit()) throw OverLimit{end};
       throw TooManyElements();
     }
-    if (!memory_.Hold(tensor.block, end)) Malformed("a tensor reaches outside its block");
+    const bool is_dead = !has_looped_ && step == first_steps_[tensor.block];
+    if (!memory_.Hold(tensor.block, end, is_dead)) Malformed("a tensor reaches outside its block");
   }
   if (tensor.is_open()) tensors_.SetOffset(id, static_cast<size_t>(offset));
 }
@@ -147,7 +158,7 @@ void OpenPlan::Resolve(size_t index) {
   try {
     state.is_skipped = values_.Get(step.results) == 0;
     if (!state.is_skipped) {
-      for (size_t tensor : step.arguments) ResolveTensor(tensor);
+      for (size_t tensor : step.arguments) ResolveTensor(tensor, index);
       auto* sizes = static_cast<int32_t*>(state.sizes.data);
       for (size_t i = 0; i < step.sizes.size(); ++i) {
         const int64_t value = values_.Get(step.sizes[i]);
@@ -183,7 +194,11 @@ Plan::Position OpenPlan::RunControl(Plan::Position position) {
   } catch (...) {
     Explain({&control.info});
   }
-  if (control.kind == Kind::kJumpIfZero) return left == 0 ? control.target : position;
+  if (control.kind == Kind::kJumpIfZero) {
+    if (left != 0) return position;
+    has_looped_ |= control.target.control < position.control;
+    return control.target;
+  }
   if (control.kind == Kind::kCheckEqual || control.kind == Kind::kCheckAtMost) {
     if (left == right || (control.kind == Kind::kCheckAtMost && left < right)) return position;
     FailControl(plan_, control, left, right, values_);

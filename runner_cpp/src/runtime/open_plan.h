@@ -65,7 +65,8 @@ class OpenPlan {
   };
 
   void Resolve(size_t step);
-  void ResolveTensor(size_t tensor);
+  // `step` is the one that uses the tensor, if any.
+  void ResolveTensor(size_t tensor, size_t step = SIZE_MAX);
   void CheckCopy(size_t step) const;
   void ForgetSteps();
   // Call it in a catch block. It turns SizeOverflow and OverLimit into an Error.
@@ -78,7 +79,9 @@ class OpenPlan {
   OpenMemory memory_;
   Generator generator_, generator_at_start_;
   std::vector<Step> steps_;
-  std::vector<int32_t> sizes_;    // The data of all steps' `sizes`.
+  std::vector<int32_t> sizes_;       // The data of all steps' `sizes`.
+  std::vector<size_t> first_steps_;  // By block. Before it, only a loop can have written the block.
+  bool has_looped_ = false;
   bool has_idle_memory_ = false;  // Blocks may be larger than this run has needed them.
   uint64_t refused_bytes_ = 0;
 };

@@ -12,57 +12,11 @@
 #include "runtime/open_plan.h"
 #include "runtime/program.h"
 #include "runtime/step_errors.h"
+#include "runtime/tensor_checks.h"
 #include "runtime/tensor_table.h"
 #include "runtime/variants.h"
 
 namespace tvmdeploy {
-namespace {
-
-void RequireBytes(const std::string& name, const TensorType& type, size_t size) {
-  if (size != type.byte_count()) {
-    Fail(ErrorKind::kBadInput, Quote(name), " is ", type.text(), ". Give it ", type.byte_count(),
-         " bytes, not ", size, ".");
-  }
-}
-
-// The shape of `size` bytes of an input that has one open axis.
-Shape InferShape(const TensorInfo& input, size_t size) {
-  TensorType slice = input.type;
-  size_t open_axes = 0, open_axis = 0;
-  for (size_t axis = 0; axis < input.axes.size(); ++axis) {
-    if (input.axes[axis].min == input.axes[axis].max) continue;
-    slice.shape[open_axis = axis] = 1;
-    ++open_axes;
-  }
-  const size_t bytes = slice.byte_count();
-  if (open_axes > 1 || bytes == 0 || size % bytes != 0) {
-    Fail(ErrorKind::kBadInput, Quote(input.name), " is ", input.text(), ", so ", size,
-         " bytes do not tell its shape. Give the shape too.");
-  }
-  if (open_axes == 1) slice.shape[open_axis] = static_cast<int64_t>(size / bytes);
-  return slice.shape;
-}
-
-}  // namespace
-
-void RequireIndex(const char* kind, size_t index, size_t count) {
-  if (index < count) return;
-  Fail(ErrorKind::kUsage, "There is no ", kind, " number ", index, ". Use one below ", count, ".");
-}
-
-void RequireAligned(const TensorInfo& info, const uint8_t* memory) {
-  if (!IsAligned(memory)) {
-    Fail(ErrorKind::kBadInput, "The memory for ", Quote(info.name),
-         " is misaligned. Start it on a ", kAlignment, "-byte boundary.");
-  }
-}
-
-const TensorInfo& InfoAt(const std::vector<TensorInfo>& infos, size_t index) {
-  RequireIndex("tensor", index, infos.size());
-  return infos[index];
-}
-
-void RequireSize(const TensorInfo& info, size_t size) { RequireBytes(info.name, info.type, size); }
 
 class Session::Impl {
  public:
@@ -113,13 +67,13 @@ class Session::Impl {
         (has_shape_[index] || !info.is_open()) && size == tensors_.byte_count(tensor) &&
         (shape == nullptr ||
          std::equal(shape->begin(), shape->end(), extents, extents + info.type.shape.size()));
-    Shape inferred;
     if (!is_same) {
       if (shape == nullptr) {
-        shape = info.is_open() ? &(inferred = InferShape(info, size)) : &info.type.shape;
+        if (info.is_open()) InferShape(info, size, inferred_);
+        shape = info.is_open() ? &inferred_ : &info.type.shape;
       }
       RequireShape(info, *shape);
-      RequireBytes(info.name, {info.type.dtype, *shape}, size);
+      RequireSize(info, size, shape);
       extents = shape->data();
     }
     RequireAligned(info, memory);
@@ -277,6 +231,7 @@ class Session::Impl {
   std::unique_ptr<Accelerator> accelerator_;       // Null for a CPU variant.
   std::unique_ptr<OpenPlan> open_;                 // Null for a plan without symbols.
   std::vector<uint8_t> has_shape_;                 // By input. Only an open one needs it.
+  Shape inferred_;                                 // Kept for its capacity.
   size_t memory_limit_ = 0;
   std::atomic<bool> is_interrupted_{false};
 };
