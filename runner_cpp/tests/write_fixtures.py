@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.devices.arm_chips import CHIPS, midr_files
+from tests.runner import open_packages
 from tests.runner.packages import Graph, add_bias, call_counter, three_methods
 from tvmdeploy.package.sealing import seal_file
 
@@ -36,6 +37,19 @@ results = graph.call("tanh_and_erf", [graph.input("x", *vector)], [vector, vecto
 for name, result in zip(("tanh", "erf"), results, strict=True):
     graph.output(name, result)
 graph.build().write_tar(folder / "math.tar")
+
+open_graphs = {
+    "open_sum": open_packages.open_sum(),
+    "bounded_sum": open_packages.open_sum(1000),
+    "counting_loop": open_packages.counting_loop(),
+    "branches": open_packages.branches(),
+    "noise": open_packages.noise(),
+    "open_trim": open_packages.open_trim(),
+    "growing_cache": open_packages.growing_cache(),
+    "two_lengths": open_packages.two_lengths(),
+}
+for name, graph in open_graphs.items():
+    graph.build().write_tar(folder / f"{name}.tar")
 
 skewed = np.random.default_rng(0).geometric(0.3, (20, 30))
 arrays = {"dynamic": np.asfortranarray(skewed.astype(">i2")), "fixed": np.complex64(1)}

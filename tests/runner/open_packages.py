@@ -148,3 +148,15 @@ def growing_cache():
     graph.step("__copy", [x], [("float32", [1], start.storage, graph.formula("*", "t", 4))])
     graph.output("present", graph.view(start, [graph.formula("+", "t", 1)]))
     return graph
+
+
+def two_lengths():
+    """Spins unless `spin` is 0, fills `first` and then `second` int32, and outputs `first`."""
+    graph = OpenGraph()
+    for name in ("first", "second", "spin"):
+        graph.control("__size", [graph.input(name, "int64", [])], symbol=graph.symbol(name))
+    graph.control("__loop", condition="spin", body_nodes=0)
+    for shape in (["first"], ["second"], []):
+        (filled,) = graph.call("fill_with_size", [], [("int32", shape)], sizes=["first"])
+    graph.output("y", filled)
+    return graph

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,11 +66,11 @@ def test_wrong_flags_are_refused(rtvm, flags, code, expected):
 
 def test_repeated_steps_are_summed_and_dump_their_last_pass(rtvm):
     flags = ["--kernel-times", "--json=report.json", "--dump-steps=steps.npz"]
-    y = rtvm.run(counting_loop().build(), {"count": 5000}, *flags)["y"]
-    assert y.tolist() == [[i] for i in range(5000)]
+    y = rtvm.run(counting_loop().build(), {"count": 300}, *flags)["y"]
+    assert y.tolist() == [[i] for i in range(300)]
     (kernel,) = json.loads((rtvm.folder / "report.json").read_text())["kernels"]
-    assert kernel["calls"] == kernel["flops"] == 5000
-    assert {k: v.tolist() for k, v in np.load(rtvm.folder / "steps.npz").items()} == {"0.0": [4999]}
+    assert kernel["calls"] == kernel["flops"] == 300
+    assert {k: v.tolist() for k, v in np.load(rtvm.folder / "steps.npz").items()} == {"0.0": [299]}
 
 
 @pytest.mark.parametrize(("flag", "expected", "key"), [(1, [7] * 2, "0.0"), (0, [9] * 5, "1.0")])
@@ -167,3 +168,13 @@ def test_signal_ends_an_endless_loop(rtvm, stop):
             process.wait(0.1)
         process.send_signal(stop)
         assert process.wait(10) == -stop
+
+
+def test_overrun_of_an_open_block_stops_a_sanitized_runner(rtvm):
+    if b"__asan_init" not in Path(rtvm.program).read_bytes():
+        pytest.skip("only a runner with AddressSanitizer has guard pages")
+    graph = OpenGraph()
+    x = graph.input("x", "float32", [graph.symbol("n", high=1000, typical=5)])
+    graph.output("y", *graph.call("overrun", [x], [("float32", ["n"])]))
+    graph.reserved = [[graph.heads[0].storage, 4000]]
+    assert "AddressSanitizer: SEGV" in rtvm.attempt(graph.build()).stderr

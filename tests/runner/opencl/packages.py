@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 
+from tests.runner.open_packages import OpenGraph
 from tests.runner.packages import BIAS, Graph
 
 SOURCE = """
@@ -64,3 +65,45 @@ def add_on_device(local=8, with_cpu_plan=False, **build_options):
         arguments = [cpu_plan.input("x", *LIKE_X), cpu_plan.weight("bias", BIAS)]
         cpu_plan.output("y", *cpu_plan.call("add", arguments, [LIKE_X]))
     return graph.build(**build_options)
+
+
+class OpenOpenClGraph(OpenClGraph, OpenGraph):
+    def add(self, first, second, result):
+        """Launches `sized_add` of SIZED_SOURCE on vectors."""
+        (count,) = result[1]
+        (tensor,) = self.call("on_device", [first, second], [result], sizes=[count])
+        del self.symbols[self.nodes[-1]["attrs"]["func_name"]]
+        items = self.formula("*", self.formula("//", self.formula("+", count, 7), 8), 8)
+        launch = {"function": "sized_add", "global": [items, 1, 1], "local": [8, 1, 1]}
+        self.kernels[-1]["launches"] = [launch]
+        return self.on_device(tensor)
+
+
+SIZED_SOURCE = """
+#define TENSOR(name) __global float* name, int name##_offset
+#define AT(name) name[name##_offset + get_global_id(0)]
+__kernel void sized_add(TENSOR(a), TENSOR(b), TENSOR(y), int n) {
+  if (get_global_id(0) < n) AT(y) = AT(a) + AT(b);
+}
+"""
+
+
+def doubling_loop():
+    """y[i] = 2 * x + 2 * x * i for each i below `count`. Each pass crosses to the CPU and back, and
+    the rows are appended on the device. `count` reaches its __size step by way of the device."""
+    graph = OpenOpenClGraph()
+    n, trips, i = graph.symbol("n", typical=3), graph.symbol("trips"), graph.symbol("i")
+    vector = ("float32", [n])
+    x = graph.on_device(graph.input("x", *vector))
+    count = graph.copy(graph.on_device(graph.input("count", "int64", [])))
+    graph.control("__size", [count], symbol=trips)
+    total, on_host = graph.on_device(graph.copy(x)), graph.copy(x)
+    graph.control("__size", symbol=i, value=0)
+    with graph.body(graph.control("__loop", condition=graph.formula("-", trips, i)), "body_nodes"):
+        place = (next(graph.storage_ids), graph.formula("*", graph.formula("*", i, n), 4))
+        row = graph.add(total, total, (*vector, *place))
+        (summed,) = graph.call("add", [graph.copy(total), on_host], [vector])
+        graph.step("__copy", [summed], [(*vector, total.storage)])
+        graph.control("__size", symbol=i, value=graph.formula("+", i, 1))
+    graph.output("y", graph.view(row, [trips, n]))
+    return graph
