@@ -53,6 +53,10 @@ void ChangeAValue(std::string& text, const std::vector<Span>& values, std::minst
     text.insert(span.start, old + ",");
   } else if (kind == 1) {
     text.erase(span.start, span.size + (text[span.start + span.size] == ','));
+  } else if (kind == 7 && old.size() < 8) {
+    // A size is a number, a name or a list, so each may stand for the others.
+    const Span other = pick();
+    text.replace(span.start, span.size, text.substr(other.start, other.size));
   } else if (old[0] != '"' && old[0] != '[' && old[0] != '{') {
     text.replace(span.start, span.size, NearALimit(random));
   } else {

@@ -33,9 +33,11 @@ void CheckNpz(ByteSpan file, DType dtype) {
       Buffer storage;
       const Shape shape = ReadNpyHeader(member.Read(kMaxNpyHeaderBytes, storage)).type.shape;
       if (TensorType{dtype, shape}.IsValid()) input.type.shape = shape;
+      if (input.type.shape.size() == 2) input.axes = {{"rows"}, {"columns", 1, 100}};
     }
   });
-  Require(ReadNpzInputs(file, "fuzzed.npz", inputs).size() == inputs.size(), "each input is read");
+  Require(ReadNpzInputs(file, "fuzzed.npz", inputs, 1 << 16).size() == inputs.size(),
+          "each input is read");
 }
 
 void CheckNpy(ByteSpan file, DType dtype) {

@@ -66,6 +66,7 @@ Buffer::Buffer(size_t size) : size_(size) {
 }
 
 void Unmapper::operator()(void* address) const {
+  if (allocator != nullptr) return allocator->deallocate(allocator->user_data, address, size);
   const size_t slot = (reinterpret_cast<uintptr_t>(address) - kFirstSlot) / kSlotBytes;
   if (slot < kSlotCount) {
     ASAN_POISON_MEMORY_REGION(address, RoundUp(size, 8));

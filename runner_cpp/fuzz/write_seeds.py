@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.runner.opencl.packages import OpenClGraph, add_on_device
+from tests.runner import open_packages
+from tests.runner.opencl.packages import OpenClGraph, add_on_device, doubling_loop
 from tests.runner.packages import (
     Graph,
     add_bias,
@@ -29,6 +30,16 @@ from tests.runner.packages import (
 from tvmdeploy.package.checksums import own_checksum
 
 Value = int | str | bytes  # An argument of a call. Bytes are encoded already.
+
+
+def open_graphs() -> Iterator[Graph]:
+    yield from (open_packages.open_sum(), open_packages.open_sum(50), open_packages.noise())
+    yield from (open_packages.counting_loop(), open_packages.branches(), open_packages.open_trim())
+    graph = open_packages.growing_cache()
+    half = graph.formula("//", graph.formula("max", "t", 2), 2)
+    graph.control("__check", left=half, right=4, relation="<=", message="long", sources=["s"])
+    graph.output("part", graph.copy(graph.view(graph.weight("w", np.ones(4, "f4")), [half], 4)))
+    yield graph
 
 
 def json_seeds() -> Iterator[bytes]:
@@ -53,6 +64,7 @@ def json_seeds() -> Iterator[bytes]:
     packages[-1].manifest["metadata"]["target"]["cpu_features"] = ["avx2"]
     checked = packages[-1].manifest
     checked["metadata"]["checksums"]["mod.json"] = own_checksum(checked, ["target", "plans"])
+    packages += [graph.build() for graph in open_graphs()] + [doubling_loop().build(source="")]
     for files in packages:
         text = json.dumps(files.manifest, separators=(",", ":"))
         yield re.sub(r'(?<=[_"])[0-9a-f]{8}(?=")', "00000000", text).encode()
