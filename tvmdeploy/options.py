@@ -12,10 +12,11 @@ EVERY_PLAN = "all"
 FILL_MODES = ("random", "zeros", "ones")
 OUTPUT_KEYS = ("name", "position")
 REFERENCES = ("onnxruntime", "openvino")
+# For runs whose results are compared, if the model has random operators.
+COMPARED_SEED = 0
 
 DEFAULT_OUTPUT = "module.tar"
 DEFAULT_REPEAT = 10
-DEFAULT_SEED = 0  # the runner's
 DEFAULT_TIMEOUT_S = 600.0
 DEFAULT_LOCK_TIMEOUT_S = 1800.0
 # Where `python -m tvm.exec.rpc_tracker` listens. tvmc assumed 9090, which is that of a server.

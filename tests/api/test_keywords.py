@@ -27,11 +27,15 @@ VALID = {
     "disabled_pass": ("fuse",),
     "pin_cpu": ("Relu",),
     "quantize": "int8",
+    "input_shapes": {"x": (1, None)},
+    "dims": {"n": 7},
+    "at": {"n": 7},
+    "memory_limit": 7,
 }
 # Flags that go in pairs, or whose text is parsed into another form. Each has tests of its own.
 PARSED = (
     *("rpc_tracker", "rpc_key", "target", "target_host", "input_shapes", "input_values"),
-    *("outputs", "pass_config", "dump_code"),
+    *("outputs", "pass_config", "dump_code", "dims", "at"),
 )
 TUNE_FIELDS = {"timeout": "timeout_s", "time_budget": "seconds"}
 

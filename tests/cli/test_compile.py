@@ -46,17 +46,15 @@ def test_a_file_that_is_no_model(cli, classifier_model, classifier, kind):
 @pytest.mark.parametrize(
     ("shapes", "phrases"),
     [
-        (None, [IMAGE, "--input-shapes"]),
-        (f"{IMAGE}:[-1,8]", [IMAGE]),
+        (f"{IMAGE}:[1,1..8]", [IMAGE]),
         ("picture:[1,8]", ["picture", IMAGE]),
         (f"{IMAGE}:[1,8,1]", [IMAGE]),
     ],
-    ids=["unfixed", "negative", "name", "rank"],
+    ids=["range", "name", "rank"],
 )
 def test_bad_shapes_keep_the_previous_package(cli, dynamic_model, shapes, phrases):
     Path("module.tar").write_bytes(b"previous")
-    flags = ["--input-shapes", shapes] if shapes else []
-    cli("compile", dynamic_model, *flags).assert_refused(4, *phrases)
+    cli("compile", dynamic_model, "--input-shapes", shapes).assert_refused(4, *phrases)
     assert Path("module.tar").read_bytes() == b"previous"
 
 

@@ -75,19 +75,23 @@ def test_every_blocker_is_listed_whether_or_not_shapes_are_fixed(cli, batch):
     found = facts(cli, model, "--svg", "net.svg")
     assert [blocker["nodes"] for blocker in found["blockers"]] == [["first"], ["second"]]
     assert found["nodes"][0]["outputs"][0]["shape"] == [batch, 8]
-    assert found["flops"] == (16 + 16 + 160 if batch == 2 else 0)
-    assert found["working_outputs"] == (
-        [tiny_models.FEATURES, tiny_models.SCORES] if batch == 2 else []
-    )
+    assert found["flops"] == (8 + 8 + 80) * (2 if batch == 2 else 1)
+    assert found["working_outputs"] == [tiny_models.FEATURES, tiny_models.SCORES]
     assert Path("net.svg").read_text().count("blocked: ") == 2
     assert "It does not compile. 2 blockers" in cli("inspect", "net.onnx").stdout
 
 
-def test_the_suggested_shapes_can_be_pasted(cli):
-    assert facts(cli, tiny_models.classifier("batch"))["open_inputs"] == [tiny_models.IMAGE]
-    assert facts(cli, tiny_models.classifier("batch"))["blockers"] == []
+def test_only_an_input_of_unknown_rank_needs_a_shape(cli):
+    model = tiny_models.classifier("batch")
+    assert facts(cli, model)["open_inputs"] == []
+    cli("inspect", "net.onnx", "--dim", "nope=1").assert_refused(4, "'nope'", "'batch'")
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    found = facts(cli, model)
+    assert (found["open_inputs"], found["blockers"]) == ([tiny_models.IMAGE], [])
     lines = cli("inspect", "net.onnx").stdout.splitlines()
-    flags = shlex.split(next(line for line in lines if "--input-shapes" in line))
+    flags = shlex.split(
+        next(line for line in lines if "--input-shapes" in line).replace("SIZES", "?,8")
+    )
     assert "Nothing blocks" in cli("inspect", "net.onnx", *flags).stdout
     cli("inspect", "net.onnx", "--input-shapes", "nope:[1]").assert_refused(4, "'nope'", "'file'")
     cli("inspect", "net.onnx", "--input-shapes", "file:[9]").assert_refused(4, "does not fit")

@@ -10,9 +10,11 @@ from tvm import rpc
 
 import tvmdeploy
 from tests import tiny_models
+from tests.open_sizes import OpenNet
 from tests.reference import Net, assert_close
 from tests.rig import PATIENCE_S, wait_until
 from tests.rpc import samples
+from tests.runner.open_packages import counting_loop
 from tests.runner.packages import Graph
 from tvmdeploy.errors import InputError
 from tvmdeploy.rpc import existing_farm
@@ -126,3 +128,19 @@ def test_timing_does_not_repeat_a_sum_that_overwrites_its_operand(stock_farm, tr
     package = tvmdeploy.compile(net.save(tmp_path, y), tmp_path / "net.tar")
     result = tvmdeploy.run(package, net.feeds, rpc_tracker=tracker.name, rpc_key="stock", repeat=3)
     assert_close(result.outputs[y], net.expected(y)[0], 1e-4)
+
+
+def test_a_stock_server_runs_bounded_sizes_and_refuses_a_loop(stock_farm, tracker, tmp_path):
+    net = OpenNet()
+    x = net.input("n", 3)
+    y = net.op("NonZero", net.op("Greater", net.op("MatMul", x, net.random(3, 5)), 0.0))
+    leased = {"rpc_tracker": tracker.name, "rpc_key": "stock"}
+    with net.compiled(y, dims={"n": "1..16"}) as package:
+        for count in (9, 1):
+            net.resize(n=count)
+            result = tvmdeploy.run(package, net.feeds, profile=True, **leased)
+            np.testing.assert_array_equal(result.outputs[y], net.expected(y)[0])
+        assert tvmdeploy.run(package, fill_mode="zeros", **leased).outputs[y].shape == (2, 0)
+    looping = samples.write(tmp_path / "loop.tar", counting_loop().build(), {})
+    with pytest.raises(InputError, match=r"a branch, a loop.*`tvmdeploy serve`"):
+        tvmdeploy.run(looping, **leased)

@@ -27,7 +27,13 @@ from tvmdeploy.execution.run import run_plans
 from tvmdeploy.extents import DimsLike, ShapesLike
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.formats import is_model_file
-from tvmdeploy.options import DEFAULT_TIMEOUT_S, EVERY_PLAN, OUTPUT_KEYS, check_choice
+from tvmdeploy.options import (
+    COMPARED_SEED,
+    DEFAULT_TIMEOUT_S,
+    EVERY_PLAN,
+    OUTPUT_KEYS,
+    check_choice,
+)
 from tvmdeploy.overwriting import refuse_overwriting
 from tvmdeploy.package import Package
 from tvmdeploy.package.dimensions import open_dimensions, sizes_set_by
@@ -203,6 +209,8 @@ def run_with(options: RunOptions) -> Result:
             package = Package(options.package, key_file=options.key_file)
             stated = _stated_sizes(package, options)
         arrays = prepare_inputs(package.inputs, given, options.inputs.fill_mode, stated)
+        if runner.device == EVERY_PLAN and runner.seed is None and package.methods[0].symbols:
+            runner = replace(runner, seed=COMPARED_SEED)
         if options.tracker.is_given:
             # Imported late, so that other runs start sooner.
             from tvmdeploy.rpc.run import run_on_farm

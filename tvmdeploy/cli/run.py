@@ -76,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seed",
         type=int,
         metavar="N",
-        help=f"for random operators (default: {options.DEFAULT_SEED})",
+        help="for random operators (default: one from the system)",
     )
     data.add_argument("-o", "--outputs", metavar="OUT.npz", help="save the outputs")
     data.add_argument(

@@ -21,7 +21,9 @@ from tvmdeploy.package.dimensions import (
     open_dimensions,
     sizes_set_by,
 )
+from tvmdeploy.package.input_roles import FACTORS, counted_axis, is_few_floats, is_named_lengths
 from tvmdeploy.package.npz import open_npz
+from tvmdeploy.sizes import evaluate
 
 # Kernels index a tensor with 32 bits.
 _MOST_ELEMENTS = (1 << 31) - 1
@@ -42,7 +44,8 @@ def prepare_inputs(
     check_names(specs, given)
     arrays = {}
     # Shapes come first, since an array in a file has not been read yet.
-    for spec in at_sizes(specs, choose_sizes(specs, input_shapes_of(given), sizes or {})):
+    sizes = choose_sizes(specs, input_shapes_of(given), sizes or {})
+    for declared, spec in zip(specs, at_sizes(specs, sizes), strict=True):
         if math.prod(spec.shape) > _MOST_ELEMENTS:
             raise InputError(
                 f"input {spec.name!r} of shape {list(spec.shape)} has more than {_MOST_ELEMENTS} "
@@ -52,7 +55,9 @@ def prepare_inputs(
             arrays[spec.name] = _convert(spec, given[spec.name])
         elif fill_mode is not None:
             _log.info("input %r was not given; fill mode %r supplies it", spec.name, fill_mode)
-            arrays[spec.name] = _fill(spec, fill_mode)
+            is_guessed = fill_mode == "random" and sizes
+            usual = _usual_value(declared, specs, sizes) if is_guessed else None
+            arrays[spec.name] = _fill(spec, fill_mode, usual)
     if missing := [spec for spec in specs if spec.name not in arrays]:
         raise InputError(
             f"the inputs lack {'; '.join(map(str, missing))}. Give an array for each input, or "
@@ -154,8 +159,19 @@ def _keeps_values(original: np.ndarray, converted: np.ndarray) -> bool:
     return np.array_equal(original, converted)
 
 
-def _fill(spec: TensorSpec, fill_mode: str) -> np.ndarray:
+def _usual_value(
+    spec: TensorSpec, specs: Sequence[TensorSpec], sizes: Mapping[str, int]
+) -> float | None:
+    """For an input that may decide how much an open model computes."""
+    if is_named_lengths(spec) and (axis := counted_axis(spec, specs)):
+        return min(evaluate(axis, sizes), np.iinfo(spec.dtype).max)
+    return FACTORS[1] if spec.dims is None and is_few_floats(spec) else None
+
+
+def _fill(spec: TensorSpec, fill_mode: str, usual: float | None) -> np.ndarray:
     dtype = _transfer_dtype(spec)
+    if usual is not None:
+        return np.full(spec.shape, usual, dtype)
     if fill_mode != "random":
         return np.full(spec.shape, {"zeros": 0, "ones": 1}[fill_mode], dtype)
     # Seeded by name, so that an input's values do not depend on which others were given.

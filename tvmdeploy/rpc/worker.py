@@ -13,6 +13,7 @@ from tvmdeploy.devices import Completed, DeviceInfo
 from tvmdeploy.devices.probe import probe, read_temperature
 from tvmdeploy.errors import InputError
 from tvmdeploy.execution.report import KernelTime, Report, parse_report, reading_runner_json
+from tvmdeploy.options import COMPARED_SEED
 from tvmdeploy.package import Package
 from tvmdeploy.package.inputs import prepare_inputs
 from tvmdeploy.package.manifest import MEMBER_NAMES, PROGRAMS
@@ -109,7 +110,7 @@ class Worker:
             f"--min-repeat-us={round(sampling.min_repeat_ms * 1000)}",
             "--kernel-times" if sampling.kernel_times else "--no-kernel-times",
             # Builds that are compared have to draw the same random numbers.
-            *["--seed=0"] * bool(package.manifest.methods[0].symbols),
+            *[f"--seed={COMPARED_SEED}"] * bool(package.manifest.methods[0].symbols),
             *["--evict-weights"] * sampling.evict_weights,
             *[f"--threads={threads}"] * (threads is not None),
         ]

@@ -1,8 +1,6 @@
 """The values that an input takes in real use, as far as the model shows them."""
 
 import functools
-import math
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
@@ -11,7 +9,8 @@ import onnx
 
 from tvmdeploy.frontend.onnx_order import all_nodes
 from tvmdeploy.package import TensorSpec
-from tvmdeploy.sizes import OpenSize, typical
+from tvmdeploy.package.input_roles import counted_axis, is_few_floats, is_named_lengths
+from tvmdeploy.sizes import OpenSize
 from tvmdeploy.verification.bodies import constants_of
 from tvmdeploy.verification.model import ReferenceModel
 from tvmdeploy.verification.size_arithmetic import GROWING_OPERANDS
@@ -43,7 +42,6 @@ _TABLES = {
     ("RotaryEmbedding", 3): 1,
 }
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_LENGTHS_NAME = re.compile(r"length|(^|[_.]|seq)lens?($|[_.])", re.IGNORECASE)
 _LONGEST: dict[str, Collection[int]] = {**_SELECT_VALUES, "ReduceMax": (0,)}
 # No result of these grows with their inputs' values.
 _FORGET_VALUES = (
@@ -55,7 +53,6 @@ _FORGET_VALUES = (
     "Shape",
     "Size",
 )
-_MOST_FACTORS = 8
 
 
 class Uses:
@@ -89,7 +86,7 @@ class Uses:
     def scales_a_size(self, name: str) -> bool:
         """Whether the input is a few floats, such as a speed, that a size is computed from."""
         spec = next(each for each in self._model.inputs if each.name == name)
-        if "float" not in spec.dtype or math.prod(map(typical, spec.sizes)) > _MOST_FACTORS:
+        if not is_few_floats(spec):
             return False
         pending, seen = [name], {name}
         while pending:
@@ -105,21 +102,10 @@ class Uses:
         """The open axis of another input, if this one holds the lengths of its sequences."""
         inputs = self._model.inputs
         spec = next(each for each in inputs if each.name == name)
-        if any(size != 1 for size in spec.sizes[1:]) or not self._holds_lengths(name):
-            return None
-        axes = {
-            each.name: size
-            for each in inputs
-            for size in each.sizes
-            if isinstance(size, OpenSize) and size not in spec.sizes and typical(size) > 1
-        }
-        # `x_lens` goes with `x`.
-        partner = max(axes, key=lambda each: _common_start(each, name), default=None)
-        return None if partner is None else axes[partner]
+        is_lengths = is_named_lengths(spec) or self._is_read_as_lengths(name)
+        return counted_axis(spec, inputs) if is_lengths else None
 
-    def _holds_lengths(self, name: str) -> bool:
-        if _LENGTHS_NAME.search(name):
-            return True
+    def _is_read_as_lengths(self, name: str) -> bool:
         masks = (
             id(node)
             for each in self._ranges
@@ -193,7 +179,3 @@ class Uses:
             info.name: tuple(dim.dim_value for dim in info.type.tensor_type.shape.dim)
             for info in (*proto.graph.input, *proto.graph.value_info)
         }
-
-
-def _common_start(first: str, second: str) -> int:
-    return max(count for count in range(len(first) + 1) if second.startswith(first[:count]))

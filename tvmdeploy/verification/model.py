@@ -16,7 +16,7 @@ from tvmdeploy.frontend.onnx_order import (
     standard_opset,
 )
 from tvmdeploy.frontend.source import ModelSource
-from tvmdeploy.options import DEFAULT_SEED
+from tvmdeploy.options import COMPARED_SEED
 from tvmdeploy.package import Package
 from tvmdeploy.verification.noise import is_reproducible, with_noise
 from tvmdeploy.verification.quantized import avoid_saturation, is_quantized
@@ -68,7 +68,7 @@ class ReferenceModel:
         self.exact = exact_tensors(self.nodes, (spec.name for spec in self.inputs))
         avoid_saturation(self.nodes, self.weights, {spec.name: spec.dtype for spec in self.inputs})
         self.is_reproducible = is_reproducible(self.nodes)
-        self.nodes = with_noise(self.nodes, standard_opset(self._opsets, 1), DEFAULT_SEED)
+        self.nodes = with_noise(self.nodes, standard_opset(self._opsets, 1), COMPARED_SEED)
 
         dtypes = {spec.dtype for spec in (*package.inputs, *package.outputs)}
         dtypes.update(array.dtype.name for array in self.weights.values())

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from tvmdeploy.package import TensorSpec
 from tvmdeploy.package.dimensions import at_sizes
+from tvmdeploy.package.input_roles import FACTORS
 from tvmdeploy.package.inputs import prepare_inputs
 from tvmdeploy.sizes import evaluate
 from tvmdeploy.verification.bodies import has_loop, with_bounded_loops
@@ -34,8 +35,7 @@ _RANGES = (
     ((-1.0, 1.0), (0, 1)),
     ((0.001, 0.01), (0, 2)),
 )
-# For a speed or scale. Near 0 it could ask for more than any memory holds.
-_FACTORS = (0.9, 1.1)
+_MOST_FLIPS = 3
 _LEAST_ZEROED_AXIS = 4
 
 
@@ -133,16 +133,17 @@ def _candidates(
     suggested = {spec.name: uses.integer_range(spec) for spec in missing if "int" in spec.dtype}
     lengths = {name: evaluate(n, sizes) for name in suggested if (n := uses.axis_counted_by(name))}
     factors = {spec.name for spec in missing if uses.scales_a_size(spec.name)}
-    switches = {spec.name for spec in missing if spec.dtype == "bool" and set(spec.shape) <= {1}}
+    switches = [spec.name for spec in missing if spec.dtype == "bool" and set(spec.shape) <= {1}]
+    flips = [[], *([name] for name in switches[:_MOST_FLIPS]), switches]
     has_floats, tried = any("float" in spec.dtype for spec in missing), []
-    for flip, (floats, tame), most in itertools.product((0, 1), _RANGES, _MOST_INTEGERS):
+    for (floats, tame), most, flipped in itertools.product(_RANGES, _MOST_INTEGERS, flips):
         integers = {
             name: tame or (low, min(high, max(low, 0) + most))
             for name, (low, high) in suggested.items()
         }
         # Masks keep their pattern until the integers are tamer than any that a model suggests.
         masks = tame in (None, SMALL) or not suggested
-        if (choice := (has_floats and floats, integers, masks, bool(switches) and flip)) in tried:
+        if (choice := (has_floats and floats, integers, masks, flipped)) in tried:
             continue
         tried.append(choice)
         is_first, seeded = floats == _RANGES[0][0], {}
@@ -150,11 +151,11 @@ def _candidates(
             if spec.name in lengths and masks:
                 seeded[spec.name] = _lengths(spec, lengths[spec.name])
             elif spec.name in factors:
-                seeded[spec.name] = _seeded(spec, _FACTORS if is_first else (1, 1))
+                seeded[spec.name] = _seeded(spec, FACTORS if is_first else (1, 1))
             elif _is_mask(spec.name) and (masks or "float" in spec.dtype):
                 seeded[spec.name] = _padding_mask(spec.shape)
             elif spec.name in switches:
-                seeded[spec.name] = (_seeded(spec, floats) + number + flip) % 2
+                seeded[spec.name] = (_seeded(spec, floats) + number + (spec.name in flipped)) % 2
             elif "float" in spec.dtype and is_first:
                 calibrated = _calibrated_range(model, uses, spec.name)
                 seeded[spec.name] = _seeded(spec, calibrated or floats)
@@ -165,6 +166,7 @@ def _candidates(
 
 def _lengths(spec: TensorSpec, longest: int) -> np.ndarray:
     """The first sequence fills its tensor, as the longest of a batch does."""
+    longest = min(longest, np.iinfo(spec.dtype).max)
     values = _seeded(spec, (longest - longest // 2, longest + 1))
     values.flat[:1] = longest
     return values

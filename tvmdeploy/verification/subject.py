@@ -13,7 +13,7 @@ from tvmdeploy.errors import CheckError, DeviceError, InputError
 from tvmdeploy.execution.deploy import Deployment
 from tvmdeploy.execution.report import parse_report
 from tvmdeploy.execution.rtvm import ERRORS_BY_STATUS, RunnerCrashError
-from tvmdeploy.options import DEFAULT_TIMEOUT_S
+from tvmdeploy.options import COMPARED_SEED, DEFAULT_TIMEOUT_S
 from tvmdeploy.package import Package
 from tvmdeploy.package.npz import load_arrays, write_npz
 from tvmdeploy.toolchain.runner import host_runner
@@ -40,6 +40,9 @@ class Subject(ABC):
     def __init__(self, package: Package, plan: str, flags: Sequence[str], staging: Path) -> None:
         self.package, self.plan = package, plan
         self._flags = [f"--device={plan}", *flags]
+        seed = f"--seed={COMPARED_SEED}"
+        if package.methods[0].symbols and seed not in flags:
+            self._flags.append(seed)
         self._staging = staging
         self.variant: str | None = None
         self.symbols: dict[str, int] = {}

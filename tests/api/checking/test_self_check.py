@@ -11,7 +11,7 @@ from tvmdeploy.devices import Job, connect
 from tvmdeploy.frontend.source import open_model
 from tvmdeploy.verification import references
 from tvmdeploy.verification.model import ReferenceModel
-from tvmdeploy.verification.seeding import complete_inputs
+from tvmdeploy.verification.seeding import Seeder
 
 
 def check(model, package):
@@ -88,7 +88,8 @@ def test_seeded_inputs_are_varied_and_valid(tmp_path):
     model = net.save(tmp_path, rows, net.op("Neg", mask), net.op("Log", net.input(9)))
     package = tvmdeploy.compile(model, tmp_path / "n.tar")
     paired = ReferenceModel(open_model(model), package)
-    inputs, outputs = complete_inputs(references.Reference(references.ONNX_RUNTIME, paired), {})
+    seeded = Seeder(references.Reference(references.ONNX_RUNTIME, paired)).complete({}, {})
+    inputs, outputs = seeded.inputs, seeded.outputs
     assert set(inputs[tokens].flat) == set(range(5)) and inputs[mask].sum() == 48
     assert all(np.isfinite(each).all() for each in outputs.values())
 

@@ -12,6 +12,7 @@ from tvmdeploy.execution.deploy import Deployment
 from tvmdeploy.execution.program_cache import place_cache
 from tvmdeploy.execution.report import reading_runner_json
 from tvmdeploy.execution.rtvm import DriverChoice, RunnerOptions
+from tvmdeploy.options import COMPARED_SEED
 from tvmdeploy.package import Package
 from tvmdeploy.regression.detection.comparison import Launcher
 from tvmdeploy.regression.detection.verdict import UnavailableError
@@ -42,7 +43,10 @@ class DeployedCase:
         self.artifacts, self.folder = artifacts, folder
         self.case = case = prepared.case
         package = prepared.package
-        self._options = RunnerOptions(case.device, case.threads, case.cpus, settings.timeout_s)
+        seed = COMPARED_SEED if package.methods[0].symbols else None
+        self._options = RunnerOptions(
+            case.device, case.threads, case.cpus, settings.timeout_s, seed=seed
+        )
         self._driver = DriverChoice(case.opencl_library, case.opencl_device)
         assert deployment.runner.program is not None
         self.build = BuildId(
