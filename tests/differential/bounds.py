@@ -116,6 +116,9 @@ def _result_size(node, result, values):
         return size + 0.25
     if node.op in GATED:
         return size + 0.25 * np.abs(operand)
+    if node.op == "InstanceNormalization" and operand.size == np.prod(operand.shape[:2]):
+        # ONNX Runtime scales a lone pixel and its mean before it subtracts them.
+        return size + np.abs(operand) * node.attributes["epsilon"] ** -0.5
     has_window = node.op.startswith("Conv") and max(values[node.proto.input[1]].shape[2:]) > 1
     if has_window or node.op == "Resize":
         # Winograd's transforms and interpolation leak the rounding errors of a pixel into its

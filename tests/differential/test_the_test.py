@@ -6,7 +6,7 @@ import pytest
 
 from tests.differential.bounds import MODELLED, bounds, mismatch
 from tests.differential.builder import Builder
-from tests.differential.generator import MOTIFS, QUICK_SEEDS, generate
+from tests.differential.generator import MOTIFS, OPEN_MOTIFS, QUICK_SEEDS, generate, generate_open
 from tests.differential.graphs import reduced
 
 COVERED = {
@@ -67,6 +67,18 @@ def test_most_elements_are_held_to_a_thousandth_of_themselves(quick):
         for name, bound in bounds(graph).items()
     ]
     assert np.mean(shares) > 0.8
+
+
+@pytest.mark.slow
+def test_open_graphs_use_every_motif_and_have_empty_results():
+    graphs, used, _ = zip(*map(generate_open, range(80)), strict=True)
+    assert {motif for motifs in used for motif in motifs} == {*MOTIFS, *OPEN_MOTIFS}
+    operators = {node.op for graph in graphs for node in graph.nodes}
+    assert {"NonZero", "Compress", "Range", "If", "Loop", "Scan"} <= operators
+    shapes = (
+        each.values[name].shape for g in graphs for each in g.at_each_size() for name in g.outputs
+    )
+    assert any(0 in shape for shape in shapes)
 
 
 def graph_of(build):

@@ -26,8 +26,8 @@ _MAX_DEPTH = 8
 def tidy_open_sizes(graph: Graph) -> None:
     if any(is_open(node.output.shape) or not node.inputs for node in graph.nodes):
         editor = Editor(graph)
-        rules = _skip_idle_respell, _move_repeated_number, _compare_positions, _broadcast_last
-        editor.walk(*rules, _share_weight)
+        rules = _skip_idle_respell, _move_repeated_number, _take_the_only_one
+        editor.walk(*rules, _compare_positions, _broadcast_last, _share_weight)
         _compute_once(editor)
 
 
@@ -53,6 +53,16 @@ def _move_repeated_number(editor: Editor, node: Node) -> Value | None:
     if not all(map(editor.is_known, node.inputs[1:])):  # a bad index has to be refused
         return None
     return editor.broadcast(editor.reshape(number, ()), node.output.shape)
+
+
+def _take_the_only_one(editor: Editor, node: Node) -> Value | None:
+    """Resizing a pooled image, which has one pixel, repeats it."""
+    if not isinstance(node.op, ops.Take) or not is_open(node.output.shape):
+        return None
+    x, *indices = node.inputs
+    if any(x.shape[axis] != 1 for axis in node.op.axes) or not editor.sized.issuperset(indices):
+        return None
+    return editor.broadcast(x, node.output.shape)
 
 
 def _compare_positions(editor: Editor, node: Node) -> Value | None:
