@@ -117,10 +117,12 @@ class Graph:
         return readers
 
     def remove_dead_nodes(self) -> None:
-        """Also removes the checks of the symbols that are then no longer set."""
+        """A symbol that is checked stays, since other sizes may be equal only by way of it."""
         needed = set(self.outputs.values())
         setters = {symbol: node for node in self.nodes for symbol in node.op.sets}
-        needed.update(setters[s].output for s in self.exports if s in setters)
+        limits = {(symbol.size, symbol.limit) for symbol in setters}
+        checked = symbols_in([c for c in self.checks if (c.left, c.right) not in limits])
+        needed.update(setters[s].output for s in self.exports | checked if s in setters)
         self.sort()
         live = []
         for node in reversed(self.nodes):
