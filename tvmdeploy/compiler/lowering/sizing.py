@@ -60,6 +60,6 @@ def lower_slice(emitter: Emitter, x: View, axis: int, picks: Span) -> View:
         return x.slice(axis, picks)
     # An open stride cannot run backwards, so the elements are looked up.
     shape = tuple(n if at == axis else 1 for at, n in enumerate(x.shape))
-    positions = lower_numbers(emitter, ops.Positions(), (x.shape[axis],), "int32")
+    positions = lower_numbers(emitter, ops.Positions(), (x.shape[axis],), "uint32")
     index = emitter.reshape(positions, shape).slice(axis, picks)
     return emitter.take(x, {axis: index}, (*x.shape[:axis], picks.length, *x.shape[axis + 1 :]))
