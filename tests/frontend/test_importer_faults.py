@@ -1,9 +1,7 @@
 """Forms that TVM's own importer is reported to get wrong."""
 
 import numpy as np
-import pytest
 
-import tvmdeploy
 from tests.reference import Net
 
 

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from onnx import ValueInfoProto, helper
 
 from tests.open_sizes import OpenNet
 from tvmdeploy import InputError
@@ -53,6 +54,21 @@ def test_roles_and_names(imported):
     }
 
 
+def test_what_one_branch_reads_may_be_empty_and_is_not_narrowed(imported):
+    net = OpenNet()
+    x, past, flag = net.input(1, "n"), net.input(1, "m"), net.input(dtype="bool")
+
+    def branch(name, *inputs):
+        nodes = [helper.make_node("Gather", inputs, [name], axis=1)]
+        return helper.make_graph(nodes, name, [], [ValueInfoProto(name=name)])
+
+    first, second = branch("a", x, net.weight([3])), branch("b", x, net.weight([0]))
+    first.node.append(helper.make_node("Add", ["a", past], ["sum"]))
+    first.output[0].name = "sum"
+    graph = imported(net, net.op("If", flag, then_branch=first, else_branch=second))
+    assert ranges(graph) == {"n": (1, NO_LIMIT, 128), "m": (0, NO_LIMIT, 128)}
+
+
 def test_given_sizes(imported):
     net = OpenNet()
     result = net.op("Add", net.input("n", "m"), net.input("n", "m"))
@@ -82,9 +98,9 @@ def test_a_table_of_positions_limits_the_length(imported, is_sliced):
 
 def test_dimensions_are_merged_and_fixed(imported):
     net = OpenNet()
-    x = net.op("Add", net.input("?", "c"), net.input("batch", "d"))
+    x = net.op("Add", net.input("?", "?"), net.input("unk__1", "?"))
     graph = imported(net, net.op("MatMul", x, net.random(5, 2)))
-    assert str([value.shape for value in graph.inputs.values()]) == "[(batch, 5), (batch, 5)]"
+    assert str([value.shape for value in graph.inputs.values()]) == "[(unk__1, 5), (unk__1, 5)]"
 
 
 def test_raw_audio_is_long(imported):

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from tvmdeploy.frontend.onnx_order import all_nodes
+from tvmdeploy.frontend.onnx_order import all_nodes, names_read
 
-_LENGTH_NAME = re.compile(r"len|seq|time|frame|token|node|edge|point|box", re.IGNORECASE)
+_LENGTH_NAME = re.compile(r"len|seq|past|cache|time|frame|token|node|edge|point|box", re.IGNORECASE)
 _MOST_CHANNELS = 4
 _COPIES = ("Cast", "Concat", "Identity", "Transpose")
 _MOST_COPIES = 4
@@ -39,8 +39,7 @@ class Roles:
         for node in all_nodes(graph.node):
             for name in set(node.input):
                 self._readers[name].append(node)
-        self._always_read = {name for node in graph.node for name in node.input}
-        self._has_branches = any(node.op_type == "If" for node in graph.node)
+        self._always_read = {name for node in graph.node for name in _always_read(node)}
 
     def role(self, dimension: str) -> Role:
         if "batch" in dimension.lower():
@@ -49,12 +48,10 @@ class Roles:
         return next(role for role in Role if role in found)
 
     def is_cache(self, dimension: str) -> bool:
-        """Whether it may be empty: its inputs are only extended, or only read in branches."""
-        if self.role(dimension) is Role.BATCH:
-            return False
+        """Whether it may be empty: its inputs are only extended, or only read in one branch."""
         places = [(name, axis) for name, axis in self._places(dimension) if self._readers[name]]
-        if self._has_branches and places and self._always_read.isdisjoint(dict(places)):
-            return True
+        if places and self._always_read.isdisjoint(dict(places)):
+            return self.role(dimension) is not Role.BATCH
         uses = set[str]().union(
             *(self._uses(name, axis, len(self._shapes[name])) for name, axis in places)
         )
@@ -97,6 +94,16 @@ class Roles:
             elif node.op_type != "Shape":
                 uses.add("other")
         return uses
+
+
+def _always_read(node: onnx.NodeProto) -> set[str]:
+    if node.op_type != "If" or not node.attribute:
+        return set(names_read(node))
+    sides = (
+        {name for inner in all_nodes(each.g.node) for name in inner.input}
+        for each in node.attribute
+    )
+    return set.intersection(*sides).union(node.input)
 
 
 def _is_time_major(node: onnx.NodeProto, name: str) -> bool:

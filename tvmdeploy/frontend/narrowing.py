@@ -1,7 +1,6 @@
 """Learns from a graph's checks which sizes its inputs can really have."""
 
 import bisect
-import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -9,11 +8,11 @@ from tvmdeploy.frontend.dimension_roles import Role
 from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import (
     Check,
-    OpenSize,
     Size,
     Symbol,
     evaluate,
     exact_quotient,
+    lower,
     substitute,
     symbols_in,
     typical,
@@ -65,14 +64,22 @@ def narrowed_symbols(
             usual = max(usual, 4 * low, _usual_length(symbol, lengths[symbol.name]))
         usual = _nearest_valid(symbol, own[symbol], int(min(max(usual, low), high)), low, high)
         sizes[symbol.name] = _size(symbol.name, low, high, usual)
-    # A mask is as long as the cache and the new tokens together, also at the typical sizes.
-    for check in (each for each in checks if each.relation == "=="):
-        for lone, other in itertools.permutations(substitute((check.left, check.right), sizes)):
-            total = lone.symbol if isinstance(lone, OpenSize) else None
-            is_sum = all(each.name in sizes and each != total for each in symbols_in(other))
-            if total and is_sum and total.name in sizes:
-                sizes[total.name] = _size(total.name, int(total.low), total.high, typical(other))
+    for check in substitute([each for each in checks if each.relation == "=="], sizes):
+        if all(symbol.name in sizes for symbol in symbols_in(check)):
+            sizes |= _typical_total(check)
     return sizes
+
+
+def _typical_total(check: Check) -> dict[str, Size]:
+    """A mask is as long as the cache and the new tokens together, also at the typical sizes."""
+    excess = _without_factors(check).left
+    for total in sorted(symbols_in(excess), key=str):
+        # It would broadcast if it were 1.
+        equated = exact_quotient(excess, total.size - 1) or excess
+        for parts in (total.size - equated, total.size + equated):
+            if len(others := symbols_in(parts)) > 1 and total not in others and lower(parts) >= 0:
+                return {total.name: _size(total.name, int(total.low), total.high, typical(parts))}
+    return {}
 
 
 def _size(name: str, low: int, high: float, usual: int) -> Size:

@@ -18,7 +18,7 @@ from tvmdeploy.sizes import Shape, Size, Symbol
 GivenShape = Sequence[int | range | None]
 
 _Declared = list[int | str] | None  # a name stands for an open dimension; None for an open rank
-_UNNAMED = ("?", "-1", "None", "*")
+_UNNAMED = ("?", "-1", "None", "*", "dynamic", "unk", "unknown")
 
 
 def model_inputs(

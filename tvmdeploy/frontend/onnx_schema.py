@@ -12,6 +12,7 @@ from tvmdeploy.frontend.folding import onnx_shape
 from tvmdeploy.frontend.local_functions import bind_attributes
 from tvmdeploy.frontend.onnx_node import OnnxNode
 from tvmdeploy.graph.ir import DTYPES
+from tvmdeploy.sizes import fixed_shape
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
 # ONNX Runtime's optimiser writes these into the standard domain, whatever the opset.
@@ -76,6 +77,8 @@ def definition(node: OnnxNode) -> onnx.FunctionProto:
         body = schema.get_function_with_opset_version(min(schema.function_opset_versions))
     function = onnx.FunctionProto.FromString(body)
     if not function.node:
+        for value in filter(None, node.inputs):
+            fixed_shape(value.shape, "each dimension of its inputs")
         raise ValueError("this form of it is not supported")
     given = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.name}
     given |= {attribute.name: attribute for attribute in node.proto.attribute}

@@ -3,7 +3,7 @@
 import functools
 
 from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.sizes import OpenSize, Size, at_most, maximum
+from tvmdeploy.sizes import OpenSize, Size, at_most, maximum, symbols_in
 
 # Kernels hold sizes in 32 bits, so none is this large. Exporters write such numbers for "no limit".
 _UNLIMITED = 2**31 - 1
@@ -26,7 +26,10 @@ def is_at_most(graph: GraphBuilder, small: Size, large: Size) -> bool:
         term, own = next(iter(slack.terms.items()))
         shared = gap.terms.get(term, 0)
         is_usable = shared * own > 0 or (shared and relation == "==")
-        if is_usable and at_most(slack * shared * own, gap * own * own):
+        # A check on another symbol is dropped if that turns out to be unused.
+        if not is_usable or not symbols_in(slack) <= symbols_in(gap):
+            continue
+        if at_most(slack * shared * own, gap * own * own):
             return True
     return False
 

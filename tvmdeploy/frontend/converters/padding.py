@@ -8,25 +8,24 @@ from tvmdeploy.frontend.converters.indexing import along
 from tvmdeploy.frontend.converters.terms import Term
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode, normalize_axis
 from tvmdeploy.frontend.size_facts import larger, smaller
+from tvmdeploy.frontend.size_tensors import Unread, tensor_of
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
-from tvmdeploy.graph.recorder import MAX_ELEMENTS
-from tvmdeploy.sizes import Size, Span, at_most, is_open
+from tvmdeploy.sizes import Size, Span, at_most, is_open, typical
+
+_Widths = tuple[Size, Size]
 
 
 def _pad(graph: GraphBuilder, node: OnnxNode) -> Value:
-    x, pads = node[0], node.sizes(graph, 1, "pads", low=-MAX_ELEMENTS)
+    x, pads = node[0], node.listed(graph, 1, "pads")
     axes = [normalize_axis(axis, x.rank) for axis in node.ints(3, "axes", range(x.rank))]
-    widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+    widths: list[_Widths] = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        total = x.shape[axis] + before + after
-        graph.require(0, "<=", total, f"it crops more than the length of axis {axis}")
-        head, tail = larger(graph, before, 0), larger(graph, after, 0)
-        kept = larger(graph, total - head - tail, 0)
-        if kept != total - head - tail:  # the crop may reach into the padding at the other end
-            head = smaller(graph, head, total - kept)
-        x = graph.slice(x, axis, Span(larger(graph, -before, 0) if kept else 0, kept))
-        widths[axis] = (head, total - kept - head)
+        if isinstance(before, Unread) or isinstance(after, Unread):
+            kept, widths[axis] = _read_parts(graph, x.shape[axis], before, after)
+        else:
+            kept, widths[axis] = _parts(graph, x.shape[axis], before, after)
+        x = graph.slice(x, axis, kept)
     mode = node.attrs.get("mode", "constant")
     if mode != "constant":
         if mode not in ("edge", "reflect", "wrap"):
@@ -47,6 +46,31 @@ def _pad(graph: GraphBuilder, node: OnnxNode) -> Value:
         one = graph.reshape(fill, ())
         x = graph.concat([graph.broadcast(one, first), x, graph.broadcast(one, last)], axis)
     return x
+
+
+def _parts(graph: GraphBuilder, length: Size, before: Size, after: Size) -> tuple[Span, _Widths]:
+    """What is kept of an axis, and how much is then added at each end."""
+    total = length + before + after
+    graph.require(0, "<=", total, f"it crops more than an axis of length {length}")
+    head, tail = larger(graph, before, 0), larger(graph, after, 0)
+    kept = larger(graph, total - head - tail, 0)
+    if kept != total - head - tail:  # the crop may reach into the padding at the other end
+        head = smaller(graph, head, total - kept)
+    return Span(larger(graph, -before, 0) if kept else 0, kept), (head, total - kept - head)
+
+
+def _read_parts(graph: GraphBuilder, length: Size, *widths: Size | Unread) -> tuple[Span, _Widths]:
+    """The same, worked out by kernels. Formulas over several such axes would be too long."""
+    before, after = (Term(graph, tensor_of(graph, each)) for each in widths)
+    total = before + after + length
+    new_length = graph.read_size(total.value, usual=typical(length))
+    kept = (before.map("min", 0) + after.map("min", 0) + length).map("max", 0)
+    count = graph.read_size(kept.value, 0, length, typical(length))
+    if widths[0] == 0:
+        return Span(0, count), (0, new_length - count)
+    start, head = (0 - before).clamp(0, length), before.map("max", 0).map("min", total - kept)
+    first, added = (graph.read_size(each.value, usual=1) for each in (start, head))
+    return Span(first, count), (added, new_length - count - added)
 
 
 def _sources(graph: GraphBuilder, length: Size, width: Any, mode: Any) -> Value:

@@ -150,7 +150,10 @@ def _expand(graph: GraphBuilder, node: OnnxNode) -> Value:
             n = 1
         shape.append(read(graph, n))
     message = f"cannot broadcast {list(node[0].shape)} to {shape}"
-    return graph.broadcast(x, graph.broadcast_shape([x.shape, tuple(shape)], message))
+    result = graph.broadcast_shape([x.shape, tuple(shape)], message)
+    for wanted, length in zip(shape, result, strict=True):
+        graph.require((wanted - 1) * (wanted - length), "==", 0, message)
+    return graph.broadcast(x, result)
 
 
 def _repeated(graph: GraphBuilder, x: Value, axis: int, wanted: Term, message: str) -> Value:

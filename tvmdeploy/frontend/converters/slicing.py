@@ -108,10 +108,13 @@ def _split(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
 def split_axis(graph: GraphBuilder, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
     message = f"the sizes {list(sizes)} do not split an axis of length {x.shape[axis]}"
     graph.require(sum(sizes), "==", x.shape[axis], message)
-    for size in sizes:
-        graph.require(0, "<=", size, message)
-    starts = itertools.accumulate(sizes, initial=0)
-    return [graph.slice(x, axis, Span(*pair)) for pair in zip(starts, sizes, strict=False)]
+    parts = []
+    for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
+        # Each part has its own checks, since those of an unused part may go with it.
+        for small, large in ((0, start), (0, size), (start + size, x.shape[axis])):
+            graph.require(small, "<=", large, message)
+        parts.append(graph.slice(x, axis, Span(start, size)))
+    return parts
 
 
 CONVERTERS: dict[str, Converter] = {"Slice": _slice, "Split": _split}
