@@ -21,6 +21,8 @@ SEEDED = "seeded inputs"
 WITH_ZEROS = "seeded inputs with regions of zeros"
 
 _MOST_NAMED_NODES = 6
+_QUICK_RUNS = 4
+_MOVES_AS_FAR = "Rounding moves the reference as far."
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,13 @@ def judge(
     inputs: Arrays,
     expected: Arrays,
     strict: Tolerance | None = None,
+    *,
+    is_large: bool = False,
 ) -> Case:
-    """Run the package. `strict` replaces the default tolerance, and admits no explanation."""
+    """Run the package. `strict` replaces the default tolerance, and admits no explanation.
+
+    If the case `is_large`, kernels are compared only where a few disturbed runs do not explain it.
+    """
     actual, model = subject.run(inputs), reference.model
     if model.squeezes_open_axes:
         actual = {name: squeezed_like(actual[name], each) for name, each in expected.items()}
@@ -100,6 +107,8 @@ def judge(
     )
     differences = Differences(reference, inputs, usual)
     try:
+        if is_large and strict is None and differences.are_rounding(_QUICK_RUNS):
+            return replace(case, passed=True, note=_MOVES_AS_FAR)
         divergence = _first_divergence(subject, reference, inputs, actual, differences)
     except MemoryError:
         if model.is_quantized or model.is_reduced:  # its outputs alone say nothing
@@ -107,7 +116,7 @@ def judge(
         return replace(case, note="The first kernel that diverges cannot be found: memory ran out.")
     except (InputError, DeviceError) as error:
         if strict is None and differences and differences.are_rounding():
-            return replace(case, passed=True, note="Rounding moves the reference as far.")
+            return replace(case, passed=True, note=_MOVES_AS_FAR)
         return replace(case, note=f"The first kernel that diverges cannot be found: {error}")
     case = replace(case, by_kernel=True)
     if divergence is not None:
@@ -152,7 +161,7 @@ def _first_divergence(
             writers += [kernel for kernel in kernels if {name, *nodes}.intersection(kernel.nodes)]
             return divergence((writers or kernels)[-1], fault)
     # Any small error flips some of a quantized model's roundings, so it would always be a cause.
-    if not differences or reference.model.is_quantized:
+    if not differences or reference.model.is_quantized or differences.are_within_movement():
         return None
     firsts = {each.tensor: each for each in reversed(traces)}
     found = (

@@ -4,14 +4,13 @@ One is the residue that a fast convolution leaves where the sum is exactly zero,
 by its own norm.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from tvmdeploy.verification.comparison import Comparison, distance, special_values_differ
 from tvmdeploy.verification.model import Arrays
-from tvmdeploy.verification.movement import Injection, Leeway, leeway
+from tvmdeploy.verification.movement import Injection, Leeway, Movement
 from tvmdeploy.verification.references import Reference
 
 
@@ -21,33 +20,43 @@ class Differences:
     def __init__(self, reference: Reference, inputs: Arrays, outputs: Sequence[Comparison]) -> None:
         self._reference, self._inputs = reference, inputs
         self._outputs = {each.name: each for each in outputs if not each.matches}
+        expected = {name: each.expected for name, each in self._outputs.items()}
+        self._movement = Movement(reference, inputs, expected)
 
     def __bool__(self) -> bool:
         return bool(self._outputs)
 
     def loses_values(self) -> bool:
         """Whether NaN or infinity comes or goes where it never does in the reference."""
-        for name, each in self._outputs.items():
-            if each.actual.shape == each.expected.shape:
-                lost = special_values_differ(each.actual, each.expected)
-                if lost.any() and not (self._leeway and np.isinf(self._leeway[name][lost]).all()):
-                    return True
-        return False
+        lost = {
+            name: special_values_differ(each.actual, each.expected)
+            for name, each in self._outputs.items()
+            if each.actual.shape == each.expected.shape
+        }
+        return any(each.any() for each in lost.values()) and not self._movement.allows(
+            lambda leeway: all(np.isinf(leeway[name][at]).all() for name, at in lost.items())
+        )
 
-    def are_rounding(self) -> bool:
+    def are_rounding(self, most_runs: int | None = None) -> bool:
         """Whether the reference itself moves as far. In lower precision that says too little."""
         model = self._reference.model
-        if model.is_quantized or model.precision.name != "float32" or not self._leeway:
-            return False
-        return all(
-            name in self._leeway.resized
-            if each.actual.shape != each.expected.shape
-            else not (
-                each.beyond(each.actual)
-                & (distance(each.actual, each.expected) > self._leeway[name])
-            ).any()
+        is_precise = not model.is_quantized and model.precision.name == "float32"
+        return is_precise and self.are_within_movement(most_runs)
+
+    def are_within_movement(self, most_runs: int | None = None) -> bool:
+        errors = {
+            name: np.where(each.beyond(each.actual), distance(each.actual, each.expected), 0)
             for name, each in self._outputs.items()
-        )
+            if each.actual.shape == each.expected.shape
+        }
+
+        def is_enough(leeway: Leeway) -> bool:
+            return all(
+                (errors[name] <= leeway[name]).all() if name in errors else name in leeway.resized
+                for name in self._outputs
+            )
+
+        return self._movement.allows(is_enough, most_runs)
 
     def cause(self, residues: Arrays) -> str | None:
         """The first tensor whose residue, in the reference, makes the outputs differ likewise."""
@@ -67,18 +76,12 @@ class Differences:
         for name, each in self._outputs.items():
             result, expected = results[name], each.expected
             if each.actual.shape != expected.shape:
-                is_wrong = result.shape != expected.shape
-                if is_wrong and self._leeway and name not in self._leeway.resized:
+                if result.shape != expected.shape and not self._movement.allows_size(name):
                     return True
             elif result.shape == expected.shape:
                 wrong = each.beyond(each.actual) & each.beyond(result)
-                if wrong.any() and self._leeway:
-                    errors = np.minimum(distance(each.actual, expected), distance(result, expected))
-                    if (wrong & (errors > self._leeway[name])).any():
-                        return True
+                errors = np.minimum(distance(each.actual, expected), distance(result, expected))
+                left = self._movement.exceeded(name, errors, wrong) if wrong.any() else None
+                if left is not None and left.any():
+                    return True
         return False
-
-    @functools.cached_property
-    def _leeway(self) -> Leeway | None:
-        expected = {name: each.expected for name, each in self._outputs.items()}
-        return leeway(self._reference, self._inputs, expected)

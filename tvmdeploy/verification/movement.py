@@ -7,7 +7,7 @@ that it is made of.
 import itertools
 import logging
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,18 +38,43 @@ class Leeway(dict[str, np.ndarray]):
         self.resized = resized
 
 
-def leeway(reference: Reference, feeds: Arrays, expected: Arrays) -> Leeway | None:
-    """`expected` are the reference's results for `feeds`.
+class Movement:
+    """`expected` are the reference's results for `feeds`. Trials run only as they are needed."""
 
-    It is infinite where rounding alone decides the result. None if that cannot be measured.
-    """
+    def __init__(self, reference: Reference, feeds: Arrays, expected: Arrays) -> None:
+        self._trials = _leeways(reference, feeds, expected)
+        self._leeway: Leeway | None = None
+
+    def allows(self, is_enough: Callable[[Leeway], bool], most_runs: int | None = None) -> bool:
+        """Whether the leeway, which every run can only widen, comes to be enough."""
+        if self._leeway is not None and is_enough(self._leeway):
+            return True
+        for leeway in itertools.islice(self._trials, most_runs):
+            self._leeway = leeway
+            if is_enough(leeway):
+                return True
+        return False
+
+    def allows_size(self, name: str) -> bool:
+        return self.allows(lambda leeway: name in leeway.resized)
+
+    def exceeded(self, name: str, errors: np.ndarray, where: np.ndarray) -> np.ndarray | None:
+        """Which of the elements `where` are off by more. None if that cannot be measured."""
+        self.allows(lambda leeway: not (where & (errors > leeway[name])).any())
+        return None if self._leeway is None else where & (errors > self._leeway[name])
+
+
+def _leeways(reference: Reference, feeds: Arrays, expected: Arrays) -> Iterator[Leeway]:
+    """That of the runs so far. It is infinite where rounding alone decides the result."""
     moves = {name: np.zeros(each.shape, np.float32) for name, each in expected.items()}
-    resized, refusals = set(), []
+    resized: set[str] = set()
     try:
         reaches = _reaches(reference, feeds)
     except CannotRunError as refusal:
         _log.info("how far the reference moves cannot be measured: %s", refusal)
-        return None
+        return
+    if not reaches:
+        yield Leeway(moves, resized)
     originals = with_bounded_loops(reference.nodes, reference.model.weights)
     # Each disturbance goes both ways, so that one of the two crosses a near-tie.
     for trial, operator in itertools.product(range(_TRIALS if reaches else 0), ("Mul", "Div")):
@@ -57,7 +82,7 @@ def leeway(reference: Reference, feeds: Arrays, expected: Arrays) -> Leeway | No
         try:
             results = Reference(reference.runtime, reference.model, [*moves], nodes).run(feeds)
         except CannotRunError as refusal:  # a size that it changes may fit nothing else
-            refusals.append(refusal)
+            _log.info("a disturbed run failed: %s", refusal)
             continue
         for name, move in moves.items():
             if results[name].shape == move.shape:
@@ -65,10 +90,7 @@ def leeway(reference: Reference, feeds: Arrays, expected: Arrays) -> Leeway | No
             else:
                 move[...] = np.inf
                 resized.add(name)
-    if len(refusals) == 2 * _TRIALS:
-        _log.info("how far the reference moves cannot be measured: %s", refusals[0])
-        return None
-    return Leeway({n: _with_margin(move, expected[n]) for n, move in moves.items()}, resized)
+        yield Leeway({n: _with_margin(move, expected[n]) for n, move in moves.items()}, resized)
 
 
 def _with_margin(move: np.ndarray, expected: np.ndarray) -> np.ndarray:

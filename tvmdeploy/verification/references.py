@@ -56,7 +56,7 @@ class Reference:
         try:
             feeds = dict(inputs)
             for spec in self.model.inputs:
-                if spec.dtype == "bfloat16":  # it travels as float32
+                if spec.dtype == "bfloat16" and spec.name in feeds:  # it travels as float32
                     dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
                     feeds[spec.name] = feeds[spec.name].astype(dtype)
             if self._loaded is None:

@@ -4,8 +4,7 @@ An error then shows in the kernel that makes it and in no other, and rounding ca
 """
 
 import contextlib
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,14 +21,13 @@ from tvmdeploy.verification.comparison import (
     squeezed_like,
 )
 from tvmdeploy.verification.model import Arrays
-from tvmdeploy.verification.movement import Leeway, leeway
 from tvmdeploy.verification.quantized import QUANTIZERS, RESULT_SCALES, operand, with_signedness
 from tvmdeploy.verification.references import CannotRunError, Reference
 from tvmdeploy.verification.sensitive import MIXING, SATURATING, THRESHOLDS, is_step_function
 from tvmdeploy.verification.tolerance import RESULT_SCALE_RTOL, SATURATION_ATOL, Tolerance
+from tvmdeploy.verification.variations import Variations, nudges
 
-_JITTERS, _JITTER_EPSILONS, _NOISE_MARGIN = 3, 2, 8
-_SCATTER_MARGIN = 3
+_NOISE_MARGIN, _SCATTER_MARGIN = 8, 3
 _LEAST_AVERAGED = 256
 _PREFIX = "tvmdeploy.verify/"
 
@@ -90,7 +88,10 @@ class Replay:
     ) -> None:
         """Have the nodes read these of the traced tensors in place of the reference's own."""
         model, dtypes = reference.model, {name: self.unforced[name].dtype for name in names}
-        forced = {n: with_signedness(traced[n], dtype).astype(dtype) for n, dtype in dtypes.items()}
+        forced = {
+            n: with_signedness(traced[n], dtype).astype(dtype, copy=False)
+            for n, dtype in dtypes.items()
+        }
         self._feeds = {**inputs, **{_PREFIX + name: value for name, value in forced.items()}}
         # The tensors that such a function has a part in, since the last traced ones.
         self._saturated: set[str] = set()
@@ -100,7 +101,8 @@ class Replay:
         nodes = self._rewire(model.nodes, forced)
         results = [*self.unforced, *model.outputs]
         self._reference = Reference(reference.runtime, model, results, nodes)
-        self.expected = self._run(self._feeds)
+        self.expected = self._reference.run(self._feeds | nudges(self._margins, 0))
+        self._last: Variations | None = None
 
     def in_own_rank(self, name: str, traced: np.ndarray) -> np.ndarray:
         return squeezed_like(traced, self.unforced[name]) if self._squeezes else traced
@@ -123,9 +125,9 @@ class Replay:
             if name in self._scattered and self._is_scatter(name, actual):
                 return None
             # One rounding that flips in a quantized kernel moves whole rows, and would excuse them.
-            if name not in self._quantized and self._leeway:
-                errors = distance(actual[wrong], nearest[wrong])
-                if (errors <= self._leeway[name][wrong]).all():
+            if name not in self._quantized:
+                left = self._varied(name).movement.exceeded(name, distance(actual, nearest), wrong)
+                if left is not None and not left.any():
                     return None
         if self._is_near_tie(name, actual, floor):
             return None
@@ -136,9 +138,9 @@ class Replay:
         if actual.shape == self.expected[name].shape or not self._reference.model.is_open:
             return False
         allowed = replace(self._precision.kernel, atol=floor)
-        if any(compare(name, actual, each[name], allowed).matches for each in self._nudged):
-            return True
-        return bool(self._leeway and name in self._leeway.resized)
+        varied = self._varied(name)
+        is_nudged = any(compare(name, actual, each, allowed).matches for each in varied.nudged)
+        return is_nudged or varied.movement.allows_size(name)
 
     def residue(self, name: str, actual: np.ndarray) -> np.ndarray | None:
         """The errors that pass only because other elements of the tensor are large, if any."""
@@ -148,17 +150,18 @@ class Replay:
         floor = max(SATURATION_ATOL * (name in self._saturated), self._precision.tiny)
         nearest = self._nearest(name, actual)
         wrong = beyond(actual, nearest, self._precision.kernel.rtol, floor)
-        if not (wrong.any() and self._leeway):
-            return None
         errors = distance(actual, nearest)
-        wrong &= np.isfinite(errors) & (errors > self._leeway[name])
+        wrong &= np.isfinite(errors)
+        left = self._varied(name).movement.exceeded(name, errors, wrong) if wrong.any() else None
+        if left is None:
+            return None
         with np.errstate(invalid="ignore", over="ignore"):
-            residue = np.where(wrong, actual - nearest, 0).astype(expected.dtype)
+            residue = np.where(left, actual - nearest, 0).astype(expected.dtype)
         return residue if residue.any() else None
 
     def _nearest(self, name: str, actual: np.ndarray) -> np.ndarray:
         """The closest to `actual` of the results that near-ties allow."""
-        results = [each[name] for each in (self.expected, *self._nudged)]
+        results = [self.expected[name], *self._varied(name).nudged]
         results = [each for each in results if each.shape == actual.shape]
         low, high = np.minimum.reduce(results), np.maximum.reduce(results)
         nearest = np.minimum(np.maximum(actual, low), high)
@@ -173,10 +176,7 @@ class Replay:
         with np.errstate(invalid="ignore", over="ignore"):
             error, limit = rms(actual - expected), floor + share * rms(expected)
             if error > limit:  # terms may cancel
-                moved = (
-                    each[name] for each in self._jittered if each[name].shape == expected.shape
-                )
-                limit += max((rms(each - expected) for each in moved), default=0)
+                limit += max((rms(each - expected) for each in self._jittered(name)), default=0)
         return limit if error > limit else None
 
     def _is_scatter(self, name: str, actual: np.ndarray) -> bool:
@@ -185,7 +185,7 @@ class Replay:
         with np.errstate(invalid="ignore"):
             errors = [
                 np.where(each == expected, 0, np.abs(each - expected))
-                for each in (actual, *(nudged[name] for nudged in self._nudged))
+                for each in (actual, *self._varied(name).nudged)
                 if each.shape == expected.shape
             ]
         sizes = np.array([(rms(each), each.max(initial=0)) for each in errors])
@@ -198,50 +198,24 @@ class Replay:
         # A step function's jump is not noise, and would excuse any error of that size.
         if expected.dtype.kind != "f" or name in self._stepped:
             return 0.0
-        for jittered in self._jittered:
-            if jittered[name].shape == expected.shape:
-                with np.errstate(invalid="ignore"):
-                    change = np.abs(jittered[name].astype(np.float64) - expected)
-                if (finite := change[np.isfinite(change)]).size:
-                    changes.append(float(np.median(finite)))
+        for jittered in self._jittered(name):
+            with np.errstate(invalid="ignore"):
+                change = np.abs(jittered.astype(np.float64) - expected)
+            if (finite := change[np.isfinite(change)]).size:
+                changes.append(float(np.median(finite)))
         return max(changes)
 
-    @functools.cached_property
-    def _leeway(self) -> Leeway | None:
-        still = {name: np.zeros_like(size) for name, size in self._margins.items()}
-        return leeway(self._reference, {**self._feeds, **still}, self.expected)
+    def _varied(self, name: str) -> Variations:
+        """Only the last tensor's are kept, since tensors are judged one after another."""
+        if self._last is None or self._last.name != name:
+            expected = self.expected[name]
+            self._last = Variations(self._reference, name, expected, self._feeds, self._margins)
+        return self._last
 
-    @functools.cached_property
-    def _nudged(self) -> list[Arrays]:
-        return self._runs((self._feeds, sign) for sign in (-1, 1) if self._margins)
-
-    @functools.cached_property
-    def _jittered(self) -> list[Arrays]:
-        random = np.random.default_rng(0)
-        reach = _JITTER_EPSILONS * self._precision.epsilon
-
-        def jitter(name: str, array: np.ndarray) -> np.ndarray:
-            if array.dtype.kind != "f" or name.removeprefix(_PREFIX) in self._exact:
-                return array
-            with np.errstate(over="ignore"):
-                return np.array(
-                    array * (1 + random.uniform(-reach, reach, array.shape)), array.dtype
-                )
-
-        feeds = self._feeds.items()
-        return self._runs(({n: jitter(n, a) for n, a in feeds}, 0) for _ in range(_JITTERS))
-
-    def _runs(self, trials: Iterable[tuple[Arrays, int]]) -> list[Arrays]:
-        """Without those in which a size changes so that it no longer fits a traced tensor."""
-        results = []
-        for feeds, nudge in trials:
-            with contextlib.suppress(CannotRunError):
-                results.append(self._run(feeds, nudge))
-        return results
-
-    def _run(self, feeds: Arrays, nudge: int = 0) -> Arrays:
-        nudges = {name: np.array(nudge * size, size.dtype) for name, size in self._margins.items()}
-        return self._reference.run({**feeds, **nudges})
+    def _jittered(self, name: str) -> list[np.ndarray]:
+        exact = [*self._exact, *(_PREFIX + each for each in self._exact)]
+        shape = self.expected[name].shape
+        return [each for each in self._varied(name).jittered(exact) if each.shape == shape]
 
     def _rewire(self, originals: Sequence[onnx.NodeProto], forced: Arrays) -> list[onnx.NodeProto]:
         nodes, renamed = [], {name: _PREFIX + name for name in forced}

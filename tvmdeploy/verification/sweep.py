@@ -48,14 +48,17 @@ class Sweep:
             if (seeded := self._next(kind, number) if number else self._first) is None:
                 continue
             announce(name := _named(SEEDED, seeded.sizes))
-            case = judge(name, subject, reference, seeded.inputs, seeded.outputs, strict)
+            is_large = number > 0 and self._sizes.is_large(seeded.sizes)
+            case = judge(
+                name, subject, reference, seeded.inputs, seeded.outputs, strict, is_large=is_large
+            )
             if kind is not Kind.LARGER:
                 self.typical = case
             yield case
             if not case.passed:
                 return
             self._sizes.note_run(seeded.sizes, subject.symbols)
-            if case.by_kernel:
+            if case.by_kernel or case.note:
                 self._sizes.compares_kernels()
             if kind is Kind.ODD:
                 for_zeros = seeded

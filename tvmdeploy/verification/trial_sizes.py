@@ -55,6 +55,10 @@ class TrialSizes:
     def compares_kernels(self) -> None:
         self._budget = _KERNEL_BUDGET
 
+    def is_large(self, sizes: Sizes) -> bool:
+        """Whether comparing its kernels one by one would pass the budget for that."""
+        return self._load(sizes, _KERNEL_BUDGET) > 1
+
     def note_run(self, sizes: Sizes, symbols: Mapping[str, int]) -> None:
         self._ran.append(sizes)
         self._last = {**symbols, **sizes}
@@ -146,7 +150,7 @@ class TrialSizes:
         wanted, symbols = {**sizes, **self._pinned}, self._inputs.items()
         return {name: int(min(max(wanted[name], each.low), each.high)) for name, each in symbols}
 
-    def _load(self, sizes: Sizes) -> float:
+    def _load(self, sizes: Sizes, budget: tuple[float, float] | None = None) -> float:
         """The share of the budget. Sizes from the data are taken to grow as the inputs do."""
         values = dict(sizes)
         before = self._input_elements(self._last) if self._last else 0
@@ -155,7 +159,7 @@ class TrialSizes:
             last = self._last.get(symbol.name, symbol.typical)
             values[symbol.name] = int(min(last * growth, symbol.high))
         costs = (_total(each, values) for each in (self._flops, self._elements))
-        return max(cost / limit for cost, limit in zip(costs, self._budget, strict=True))
+        return max(cost / limit for cost, limit in zip(costs, budget or self._budget, strict=True))
 
     def _input_elements(self, sizes: Mapping[str, int]) -> int:
         return sum(evaluate(size, sizes) for size in self._input_sizes)
