@@ -4,12 +4,13 @@ from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.size_range import fastest_over_range
 from tvmdeploy.backends.tir.attention import AttentionConfig, TiledAttention
-from tvmdeploy.backends.tir.attention_loops import AttentionLoops, LoopStyle
+from tvmdeploy.backends.tir.attention_loops import AttentionLoops
+from tvmdeploy.backends.tir.attention_products import LoopStyle
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import as_index, constant
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import tile_shapes
-from tvmdeploy.sizes import at_most, is_open, typical
+from tvmdeploy.sizes import is_open, lower, typical
 
 # Up to so many open queries go one at a time and pack no keys, as a decoder's steps should.
 _FEW_QUERIES = 3
@@ -42,17 +43,14 @@ class CpuAttention(TiledAttention, CpuTemplate):
         self, code: CpuBuilder, config: AttentionConfig, buffers: list[Buffer], store: Store
     ) -> None:
         rows, length = as_index(self.rows), as_index(self.length)
-        has_keys = at_most(1, self.length) or length > 0
-        with code.when(has_keys):
-            if not is_open(self.rows) or at_most(_FEW_QUERIES + 1, self.rows):
-                self._emit_tiles(code, config, buffers, store)
-            else:
-                with code.when(rows <= _FEW_QUERIES):
-                    self._emit_tiles(code, self._for_few(config, code.machine), buffers, store)
-                with code.when(rows > _FEW_QUERIES):
-                    self._emit_tiles(code, config, buffers, store)
-        if has_keys is not True:
-            with code.when(length <= 0), code.loop(self.heads) as head, code.loop(rows) as row:
+        may_be_few = is_open(self.rows) and lower(self.rows) <= _FEW_QUERIES
+        for has_keys in code.either(lower(self.length) > 0 or length > 0):
+            if has_keys:
+                for is_few in code.either(may_be_few and rows <= _FEW_QUERIES):
+                    own = self._for_few(config, code.machine) if is_few else config
+                    self._emit_tiles(code, own, buffers, store)
+                continue
+            with code.loop(self.heads) as head, code.loop(rows) as row:
                 for at, lanes in code.chunks(self.width, code.machine.lanes("float32")):
                     store(constant(0, "float32", lanes), (head, row, at))
 

@@ -9,7 +9,7 @@ from tvm import ir, tirx
 
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.template import Template
-from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder, sequence
+from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import (
     Expr,
     as_index,
@@ -18,9 +18,12 @@ from tvmdeploy.backends.tir.expressions import (
     constant,
     element_type,
     lanes_of,
+    narrow,
     quotient,
+    shuffle,
     vector_type,
 )
+from tvmdeploy.backends.tir.loops import sequence
 from tvmdeploy.sizes import OpenSize, Size, lower, product, typical, upper
 
 PARALLEL_TASKS = 64
@@ -62,11 +65,22 @@ class CpuBuilder(KernelBuilder):
         return self.filled(value, constant(0, dtype))  # LLVM would take those lanes for poison
 
     def _store_partly(self, buffer: Buffer, index: Expr, value: Expr, stride: Size) -> None:
-        if stride != 1:
+        """In halves, quarters and so on. Masked stores are slow on AMD, and NEON has none."""
+        lanes = lanes_of(value)
+        if stride != 1 or lanes & (lanes - 1):
             super()._store_partly(buffer, index, value, stride)
             return
-        run, mask = self._run(index, lanes_of(value), 1), self._mask(lanes_of(value))
-        self.emit(tirx.Evaluate(tirx.op.masked_store(buffer, value, run, mask)))
+        count, index, done = self.active, self.let(index), self.variable(as_index(0))
+        with self.partial(None):
+            while (lanes := lanes // 2) > 0:
+                value = self.let(value)
+                rest = self.variable(narrow(value, lanes))
+                with self.when(count > done.get() + lanes):
+                    self.store(buffer, index + done.get(), rest.get())
+                    rest.set(shuffle([value], range(lanes, 2 * lanes)))
+                    done.set(done.get() + lanes)
+                value = rest.get()
+            self.store(buffer, index + done.get(), value)
 
     def _run(self, index: Expr, lanes: int, stride: Size) -> Expr:
         if self.machine.arch != "armv7":

@@ -13,7 +13,8 @@ from tvmdeploy.backends.opencl.attention_subgroup import AttentionSubgroup, Subg
 from tvmdeploy.backends.opencl.builder import OpenClBuilder, OpenClTemplate
 from tvmdeploy.backends.opencl.device import Gpu
 from tvmdeploy.backends.tir.attention import AttentionConfig, TiledAttention
-from tvmdeploy.backends.tir.attention_loops import AttentionLoops, LoopStyle
+from tvmdeploy.backends.tir.attention_loops import AttentionLoops
+from tvmdeploy.backends.tir.attention_products import LoopStyle
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import capped

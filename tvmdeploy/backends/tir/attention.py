@@ -19,7 +19,7 @@ from tvmdeploy.backends.tir.tile import (
     cycles_per_depth,
     tile_shapes,
 )
-from tvmdeploy.sizes import Size, at_most, ceil_div, minimum, round_up, typical
+from tvmdeploy.sizes import Size, at_most, ceil_div, fixed, is_open, minimum, round_up, typical
 from tvmdeploy.workloads.attention import Attention, Stack
 from tvmdeploy.workloads.products import TileShape
 
@@ -158,12 +158,17 @@ class TiledAttention(Attention):
         keys, values = self.panels(config, machine)
         heads, rows, length = (typical(n) for n in (self.heads, self.rows, self.length))
         parts, blocks = typical(self.parts(config)), length / config.block_keys
-        # Open rows are multiplied in whole tiles.
-        height = rows if isinstance(self.rows, int) else round_up(rows, config.rows)
-        tiles, vectors = RowTiles(height, config.rows), ceil_div(length, keys.shape.lanes)
+        tiles, vectors = RowTiles(rows, config.rows), ceil_div(length, keys.shape.lanes)
+        # The last tile of open rows, and the last panel of open keys, are half empty on average.
+        scored, repeats = blocks, 1.0
+        if is_open(self.rows):
+            tiles, repeats = RowTiles(config.rows, config.rows), (rows - 0.5) / config.rows + 0.5
+        if is_open(self.length):
+            scored = (length + keys.shape.columns / 2) / typical(keys.columns)
+            blocks = math.ceil(blocks)
         if config.key_vectors:
-            start_up = 20 * tiles.count * keys.count
-            scores = blocks * (self.depth * cycles_per_depth(tiles, keys) + start_up)
+            start_up = 20 * fixed(tiles.count * keys.count)
+            scores = repeats * scored * (self.depth * cycles_per_depth(tiles, keys) + start_up)
             packing = vectors * self.depth * (2 if self.keys.matrices.columns.is_contiguous else 5)
         else:
             scores, packing = rows * vectors * (self.depth + 3 * keys.shape.lanes), 0
@@ -172,7 +177,7 @@ class TiledAttention(Attention):
         per_vector = _SOFTMAX_CYCLES_PER_VECTOR + functions.epilogue_cycles(self.scoring)
         softmax = rows * (vectors * per_vector + blocks * _SOFTMAX_CYCLES_PER_ROW)
         mixing = length * cycles_per_depth(tiles, values)
-        mixing += 20 * blocks * tiles.count * values.count
+        mixing += 20 * blocks * fixed(tiles.count * values.count)
         units = heads * parts
         idle = sum(round_up(units, n) / units for n in USUAL_THREADS) / len(USUAL_THREADS)
-        return heads * (scores + softmax + mixing + parts * packing) * idle
+        return heads * (scores + softmax + repeats * mixing + parts * packing) * idle

@@ -10,12 +10,12 @@ from tvmdeploy.backends.tir import functions
 from tvmdeploy.backends.tir.builder import KernelBuilder, Variable
 from tvmdeploy.backends.tir.expressions import (
     Expr,
-    as_index,
     constant,
     constant_like,
     element_type,
     lanes_of,
     quotient,
+    remainder,
     shuffle,
 )
 from tvmdeploy.sizes import Size, maximum
@@ -52,12 +52,15 @@ def across_lanes(code: KernelBuilder, function: str, vector: Expr) -> Expr:
 
 
 def reduce_run(
-    code: KernelBuilder, function: str, dtype: str, count: Size, term: Callable[[Expr, int], Expr]
+    code: KernelBuilder,
+    function: str,
+    dtype: str,
+    count: Size | Expr,
+    term: Callable[[Expr, int], Expr],
 ) -> Expr:
     """Reduce `count` elements to a scalar. `term(start, lanes)` yields a vector of them."""
     lanes = code.machine.lanes(dtype)
     stride = lanes * _INDEPENDENT_CHAINS
-    total = code.variable(identity(function, dtype, 1))
     empty = identity(function, dtype, lanes)
 
     def add(chains: Sequence[Variable], start: Expr) -> None:
@@ -71,30 +74,27 @@ def reduce_run(
             vectors = [*vectors[2:], combine(code, function, vectors[0], vectors[1])]
         return vectors
 
-    def fixed_group(first: Expr, length: int) -> list[Expr]:
-        chains = [code.variable(empty) for _ in range(min(length // lanes, _INDEPENDENT_CHAINS))]
-        for start, span in code.chunks(length - length % lanes, stride):
-            add(chains[: span // lanes], first + start)
-        rest = length % lanes
-        return merged(chains) + ([term(first + (length - rest), rest)] if rest else [])
-
-    def open_group(first: Expr, length: Expr) -> list[Expr]:
-        last, turns = code.variable(empty), code.let(quotient(length, stride))
-        with code.when(turns > 0):
+    if not isinstance(count, int):
+        vector, count = code.variable(empty), code.count(count)
+        for first, turns in code.pieces(quotient(count, stride), GROUP_TERMS):
             chains = [code.variable(empty) for _ in range(_INDEPENDENT_CHAINS)]
             with code.loop(turns) as turn:
-                add(chains, first + turn * stride)
-            last.set(*merged(chains))
-        for start, _ in code.vectors(length - turns * stride, lanes):
-            add([last], first + turns * stride + start)
-        return [last.get()]
-
-    for group, length in code.pieces(count, stride * GROUP_TERMS):
-        is_fixed = isinstance(length, int)
-        for vector in (
-            fixed_group(group, length) if is_fixed else open_group(group, as_index(length))
-        ):
-            total.set(combine(code, function, total.get(), across_lanes(code, function, vector)))
+                add(chains, (first + turn) * stride)
+            vector.set(combine(code, function, vector.get(), *merged(chains)))
+        rest = code.let(remainder(count, stride))
+        for start, _ in code.vectors(rest, lanes):
+            add([vector], count - rest + start)
+        return across_lanes(code, function, vector.get())
+    total = code.variable(identity(function, dtype, 1))
+    for group, length in code.chunks(count, stride * GROUP_TERMS):
+        chains = [code.variable(empty) for _ in range(min(length // lanes, _INDEPENDENT_CHAINS))]
+        for start, span in code.chunks(length - length % lanes, stride):
+            add(chains[: span // lanes], group + start)
+        vectors = merged(chains)
+        if rest := length % lanes:
+            vectors.append(term(group + (length - rest), rest))
+        for each in vectors:
+            total.set(combine(code, function, total.get(), across_lanes(code, function, each)))
     return code.let(total.get())
 
 

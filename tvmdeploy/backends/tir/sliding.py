@@ -100,10 +100,8 @@ class SlidingLoops(Sliding):
             x.position(first + (width - 1), x.taps - 1) < as_index(x.inputs),
             first + width <= as_index(x.outputs),
         )
-        with code.when(is_inside):
-            yield _Kind(taps, is_unrolled=True)
-        with code.when(tirx.Not(is_inside)):
-            yield _Kind(taps, is_unrolled=True, is_tested=True)
+        for inside in code.either(is_inside):
+            yield _Kind(taps, is_unrolled=True, is_tested=not inside)
 
     def tile_grid(self, width: int) -> Shape:
         """The tiles of `width` outputs, by image, outer spatial axes and place in the row."""
@@ -155,7 +153,8 @@ class SlidingLoops(Sliding):
         its number on the first axis."""
         with ExitStack() as loops:
             taps = [loops.enter_context(code.loop(high, low)) for low, high in ranges]
-            offset, number = 0, 0
+            offset: Expr = 0
+            number = 0
             for axis, stride, tap in zip(self.window, self.strides[1:], [*taps, 0], strict=False):
                 offset, number = offset + tap * (axis.dilation * stride), number * axis.taps + tap
             yield offset, number, taps[0] if taps else 0

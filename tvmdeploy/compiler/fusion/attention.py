@@ -7,7 +7,7 @@ product's epilogue, and its reshapes and transposes are strides.
 from dataclasses import replace
 
 from tvmdeploy.compiler.fusion.attention_inputs import KEYS, QUERIES, VALUES, absorb_input
-from tvmdeploy.compiler.steps import ImportedStep, Program, Step
+from tvmdeploy.compiler.steps import AnyStep, Program, Step
 from tvmdeploy.graph.ir import merge_sources
 from tvmdeploy.sizes import Size
 from tvmdeploy.workloads.access import Access
@@ -23,7 +23,7 @@ _MAX_HEAD_SIZE = 512
 
 def fuse_attention(program: Program) -> None:
     pairs = program.private_blocks()
-    replacements: dict[Step | ImportedStep, Step | None] = {}
+    replacements: dict[AnyStep, Step | None] = {}
     for softmax in program.steps:
         if not (isinstance(softmax, Step) and isinstance(softmax.workload, Softmax)):
             continue

@@ -8,9 +8,9 @@ from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node
-from tvmdeploy.sizes import ceil_div
+from tvmdeploy.sizes import ceil_div, fixed, fixed_shape
 from tvmdeploy.workloads.products import TileShape
-from tvmdeploy.workloads.sequential import Compact, Recurrent, Suppress
+from tvmdeploy.workloads.sequential import Compact, Recurrent, Scatter, Suppress
 from tvmdeploy.workloads.workload import Workload
 
 
@@ -19,6 +19,9 @@ def lower_sequential(emitter: Emitter, node: Node, operands: Sequence[Tensor]) -
     result = node.output
     if isinstance(node.op, ops.Compact):
         workload = Compact(result.size - 1)
+    elif isinstance(node.op, ops.Scatter):
+        (rows, width), updates = result.shape, node.inputs[1].size
+        workload = Scatter(result.dtype, rows, updates, width, node.op.function)
     elif isinstance(node.op, ops.Suppress):
         images, classes, boxes = node.inputs[1].shape
         workload = Suppress(images, classes, boxes, result.shape[-1])
@@ -38,9 +41,9 @@ def _recurrent(
 ) -> tuple[Recurrent, list[Tensor]]:
     cell, has_lengths = op.cell, op.has_lengths
     given, first, weights, *rest = operands
-    steps, batch, _, _, hidden = given.shape
+    (steps, batch, *_), hidden = given.shape, fixed(given.shape[-1], "the hidden size")
     tile = emitter.backend.recurrent_tile(dtype, cell, batch, hidden)
-    extras = rest[0].shape[1] if len(rest) > has_lengths else 0
+    extras = fixed(rest[0].shape[1]) if len(rest) > has_lengths else 0
     packed = [_packed(emitter, weights, gates, tile) for gates in cell.phases]
     workload = Recurrent(dtype, cell, steps, batch, hidden, tile, extras, has_lengths)
     return workload, [given, first, *packed, *rest]
@@ -48,7 +51,7 @@ def _recurrent(
 
 def _packed(emitter: Emitter, weights: Tensor, gates: range, tile: TileShape) -> Tensor:
     """[direction, gate, unit, depth] to [direction, panel, depth, vector, gate, lane]."""
-    directions, _, hidden, _ = weights.shape
+    directions, _, hidden, _ = fixed_shape(weights.shape)
     panels = ceil_div(hidden, tile.columns)
     widths = [(0, 0), (0, 0), (0, panels * tile.columns - hidden), (0, 0)]
     shape = (directions, len(gates), panels, tile.vectors, tile.lanes, hidden)
