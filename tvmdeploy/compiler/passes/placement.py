@@ -40,7 +40,9 @@ class Placement:
         places = dict.fromkeys(
             graph.operators, ("none", "it is computed at compile time, or moves no data")
         )
-        for node in _all_nodes(graph):
+        # A model node's last part speaks for it, unless another is what makes the runner wait.
+        waiting = ops.Nested | ops.SetSize | ops.Sequential
+        for node in sorted(_all_nodes(graph), key=lambda node: isinstance(node.op, waiting)):
             reason = self.reasons.get(node, f"{self.title} can run it")
             places.update(dict.fromkeys(node.sources, (self.device_of(node), reason)))
         counts: dict[str, Counter[str]] = {
