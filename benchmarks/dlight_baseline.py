@@ -3,6 +3,8 @@
 The TVM wheel has no OpenCL runtime, so the baseline runs in rtvm, like the package it is held to.
 """
 
+import contextlib
+import io
 import re
 import tempfile
 from collections.abc import Mapping
@@ -38,6 +40,19 @@ from tvmdeploy.toolchain.target import host_target
 _TARGET = tvm.target.Target("opencl", host="llvm")
 
 
+class NotImportedError(Exception):
+    """TVM's importer cannot read the model, so there is no baseline."""
+
+
+def _imported(proto: onnx.ModelProto) -> Any:
+    try:
+        # It prints the node at which it fails.
+        with contextlib.redirect_stdout(io.StringIO()):
+            return from_onnx(proto, opset=None)
+    except Exception as error:  # its converters raise all kinds
+        raise NotImportedError(str(error).strip().partition("\n")[0] or repr(error)) from error
+
+
 def _scheduled(model: Path, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Any, list[str]]:
     """The model as calls of scheduled functions, and the names of its outputs."""
     proto = onnx.load(model)
@@ -60,7 +75,7 @@ def _scheduled(model: Path, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Any,
         dlight.ApplyDefaultSchedule(*rules),
     ]
     with _TARGET:
-        module = tvm.ir.transform.Sequential(passes)(from_onnx(proto, opset=None))
+        module = tvm.ir.transform.Sequential(passes)(_imported(proto))
     return module, [output.name for output in proto.graph.output]
 
 

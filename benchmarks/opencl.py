@@ -13,7 +13,7 @@ import numpy as np
 import tvmdeploy
 from benchmarks.cases import TOLERANCE, Case, iter_cases, read_arrays
 from benchmarks.checks import fail_for
-from benchmarks.dlight_baseline import compile_with_dlight
+from benchmarks.dlight_baseline import NotImportedError, compile_with_dlight
 from benchmarks.processes import run_rtvm, timing_flags
 from benchmarks.tables import print_table, with_range
 from tvmdeploy.errors import CheckError
@@ -47,10 +47,12 @@ def _start_s(report: Report) -> float:
     return float(report["load_ms"]["total"] + report["first_run_ms"]) / 1e3
 
 
-def _speed_cells(reports: dict[str, list[Report]], family: str) -> list[str]:
-    own, cpu, stock = ([r["median_ms"] for r in reports[key]] for key in (family, "cpu", "dlight"))
-    medians = [f"{np.median(times):.1f}" for times in (own, cpu, stock)]
-    return [*medians, with_range(np.divide(own, cpu)), with_range(np.divide(stock, own), digits=0)]
+def _speed_cells(reports: dict[str, list[Report]], family: str) -> list[str | None]:
+    sides = (family, "cpu", "dlight")
+    own, cpu, stock = ([r["median_ms"] for r in reports.get(side, [])] for side in sides)
+    medians = [f"{np.median(times):.2f}" if times else None for times in (own, cpu, stock)]
+    speed_up = with_range(np.divide(stock, own), digits=1) if stock else None
+    return [*medians, with_range(np.divide(own, cpu)), speed_up]
 
 
 def _start_cells(uncached: Report, cached: list[Report]) -> list[str]:
@@ -74,8 +76,11 @@ def run(options: argparse.Namespace) -> None:
     speeds, starts, errors = [], [], {}
     for case in iter_cases(options):
         packages = {name: case.compile(name, target=target) for name, target in _FAMILIES.items()}
-        packages["dlight"] = case.folder / "dlight.tar"
-        compile_with_dlight(case.model, packages["dlight"], case.shapes)
+        try:
+            baseline = compile_with_dlight(case.model, case.folder / "dlight.tar", case.shapes)
+            packages["dlight"] = baseline.path
+        except NotImportedError as error:
+            print(f"{case.name} has no dlight side, since TVM cannot import it: {error}\n")
         sides = {name: _Side(case, package, "opencl") for name, package in packages.items()}
         sides["cpu"] = _Side(case, case.compile("cpu"), "cpu")
         reports = interleave({name: side.run for name, side in sides.items()}, options.rounds)

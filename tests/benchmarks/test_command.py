@@ -96,3 +96,15 @@ def test_a_subcommand_prints_its_table(arguments, row, net, capsys):
     words = [w.replace("PYTHON", sys.executable) for w in arguments.split()]
     assert main([str(net) if word == "NET" else word for word in words]) == 0
     assert row in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_opencl_goes_on_where_tvm_cannot_import_the_model(net, capsys, monkeypatch):
+    def refuse(*_, **__):
+        raise NotImplementedError("LSTM is not supported")
+
+    monkeypatch.setattr("benchmarks.dlight_baseline.from_onnx", refuse)
+    assert main(["opencl", str(net), SHAPES, "--rounds=1"]) == 0
+    printed = capsys.readouterr().out
+    assert "TVM cannot import it: LSTM is not supported" in printed
+    assert re.search(r"\| net \| generic \|.*\| - \|.*\| - \|", printed)
