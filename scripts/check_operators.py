@@ -22,6 +22,8 @@ from onnx.reference import ReferenceEvaluator
 
 import tvmdeploy
 from tvmdeploy.frontend.blockers import BlockedError
+from tvmdeploy.frontend.random_streams import may_be_random
+from tvmdeploy.verification.noise import with_noise
 
 _VERDICTS = ("right", "refused", "wrong", "crash")
 # The inputs that decide a shape, an axis or the path taken, by their names in ONNX's schemas.
@@ -85,6 +87,12 @@ def check_case(case: Any) -> tuple[str, str]:
         model = onnx.ModelProto.FromString(case.model.SerializeToString())
         next(a for a in model.graph.node[0].attribute if a.name == "count_include_pad").i = 0
         expected = ReferenceEvaluator(model).run(None, feeds)
+    if any(map(may_be_random, case.model.graph.node)):  # the stored noise is numpy's
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        del model.graph.node[:]
+        model.graph.node.extend(with_noise(case.model.graph.node, model.opset_import[0].version, 0))
+        with np.errstate(over="ignore"):
+            expected = ReferenceEvaluator(model).run(None, feeds)
     try:
         outputs = _run(case.model, feeds)
     except BlockedError as error:
@@ -114,7 +122,7 @@ def _run(model: onnx.ModelProto, feeds: dict[str, np.ndarray]) -> Any:
         package = tvmdeploy.compile(
             path, path.with_suffix(".tar"), input_shapes=shapes, input_values=frozen, cache=False
         )
-        return tvmdeploy.run(package, feeds).outputs
+        return tvmdeploy.run(package, feeds, seed=0).outputs
 
 
 def _totals(results: Sequence[tuple[str, str, str]]) -> str:

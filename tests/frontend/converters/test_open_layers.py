@@ -134,6 +134,14 @@ def test_short_time_transforms():
 
 
 @slow
+def test_each_bin_of_a_constant_signal_has_a_phase():
+    net = OpenNet()
+    x = net.feed(net.random(5000, 1, 1).repeat(20, 1))
+    (bins,) = net.run(net.op("STFT", x, np.int64(5), np.hanning(21)[:20].astype("float32")))
+    assert bins.any(-1).all()
+
+
+@slow
 def test_transforms_of_open_length():
     """Against numpy, since ONNX Runtime is less exact at odd lengths."""
     net = OpenNet(20)

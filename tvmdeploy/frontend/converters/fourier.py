@@ -23,8 +23,12 @@ _MOST_OVERLAPS = 16
 
 
 def _roots(powers: np.ndarray, length: int, sign: int) -> np.ndarray:
-    """Roots of unity, exact at the quarter turns."""
-    return np.round(np.exp(sign * 2j * np.pi * (powers % length) / length), 15)
+    """Roots of unity, with their rounding errors at the quarter turns left in.
+
+    Otherwise a bin of a constant signal may cancel to exactly 0 in both parts, which ONNX Runtime's
+    do not. Vocoders divide the two to get a phase, and one NaN spoils all of their output.
+    """
+    return np.exp(sign * 2j * np.pi * (powers % length) / length)
 
 
 def _times(graph: GraphBuilder, x: Value, factors: np.ndarray) -> Value:
