@@ -13,12 +13,12 @@ source scripts/setup.sh
 common="fuzz/stand_ins src/base/text src/base/tensor"
 declare -A sources=(
     [json]="fuzz/json_mutator src/package/json src/package/manifest src/package/plan
-            src/package/sizes src/package/signature src/package/controls fuzz/open_walk
+            src/package/sizes src/package/signature src/package/controls src/package/steps
             src/runtime/open_plan src/runtime/open_memory src/runtime/size_values
             src/runtime/generator src/runtime/step_errors src/runtime/tensor_table
             src/runtime/kernel_context src/runtime/workspace src/runtime/thread_pool
             src/runtime/cpu_topology src/runtime/cpu_list src/base/allocator src/base/file
-            src/base/growing_buffer"
+            src/base/growing_buffer fuzz/open_walk"
     [params]="src/package/params"
     [npz]="src/npz/npz src/npz/zip src/npz/npy src/npz/inflate src/npz/convert src/base/file"
     [tar]="src/package/tar"

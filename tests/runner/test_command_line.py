@@ -177,6 +177,7 @@ def test_report_of_a_profile(rtvm):
     (kernel,) = report["kernels"]
     assert kernel.pop("median_ms") > 0
     assert kernel.pop("device") == "cpu"
+    assert kernel.pop("calls") == 1
     assert kernel == {"name": "step2", "template": "add", "sources": sources, "flops": 2**40}
 
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "base/crc32.h"
 #include "base/text.h"
 #include "package/controls.h"
 #include "package/signature.h"
+#include "package/steps.h"
 
 namespace tvmdeploy {
 namespace {
@@ -120,8 +120,9 @@ class PlanReader {
       if (found == block_of_storage_.end() || bytes < 0) Malformed("a reserved block is wrong");
       Plan::Block& block = plan_.blocks[found->second];
       // A loose bound may be more than any device has. Such a block grows instead.
-      if (block.is_open && bytes <= int64_t{kMaxTensorBytes})
+      if (block.is_open && bytes <= int64_t{kMaxTensorBytes}) {
         block.size = static_cast<size_t>(bytes);
+      }
     }
   }
 
@@ -307,42 +308,13 @@ class PlanReader {
     }
   }
 
-  // Reads a size that the step's preparation depends on.
-  Size ReadSizeOf(Plan::Step& step, const Json& entry) const {
-    const Size size = sizes_.Read(entry);
-    step.mask |= plan_.sizes.MaskOf(size);
-    step.is_open |= !size.is_number();
-    return size;
-  }
-
-  void ReadOpenParts(Plan::Step& step, const Json* description) const {
-    for (size_t id : step.arguments) {
-      const Plan::Tensor& tensor = plan_.tensors[id];
-      step.is_open |= tensor.is_open() || plan_.blocks[tensor.block].is_open;
-      for (const Size size : tensor.sizes) step.mask |= plan_.sizes.MaskOf(size);
-    }
-    if (description == nullptr) return;
-    if (const Json* sizes = description->Find("sizes")) {
-      step.sizes = sizes_.ReadAll(*sizes);
-      for (const Size size : step.sizes) step.mask |= plan_.sizes.MaskOf(size);
-      step.is_open |= !step.sizes.empty();
-    }
-    if (const Json* results = description->Find("results")) {
-      step.results = ReadSizeOf(step, *results);
-      step.is_open = true;
-    }
-    if (const Json* bytes = description->Find("workspace_bytes")) {
-      step.workspace_bytes = ReadSizeOf(step, *bytes);
-      step.is_open = true;
-    }
-  }
-
   void ReadStep(size_t node, const Json* description) {
     const std::string& name = nodes_[node]["name"].AsString();
     const Json& attrs = nodes_[node]["attrs"];
     const std::string& function = attrs["func_name"].AsString();
     Plan::Step step;
     step.kind = function == "__copy" ? Kind::kCopy : Kind::kKernel;
+    if (step.kind == Kind::kKernel) step.kernel = function;
     for (const Json& input : nodes_[node]["inputs"].AsArray()) {
       step.arguments.push_back(TensorOf(input, node));
     }
@@ -360,90 +332,8 @@ class PlanReader {
       }
       step.arguments.push_back(tensor);
     }
-    if (plan_.is_open) ReadOpenParts(step, description);
-    if (step.kind == Kind::kKernel) {
-      step.kernel = function;
-      CheckSignature(step, name);
-    } else if (input_count != 1 || step.arguments.size() != 2 ||
-               (!step.is_open && plan_.tensors[step.arguments[0]].type.byte_count() !=
-                                     plan_.tensors[step.arguments[1]].type.byte_count())) {
-      Malformed("the copy ", Quote(name), " needs one input and one output of equal size");
-    }
-
-    StepInfo info{name, step.kind == Kind::kCopy ? "copy" : "", {}, 0};
-    if (description != nullptr) {
-      info.template_name = (*description)["template"].AsString();
-      step.flops = sizes_.Read((*description)["flops"]);
-      info.flops = step.flops.number;
-      info.sources = (*description)["sources"].AsStrings();
-    }
-    if (plan_.IsQueued(step)) {
-      info.device = Device::kOpenCl;
-      CheckQueuedStep(step, name);
-      if (step.kind == Kind::kKernel) ReadLaunches(step, description, name);
-    }
+    plan_.step_infos.push_back(CompleteStep(plan_, sizes_, name, description, step));
     plan_.steps.push_back(std::move(step));
-    plan_.step_infos.push_back(std::move(info));
-  }
-
-  void CheckQueuedStep(const Plan::Step& step, const std::string& name) const {
-    if (step.kind == Kind::kCopy) {
-      if (!step.is_open && plan_.Overlap(step.arguments[0], step.arguments[1])) {
-        Malformed("the copy ", Quote(name), " overwrites its own input");
-      }
-      return;
-    }
-    for (size_t id : step.arguments) {
-      if (!plan_.IsOnOpenCl(id)) Malformed("step ", Quote(name), " has tensors on two devices");
-      const Plan::Tensor& tensor = plan_.tensors[id];
-      if (tensor.offset / tensor.type.dtype.bytes + tensor.type.element_count() > INT32_MAX) {
-        Malformed("step ", Quote(name), " has a tensor that an int cannot index");
-      }
-    }
-  }
-
-  void ReadLaunches(Plan::Step& step, const Json* description, const std::string& name) const {
-    constexpr size_t kMaxLocal = 1 << 20;  // Keeps the product of three from overflowing.
-    const Json* entries = description != nullptr ? description->Find("launches") : nullptr;
-    if (entries == nullptr) Malformed("the OpenCL step ", Quote(name), " lists no launches");
-    step.launches = std::vector<Plan::Launch>(entries->AsArray().size());
-    for (size_t index = 0; index < step.launches.size(); ++index) {
-      const Json& entry = entries->children()[index];
-      Plan::Launch& launch = step.launches[index];
-      launch.function = entry["function"].AsString();
-      for (size_t axis = 0; axis < 3; ++axis) {
-        const Json& items = entry["global"].AsArray(3)[axis];
-        launch.global[axis] = ReadSizeOf(step, items);
-        const size_t global = items.IsInteger() ? items.AsIndex(INT32_MAX, "global size") : 0;
-        const size_t local = entry["local"].AsArray(3)[axis].AsIndex(kMaxLocal, "local size");
-        if ((global == 0 && !plan_.is_open) || local == 0 || global % local != 0) {
-          Malformed(Quote(launch.function), " cannot cut ", global, " work items into groups of ",
-                    local);
-        }
-        launch.local[axis] = local;
-      }
-    }
-  }
-
-  // Kernels trust their arguments, so this is all that keeps them inside their tensors.
-  void CheckSignature(const Plan::Step& step, const std::string& name) const {
-    std::string signature;
-    const auto add = [&](DType dtype, TextPiece count) {
-      signature += Concat(signature.empty() ? "" : ",", dtype.name(), ":", count);
-    };
-    for (size_t id : step.arguments) {
-      const Plan::Tensor& tensor = plan_.tensors[id];
-      bool has_open_axis = false;
-      for (size_t axis = 0; axis + 1 < tensor.sizes.size(); ++axis) {
-        has_open_axis |= !tensor.sizes[axis].is_number();
-      }
-      add(tensor.type.dtype, has_open_axis ? TextPiece("?") : tensor.type.element_count());
-    }
-    if (!step.sizes.empty()) add({DType::kInt, 4}, step.sizes.size());
-    if (!EndsWith(step.kernel, "_" + Crc32Text(AsBytes(signature)))) {
-      Malformed("step ", Quote(name), " passes ", Quote(signature),
-                ", which is not the signature of kernel ", Quote(step.kernel));
-    }
   }
 
   const Json& signature_;

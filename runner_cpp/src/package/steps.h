@@ -1,0 +1,15 @@
+#ifndef TVMDEPLOY_PACKAGE_STEPS_H_
+#define TVMDEPLOY_PACKAGE_STEPS_H_
+
+#include "package/plan.h"
+
+namespace tvmdeploy {
+
+// Checks a kernel or copy whose kind and tensors are known, and adds what its `description` says:
+// its entry of `kernels`, or null. Throws FormatError.
+StepInfo CompleteStep(const Plan& plan, const SizeReader& sizes, const std::string& name,
+                      const Json* description, Plan::Step& step);
+
+}  // namespace tvmdeploy
+
+#endif  // TVMDEPLOY_PACKAGE_STEPS_H_
