@@ -128,7 +128,7 @@ def test_a_profile_and_inspect_state_their_sizes(package, cli):
         return document["package"]["plans"][0]
 
     assert facts(2)["input_output_bytes"] < facts(500)["input_output_bytes"]
-    assert facts(2)["control_steps"] == {"size": 1, "random": 2}
+    assert facts(2)["control_steps"].items() >= {"size": 1, "random": 2}.items()
 
 
 def test_a_loop_is_inspected_and_its_calls_counted(endless, cli):

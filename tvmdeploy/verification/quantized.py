@@ -18,15 +18,16 @@ RESULT_SCALES = {
 QUANTIZERS = frozenset(
     ["DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QuantizeLinear"]
 )
-# The positions of the left operand's zero point, the weight, and the weight's zero point.
-_PRODUCTS = {
-    "ConvInteger": (2, 1, 3),
-    "DynamicQuantizeMatMul": (None, 1, 3),
-    "MatMulInteger": (2, 1, 3),
-    "MatMulIntegerToFloat": (4, 1, 5),
-    "QGemm": (2, 3, 5),
-    "QLinearConv": (2, 3, 5),
-    "QLinearMatMul": (2, 3, 5),
+# For each product: the positions of the left operand's zero point, the weight, and its zero point.
+_PRODUCTS: dict[str, list[tuple[int | None, int, int]]] = {
+    "ConvInteger": [(2, 1, 3)],
+    "DynamicQuantizeLSTM": [(None, 1, 9), (None, 2, 11)],
+    "DynamicQuantizeMatMul": [(None, 1, 3)],
+    "MatMulInteger": [(2, 1, 3)],
+    "MatMulIntegerToFloat": [(4, 1, 5)],
+    "QGemm": [(2, 3, 5)],
+    "QLinearConv": [(2, 3, 5)],
+    "QLinearMatMul": [(2, 3, 5)],
 }
 _UNSIGNED = "tvmdeploy.verify/unsigned/"
 
@@ -90,16 +91,19 @@ def avoid_saturation(
     for node in nodes:
         if node.op_type == "DynamicQuantizeLinear":
             unsigned.update(node.output)
-        if node.op_type not in _PRODUCTS:
-            continue
-        left_zero, weight, zero = _PRODUCTS[node.op_type]
-        if left_zero is not None and not unsigned & {node.input[0], operand(node, left_zero)}:
-            continue
-        names = {at: operand(node, at) for at in (weight, zero)}
-        arrays = {at: weights.get(n) if n else np.zeros((), np.int8) for at, n in names.items()}
-        signed = {at: a for at, a in arrays.items() if a is not None and a.dtype == np.int8}
-        if len(signed) == len(names):
-            node.input.extend([""] * (zero + 1 - len(node.input)))
-            for at, array in signed.items():
-                node.input[at] = _UNSIGNED + names[at]
-                weights[node.input[at]] = with_signedness(array, np.dtype(np.uint8))
+        for left_zero, weight, zero in _PRODUCTS.get(node.op_type, ()):
+            if left_zero is None or unsigned & {node.input[0], operand(node, left_zero)}:
+                _make_unsigned(node, weight, zero, weights)
+
+
+def _make_unsigned(
+    node: onnx.NodeProto, weight: int, zero: int, weights: dict[str, np.ndarray]
+) -> None:
+    names = {at: operand(node, at) for at in (weight, zero)}
+    arrays = {at: weights.get(n) if n else np.zeros((), np.int8) for at, n in names.items()}
+    signed = {at: a for at, a in arrays.items() if a is not None and a.dtype == np.int8}
+    if len(signed) == len(names):
+        node.input.extend([""] * (zero + 1 - len(node.input)))
+        for at, array in signed.items():
+            node.input[at] = _UNSIGNED + names[at]
+            weights[node.input[at]] = with_signedness(array, np.dtype(np.uint8))

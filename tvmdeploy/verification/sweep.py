@@ -43,7 +43,7 @@ class Sweep:
         announce: Callable[[str], object] = _log.info,
     ) -> Iterator[Case]:
         """They end with the first that fails."""
-        reference, for_zeros = self._seeder.reference, self._first
+        reference, passed = self._seeder.reference, []
         for number, kind in enumerate(self._kinds):
             if (seeded := self._next(kind, number) if number else self._first) is None:
                 continue
@@ -60,9 +60,12 @@ class Sweep:
             self._sizes.note_run(seeded.sizes, subject.symbols)
             if case.by_kernel or case.note:
                 self._sizes.compares_kernels()
-            if kind is Kind.ODD:
-                for_zeros = seeded
-        if not reference.model.lacks_quantization and (zeroed := self._seeder.zeroed(for_zeros)):
+            passed.append(seeded)
+        # The smallest sizes seldom have room for zeros, and the largest cost most.
+        with_zeros = map(self._seeder.zeroed, passed[1:3] or passed)
+        if not reference.model.lacks_quantization and (
+            zeroed := next(filter(None, with_zeros), None)
+        ):
             announce(name := _named(WITH_ZEROS, zeroed.sizes))
             yield judge(name, subject, reference, zeroed.inputs, zeroed.outputs, strict)
 

@@ -49,7 +49,7 @@ class TrialSizes:
         self._flops = Counter(step.info.flops for step in plan.steps if step.info)
         self._elements = Counter(tensor.size for step in plan.steps for tensor in step.outputs)
         self._ran: list[Sizes] = []
-        self._last: Sizes = {}  # every symbol's value in the last run
+        self._values: list[Sizes] = []  # of every symbol, in each of those runs
         self._budget = _BUDGET
 
     def compares_kernels(self) -> None:
@@ -61,7 +61,7 @@ class TrialSizes:
 
     def note_run(self, sizes: Sizes, symbols: Mapping[str, int]) -> None:
         self._ran.append(sizes)
-        self._last = {**symbols, **sizes}
+        self._values.append({**symbols, **sizes})
 
     def suggestions(self, kind: Kind) -> Iterator[Sizes]:
         """The best first. The others are for a model that does not run at those before."""
@@ -151,15 +151,20 @@ class TrialSizes:
         return {name: int(min(max(wanted[name], each.low), each.high)) for name, each in symbols}
 
     def _load(self, sizes: Sizes, budget: tuple[float, float] | None = None) -> float:
-        """The share of the budget. Sizes from the data are taken to grow as the inputs do."""
-        values = dict(sizes)
-        before = self._input_elements(self._last) if self._last else 0
-        growth = self._input_elements(sizes) / before if before else 1
-        for symbol in self._computed:
-            last = self._last.get(symbol.name, symbol.typical)
-            values[symbol.name] = int(min(last * growth, symbol.high))
+        """The share of the budget."""
+        values = sizes | {symbol.name: self._predicted(symbol, sizes) for symbol in self._computed}
         costs = (_total(each, values) for each in (self._flops, self._elements))
         return max(cost / limit for cost, limit in zip(costs, budget or self._budget, strict=True))
+
+    def _predicted(self, symbol: Symbol, sizes: Sizes) -> int:
+        """A size from the data, on the line through its last two values, or through 0 and one."""
+        if not self._values:
+            return symbol.typical
+        points = [(self._input_elements(run), run.get(symbol.name, 0)) for run in self._values]
+        (before, earlier), (last, value) = [(0, 0), *points][-2:]
+        slope = max((value - earlier) / (last - before), 0) if last != before else 0
+        predicted = value + slope * (self._input_elements(sizes) - last)
+        return int(min(max(predicted, symbol.low), symbol.high))
 
     def _input_elements(self, sizes: Mapping[str, int]) -> int:
         return sum(evaluate(size, sizes) for size in self._input_sizes)
