@@ -28,6 +28,7 @@ class Role(enum.Enum):
     BATCH = 1
     CHANNELS = 3
     SIDE = 224
+    SCENE_SIDE = 448  # detectors and segmenters take larger images than classifiers do
     LENGTH = 128
 
 
@@ -39,6 +40,7 @@ class Roles:
         for node in all_nodes(graph.node):
             for name in set(node.input):
                 self._readers[name].append(node)
+        self._side = Role.SIDE if _classifies(graph) else Role.SCENE_SIDE
         self._always_read = {name for node in graph.node for name in _always_read(node)}
 
     def role(self, dimension: str) -> Role:
@@ -70,9 +72,9 @@ class Roles:
         if len(dims) >= 3:
             if all(is_open[-3:-1]) and is_few[-1] and (len(dims) > 3 or dims[-1] == 3):
                 if axis >= len(dims) - 3:
-                    return Role.SIDE
+                    return self._side
             elif all(is_open[-2:]) and (len(dims) > 3 or dims[0] == 3) and axis:
-                return Role.SIDE if axis > 1 or len(dims) == 3 else Role.CHANNELS
+                return self._side if axis > 1 or len(dims) == 3 else Role.CHANNELS
         is_batch = not axis and len(dims) > 1 and not _LENGTH_NAME.search(str(dims[0]))
         return Role.BATCH if is_batch else Role.LENGTH
 
@@ -94,6 +96,11 @@ class Roles:
             elif node.op_type != "Shape":
                 uses.add("other")
         return uses
+
+
+def _classifies(graph: onnx.GraphProto) -> bool:
+    is_flat = all(len(info.type.tensor_type.shape.dim) <= 2 for info in graph.output)
+    return is_flat and all(node.op_type != "NonMaxSuppression" for node in all_nodes(graph.node))
 
 
 def _always_read(node: onnx.NodeProto) -> set[str]:

@@ -192,7 +192,7 @@ def _apply(graph: GraphBuilder, op: str, *operands: Any) -> Any:
     # These only compare, so they work on the numerators over a common denominator.
     common = max(each.denominator for each in operands)
     result = _ON_SIZES[op](graph, *(x.numerator * (common // x.denominator) for x in operands))
-    if op not in _COMPARISONS:
+    if result is not None and op not in _COMPARISONS:
         return ratios.ratio(result, common, 0, *operands)
     ratios.rely_on(graph, *operands)
     return result

@@ -141,6 +141,8 @@ def test_scatters_with_repeated_indices():
     outputs = [
         net.op("ScatterElements", x, indices, updates, reduction=how) for how in ("none", "mul")
     ]
+    rows = net.op("Expand", net.op("Slice", indices, [0], [1], [1]), [1, 4])
+    outputs.append(net.op("ScatterElements", x, rows, net.input("m", 4), reduction="add"))
     outputs.append(net.op("GatherElements", x, indices))
     net.check(*outputs, sizes={"n": [1, 7, 3], "m": [2, 1, 12]})
 

@@ -11,8 +11,8 @@ from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.frontend.tvm_import import import_with_tvm
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.graph.ir import Value
-from tvmdeploy.sizes import Size, fixed, is_open, product
+from tvmdeploy.graph.ir import Value, is_op
+from tvmdeploy.sizes import Shape, Size, fixed, is_open, product
 
 _MISFIT = "its indices and updates do not fit its data"
 _COMBINED = {"none": None, "add": "add", "mul": "multiply", "max": "max", "min": "min"}
@@ -62,7 +62,7 @@ def _scatter_rows(graph: GraphBuilder, inputs: list[Value], axis: int | None, ho
     else:
         coordinates = [
             Term(graph, indices if at == axis else positions_along(graph, indices, at, "int32"))
-            for at in range(x.rank)
+            for at in range(_indexed_axes(x.shape, indices.shape, updates.shape, axis))
         ]
     rows, depth = coordinates[0].cast("int32"), len(coordinates)
     for coordinate, length in zip(coordinates[1:], x.shape[1:], strict=False):
@@ -76,6 +76,14 @@ def _scatter_rows(graph: GraphBuilder, inputs: list[Value], axis: int | None, ho
     ]
     op = ops.Scatter((_COMBINED_TRUTHS if x.dtype == "bool" else _COMBINED)[how])
     return graph.cast(graph.reshape(graph.add(op, operands, operands[0].shape), x.shape), x.dtype)
+
+
+def _indexed_axes(data: Shape, indices: Shape, updates: Shape, axis: int) -> int:
+    """How many axes are left without the last ones that are written whole, under one index."""
+    depth = len(data)
+    while depth > axis + 1 and indices[depth - 1] == 1 and updates[depth - 1] == data[depth - 1]:
+        depth -= 1
+    return depth
 
 
 def _mean(x: Term, updates: Term, add: Callable[[Term, Term], Term]) -> Term:
@@ -101,6 +109,12 @@ def _scatter_elements(graph: GraphBuilder, node: OnnxNode) -> Value:
     for at, (n, limit) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if at != axis:
             graph.require(n, "<=", limit, _MISFIT)
+    if is_open((x.shape, indices.shape)) and is_op(indices.producer, ops.Broadcast):
+        # Exporters write whole rows with an index that they repeat for each element.
+        given = (*[1] * x.rank, *indices.producer.inputs[0].shape)[-x.rank :]
+        depth = _indexed_axes(x.shape, given, updates.shape, axis)
+        once = (*indices.shape[:depth], *given[depth:])
+        indices = graph.broadcast(indices.producer.inputs[0], once)
     inputs = [x, checked_indices(graph, indices, x.shape[axis]), updates]
     return _scatter(graph, node, "ScatterElements", inputs, axis=axis)
 
