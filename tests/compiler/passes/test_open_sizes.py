@@ -214,6 +214,14 @@ def resized(mode):
     return lambda net, y: net.op("Resize", y, "", np.float32([1, 1, 1.5, 1.5]), mode=mode)
 
 
+def transposed(net, y):
+    return net.op("ConvTranspose", y, net.random(16, 8, 1, 8), strides=[1, 4], pads=[0, 2, 0, 2])
+
+
+def anchored(net, y):
+    return net.op("Mul", y, net.op("Cast", positions(net, y, 3), to=TensorProto.FLOAT))
+
+
 def pooled(net, y):
     return net.op("AveragePool", y, kernel_shape=[3, 3], pads=[1] * 4)
 
@@ -230,13 +238,23 @@ def pooled(net, y):
         (resized("linear"), True),
         (resized("nearest"), True),
         (pooled, True),
+        (transposed, True),
+        (anchored, True),
     ],
 )
 def test_masks_and_crops_made_of_sizes_bar_winograd(reader, allows_winograd):
     net = OpenNet()
     graph = optimized(net, reader(net, conv(net, net.input(1, 16, "h", "w"), 16, 16, 3)))
-    (layer,) = (node for node in graph.nodes if isinstance(node.op, ops.Conv))
+    layer = next(node for node in graph.nodes if isinstance(node.op, ops.Conv))
     assert (layer in FastProducts.of(graph).winograd) == allows_winograd
+
+
+def test_a_setting_holds_no_garbage_for_a_crop_to_hide():
+    net = OpenNet()
+    x = net.op("Cast", net.input(1, 16, "h", "w", dtype="int8"), to=TensorProto.FLOAT)
+    y = conv(net, net.op("Mul", x, net.op("Gather", net.input(3), 1)), 16, 16, 3)
+    graph = optimized(net, net.op("Slice", y, [0], [-4], [3]))
+    assert any(isinstance(node.op, ops.Conv) for node in FastProducts.of(graph).winograd)
 
 
 @pytest.mark.parametrize(("rows", "allows_strassen"), [(range(1, 99), False), (range(8, 99), True)])

@@ -78,7 +78,7 @@ def test_a_model_that_is_wholly_on_the_cpu_still_runs():
 def test_random_graphs_split_at_random(seed, monkeypatch):
     # Every island stays, so that values cross as often as possible.
     monkeypatch.setattr(
-        "tvmdeploy.compiler.passes.placement._return_small_islands", lambda *_: None
+        "tvmdeploy.compiler.passes.placement._return_small_islands", lambda *_, **__: None
     )
     graph = RandomGraph(seed, SimulatedNet)
     graph.grown(10)

@@ -23,6 +23,9 @@ from tvmdeploy.sizes import (
     typical,
 )
 
+# These compute more than is wanted where no box holds for all sizes.
+_WIDENED_IF_OPEN = ops.Reshape | ops.Concat | ops.Conv | ops.Pool | ops.Take
+
 
 @dataclass
 class Narrowed:
@@ -46,7 +49,8 @@ def partly_read(graph: Graph) -> set[Value]:
     for node, plan in plans.items():
         box = wanted.get(node.output, plan.box)
         is_widened = plan.box != box and isinstance(node.op, _WIDENED_IF_OPEN) and is_open(box)
-        is_vague = is_widened or _may_skip(node, sized) or node.output in doubtful
+        is_vague = is_widened and not _only_trims(node, box)
+        is_vague = is_vague or _may_skip(node, sized) or node.output in doubtful
         for value, read in plan.reads:
             if is_vague or _usable(read, value.shape) != read:
                 doubtful.add(value)
@@ -57,8 +61,15 @@ def partly_read(graph: Graph) -> set[Value]:
     return doubtful | {value for value, box in wanted.items() if box != whole(value.shape)}
 
 
-# These compute more than is wanted where no box holds for all sizes.
-_WIDENED_IF_OPEN = ops.Reshape | ops.Concat | ops.Conv | ops.Pool | ops.Take
+def _only_trims(node: Node, box: Box) -> bool:
+    """Whether a reshape loses less than a pixel at each end, as after a transposed convolution."""
+    if not isinstance(node.op, ops.Reshape):
+        return False
+    pixel = min((n for n in node.inputs[0].shape if isinstance(n, int) and n > 1), default=1)
+    return all(
+        picks.step == 1 and at_most(picks.start, pixel - 1) and at_most(n - pixel, picks.last)
+        for picks, n in zip(box, node.output.shape, strict=True)
+    )
 
 
 def _may_skip(node: Node, sized: set[Value]) -> bool:

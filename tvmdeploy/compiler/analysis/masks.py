@@ -24,7 +24,7 @@ from tvmdeploy.compiler.analysis.discontinuities import is_continuous, tests_fin
 from tvmdeploy.compiler.analysis.pixels import PixelAxes, varies_along_pixels
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import FLOAT_DTYPES, Graph, Node, Value, function_of, is_op
-from tvmdeploy.sizes import at_most
+from tvmdeploy.sizes import at_most, is_open
 
 _HUGE = 999
 # These functions and operations give moderate results, however large their inputs are.
@@ -54,8 +54,13 @@ class _Origin:
     is_enlarged: bool = False  # the value was multiplied by a huge constant
     has_huge: bool = False  # the value mixes huge elements with moderate ones
     is_sized: bool = False  # the value follows from open sizes alone
-    has_fractions: bool = False  # a sized value that is no mask, such as interpolation's weights
+    has_steps: bool = False  # a sized value that was compared, clipped, or made of zeros and ones
+    has_fractions: bool = False  # a sized value such as interpolation's weights
     is_picked: bool = False  # learnt scores chose the elements, so they are no longer an image
+
+    @property
+    def may_mask(self) -> bool:
+        return self.has_steps and not self.has_fractions if self.is_sized else not self.is_layered
 
 
 def garbage_readers(graph: Graph, pixels: PixelAxes) -> set[Node]:
@@ -113,6 +118,7 @@ def _origins(graph: Graph) -> dict[Value, _Origin]:
             frozenset().union(*(part.inputs for part in parts)),
             is_layered=is_layered and not is_sized,
             is_sized=is_sized,
+            has_steps=is_sized and _has_steps(node, parts),
             has_fractions=is_sized and _has_fractions(node, parts),
             is_picked=picks or any(part.is_picked for part in parts),
         )
@@ -120,6 +126,17 @@ def _origins(graph: Graph) -> dict[Value, _Origin]:
             origin = _with_floats(origin, node, origins)
         origins.update(dict.fromkeys(node.outputs, origin))
     return origins
+
+
+def _has_steps(node: Node, parts: list[_Origin]) -> bool:
+    if node.output.size == 1:
+        return False
+    if any(part.has_steps for part in parts) or node.output.dtype == "bool":
+        return True
+    if isinstance(node.op, ops.Movement):
+        tables = [value.data for value in node.inputs if value.data is not None]
+        return isinstance(node.op, ops.Pad) or any(np.isin(each, (0, 1)).all() for each in tables)
+    return function_of(node) in ("min", "max")
 
 
 def _has_fractions(node: Node, parts: list[_Origin]) -> bool:
@@ -139,15 +156,17 @@ def _with_floats(origin: _Origin, node: Node, origins: dict[Value, _Origin]) -> 
     kept = [
         origins[value].masked_by | {mask.key for by, mask in applied.items() if by is not value}
         for value in node.inputs
-        if origins[value].floats and (value not in applied or len(applied) > 1)
+        if origins[value].floats and not _is_setting(value, node)
+        if (value not in applied or len(applied) > 1)
     ]
     if len(applied) > 1 and function_of(node) == "multiply":
         kept = [frozenset().union(*kept)]
     is_part = isinstance(node.op, ops.Slice | ops.Take)
+    carriers = [origins[value] for value in node.inputs if not _is_setting(value, node)]
     origin = replace(
         origin,
-        floats=frozenset().union(*(part.floats for part in parts)),
-        whole=frozenset().union(*(part.whole for part in parts if not is_part)),
+        floats=frozenset().union(*(part.floats for part in carriers)),
+        whole=frozenset().union(*(part.whole for part in carriers if not is_part)),
         masked_by=frozenset.intersection(*kept) if kept else frozenset(),
     )
     if isinstance(node.op, _BOUNDING) or function_of(node) in _BOUNDING_FUNCTIONS:
@@ -168,6 +187,14 @@ def _with_floats(origin: _Origin, node: Node, origins: dict[Value, _Origin]) -> 
     return replace(
         origin, is_raw=is_raw, is_enlarged=is_scaled or any(is_enlarged), has_huge=has_huge
     )
+
+
+def _is_setting(value: Value, reader: Node) -> bool:
+    """Whether a value, such as a speed or a speaker, is the same all along the open lengths."""
+    if not isinstance(reader.op, ops.Map | ops.Broadcast):
+        return False
+    own = value.shape[value.rank == reader.output.rank :]
+    return is_open(reader.output.shape[1:]) and not is_open(own)
 
 
 def _fills_in_huge(node: Node) -> bool:
@@ -199,9 +226,8 @@ def _applied_masks(node: Node, origins: dict[Value, _Origin]) -> Iterator[tuple[
         return
     for value in candidates:
         origin = origins[value]
-        if value.data is None and not origin.is_layered:
-            if not origin.has_fractions:
-                yield value, _mask_of(value, origin)
+        if value.data is None and origin.may_mask:
+            yield value, _mask_of(value, origin)
         elif value.data is not None and _is_zeros_and_ones(value.data):
             yield value, _Mask((value.shape, value.data.astype(bool).tobytes()))
 
@@ -246,8 +272,7 @@ def _masks_of_pixels(
     elif isinstance(node.op, ops.Matmul):  # a masked sum
         left, right = node.inputs
         for value, other, depth in ((left, right, right.rank - 2), (right, left, left.rank - 1)):
-            may_mask = value in given and value.data is None and not origins[value].has_fractions
-            if may_mask and depth in pixels[other]:
+            if value.data is None and origins[value].may_mask and depth in pixels[other]:
                 yield _mask_of(value, origins[value])
 
 
