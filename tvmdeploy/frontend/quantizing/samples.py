@@ -82,7 +82,7 @@ def _by_input(label: str, arrays: _Group, specs: Sequence[TensorSpec]) -> list[_
 
 def _sizes_of(group: _Group, specs: Sequence[TensorSpec]) -> dict[str, int]:
     """The open dimensions of one sample, whose axes are the last ones of each array."""
-    symbols, sizes = open_dimensions(specs), {}
+    symbols, sizes = open_dimensions(specs), dict[str, int]()
     inner = {str(size) for spec in specs for size in spec.sizes[1:]}
     for spec in specs:
         for size, found in zip(spec.sizes[::-1], group[spec.name].shape[::-1], strict=False):
