@@ -52,6 +52,7 @@ class Streams:
         self._around: list[tuple[onnx.NodeProto, Sequence[Value]]] = []
         nodes = [node for owner in (model.graph, *model.functions) for node in owner.node]
         self._key = self._draw() if any(map(may_be_random, all_nodes(nodes))) else []
+        self._key_nodes = list(graph.nodes)
 
     def _draw(self) -> list[Value]:
         return [self._graph.sizes(self._graph.draw_size()) for _ in range(2)]
@@ -69,6 +70,8 @@ class Streams:
         """An int64 scalar."""
         self.started += 1
         graph, path = self._graph, [outer for outer, _ in self._around]
+        for each in self._key_nodes:  # reports name them after the first node that draws
+            each.sources = each.sources or graph.sources
         is_numbered = all(outer.op_type not in UNNUMBERED_LOOPS for outer in path)
         high, low = self._key if self._key and is_numbered else self._draw()
         total = graph.apply("add", graph.apply("multiply", high, 2**KEY_BITS), low)

@@ -1,12 +1,15 @@
 """Products, reductions, recurrent layers and transforms on open sizes, against ONNX Runtime."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.open_sizes import OpenNet
 from tests.reference import assert_close
+from tvmdeploy.backends.cpu.integer_lstm import CpuIntegerLstm, LstmConfig
+from tvmdeploy.backends.cpu.machine import Machine
 
 slow = pytest.mark.slow
 TOKENS = {"n": [1, 3, 2], "t": [5, 1, 37]}
@@ -88,23 +91,15 @@ def test_recurrent_layers(op, gates):
     net.check(layer(), *full, sizes={"n": [1, 9, 2], "t": [5, 1, 37]})
 
 
-@pytest.mark.parametrize(
-    ("dtype", "per_column", "hidden", "direction"),
-    [
-        ("int8", True, 21, "bidirectional"),
-        pytest.param("uint8", False, 32, "reverse", marks=slow),
-        pytest.param("int8", False, 3, "forward", marks=slow),
-    ],
-)
-def test_quantized_lstm(dtype, per_column, hidden, direction):
-    net, count = OpenNet(), 1 + (direction == "bidirectional")
+def quantized_lstm(net, dtype, per_column, hidden, direction):
+    count = 1 + (direction == "bidirectional")
     middle, columns = 128 * (dtype == "uint8"), (count, 4 * hidden)
     # With larger weights, ONNX Runtime's sums saturate on some CPUs.
     weights = [middle + net.rng.integers(-63, 64, (count, n, 4 * hidden)) for n in (7, hidden)]
     shape = columns if per_column else (count,)
     zero = np.full(shape, middle and middle - 9, dtype)
     scales = net.rng.uniform(0.002, 0.006, (2, *shape)).astype("float32")
-    results = net.op(
+    return net.op(
         "DynamicQuantizeLSTM",
         net.input("t", "n", 7),
         *(each.astype(dtype) for each in weights),
@@ -118,8 +113,40 @@ def test_quantized_lstm(dtype, per_column, hidden, direction):
         hidden_size=hidden,
         direction=direction,
     )
-    templates = net.check(*results, sizes={"n": [1, 7, 2], "t": [6, 4, 9]})
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        ("int8", True, 21, "bidirectional"),
+        pytest.param(("uint8", False, 32, "reverse"), marks=slow),
+        pytest.param(("int8", False, 3, "forward"), marks=slow),
+    ],
+)
+def test_quantized_lstm(form):
+    net = OpenNet()
+    templates = net.check(*quantized_lstm(net, *form), sizes={"n": [1, 7, 2], "t": [6, 4, 9]})
     assert {"int_gemm", "int_lstm"} <= set(templates)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("arch", "features", "splits_steps"),
+    [
+        ("x86_64", {"avx512f", "avx512vnni"}, True),
+        ("x86_64", set(), False),
+        ("aarch64", {"dotprod"}, False),
+        ("armv7", set(), True),
+    ],
+)
+def test_quantized_lstm_with_each_dot_product(arch, features, splits_steps, monkeypatch):
+    machine = replace(Machine.of(arch, frozenset(features)), is_emulated=True)
+    config = LstmConfig(machine.integer_lanes, splits_steps)
+    monkeypatch.setattr(Machine, "of", lambda *_, **__: machine)
+    monkeypatch.setattr(CpuIntegerLstm, "default_config", lambda *_: config)
+    net = OpenNet()
+    results = quantized_lstm(net, "uint8", False, 21, "bidirectional")
+    net.check(*results, sizes={"n": [1, 7], "t": [6, 4]})
 
 
 @slow

@@ -128,7 +128,9 @@ def test_resizing_by_what_the_data_say(mode):
     x = net.input("n", 2, "h", "w")
     factors = net.input(2, make=lambda *_: net.rng.uniform(0.3, 3, 2))
     lengths = net.input(2, dtype="int64", make=lambda *_: net.rng.integers(1, 30, 2))
-    roi = net.input(4, make=lambda *_: net.rng.uniform([-0.2, -0.2, 0.5, 0.5], [0.4, 0.4, 1.1, 1.1]))
+    roi = net.input(
+        4, make=lambda *_: net.rng.uniform([-0.2, -0.2, 0.5, 0.5], [0.4, 0.4, 1.1, 1.1])
+    )
     crop = {"coordinate_transformation_mode": "tf_crop_and_resize"}
     roi = net.op(
         "Gather", net.op("Concat", np.float32([0, 1]), roi, axis=0), [0, 0, 2, 3, 1, 1, 4, 5]

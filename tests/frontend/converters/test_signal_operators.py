@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 
-import tvmdeploy
 from tests.reference import Net, assert_close, runnable_targets
 
 
@@ -43,10 +42,10 @@ def test_stft():
         assert_close(got, expected, 2e-6)
 
 
-def test_a_window_of_unknown_size_is_refused():
+@pytest.mark.slow
+def test_a_window_whose_size_the_data_decide():
     net = Net()
-    with pytest.raises(tvmdeploy.InputError, match="HannWindow: its shape depends on the data"):
-        net.run(net.op("HannWindow", net.feed(np.int64(8))))
+    net.check(net.op("HannWindow", net.feed(np.int64(8))))
 
 
 @pytest.mark.parametrize("level", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])

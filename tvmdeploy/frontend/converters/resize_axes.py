@@ -136,7 +136,7 @@ def resized_axes(graph: GraphBuilder, node: OnnxNode) -> list[ResizedAxis]:
         for axis, length, scale, region in zip(axes, lengths, scales, regions, strict=True)
         if length != x.shape[axis] or scale.value.scalar != 1 or region
     ]
-    for axis in resized:
+    for axis in (each for each in resized if exact_quotient(each.outputs, each.inputs) is None):
         graph.require(minimum(axis.outputs, 1), "<=", axis.inputs, "it enlarges an empty axis")
     return resized
 
