@@ -53,15 +53,15 @@ def test_every_blocker_is_listed_once(tmp_path):
     x = net.input(4, 4)
     first = net.op("Mystery", net.op("Mystery", x, domain="custom"), domain="custom")
     others = (
-        net.op("Neg", net.op("NonZero", x)),
-        net.op("RandomUniformLike", x),
+        net.op("Det", net.input(4, 3)),
+        net.op("Riddle", x, domain="custom"),
         net.op("Add", x, net.input(3)),
     )
     lines = refusal(net.save(tmp_path, first, *others)).splitlines()
     assert [line.split(":")[0].strip() for line in lines[1:-1]] == [
         "Mystery",
-        "Neg",
-        "RandomUniformLike",
+        "Det",
+        "Riddle",
         "Add",
     ]
     assert "'Mystery0' and 1 more" in lines[1]
@@ -71,7 +71,7 @@ def test_nodes_out_of_order_and_unused_nodes():
     net = Net()
     result = net.op("Exp", net.op("Neg", net.input(3)))
     net.nodes.reverse()
-    net.op("RandomUniformLike", result)
+    net.op("Det", result)
     net.check(result)
 
 
@@ -116,6 +116,6 @@ def test_a_cut_too_long_to_show_keeps_its_deepest_tensors():
     net = Net()
     x = net.input(2)
     deep = net.op("Abs", net.op("Neg", x))
-    noise = net.op("RandomUniformLike", deep)
+    blocked = net.op("Mystery", deep, domain="custom")
     with pytest.raises(tvmdeploy.InputError, match=f"deepest 24 of 31 .* {deep}$"):
-        net.run(net.op("Sum", noise, *(net.op("Relu", x) for _ in range(30))))
+        net.run(net.op("Sum", blocked, *(net.op("Relu", x) for _ in range(30))))

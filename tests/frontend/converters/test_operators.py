@@ -85,13 +85,13 @@ def test_sequences():
 
 
 @pytest.mark.parametrize(
-    ("op", "attributes"),
-    [("LRN", {"size": 3}), ("Einsum", {"equation": "nchh->nc"})],
+    ("op", "attributes", "template"),
+    [("LRN", {"size": 3}, "generic"), ("Einsum", {"equation": "nchh->nc"}, "reduce")],
 )
-def test_operators_of_tvms_importer_on_a_channels_last_tensor(op, attributes):
+def test_rare_operators_on_a_channels_last_tensor(op, attributes, template):
     net = Net()
     x = net.op("Conv", net.input(2, 5, 21, 21), net.random(13, 5, 1, 1))
-    assert "generic" in net.check(net.op(op, x, **attributes))
+    assert template in net.check(net.op(op, x, **attributes))
 
 
 @pytest.mark.parametrize("last", [0, 1])
