@@ -71,7 +71,7 @@ def test_nodes_out_of_order_and_unused_nodes():
     net = Net()
     result = net.op("Exp", net.op("Neg", net.input(3)))
     net.nodes.reverse()
-    net.op("Det", result)
+    net.op("RandomUniformLike", result)
     net.check(result)
 
 
