@@ -61,7 +61,7 @@ def templates_of(net, result):
         pytest.param((2, 12, 40, 3, 1, 1, 2), CpuGemm, marks=slow),
         ((2, 22, 21, 3, 1, 6), CpuClippedConv),
         pytest.param((2, 16, 16, 3, 2), CpuClippedConv, marks=slow),
-        pytest.param((1, 16, 16, 7, 1, 3), CpuClippedConv, marks=slow),
+        pytest.param((1, 16, 16, 3, 1, 9), CpuClippedConv, marks=slow),
         pytest.param((2, 34, 1, 3), CpuDots, marks=slow),
         ((1, 34, 6, 3), CpuDots),
         ((1, 3, 2, 5), CpuPlanarConv),

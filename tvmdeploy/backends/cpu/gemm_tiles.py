@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.unpacked import over_unpacked
@@ -20,6 +20,7 @@ from tvmdeploy.backends.tir.tile import (
 )
 from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.sizes import exact_quotient, is_open
+from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Gemm, TileShape
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
@@ -34,7 +35,7 @@ class TiledGemm(Gemm):
         return self.dtype == "float32"
 
     def row_tiles(self, tile: TileShape) -> RowTiles:
-        return RowTiles(self.left.rows.size, tile.rows)
+        return _row_tiles(self.left.rows, tile.rows)
 
     def multiply(
         self, code: CpuBuilder, operands: TileOperands, vectors: int, lanes: int
@@ -167,6 +168,12 @@ class TiledGemm(Gemm):
             code.store(held, position, widen(vector, lanes))
         with code.loop(len(sums)) as row:
             store_row(row, [code.load(held, row * len(widths) + v) for v in range(len(widths))])
+
+
+@lru_cache(maxsize=256)
+def _row_tiles(rows: Access, limit: int) -> RowTiles:
+    """Many configurations share a height, and arithmetic on open sizes is slow."""
+    return RowTiles(rows.size, limit)
 
 
 def store_held(

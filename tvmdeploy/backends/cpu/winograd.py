@@ -16,6 +16,7 @@ from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, masked, piece_size, quotient
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import (
+    MAX_ROWS,
     Panels,
     RowTiles,
     TileOperands,
@@ -28,7 +29,7 @@ from tvmdeploy.backends.tir.tile import (
 )
 from tvmdeploy.backends.tir.winograd_patches import PatchedWinograd, clamped
 from tvmdeploy.graph.window import WindowAxis
-from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, round_up, typical
+from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, round_up
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
 
@@ -81,25 +82,27 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         return self._configs(machine, 0.6)
 
     def default_config(self, machine: Machine) -> WinogradConfig:
-        best = super().default_config(machine)
         if not self._is_open:
-            return best
+            return super().default_config(machine)
         # Ample sizes would ask for larger patches, whose weights slow the typical ones.
-        same = [each for each in self.estimated_configs(machine) if each.step == best.step]
-        return fastest_over_range(self, machine, [self.patches(best.step).count], same)
+        configs = self.estimated_configs(machine)
+        step = min(configs, key=lambda config: self.estimate(config, machine)).step
+        same = [config for config in configs if config.step == step]
+        return fastest_over_range(self, machine, [self.patches(step).count], same)
 
     def _configs(self, machine: Machine, least_share: float) -> list[WinogradConfig]:
         """The configurations whose tile has `least_share` of the largest tile's accumulators."""
         configs = []
         for step in self.steps:
             patches = self.patches(step).count
-            tiles = list(tile_shapes(machine, "float32", patches, self.filters // self.groups))
+            most = capped(patches, MAX_ROWS * max(_OPEN_BLOCKS))
+            tiles = list(tile_shapes(machine, "float32", most, self.filters // self.groups))
             if self.groups > 1:  # a panel lies within one group
                 tiles = [t for t in tiles if self.filters // self.groups % t.columns == 0]
             least = least_share * max(tile.rows * tile.vectors for tile in tiles)
             for tile in (tile for tile in tiles if tile.rows * tile.vectors >= least):
                 if not isinstance(patches, int) or self._is_open:
-                    tile_counts = {capped(ceil_div(patches, tile.rows), n) for n in _OPEN_BLOCKS}
+                    tile_counts = {min(ceil_div(most, tile.rows), n) for n in _OPEN_BLOCKS}
                     configs += [
                         WinogradConfig(step, tile, tile.rows * n, False)
                         for n in sorted(tile_counts, reverse=True)
@@ -113,10 +116,10 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
 
     def estimate(self, config: WinogradConfig, machine: Machine) -> float:
         patches = self.patches(config.step)
-        count = typical(patches.count)
+        count = patches.typical_count
         blocks, block = (
             ceil_div(count, config.block),
-            min(typical(self._block(config, count)), count),
+            min(fixed(self._block(config, count)), count),
         )
         positions, lanes = patches.positions, machine.lanes("float32")
         tiles, panels = RowTiles(block, config.tile.rows), Panels(self.filters, config.tile)

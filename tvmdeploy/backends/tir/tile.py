@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -53,8 +54,9 @@ def tile_shapes(machine: Processor, dtype: str, rows: Size, columns: Size) -> It
     """The tiles that fit in the registers, and in the largest matrix."""
     widest = capped(columns, _MAX_VECTORS * machine.lanes(dtype))
     lanes = min(machine.lanes(dtype), 1 << (widest - 1).bit_length())
+    heights = range(1, capped(rows, MAX_ROWS) + 1)
     for vectors in range(1, ceil_div(widest, lanes) + 1):
-        for height in range(1, capped(rows, MAX_ROWS) + 1):
+        for height in heights:
             spare = height + vectors if machine.multiplies_by_lane else vectors + 1
             if height * vectors + spare <= machine.registers:
                 yield TileShape(height, vectors, lanes)
@@ -98,7 +100,7 @@ class RowTiles:
     def is_fixed(self) -> bool:
         return isinstance(self.rows, int)
 
-    @property
+    @cached_property
     def count(self) -> Size | Expr:
         return quotient(self.rows + (self.limit - 1), self.limit)
 
@@ -119,7 +121,7 @@ class RowTiles:
         """The last tile of several has at least this height."""
         return ceil_div(2 * self.limit, 3)
 
-    @property
+    @cached_property
     def possible_heights(self) -> list[int]:
         """The tallest first."""
         if self.is_fixed:
@@ -273,7 +275,6 @@ class TileOperands:
     parts: Iterable[tuple[Expr, Expr]] | None = None
     left_origin: Expr = 0  # added to every row offset by `CpuGemm.emit_tile`
     input_prefetch: tuple[Buffer, Prefetch] | None = None
-    is_rare: bool = False  # short code matters more than the last few percent
 
 
 def sums_dtype(dtype: str, depth: Size | Expr) -> str:
@@ -300,8 +301,6 @@ def multiply_tile(
     *outer, (length, stride) = operands.depth.dims or ((1, 1),)
     streams = [(operands.packed, operands.prefetch), *filter(None, [operands.input_prefetch])]
     pitch = vectors * lanes if operands.pitch is None else operands.pitch
-    if operands.is_rare and not code.machine.multiplies_by_lane:
-        unroll = 1
     # Shorter runs are unrolled whole. A float16 register holds the factors of eight steps.
     short, unroll = 2 * unroll, max(unroll, lanes) if is_half else unroll
 

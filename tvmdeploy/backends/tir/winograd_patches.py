@@ -23,7 +23,7 @@ from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.backends.tir.winograd_transforms import MAX_POINTS, Transforms
 from tvmdeploy.graph.window import WindowAxis
-from tvmdeploy.sizes import Shape, Size, at_most, ceil_div, minimum, product
+from tvmdeploy.sizes import Shape, Size, at_most, ceil_div, minimum, product, typical
 from tvmdeploy.workloads.winograd import MIN_WINOGRAD_CHANNELS, Winograd
 
 # A larger patch does not fit in the registers anyway, so its transforms are loops.
@@ -93,6 +93,10 @@ class Patches:
     @cached_property
     def count(self) -> Size:
         return product(self.grid)
+
+    @cached_property
+    def typical_count(self) -> int:
+        return typical(self.count)
 
     @cached_property
     def positions(self) -> int:

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from tvmdeploy.backends.size_range import at_ample_sizes
+from tvmdeploy.backends.size_range import at_ample_sizes, at_typical_sizes
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.views import View
-from tvmdeploy.sizes import Shape, Size, at_most, lower, typical
+from tvmdeploy.sizes import Shape, Size, at_most, is_open, lower, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DenseGemm, Dots, Gemm, IntegerGemm, Matrices, narrower
 from tvmdeploy.workloads.strassen_weights import is_dense
@@ -52,13 +52,15 @@ def _few(rows: Size) -> float:
 
 def prefers(emitter: Emitter, special: Workload, usual: Gemm) -> bool:
     """Whether a workload for unusual shapes is clearly faster than the usual product."""
-    own, other = (emitter.backend.cycles(each) for each in (special, usual))
-    if own + _NEGLIGIBLE_CYCLES >= _CLEAR_GAIN * other:
-        return False
-    ample = at_ample_sizes((special, usual), [usual.left.rows.size])
-    return ample[0] == special or emitter.backend.cycles(ample[0]) < emitter.backend.cycles(
-        ample[1]
-    )
+
+    def cycles(pair: tuple[Workload, Gemm]) -> list[float]:
+        return [emitter.backend.cycles(each) for each in at_typical_sizes(pair)]
+
+    own, other = cycles((special, usual))
+    is_clear = own + _NEGLIGIBLE_CYCLES < _CLEAR_GAIN * other
+    if is_clear and is_open(usual):
+        own, other = cycles(at_ample_sizes((special, usual), [usual.left.rows.size]))
+    return is_clear and own < other
 
 
 def can_use(emitter: Emitter, special: type[Workload], dtype: str) -> bool:
