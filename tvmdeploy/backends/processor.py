@@ -28,7 +28,6 @@ class Processor(ABC):
     def multiplies_by_lane(self) -> bool:
         """Whether one lane of a register is a cheaper factor than a value in memory."""
 
-    @property
-    def max_keeps_nan(self) -> bool:
+    def max_keeps_nan(self, dtype: str) -> bool:
         """Whether one instruction gives a maximum or minimum that is NaN if either operand is."""
         return False

@@ -24,7 +24,7 @@ def test_a_masked_layer_is_one_step():
     assert isinstance(net.kernels[0].get("workspace_bytes", 0), int)
 
 
-@pytest.mark.parametrize("seed", seeds(1, 16))
+@pytest.mark.parametrize("seed", seeds(0, 16))
 def test_awkward_layouts(seed):
     net, pick, targets = OpenNet(seed=seed), random.Random(seed), runnable_targets()
     rows, keys = pick.choice([("q", "k"), ("q", "k"), ("q", 21), (5, "k")])

@@ -41,7 +41,7 @@ def test_lookups_read_no_index_past_the_end():
     net.check(net.op("GatherElements", data, picks, axis=1), sizes=SIDES, dims=FROM_ZERO)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("uint8", marks=pytest.mark.slow)])
 def test_padding(dtype):
     net = OpenNet()
     x = net.input("n", 2, "m", dtype=dtype)

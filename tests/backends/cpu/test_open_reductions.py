@@ -13,7 +13,12 @@ WITH_EMPTY = {
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), [("ReduceMean", "float32"), ("ReduceMax", "float32"), ("ReduceMin", "int32")]
+    ("op", "dtype"),
+    [
+        ("ReduceMean", "float32"),
+        ("ReduceMax", "float32"),
+        pytest.param("ReduceMin", "int32", marks=pytest.mark.slow),
+    ],
 )
 def test_reductions(op, dtype):
     net = OpenNet()

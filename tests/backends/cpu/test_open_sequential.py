@@ -6,7 +6,13 @@ import pytest
 from tests.open_sizes import OpenNet
 
 
-@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+@pytest.mark.parametrize(
+    ("op", "gates"),
+    [
+        ("LSTM", 4),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("GRU", 3), ("RNN", 1))),
+    ],
+)
 def test_recurrent(op, gates):
     net, hidden = OpenNet(), 20
     weights = [net.random(2, gates * hidden, n) / 4 for n in (5, hidden)]

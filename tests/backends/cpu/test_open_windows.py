@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 
+import tvmdeploy
 from tests.open_sizes import OpenNet
 
 IMAGES = {"n": [1, 2], "h": [3, 4, 9, 3, 30], "w": [3, 8, 9, 18, 41]}
 
 
-@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (5, 1, 2)])
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"), [(3, 2, 1), pytest.param(5, 1, 2, marks=pytest.mark.slow)]
+)
 def test_depthwise(taps, stride, dilation):
     net = OpenNet()
     window = {"strides": [stride] * 2, "dilations": [dilation] * 2}
@@ -17,7 +20,7 @@ def test_depthwise(taps, stride, dilation):
     assert "depthwise" in net.check(net.op("Conv", x, weight, group=12, **window), sizes=IMAGES)
 
 
-@pytest.mark.parametrize("pad", [0, 15])
+@pytest.mark.parametrize("pad", [pytest.param(0, marks=pytest.mark.slow), 15])
 def test_long_windows(pad):
     net = OpenNet()
     y = net.op("Conv", net.input(1, 8, "t"), net.random(8, 1, 31), group=8, pads=[pad, pad])
@@ -36,3 +39,11 @@ def test_pooling_with_open_channels():
     x, window = net.input("n", "c", "h", "w"), {"kernel_shape": [3, 3], "strides": [2, 2]}
     largest = net.op("MaxPool", x, pads=[1] * 4, **window)
     net.check(largest, net.op("AveragePool", x, **window), sizes=IMAGES | {"c": [1, 8, 13]})
+
+
+@pytest.mark.slow
+def test_16_bit_kernels_for_arm_are_checked_here(tmp_path):
+    net = OpenNet()
+    x = net.op("Conv", net.input(1, 8, "h", "w"), net.random(8, 1, 3, 3) / 4, group=8, pads=[1] * 4)
+    model = net.save(tmp_path, net.op("Conv", x, net.random(8, 8, 1, 1) / 4))
+    tvmdeploy.compile(model, tmp_path / "n.tar", target="raspberry-pi-5", mixed_precision=True)

@@ -32,9 +32,9 @@ from tvmdeploy.backends.cpu.sliding import CpuDepthwise, CpuPool
 from tvmdeploy.backends.cpu.strassen import CpuDenseGemm
 from tvmdeploy.backends.cpu.top_k import CpuTopK
 from tvmdeploy.backends.cpu.winograd import CpuWinograd
+from tvmdeploy.backends.numbers import PositionsTemplate, SizesTemplate
 from tvmdeploy.backends.template import ImportedKernel
 from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS
-from tvmdeploy.backends.tir.numbers import PositionsTemplate, SizesTemplate
 from tvmdeploy.graph.cell import Cell
 from tvmdeploy.sizes import Size, typical
 from tvmdeploy.toolchain.target import Target

@@ -21,6 +21,7 @@ from tvmdeploy.backends.tir.expressions import (
     narrow,
     quotient,
     shuffle,
+    size_as,
     vector_type,
 )
 from tvmdeploy.backends.tir.loops import sequence
@@ -122,7 +123,9 @@ class CpuBuilder(KernelBuilder):
             start, stop = (tirx.Var(name, "int32") for name in ("start", "stop"))
             with self._nested() as body:
                 yield start, stop
-            is_long = self._estimate(work) >= constant(enough, "float32")
+            is_long = lower(work) >= enough
+            if isinstance(work, OpenSize) and not is_long:
+                is_long = size_as(work, "float32") >= constant(enough, "float32")
             self._share(self._subroutine(body, [start, stop]), units, is_long)
 
     @contextmanager
@@ -147,7 +150,7 @@ class CpuBuilder(KernelBuilder):
             with self.when(start < stop):
                 call(start, stop)
         launch = tirx.AttrStmt(0, "pragma_parallel_launch_point", as_index(1), sequence(shared))
-        self.emit(tirx.IfThenElse(tirx.And(is_long, as_index(units) > 1), launch, sequence(alone)))
+        self.emit(tirx.IfThenElse(tirx.all(is_long, as_index(units) > 1), launch, sequence(alone)))
 
     def _subroutine(self, body: list[Any], bounds: list[Expr]) -> Callable[[Expr, Expr], None]:
         """Make `body` a function, so that two callers share its code. Gives what emits a call."""
@@ -171,15 +174,6 @@ class CpuBuilder(KernelBuilder):
             self.fail_if(tirx.NE(result, as_index(0)))
 
         return call
-
-    def _estimate(self, size: Size) -> Expr:
-        """As a float32, since an amount of work may pass 32 bits."""
-        terms = size.terms if isinstance(size, OpenSize) else {(): size}
-        total = constant(0, "float32")
-        for atoms, factor in terms.items():
-            numbers = (constant(atom.size, "float32") for atom in atoms)
-            total = total + math.prod(numbers, start=constant(float(factor), "float32"))
-        return total
 
 
 CpuTemplate = Template[Machine, CpuBuilder]

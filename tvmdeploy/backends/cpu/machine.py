@@ -57,9 +57,9 @@ class Machine(Processor):
     def multiplies_by_lane(self) -> bool:
         return self.is_arm
 
-    @property
-    def max_keeps_nan(self) -> bool:
-        return self.is_arm
+    def max_keeps_nan(self, dtype: str) -> bool:
+        """ARMv7 has none for float64, and LLVM aborts when it is asked for one."""
+        return self.arch == "aarch64" or (self.is_arm and dtype != "float64")
 
     @property
     def byte_dtype(self) -> str:

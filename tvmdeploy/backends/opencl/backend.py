@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from tvmdeploy.backends.backend import Backend, Job, KernelCode
 from tvmdeploy.backends.failures import blaming, in_child
+from tvmdeploy.backends.numbers import PositionsTemplate, SizesTemplate
 from tvmdeploy.backends.opencl.attention import OpenClAttention
 from tvmdeploy.backends.opencl.device import VECTOR_WIDTHS, Gpu
 from tvmdeploy.backends.opencl.elementwise import OpenClBorder, OpenClElementwise
@@ -23,7 +24,6 @@ from tvmdeploy.backends.opencl.reductions import (
 from tvmdeploy.backends.opencl.sliding import OpenClDepthwise, OpenClPool
 from tvmdeploy.backends.opencl.winograd import OpenClWinograd
 from tvmdeploy.backends.template import ImportedKernel
-from tvmdeploy.backends.tir.numbers import PositionsTemplate, SizesTemplate
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node
 from tvmdeploy.sizes import is_open

@@ -1,5 +1,8 @@
 """Helpers for TIR expressions that may be scalars, vectors or plain Python numbers."""
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -60,9 +63,20 @@ def spread(value: Expr, lanes: int) -> Expr:
 
 
 def constant(number: float | Size, dtype: str, lanes: int = 1) -> Expr:
+    if isinstance(number, OpenSize) and dtype == "int64":
+        return spread(size_as(number, dtype), lanes)
     if isinstance(number, OpenSize):
         return spread(cast(as_index(number), dtype), lanes)
     return spread(tirx.const(number, dtype), lanes)
+
+
+def size_as(size: OpenSize, dtype: str) -> Expr:
+    """Worked out in `dtype`, for a size that may pass 32 bits although its atoms do not."""
+    terms = (
+        math.prod((cast(as_index(a.size), dtype) for a in atoms), start=tirx.const(factor, dtype))
+        for atoms, factor in size.terms.items()
+    )
+    return functools.reduce(operator.add, terms)
 
 
 def constant_like(value: Expr, number: float | Size) -> Expr:

@@ -179,9 +179,8 @@ def extreme(code: KernelBuilder, function: str, left: Expr, right: Expr) -> Expr
     bounded = vector_math.at_least if function == "max" else vector_math.at_most
     result = bounded(code, left, right)
     # LLVM drops this test when `right` is a constant, as in ReLU.
-    return (
-        result if code.machine.max_keeps_nan else tirx.Select(tirx.EQ(right, right), result, right)
-    )
+    keeps_nan = code.machine.max_keeps_nan(element_type(left))
+    return result if keeps_nan else tirx.Select(tirx.EQ(right, right), result, right)
 
 
 def _integer_division(code: KernelBuilder, function: str, left: Expr, right: Expr) -> Expr:

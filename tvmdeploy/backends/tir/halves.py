@@ -72,7 +72,8 @@ def with_fused_halves(function: Any) -> Any:
     """Multiply-adds of float16 round once, as on ARM. Other CPUs would round the product too."""
 
     def fused(call: Any) -> Any:
-        if not call.op.name.endswith("call_llvm_pure_intrin") or element_type(call) != "float16":
+        is_intrinsic = isinstance(call.op, ir.Op) and call.op.name.endswith("call_llvm_pure_intrin")
+        if not is_intrinsic or element_type(call) != "float16":
             return call
         name, *operands = call.args
         if llvm_get_intrinsic_name(int(name)) != "llvm.fmuladd":

@@ -14,6 +14,7 @@ from tvmdeploy.backends.tir.expressions import (
     Expr,
     cast,
     constant_like,
+    element_type,
     intrinsic,
     multiply_add,
     reinterpret,
@@ -51,13 +52,13 @@ _EXPONENT_BIAS = 127
 
 def at_least(code: KernelBuilder, x: Expr, bound: Expr) -> Expr:
     """The larger of the two in one instruction; NaN if `x` is NaN."""
-    if code.machine.max_keeps_nan:
+    if code.machine.max_keeps_nan(element_type(x)):
         return code.let(intrinsic("maximum", x, bound))
     return code.let(tirx.Max(bound, x))
 
 
 def at_most(code: KernelBuilder, x: Expr, bound: Expr) -> Expr:
-    if code.machine.max_keeps_nan:
+    if code.machine.max_keeps_nan(element_type(x)):
         return code.let(intrinsic("minimum", x, bound))
     return code.let(tirx.Min(bound, x))
 
