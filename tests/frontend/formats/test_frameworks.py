@@ -37,6 +37,8 @@ def compile_and_run(cli, model, *flags, path=None):
     [
         ("keras_files", "cnn.keras", "image:[3,16,16,3]"),
         ("keras_files", "attention.keras", "tokens:[1,7]"),
+        ("keras_files", "attention.keras", None),
+        ("keras_files", "cnn.keras", "image:[?,16,16,3]"),
         ("keras_files", "lstm.keras", None),
         ("keras_files", "sequential.h5", None),
         ("keras_files", "keras2.h5", None),
@@ -49,6 +51,7 @@ def compile_and_run(cli, model, *flags, path=None):
         ("tensorflow_files", "half.tflite", None),
         ("tensorflow_files", "mended.tflite", None),
         ("pytorch_files", "cnn.pt2", "image:[3,3,12,12]"),
+        ("pytorch_files", "cnn.pt2", None),
         ("pytorch_files", "encoder.pt2", None),
     ],
 )
@@ -90,7 +93,6 @@ def test_quantized_tflite_runs_in_integers(cli, made, name):
         ("keras_files", "lambda.h5", "Lambda layer"),
         ("keras_files", "custom.keras", "Doubler"),
         ("keras_files", "only.weights.h5", "weights but no model"),
-        ("keras_files", "attention.keras", "--input-shapes"),
         ("tensorflow_files", "cut.tflite", "damaged"),
         ("tensorflow_files", "two", "p, q"),
         ("tensorflow_files", "unfrozen.pb", "not frozen"),

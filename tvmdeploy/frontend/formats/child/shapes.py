@@ -41,13 +41,11 @@ def narrow_shapes(declared: Mapping[str, Dims], given: GivenShapes) -> dict[str,
 
 def name_dimensions(model: onnx.ModelProto) -> None:
     """tf2onnx numbers the open ones anew in each conversion, which makes useless names."""
-    has_batch = False
     for info in model.graph.input:
         dims = info.type.tensor_type.shape.dim
         for axis, dim in enumerate(dims):
             if not dim.HasField("dim_value"):
-                is_batch = not (axis or has_batch) and len(dims) > 1
-                has_batch |= is_batch
+                is_batch = not axis and len(dims) > 1
                 dim.dim_param = BATCH if is_batch else f"{info.name}.{axis}"
 
 
