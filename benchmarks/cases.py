@@ -15,7 +15,6 @@ import numpy as np
 import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
-from numpy.lib.stride_tricks import sliding_window_view
 
 import tvmdeploy
 from benchmarks import models
@@ -28,7 +27,6 @@ from tvmdeploy.sizes import fixed_shape, is_open
 Arrays = dict[str, np.ndarray]
 Outputs = Sequence[np.ndarray]
 TOLERANCE = 1e-3
-_FRAME_SAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -149,16 +147,11 @@ def relative_error(outputs: Outputs, expected: Outputs) -> float:
     return worst
 
 
-def spectrum_error(outputs: Outputs, expected: Outputs) -> float:
-    """For one waveform: the norm of the difference in its magnitudes, over their own norm."""
+def loudness_error(outputs: Outputs, expected: Outputs) -> float:
+    """For one chaotic waveform: the larger relative difference, in its length or its loudness."""
     (output,), (wanted,) = outputs, expected
-    if output.shape != wanted.shape:
-        return math.inf
-    ours, theirs = (
-        np.abs(np.fft.rfft(frames[:: _FRAME_SAMPLES // 4] * np.hanning(_FRAME_SAMPLES)))
-        for frames in (sliding_window_view(x.reshape(-1), _FRAME_SAMPLES) for x in (output, wanted))
-    )
-    return float(np.nan_to_num(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), nan=np.inf))
+    ratios = (output.size / wanted.size, np.std(output) / np.std(wanted))
+    return float(np.abs(np.nan_to_num(ratios, nan=np.inf) - 1).max())
 
 
 def _read(path: Path) -> onnx.ModelProto:

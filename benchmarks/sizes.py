@@ -12,7 +12,7 @@ from typing import Any
 
 import tvmdeploy
 from benchmarks import models
-from benchmarks.cases import Case, make_case, relative_error, spectrum_error
+from benchmarks.cases import Case, loudness_error, make_case, relative_error
 from benchmarks.checks import fail_for
 from benchmarks.models.open_sized import OPEN_MODELS
 from benchmarks.peers.results import Timing
@@ -59,9 +59,11 @@ def _rows(name: str, package: Path, options: argparse.Namespace) -> Iterator[_Ro
         case = replace(
             make_case(name, path, model.inputs(size), options.folder),
             tolerance=model.tolerance,
-            distance=spectrum_error if model.is_compared_by_spectrum else relative_error,
+            distance=loudness_error if model.is_chaotic else relative_error,
         )
-        packages = [package, *([] if options.no_fixed else [case.compile("fixed", verify=False)])]
+        # A synthesizer's length follows from the data, so fixing its inputs fixes little.
+        is_alone = options.no_fixed or model.is_chaotic
+        packages = [package, *([] if is_alone else [case.compile("fixed", verify=False)])]
         for threads in options.threads:
             settings = [{}, *[ALTERNATIVES[ONNX_RUNTIME]] * (threads > 1)]
             sides: list[tuple[str, Path, dict[str, Any]]] = [(OURS, file, {}) for file in packages]

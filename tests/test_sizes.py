@@ -77,6 +77,11 @@ def test_bounds_follow_relations_between_sizes():
     assert not at_most(N, M)
 
 
+def test_a_bound_of_many_terms_is_found_without_trying_every_case():
+    total = sum(ceil_div(maximum(N * M - edge, 0), 7) for edge in range(1, 40))
+    assert (lower(total), upper(total)) == (0, float("inf"))
+
+
 def test_a_check_is_decided_where_it_can_be():
     outcomes = [Check(*each, "").outcome for each in [(K, "<=", N), (M, "==", 41), (M, "==", N)]]
     assert outcomes == [True, False, None]

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias, overload
 
 _Terms: TypeAlias = "dict[tuple[Atom, ...], int]"
 
-# Proving a bound takes time that can double with each level of nesting.
+# Proving a bound takes time that can double with each level of nesting, and with each atom.
+_MAX_PROOF_ATOMS = 6
 _MAX_PROOF_DEPTH = 10
 _MAX_TERMS = 512
 _MAX_DEGREE = 32
@@ -383,7 +384,9 @@ def _lower(size: OpenSize) -> float:
         powers[term.count(atom)][tuple(each for each in term if each != atom)] = factor
     rest, *factors = map(_size, powers)
     if len(factors) == 1 and (lower(factors[0]) >= 0 or upper(factors[0]) <= 0):
-        return _lower_of_line(rest, factors[0], atom)
+        branching = sum(not isinstance(each, Symbol) for each in size.atoms)
+        is_simple = atom.depth <= _MAX_PROOF_DEPTH and branching <= _MAX_PROOF_ATOMS
+        return _lower_of_line(rest, factors[0], atom, looks_inside=is_simple)
     if math.isfinite(atom.low):
         # As a polynomial in `atom - low`, which is not negative.
         low, given = int(atom.low), list(enumerate([rest, *factors]))
@@ -396,11 +399,11 @@ def _lower(size: OpenSize) -> float:
     return sum(_lowest_product(term, factor) for term, factor in size.terms.items())
 
 
-def _lower_of_line(rest: Size, slope: Size, atom: Atom) -> float:
+def _lower_of_line(rest: Size, slope: Size, atom: Atom, *, looks_inside: bool) -> float:
     rises = lower(slope) >= 0
     edge = atom.low if rises else atom.high
     best = lower(rest + slope * int(edge)) if math.isfinite(edge) else -math.inf
-    if atom.depth > _MAX_PROOF_DEPTH:
+    if not looks_inside:
         return best
     if isinstance(atom, Positive):
         inside = lower(rest + slope * atom.value)
