@@ -191,7 +191,18 @@ def test_a_run_decides_how_long_a_loop_takes():
     outputs = net.op("Loop", trips, TRUE, x, net.op("Neg", x), empty, body=cell, outputs=5)
     sizes = {"n": [2, 1, 9, 3], "trips": [1, 4, 2**63 - 1, 70], "stop": [9, 9, 2, 99]}
     net.check(*outputs, net.op("ReduceSum", outputs[2]), sizes=sizes)
-    net.check(*outputs[:3], outputs[4], sizes={"n": [2], "trips": [0, -3], "stop": [5]})
+    net.check(*outputs, sizes={"n": [2], "trips": [0, -3], "stop": [5]})
+
+
+def test_a_length_that_control_flow_decides_broadcasts_where_it_is_one():
+    net = OpenNet()
+    x, trips = net.input(5), setting(net, "trips")
+    code = f"on = Identity(go) sum = Add(s, {x})"
+    cell = body(f"{STEP}, float[?] s", "bool on, float[?] sum", code)
+    total = net.op("Loop", trips, TRUE, np.float32([0]), body=cell)
+    then, other = (body("", "float[?] y", f"y = {op}({x})") for op in ("ReduceSum", "Neg"))
+    y = net.op("If", net.op("Less", trips, np.int64(2)), then_branch=then, else_branch=other)
+    net.check(total, net.op("Add", x, y), sizes={"trips": [0, 1, 3]})
 
 
 def test_loops_nest_and_work_out_sizes():

@@ -14,7 +14,7 @@ from tvmdeploy.graph import nesting, ops
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import DTYPES, Value
 from tvmdeploy.graph.recorder import Region
-from tvmdeploy.sizes import OpenSize, Size, Span, at_most, fixed, maximum, typical
+from tvmdeploy.sizes import OpenSize, Size, Span, at_most, fixed, maximum, minimum, typical
 
 # Computing both sides of so few element-wise nodes is faster than branching, since they fuse.
 _MAX_SELECTED_NODES = 8
@@ -168,7 +168,20 @@ def _run_time_loop(
     for at, each in lists.items():
         joined = each.joined(graph, _items(state[at]), next(made))
         last[at] = TensorSequence((), "sequence", joined=joined)
-    return [*(last[at] for at in range(len(state))), *made]
+    columns = [
+        column if subgraphs.readers(name) else _emptied_without_rows(graph, column)
+        for name, column in zip(names[len(state) :], made, strict=False)
+    ]
+    return [*(last[at] for at in range(len(state))), *columns]
+
+
+def _emptied_without_rows(graph: GraphBuilder, column: Value) -> Value:
+    """`_no_rows` at run time. It is for outputs only, since its sizes would slow a reader down."""
+    has_rows = minimum(column.shape[0], 1)
+    for axis, length in enumerate(column.shape[1:], 1):
+        if isinstance(length, OpenSize):
+            column = graph.slice(column, axis, Span(0, length * has_rows))
+    return column
 
 
 def _items(value: Value) -> list[Value]:

@@ -140,8 +140,10 @@ class GraphBuilder(Recorder):
 
     def _may_repeat(self, length: Size, other: Size) -> bool:
         """Whether a run may broadcast an axis of this length along one of the other."""
+        if _is_unit(length):  # a view repeats it, unless both may be empty
+            return lower(length) < 1 and lower(other) < 1
         symbol = length.symbol if isinstance(length, OpenSize) else None
-        if symbol not in self.loose or _is_unit(length) or lower(length) > 1:
+        if symbol not in self.loose or lower(length) > 1:
             return False
         # An input's dimension that meets a number is meant to be that number.
         is_free = symbol not in symbols_in(other) and (is_open(other) or is_computed(length))

@@ -54,6 +54,7 @@ def branch(
             low, high = max(min(map(lower, both)), 0), max(map(upper, both))
             limit = int(high) if math.isfinite(high) else None
             chosen[first, second] = graph.new_symbol(int(low), limit, max(map(typical, both)))
+            graph.loose.add(chosen[first, second])
         return chosen[first, second].size
 
     types = [(tuple(map(length, a.shape, b.shape)), a.dtype) for a, b in differing]
@@ -96,6 +97,7 @@ def loop(
         for at, axis in sorted(changed):
             usual = max(typical(state[at].shape[axis]), _TYPICAL_LENGTH)
             varying[at, axis] = graph.new_symbol(usual=usual)
+            graph.loose.add(varying[at, axis])
 
     first = [
         (done, 0),

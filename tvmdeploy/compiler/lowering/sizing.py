@@ -7,8 +7,9 @@ from tvmdeploy.compiler.steps import RunnerStep
 from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node
+from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.package.plan import CheckStep, ControlStep, RandomStep, SizeStep
-from tvmdeploy.sizes import Shape, Span, is_open, symbols_in
+from tvmdeploy.sizes import Check, Shape, Span, is_open, lower, maximum, minimum, symbols_in
 from tvmdeploy.workloads.elementwise import Positions, Sizes
 
 
@@ -20,7 +21,8 @@ class Sizing:
         computed = [symbol for node in graph.nodes for symbol in node.op.sets]
         emitter.symbols += computed
         self._unset = set(computed)
-        self._waiting = [(check, symbols_in(check)) for check in graph.checks]
+        checks = graph.checks + _broadcast_limits(graph)
+        self._waiting = [(check, symbols_in(check)) for check in checks]
         self._check()
 
     def lower(self, node: Node, op: ops.SetSize, operands: Sequence[Tensor]) -> None:
@@ -45,6 +47,17 @@ class Sizing:
         self._waiting = [each for each in self._waiting if not self._unset.isdisjoint(each[1])]
 
 
+def _broadcast_limits(graph: Graph) -> list[Check]:
+    """A broadcast takes no memory, so nothing else keeps its size within a kernel's 32 bits."""
+    message = "its result has too many elements"
+    checks = {
+        node.output.size: Check(node.output.size, "<=", MAX_ELEMENTS, message, node.sources)
+        for node in graph.nodes
+        if isinstance(node.op, ops.Broadcast)
+    }
+    return [check for check in checks.values() if check.outcome is None]
+
+
 def lower_numbers(
     emitter: Emitter, op: ops.Sizes | ops.Positions, shape: Shape, dtype: str
 ) -> View:
@@ -56,6 +69,9 @@ def lower_numbers(
 
 
 def lower_slice(emitter: Emitter, x: View, axis: int, picks: Span) -> View:
+    if picks.step > 0 and lower(picks.length) < 1:
+        # A view that a run empties still has to lie within its block.
+        picks = picks._replace(start=minimum(maximum(picks.start, 0), x.shape[axis]))
     if picks.step > 0 or not is_open(x.strides[axis]):
         return x.slice(axis, picks)
     # An open stride cannot run backwards, so the elements are looked up.
