@@ -28,8 +28,10 @@ def test_reductions(op, dtype):
 
 def test_threads_split_the_terms_however_few_there_are():
     net = OpenNet()
-    total = net.op("ReduceSum", net.input("n", 24), [0])
-    net.check(total, sizes={"n": [0, 1, 9, 4099]}, dims={"n": "0..5000"})
+    total = net.op("ReduceSum", net.input(1, "length", 600), [1])
+    net.check(total, sizes={"length": [0, 1, 9, 4099]}, dims={"length": "0..5000"})
+    (step,) = (node for node in net.manifest["nodes"] if node["op"] != "null")
+    assert step["attrs"]["num_outputs"] == "2"  # the pieces' totals are scratch
 
 
 def test_scans():

@@ -29,6 +29,22 @@ def test_top_k():
     net.check(*results, sizes={"n": [1, 3], "m": [1, 5, 5, 300, 4000], "k": [1, 0, 5, 17, 4000]})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_skips_no_better_number(largest):
+    net = OpenNet()
+    results = net.op("TopK", net.input(2, "m"), [3], largest=largest, outputs=2)
+    net.check(*results, sizes={"m": [3, 18, 19, 35, 5000]})
+
+
+@pytest.mark.slow
+def test_threads_share_the_steps_of_a_large_layer():
+    net, hidden = OpenNet(), 300
+    weights = [net.random(1, 4 * hidden, n) / 16 for n in (5, hidden)]
+    results = net.op("LSTM", net.input("t", "n", 5), *weights, outputs=3, hidden_size=hidden)
+    net.check(*results, sizes={"t": [1, 4], "n": [1, 2, 7]})
+
+
 def test_compaction():
     net = OpenNet()
     found = net.op("NonZero", net.op("Relu", net.input("n", 3)))

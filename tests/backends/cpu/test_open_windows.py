@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tvmdeploy
+from tests.backends.drawing import any_config
 from tests.open_sizes import OpenNet
 
 IMAGES = {"n": [1, 2], "h": [3, 4, 9, 3, 30], "w": [3, 8, 9, 18, 41]}
@@ -25,6 +26,17 @@ def test_long_windows(pad):
     net = OpenNet()
     y = net.op("Conv", net.input(1, 8, "t"), net.random(8, 1, 31), group=8, pads=[pad, pad])
     net.check(y, sizes={"t": [31 - 2 * pad, 33, 38, 100]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_any_tile_and_uneven_padding(seed):
+    net = OpenNet(seed=seed)
+    taps, pads = [2, (2, 7, 17)[seed % 3]], [1, 9, 0, 8 + seed]
+    x, weight = net.input("n", 9, "h", "w"), net.random(9, 1, *taps)
+    y = net.op("Conv", x, weight, group=9, pads=pads, strides=[1, 1 + seed // 2])
+    with any_config(seed):
+        net.check(y, sizes=IMAGES)
 
 
 def test_integer_depthwise():
