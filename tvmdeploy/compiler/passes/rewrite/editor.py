@@ -31,6 +31,7 @@ class Editor(GraphBuilder):
         """The nodes in `kept` are offered to no rule."""
         super().__init__()
         self._graph, self._kept = graph, kept
+        self._is_changed = False
         self.sized = made_of_sizes(graph)
         self._replaced: dict[Value, Value] = {}
         self._positions: dict[Node | None, int] = {node: at for at, node in enumerate(graph.nodes)}
@@ -52,8 +53,9 @@ class Editor(GraphBuilder):
             self.nodes.append(node)
             if result is not None:
                 self._replace(node, result)
-        adopt(self._graph, self)
-        self.checks.clear()
+        if self._is_changed:
+            adopt(self._graph, self)
+        self._is_changed, self.checks = False, {}
 
     def _may_change(self, node: Node) -> bool:
         return node not in self._kept and not node.op.sets
@@ -99,6 +101,7 @@ class Editor(GraphBuilder):
         self.sources = merge_sources(*(node.sources for node in ordered), self.sources)
 
     def set_inputs(self, node: Node, inputs: Sequence[Value]) -> None:
+        self._is_changed = True
         pending = [(node, node.inputs)]
         node.inputs = list(inputs)
         for value in inputs:
