@@ -63,9 +63,9 @@ def templates_of(net, result):
         pytest.param((2, 16, 16, 3, 2), CpuClippedConv, marks=slow),
         pytest.param((1, 16, 16, 3, 1, 9), CpuClippedConv, marks=slow),
         pytest.param((2, 34, 1, 3), CpuDots, marks=slow),
-        ((1, 34, 6, 3), CpuDots),
+        pytest.param((1, 34, 6, 3), CpuDots, marks=slow),
         ((1, 3, 2, 5), CpuPlanarConv),
-        ((2, 20, 20, 3, 1, 1, 10), CpuNarrowGroups),
+        pytest.param((2, 20, 20, 3, 1, 1, 10), CpuNarrowGroups, marks=slow),
     ],
     ids=str,
 )
@@ -80,7 +80,7 @@ def test_direct(shape, wanted, seed):
     "shape",
     [
         (2, 9, 33, 3),
-        (1, 16, 40, 7, 1, 3),
+        pytest.param((1, 16, 40, 7, 1, 3), marks=slow),
         pytest.param((2, 3, 20, 7, 2), marks=slow),
         pytest.param((2, 8, 9, 3, 2), marks=slow),
         pytest.param((2, 16, 32, 3, 1, 2, 2), marks=slow),
@@ -107,6 +107,7 @@ def test_bottleneck(stride, projects, seed):
     assert ("conv" not in templates) == projects
 
 
+@slow
 def test_computed_weights():
     net = OpenNet()
     y = net.op("Conv", net.input("n", 5, "w"), net.input("f", 5, 3), pads=[1, 1])

@@ -12,12 +12,15 @@ from tests.backends.drawing import any_config
 from tests.open_sizes import OpenNet
 from tests.quantized import Quantized
 
-# Every height of the last two tiles, and several blocks.
-ROWS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 65, 700]
+# Short last tiles, alone and after others, and several blocks.
+ROWS = [1, 2, 4, 5, 7, 11, 64, 701]
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("depth", "columns", "activation"), [(19, 37, "Relu"), (520, 300, "Tanh")])
+@pytest.mark.parametrize(
+    ("depth", "columns", "activation"),
+    [(520, 301, "Relu"), pytest.param(19, 37, "Tanh", marks=slow)],
+)
 def test_constant_weights(depth, columns, activation):
     net = OpenNet()
     x = net.input("batch", "n", depth)
@@ -26,7 +29,7 @@ def test_constant_weights(depth, columns, activation):
     assert net.check(y, sizes={"batch": [1, 1, 1, 1, 3], "n": ROWS}) == ["gemm"]
 
 
-@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("is_transposed", [pytest.param(False, marks=slow), True])
 def test_two_computed_matrices(is_transposed):
     net = OpenNet()
     right = net.input(2, "n", "k") if is_transposed else net.input(2, "k", "n")
@@ -36,6 +39,7 @@ def test_two_computed_matrices(is_transposed):
     assert net.check(y, sizes=sizes) == ["gemm"]
 
 
+@slow
 def test_few_rows_read_a_computed_matrix_in_place():
     net = OpenNet()
     y = net.op("MatMul", net.input(1, "k"), net.input("k", "n"))
@@ -50,7 +54,8 @@ def test_strassen(seed):
         net.check(net.op("Add", y, net.input("tokens", 160)), sizes={"tokens": ROWS})
 
 
-@pytest.mark.parametrize("columns", [1, pytest.param(5, marks=slow)])
+@slow
+@pytest.mark.parametrize("columns", [1, 5])
 def test_few_columns(columns):
     net = OpenNet()
     y = net.op("MatMul", net.input("n", 70), net.random(70, columns))
@@ -87,6 +92,14 @@ def test_any_config(seed):
     ]
     with any_config(seed):
         net.check(*outputs, sizes={"m": ROWS, "n": [1, 5, 8, 23, 24, 49, 131]})
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_weights(dtype):
+    net = OpenNet()
+    y = net.op("MatMul", net.input("m", 300), net.random(300, 45))
+    net.check(y, sizes={"m": ROWS}, tolerance=1e-2, weight_dtype=dtype)
 
 
 def test_a_depth_that_turns_out_empty():

@@ -39,11 +39,23 @@ class CpuClippedConv(ClippedConv, CpuGemm):
         return [ceil_div(product(n for _, n in box), tile.rows) for box in self._boxes]
 
     def row_tiles(self, tile: TileShape) -> RowTiles:
-        return RowTiles(sum(self._tile_counts(tile)) * tile.rows, tile.rows)
+        if tile.rows not in self._row_tiles:
+            count = sum(self._tile_counts(tile))
+            self._row_tiles[tile.rows] = RowTiles(count * tile.rows, tile.rows)
+        return self._row_tiles[tile.rows]
+
+    @cached_property
+    def _row_tiles(self) -> dict[int, RowTiles]:
+        """By height, since arithmetic on open boxes is slow."""
+        return {}
+
+    @cached_property
+    def _at_typical(self) -> "CpuClippedConv":
+        return at_typical_sizes(self)
 
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
-        if is_open(self):
-            return at_typical_sizes(self).estimate(config, machine)
+        if self._at_typical != self:
+            return self._at_typical.estimate(config, machine)
         counts = fixed_shape(self._tile_counts(config.tile))
         boxes = itertools.product(*map(spans, self.window))
         taps = [math.prod(len(span[1]) for span in box) for box in boxes]
