@@ -116,7 +116,7 @@ def test_arm(check, board, seed):
     check(seed, ARM_TARGETS, on=board.on)
 
 
-@pytest.mark.parametrize("seed", seeds(range(4), range(4, 400)))
+@pytest.mark.parametrize("seed", seeds(range(3), range(3, 400)))
 def test_open_sizes(check, seed):
     """One package runs at four sizes, of which some come from the data."""
     check(seed, runnable_targets(), is_open=True)
