@@ -145,6 +145,33 @@ def test_a_near_tie_may_change_a_size_and_a_wrong_size_fails(parsed):
     assert not wrong.passed and wrong.divergence.tensor.name == "kept"
 
 
+DURATIONS = """(float[n] x) => (y) <float pace = {%s}, int64 zero = {0}, int64 one = {1}> {
+    frames = Mul(x, pace)
+    durations = Ceil(frames)
+    total = ReduceSum <keepdims = 0> (durations)
+    count = Cast <to = 7> (total)
+    y = Range(zero, count, one)
+}"""
+
+
+def test_a_sum_of_whole_numbers_has_no_near_tie(parsed, tmp_path):
+    """A sealed package shows only its outputs, so the reference's movement alone decides."""
+    (key := tmp_path / "key").write_text("5a" * 32)
+    package, x = compiled(parsed(DURATIONS % 2.0), key_file=key), {"x": [1.2, 2.5]}
+    passed(parsed(DURATIONS % 2.0000005, "tied.onnx"), package, x)
+    assert not tvmdeploy.verify(parsed(DURATIONS % 2.1, "other.onnx"), package, x)
+
+
+def test_the_phase_of_bins_that_are_only_rounding_may_be_anything(parsed):
+    model = parsed("""(float[1, n, 1] x) => (y) <int64 step = {5}, int64 frame = {20}> {
+        bins = STFT(x, step, , frame)
+        real, imaginary = Split <axis = 3, num_outputs = 2> (bins)
+        ratio = Div(imaginary, real)
+        y = Atan(ratio)
+    }""")
+    passed(model, inputs={"x": np.float32([0.3] * 40 + [0.7, 0.1] * 20).reshape(1, -1, 1)})
+
+
 SUPPRESSION = """(float[1, n, 4] boxes, float[1, 1, n] scores) => (y)
     <int64[1] most = {9}, float[1] overlap = {%s}> {
     y = NonMaxSuppression(boxes, scores, most, overlap)

@@ -107,7 +107,8 @@ def judge(
     )
     differences = Differences(reference, inputs, usual)
     try:
-        if is_large and strict is None and differences.are_rounding(_QUICK_RUNS):
+        has_shapes = all(each.actual.shape == each.expected.shape for each in outputs)
+        if is_large and has_shapes and strict is None and differences.are_rounding(_QUICK_RUNS):
             return replace(case, passed=True, note=_MOVES_AS_FAR)
         divergence = _first_divergence(subject, reference, inputs, actual, differences)
     except MemoryError:

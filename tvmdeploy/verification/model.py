@@ -44,6 +44,7 @@ class ReferenceModel:
         # Whether a tensor's shape may differ from run to run.
         self.is_open = bool(package.manifest.methods[0].symbols)
         self._opsets = list(source.proto.opset_import)
+        self.opset = standard_opset(self._opsets, 1)
         cut = onnx.GraphProto(node=graph.node, output=_untyped(self.outputs))
         self.nodes = needed_nodes(cut, given_names(graph).__contains__, source.origin)
         for node in self.nodes:
@@ -65,10 +66,11 @@ class ReferenceModel:
             node.op_type == "Squeeze" and not any(node.input[1:]) and not node.attribute
             for node in all_nodes(self.nodes)
         )
-        self.exact = exact_tensors(self.nodes, (spec.name for spec in self.inputs))
-        avoid_saturation(self.nodes, self.weights, {spec.name: spec.dtype for spec in self.inputs})
+        input_dtypes = {spec.name: spec.dtype for spec in self.inputs}
+        self.exact = exact_tensors(self.nodes, input_dtypes, self.weights)
+        avoid_saturation(self.nodes, self.weights, input_dtypes)
         self.is_reproducible = is_reproducible(self.nodes)
-        self.nodes = with_noise(self.nodes, standard_opset(self._opsets, 1), COMPARED_SEED)
+        self.nodes = with_noise(self.nodes, self.opset, COMPARED_SEED)
 
         dtypes = {spec.dtype for spec in (*package.inputs, *package.outputs)}
         dtypes.update(array.dtype.name for array in self.weights.values())

@@ -20,7 +20,7 @@ from tvmdeploy.verification.comparison import distance
 from tvmdeploy.verification.model import Arrays, ReferenceModel
 from tvmdeploy.verification.pieces import by_pieces
 from tvmdeploy.verification.references import CannotRunError, Reference
-from tvmdeploy.verification.sensitive import FLOAT_TYPES, INEXACT, PRODUCTS, SUMS
+from tvmdeploy.verification.sensitive import FLOAT_TYPES, INEXACT, PRODUCTS, SUMS, TRANSFORMS
 from tvmdeploy.verification.tolerance import MOVEMENT_MARGIN, scale_of
 
 _TRIALS = 8
@@ -78,7 +78,7 @@ def _leeways(reference: Reference, feeds: Arrays, expected: Arrays) -> Iterator[
     originals = with_bounded_loops(reference.nodes, reference.model.weights)
     # Each disturbance goes both ways, so that one of the two crosses a near-tie.
     for trial, operator in itertools.product(range(_TRIALS if reaches else 0), ("Mul", "Div")):
-        nodes = _disturbed(originals, reaches, trial, operator)
+        nodes = _disturbed(originals, reaches, trial, operator, reference.model.opset)
         try:
             results = Reference(reference.runtime, reference.model, [*moves], nodes).run(feeds)
         except CannotRunError as refusal:  # a size that it changes may fit nothing else
@@ -168,6 +168,7 @@ def _disturbed(
     reaches: Mapping[str, tuple[float, int]],
     trial: int,
     operator: str,
+    opset: int,
     path: str = "",
 ) -> list[onnx.NodeProto]:
     nodes = []
@@ -175,7 +176,7 @@ def _disturbed(
         place = f"{path}{position}"
         node = copy_of(original) if place in reaches or bodies_of(original) else original
         for number, body in enumerate(bodies_of(node)):
-            inner = _disturbed([*body.node], reaches, trial, operator, f"{place}.{number}.")
+            inner = _disturbed([*body.node], reaches, trial, operator, opset, f"{place}.{number}.")
             del body.node[:]
             body.node.extend(inner)
         if place not in reaches:
@@ -183,7 +184,7 @@ def _disturbed(
             continue
         reach, dtype = reaches[place]
         between, random, factors = (f"{_PREFIX}{place}/{part}" for part in "brf")
-        is_after = node.op_type in INEXACT
+        is_after = node.op_type in INEXACT or node.op_type in TRANSFORMS
         if is_after:
             exact, moved, node.output[0] = between, node.output[0], between
         else:
@@ -193,10 +194,33 @@ def _disturbed(
         disturbance = [
             helper.make_node("RandomUniformLike", [exact], [random], dtype=_FLOAT, **ends),
             helper.make_node("Cast", [random], [factors], to=dtype),
-            helper.make_node(operator, [exact, factors], [moved]),
         ]
+        if node.op_type in TRANSFORMS:
+            disturbance += _spread_over_bins(node, operator, opset, (exact, factors, moved))
+        else:
+            disturbance.append(helper.make_node(operator, [exact, factors], [moved]))
         nodes += [node, *disturbance] if is_after else [*disturbance, node]
     return nodes
+
+
+def _spread_over_bins(
+    transform: onnx.NodeProto, operator: str, opset: int, names: tuple[str, str, str]
+) -> list[onnx.NodeProto]:
+    """Sines and cosines are rounded too, so each bin is off by a share of the largest one."""
+    exact, factors, moved = names
+    default = 1 if transform.op_type == "DFT" and opset < 20 else -2
+    axes = [next((each.i for each in transform.attribute if each.name == "axis"), default), -1]
+    listed, sizes, peak, scaled, error = (f"{factors}/{part}" for part in "aspce")
+    return [
+        helper.make_node("Constant", [], [listed], value_ints=axes),
+        helper.make_node("Abs", [exact], [sizes]),
+        helper.make_node("ReduceMax", [sizes], [peak], axes=axes)
+        if opset < 18
+        else helper.make_node("ReduceMax", [sizes, listed], [peak]),
+        helper.make_node(operator, [peak, factors], [scaled]),
+        helper.make_node("Sub", [scaled, peak], [error]),
+        helper.make_node("Add", [exact, error], [moved]),
+    ]
 
 
 class Injection:

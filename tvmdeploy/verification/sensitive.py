@@ -63,6 +63,7 @@ SUMS = frozenset(
         *("ReduceSum", "Resize", "RNN", "Softmax", "STFT"),
     ]
 )
+TRANSFORMS = frozenset(["DFT", "STFT"])
 INEXACT = (SATURATING - SUMS) | frozenset(
     [
         *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Div", "Exp"),
