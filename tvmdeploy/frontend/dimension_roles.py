@@ -28,7 +28,7 @@ class Role(enum.Enum):
     BATCH = 1
     CHANNELS = 3
     SIDE = 224
-    SCENE_SIDE = 448  # detectors and segmenters take larger images than classifiers do
+    SCENE_SIDE = 320  # detectors and segmenters take larger images than classifiers do
     LENGTH = 128
 
 
