@@ -3,122 +3,27 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import onnx
 
 from tvmdeploy.frontend.appending import Appending
+from tvmdeploy.frontend.branches import convert_if
 from tvmdeploy.frontend.converters.sequences import TensorSequence, sequence
 from tvmdeploy.frontend.onnx_node import OnnxNode, normalize_axis
-from tvmdeploy.graph import nesting, ops
+from tvmdeploy.frontend.subgraphs import Subgraphs, as_size, require_single
+from tvmdeploy.graph import nesting
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import DTYPES, Value
-from tvmdeploy.graph.recorder import Region
-from tvmdeploy.sizes import OpenSize, Size, Span, at_most, fixed, maximum, minimum, typical
+from tvmdeploy.sizes import OpenSize, Size, Span, at_most, fixed, minimum
 
-# Computing both sides of so few element-wise nodes is faster than branching, since they fuse.
-_MAX_SELECTED_NODES = 8
 # Exporters write the largest int64, or so, for a loop that only its condition ends.
 _COUNTLESS = 2**62
 
 
-class BlockedInsideError(Exception):
-    """A node of a subgraph is blocked, and has been reported under its own name."""
-
-
-class Subgraphs(Protocol):
-    def run(self, body: onnx.GraphProto, arguments: Sequence[Value]) -> list[Value]:
-        """Add one pass through `body` to the graph."""
-
-    def attempt(self, body: onnx.GraphProto) -> list[Value] | None:
-        """The same, but None if anything in it is blocked, which is then not reported."""
-
-    def has_room(self, body: onnx.GraphProto, passes: int) -> bool:
-        """Whether so many more passes are few enough to unroll."""
-
-    def readers(self, name: str) -> list[onnx.NodeProto]:
-        """The model's nodes that read a tensor of this name."""
-
-
-def _single(value: Value, role: str) -> None:
-    if value.dtype not in DTYPES or (isinstance(value.size, int) and value.size != 1):
-        raise ValueError(f"{role} is not a single number")
-
-
-def _as_size(graph: GraphBuilder, value: Value, role: str) -> Size:
-    """A count, which is never negative, or a truth value as 0 or 1."""
-    _single(value, role)
-    if (known := value.as_sizes) is not None:
-        return maximum(known.item(), 0)
-    if value.dtype == "bool":
-        return graph.read_size(value, 0, 1)
-    return graph.read_size(graph.apply("max", value, 0))
-
-
-def _if(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> list[Value]:
-    condition, bodies = node[0], [node.attribute("then_branch"), node.attribute("else_branch")]
-    _single(condition, "its condition")
-    if condition.data is not None:
-        return subgraphs.run(bodies[not condition.scalar], [])
-    sides = []
-    for body in bodies:
-        with graph.region() as region:
-            results = (
-                subgraphs.attempt(body)
-                if condition.as_sizes is not None
-                else subgraphs.run(body, [])
-            )
-        if results is not None:
-            sides.append((region, results))
-    if len(sides) == 2 and _have_same_types(*(results for _, results in sides)):
-        if _are_cheap(sides):
-            return _selected(graph, condition, sides)
-        return nesting.branch(graph, _as_size(graph, condition, "its condition"), sides)
-    if condition.as_sizes is None:
-        raise ValueError("its branches give results of different types or ranks")
-    # Exporters squeeze an axis if it is 1. A package has one rank for each tensor, so it takes
-    # the sizes that lead to the branch which the typical ones do.
-    truth = _as_size(graph, condition, "its condition")
-    is_true = typical(1 + truth) == 2
-    message = "these sizes choose a branch that the package lacks; fix them with --dim"
-    graph.require(truth, "==", int(is_true), message)
-    return subgraphs.run(bodies[not is_true], [])
-
-
-def _have_same_types(first: Sequence[Value], second: Sequence[Value]) -> bool:
-    return len(first) == len(second) and all(
-        a is b or (a.dtype in DTYPES and (a.dtype, a.rank) == (b.dtype, b.rank))
-        for a, b in zip(first, second, strict=True)
-    )
-
-
-def _are_cheap(sides: Sequence[tuple[Region, list[Value]]]) -> bool:
-    nodes = [node for region, _ in sides for node in region.nodes]
-    return (
-        len(nodes) <= _MAX_SELECTED_NODES
-        and all(isinstance(node.op, ops.Map | ops.View) for node in nodes)
-        and not any(region.checks for region, _ in sides)
-        and all(map(_are_alike, *(results for _, results in sides)))
-    )
-
-
-def _selected(
-    graph: GraphBuilder, condition: Value, sides: Sequence[tuple[Region, list[Value]]]
-) -> list[Value]:
-    for region, _ in sides:
-        graph.adopt(region)
-    choice = graph.reshape(condition, ())
-    pairs = zip(*(results for _, results in sides), strict=True)
-    return [a if a is b else graph.apply("select", choice, a, b) for a, b in pairs]
-
-
-def _are_alike(a: Value, b: Value) -> bool:
-    return a is b or (a.dtype in DTYPES and (a.shape, a.dtype) == (b.shape, b.dtype))
-
-
 def _loop(graph: GraphBuilder, node: OnnxNode, subgraphs: Subgraphs) -> list[Value]:
     body, count = node.attribute("body"), node.optional(0)
-    trips = None if count is None else _as_size(graph, count, "its trip count")
+    trips = None if count is None else as_size(graph, count, "its trip count")
     if trips is not None and at_most(_COUNTLESS, trips):
         trips = None
     condition = node.optional(1) or Value.constant(True)
@@ -158,11 +63,11 @@ def _run_time_loop(
         )
         pieces = [each.piece(graph, _items(results[at])) for at, each in lists.items()]
         pieces += [_as_row(graph, value, 0) for value in results[len(state) :]]
-        truth = _as_size(graph, goes_on, "its condition")
+        truth = as_size(graph, goes_on, "its condition")
         return nesting.Iteration(truth, [results[at] for at in tensors], pieces)
 
     _require_tensors(carried := [state[at] for at in tensors])
-    starts = _as_size(graph, condition, "its condition")
+    starts = as_size(graph, condition, "its condition")
     made = iter(nesting.loop(graph, trips, starts, carried, iterate))
     last = {at: next(made) for at in tensors}
     for at, each in lists.items():
@@ -200,7 +105,7 @@ def _unrolled_loop(
     """None if a run decides when it ends, or if it is too long."""
     rows: list[list[Value]] = []
     for step in itertools.count() if trips is None else range(trips):
-        _single(condition, "its condition")
+        require_single(condition, "its condition")
         if condition.data is None or not subgraphs.has_room(body, 1):
             return None
         if not condition.scalar:
@@ -350,7 +255,7 @@ def _stack(graph: GraphBuilder, parts: Sequence[Value], axis: int) -> Value:
 
 
 CONTROL_FLOW: dict[str, Callable[[GraphBuilder, OnnxNode, Subgraphs], list[Value]]] = {
-    "If": _if,
+    "If": convert_if,
     "Loop": _loop,
     "Scan": _scan,
     "SequenceMap": _sequence_map,

@@ -10,7 +10,7 @@ import onnx
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.blockers import BlockedError, Origins, working_cut
-from tvmdeploy.frontend.control_flow import CONTROL_FLOW, BlockedInsideError
+from tvmdeploy.frontend.control_flow import CONTROL_FLOW
 from tvmdeploy.frontend.converters.random import convert_random, is_random
 from tvmdeploy.frontend.local_functions import called, function_body, functions_of
 from tvmdeploy.frontend.onnx_convert import NodeConverter, check_supported
@@ -25,6 +25,7 @@ from tvmdeploy.frontend.onnx_order import (
     standard_opset,
 )
 from tvmdeploy.frontend.random_streams import Streams
+from tvmdeploy.frontend.subgraphs import BlockedInsideError
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
 from tvmdeploy.graph.recorder import check_tensor

@@ -9,7 +9,7 @@ from tvmdeploy.backends.tir.attention_products import LoopStyle
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import as_index, constant
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import tile_shapes
+from tvmdeploy.backends.tir.tiling import tile_shapes
 from tvmdeploy.sizes import is_open, lower, typical
 
 # Up to so many open queries go one at a time and pack no keys, as a decoder's steps should.

@@ -7,7 +7,8 @@ from tvm import tirx
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, quotient
-from tvmdeploy.backends.tir.tile import Prefetch, capped
+from tvmdeploy.backends.tir.tile import Prefetch
+from tvmdeploy.backends.tir.tiling import capped
 from tvmdeploy.sizes import Size, ceil_div, is_open
 
 

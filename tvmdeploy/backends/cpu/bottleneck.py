@@ -23,7 +23,7 @@ from tvmdeploy.backends.processor import USUAL_THREADS
 from tvmdeploy.backends.size_range import at_typical_sizes
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels
+from tvmdeploy.backends.tir.tiling import Panels
 from tvmdeploy.sizes import ceil_div, fixed, is_open, round_up, typical
 from tvmdeploy.workloads.products import TileShape
 

@@ -13,7 +13,8 @@ from tvmdeploy.backends.cpu.sliding import CpuDepthwise
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, lanes_of, quotient, remainder, spread
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels, TileOperands, odd_lines
+from tvmdeploy.backends.tir.tile import TileOperands, odd_lines
+from tvmdeploy.backends.tir.tiling import Panels
 from tvmdeploy.sizes import Shape, Size, ceil_div, fixed, is_open, maximum, minimum, typical
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import TileShape

@@ -18,7 +18,8 @@ from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.size_range import at_typical_sizes
 from tvmdeploy.backends.tir.expressions import Expr, as_index, offset_at, quotient, remainder
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels, RowTiles, TileOperands
+from tvmdeploy.backends.tir.tile import TileOperands
+from tvmdeploy.backends.tir.tiling import Panels, RowTiles
 from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.graph.window import WindowAxis
 from tvmdeploy.sizes import Size, ceil_div, fixed, fixed_shape, is_open, product

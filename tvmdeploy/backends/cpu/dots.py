@@ -21,7 +21,7 @@ from tvmdeploy.backends.tir.expressions import (
 )
 from tvmdeploy.backends.tir.halves import load_as
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import MAX_ROWS, RowTiles, capped
+from tvmdeploy.backends.tir.tiling import MAX_ROWS, RowTiles, capped
 from tvmdeploy.graph.recorder import MAX_ELEMENTS
 from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, typical
 from tvmdeploy.workloads.products import Dots, Matrices

@@ -17,14 +17,8 @@ from tvmdeploy.backends.template import ADDED_KNOB, Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, offset_at
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import (
-    Panels,
-    Prefetch,
-    TileOperands,
-    capped,
-    cycles_per_depth,
-    tile_shapes,
-)
+from tvmdeploy.backends.tir.tile import Prefetch, TileOperands
+from tvmdeploy.backends.tir.tiling import Panels, capped, cycles_per_depth, tile_shapes
 from tvmdeploy.sizes import Size, at_most, ceil_div, is_open, minimum, typical
 from tvmdeploy.workloads.access import pitch
 from tvmdeploy.workloads.products import PlanarConv, TileShape

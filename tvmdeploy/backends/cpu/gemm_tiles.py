@@ -10,14 +10,8 @@ from tvmdeploy.backends.cpu.unpacked import over_unpacked
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, element_type, narrow, offset_at
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import (
-    Panels,
-    RowTiles,
-    TileOperands,
-    hold_tile,
-    multiply_tile,
-    sums_dtype,
-)
+from tvmdeploy.backends.tir.tile import TileOperands, hold_tile, multiply_tile, sums_dtype
+from tvmdeploy.backends.tir.tiling import Panels, RowTiles
 from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.sizes import exact_quotient, is_open
 from tvmdeploy.workloads.access import Access

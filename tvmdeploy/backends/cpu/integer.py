@@ -30,7 +30,8 @@ from tvmdeploy.backends.tir.expressions import (
     lanes_of,
 )
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import MAX_ROWS, Panels, TileOperands, capped
+from tvmdeploy.backends.tir.tile import TileOperands
+from tvmdeploy.backends.tir.tiling import MAX_ROWS, Panels, capped
 from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.sizes import Size, ceil_div, fixed, typical
 from tvmdeploy.workloads.access import Access

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, constant, element_type, offset_at
-from tvmdeploy.backends.tir.tile import Panels
+from tvmdeploy.backends.tir.tiling import Panels
 from tvmdeploy.backends.tir.transpose import transpose, widen
 from tvmdeploy.sizes import is_open, round_up, typical
 from tvmdeploy.workloads.access import SharedAxis

@@ -14,7 +14,8 @@ from tvmdeploy.backends.cpu.matrices import walk_both
 from tvmdeploy.backends.tir.expressions import Expr, constant, lanes_of, multiply_add, shuffle
 from tvmdeploy.backends.tir.halves import load_as
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import MAX_ROWS, Panels, TileOperands, capped
+from tvmdeploy.backends.tir.tile import TileOperands
+from tvmdeploy.backends.tir.tiling import MAX_ROWS, Panels, capped
 from tvmdeploy.sizes import fixed, typical
 from tvmdeploy.workloads.products import NarrowGroups, TileShape
 

@@ -17,7 +17,8 @@ from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, constant_like, narrow, remainder
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels, RowTiles, TileOperands, capped, multiply_tile
+from tvmdeploy.backends.tir.tile import TileOperands, multiply_tile
+from tvmdeploy.backends.tir.tiling import Panels, RowTiles, capped
 from tvmdeploy.graph.cell import Cell
 from tvmdeploy.sizes import Size, ceil_div, lower, product, typical
 from tvmdeploy.workloads.access import Access

@@ -9,7 +9,7 @@ from tvmdeploy.backends.size_range import fastest_over_range
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.sliding import DepthwiseLoops, PoolLoops, SlidingLoops
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.backends.tir.tiling import capped
 
 
 class _CpuSliding(SlidingLoops, CpuTemplate):

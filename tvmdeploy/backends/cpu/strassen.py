@@ -35,17 +35,8 @@ from tvmdeploy.backends.tir.expressions import (
 )
 from tvmdeploy.backends.tir.reductions import reduce_run
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import (
-    Panels,
-    Prefetch,
-    RowTiles,
-    TileOperands,
-    cycles_per_depth,
-    hold_tile,
-    multiply_tile,
-    odd_lines,
-    tile_shapes,
-)
+from tvmdeploy.backends.tir.tile import Prefetch, TileOperands, hold_tile, multiply_tile, odd_lines
+from tvmdeploy.backends.tir.tiling import Panels, RowTiles, cycles_per_depth, tile_shapes
 from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, round_up, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DenseGemm

@@ -15,16 +15,13 @@ from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, as_index, masked, piece_size, quotient
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import (
+from tvmdeploy.backends.tir.tile import TileOperands, hold_tile, multiply_tile, odd_lines
+from tvmdeploy.backends.tir.tiling import (
     MAX_ROWS,
     Panels,
     RowTiles,
-    TileOperands,
     capped,
     cycles_per_depth,
-    hold_tile,
-    multiply_tile,
-    odd_lines,
     tile_shapes,
 )
 from tvmdeploy.backends.tir.winograd_patches import PatchedWinograd, clamped

@@ -17,7 +17,7 @@ from tvmdeploy.backends.tir.attention_loops import AttentionLoops
 from tvmdeploy.backends.tir.attention_products import LoopStyle
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.backends.tir.tiling import capped
 from tvmdeploy.sizes import ceil_div, typical
 
 _MAX_ROWS = 8

@@ -28,7 +28,7 @@ from tvmdeploy.backends.tir.expressions import (
     spread,
 )
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import capped, each_value
+from tvmdeploy.backends.tir.tiling import capped, each_value
 from tvmdeploy.sizes import Size, ceil_div, is_open, round_up
 from tvmdeploy.workloads.access import Access
 

@@ -14,7 +14,7 @@ from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import Expr, as_index, cast, spread
 from tvmdeploy.backends.tir.halves import HALF_DTYPES, widened
 from tvmdeploy.backends.tir.loops import sequence
-from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.backends.tir.tiling import capped
 from tvmdeploy.sizes import OpenSize, Size, ceil_div, product, round_up
 
 _LOCAL_MEMORY_FENCE = 1

@@ -30,7 +30,8 @@ from tvmdeploy.backends.tir.expressions import (
     shuffle,
 )
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import Panels, TileOperands, capped, multiply_tile
+from tvmdeploy.backends.tir.tile import TileOperands, multiply_tile
+from tvmdeploy.backends.tir.tiling import Panels, capped
 from tvmdeploy.sizes import Size, ceil_div, round_up, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Gemm, Matrices, TileShape

@@ -18,7 +18,7 @@ from tvmdeploy.backends.tir.expressions import (
 )
 from tvmdeploy.backends.tir.moments import emit_moments
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.backends.tir.tiling import capped
 from tvmdeploy.sizes import ceil_div, product, typical
 from tvmdeploy.workloads.reductions import GROUP_TERMS, Moments
 

@@ -9,7 +9,7 @@ from tvmdeploy.backends.opencl.elementwise import vector_at
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.sliding import DepthwiseLoops, PoolLoops, SlidingLoops
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.backends.tir.tiling import capped
 from tvmdeploy.sizes import ceil_div, product, typical
 
 

@@ -12,7 +12,7 @@ from tvmdeploy.backends.opencl.builder import OpenClBuilder
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.expressions import Expr, as_index, shuffle
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import capped
+from tvmdeploy.backends.tir.tiling import capped
 from tvmdeploy.sizes import Size, at_most, ceil_div
 
 _SIDE = 4

@@ -11,7 +11,7 @@ from tvmdeploy.backends.tir import functions
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import Expr, constant, multiply_add, offset_at
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import (
+from tvmdeploy.backends.tir.tiling import (
     MAX_ROWS,
     Panels,
     RowTiles,

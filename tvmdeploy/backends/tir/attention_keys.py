@@ -17,7 +17,7 @@ from tvmdeploy.backends.tir.expressions import (
     remainder,
     shuffle,
 )
-from tvmdeploy.backends.tir.tile import Panels
+from tvmdeploy.backends.tir.tiling import Panels
 from tvmdeploy.backends.tir.transpose import transpose, widen
 from tvmdeploy.sizes import Size, ceil_div, fixed, round_up, typical
 from tvmdeploy.workloads.access import Access

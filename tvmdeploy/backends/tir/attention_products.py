@@ -22,7 +22,8 @@ from tvmdeploy.backends.tir.expressions import (
     multiply_add,
     offset_at,
 )
-from tvmdeploy.backends.tir.tile import RowTiles, TileOperands, multiply_tile
+from tvmdeploy.backends.tir.tile import TileOperands, multiply_tile
+from tvmdeploy.backends.tir.tiling import RowTiles
 from tvmdeploy.sizes import Size, at_most, ceil_div, fixed, is_open
 from tvmdeploy.workloads.access import Access
 
