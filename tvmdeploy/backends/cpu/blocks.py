@@ -4,12 +4,23 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from tvmdeploy.backends.cpu.builder import CpuBuilder
+from tvmdeploy.backends.cpu.builder import PARALLEL_TASKS, CpuBuilder
 from tvmdeploy.backends.tir.builder import Buffer
-from tvmdeploy.backends.tir.expressions import Expr, as_index, quotient
+from tvmdeploy.backends.tir.expressions import (
+    Expr,
+    as_index,
+    constant,
+    quotient,
+    reinterpret,
+    remainder,
+)
 from tvmdeploy.backends.tir.tile import Prefetch
 from tvmdeploy.backends.tir.tiling import capped
 from tvmdeploy.sizes import Size, ceil_div, is_open
+
+_NOTE_FLOATS = 2
+# TVM puts a smaller workspace on the stack, where it would not last from one share to the next.
+_MIN_FLOATS = 1024
 
 
 def even_block(tiles: Size, most: Size) -> Size:
@@ -38,13 +49,38 @@ def prepared_panels(
     then prepares for itself. `cost` holds the cycles and the work, as for `parallel`.
     """
     blocks, panels = grid
+    visitors = code.stack_array("uint64", PARALLEL_TASKS)
+    with code.loop(PARALLEL_TASKS) as slot:
+        code.store(visitors, slot, constant(0, "uint64"))
     with code.shares(blocks * panels, *cost) as (start, stop):
-        prepared = code.workspace("float32", floats)
+        prepared = code.workspace("float32", max(floats + _NOTE_FLOATS, _MIN_FLOATS))
+        held = code.variable(_block_left_in(code, prepared, floats, visitors))
         with code.loop(stop, start) as unit:
             block, panel = code.unravel(unit, grid)
-            with code.when(tirx.any(as_index(panel) == 0, unit == start)):
+            with code.when(tirx.NE(held.get(), as_index(block))):
                 prepare(block, prepared)
+                held.set(as_index(block))
             yield block, panel, prepared
+        slot = code.let(remainder(as_index(start), PARALLEL_TASKS))
+        for at, number in enumerate([slot, held.get()]):
+            code.store(prepared, floats + at, reinterpret(number, "float32"))
+        code.store(visitors, slot, _address(code, prepared))
+
+
+def _block_left_in(code: CpuBuilder, workspace: Buffer, at: int, visitors: Buffer) -> Expr:
+    """The block that this thread's previous share prepared, or -1.
+
+    A thread runs many shares, and gets the same workspace for each. A share leaves a note at its
+    end: a slot of `visitors`, and its last block. The note counts only if that slot holds the
+    workspace's address, since `visitors` starts empty in each call and anything older is garbage.
+    """
+    slot, block = (reinterpret(code.load(workspace, at + n), "int32") for n in range(2))
+    visitor = code.load(visitors, code.opaque(slot) & (PARALLEL_TASKS - 1))
+    return tirx.Select(tirx.EQ(visitor, _address(code, workspace)), block, as_index(-1))
+
+
+def _address(code: CpuBuilder, buffer: Buffer) -> Expr:
+    return tirx.reinterpret("uint64", tirx.address_of(code.load(buffer, 0)))
 
 
 def share_of_panel(
