@@ -148,9 +148,12 @@ def relative_error(outputs: Outputs, expected: Outputs) -> float:
 
 
 def loudness_error(outputs: Outputs, expected: Outputs) -> float:
-    """For one chaotic waveform: the larger relative difference, in its length or its loudness."""
+    """For one chaotic waveform: the larger relative difference, in its length or its loudness.
+
+    Loudness is the median magnitude, since the rare peaks are as chaotic as the phase.
+    """
     (output,), (wanted,) = outputs, expected
-    ratios = (output.size / wanted.size, np.std(output) / np.std(wanted))
+    ratios = (output.size / wanted.size, np.median(np.abs(output)) / np.median(np.abs(wanted)))
     return float(np.abs(np.nan_to_num(ratios, nan=np.inf) - 1).max())
 
 

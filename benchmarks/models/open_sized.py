@@ -66,7 +66,7 @@ OPEN_MODELS = {
     "minilm": OpenModel(_SENTENCES, text),
     "minilm_quantized": OpenModel(_SENTENCES, text, 0.1),
     "piper": OpenModel(((1, 8), (1, 47), (1, 200)), _piper, 5e-3),
-    "kokoro": OpenModel(_PHRASES, _kokoro, 0.25, is_chaotic=True),
+    "kokoro": OpenModel(_PHRASES, _kokoro, 0.1, is_chaotic=True),
     "kokoro_quantized": OpenModel(_PHRASES, _kokoro, 0.25, is_chaotic=True),
     "resnet50_open": OpenModel(
         ((1, 3, 96, 96), (1, 3, 225, 299), (4, 3, 320, 320)), _normal("pixel_values")
