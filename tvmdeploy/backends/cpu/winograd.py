@@ -39,6 +39,8 @@ _SHARED_CACHE_BYTES_PER_CYCLE = 20
 _LANE_CYCLES_PER_ADDED_BYTE = 1.28
 # Added weight bytes beyond this show in most models' peak memory, so they are charged triple.
 _MANY_ADDED_BYTES = 12e6
+# Those beyond this come from main memory, and dominate an open layer's smaller sizes.
+_STREAMED_BYTES = 2e6
 # The tiles that a block of an open number of patches may hold. The longest wins a tie.
 _OPEN_BLOCKS = (16, 12, 8, 6, 4, 3, 2, 1)
 
@@ -154,7 +156,8 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         units = blocks * (panel_count if config.shared or self._is_open else 1)
         total *= 1 + 0.5 * (round_up(units, 4) / units - 1)
         added: float = self.added_weight_bytes(config)
-        added += 2 * max(added - _MANY_ADDED_BYTES, 0)
+        streamed = max(added - _STREAMED_BYTES, 0) if self._is_open else 0
+        added += 2 * max(added - _MANY_ADDED_BYTES, 0) + 1.5 * streamed
         return total + added * machine.weight_price * _LANE_CYCLES_PER_ADDED_BYTE / lanes
 
     def pack(self, config: WinogradConfig, weight: np.ndarray) -> np.ndarray:
