@@ -55,9 +55,10 @@ class _Row:
 
 def _rows(name: str, package: Path, options: argparse.Namespace) -> Iterator[_Row]:
     model, path = OPEN_MODELS[name], models.prepare(name, options.model_folder)
+    reference = models.prepare(model.reference or name, options.model_folder)
     for size in model.sizes:
         case = replace(
-            make_case(name, path, model.inputs(size), options.folder),
+            make_case(name, reference, model.inputs(size), options.folder),
             tolerance=model.tolerance,
             distance=loudness_error if model.is_chaotic else relative_error,
         )

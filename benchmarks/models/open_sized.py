@@ -24,6 +24,8 @@ class OpenModel:
     # It takes the phase of rounding noise, so that ONNX Runtime's own waveform and spectrum change
     # with the last bit of an input. `tolerance` is then for the length and the loudness alone.
     is_chaotic: bool = False
+    # The model that gives the reference, where this one's own results scatter too widely.
+    reference: str | None = None
 
     def inputs(self, size: Size, seed: int = 0) -> Arrays:
         return self.make_inputs(np.random.default_rng(seed), size)
@@ -67,7 +69,7 @@ OPEN_MODELS = {
     "minilm_quantized": OpenModel(_SENTENCES, text, 0.1),
     "piper": OpenModel(((1, 8), (1, 47), (1, 200)), _piper, 5e-3),
     "kokoro": OpenModel(_PHRASES, _kokoro, 0.1, is_chaotic=True),
-    "kokoro_quantized": OpenModel(_PHRASES, _kokoro, 0.25, is_chaotic=True),
+    "kokoro_quantized": OpenModel(_PHRASES, _kokoro, 0.25, is_chaotic=True, reference="kokoro"),
     "resnet50_open": OpenModel(
         ((1, 3, 96, 96), (1, 3, 225, 299), (4, 3, 320, 320)), _normal("pixel_values")
     ),

@@ -19,7 +19,7 @@ def test_one_package_takes_every_size(name, tmp_path):
     small, odd, large = model.sizes
     with tvmdeploy.Session(package.path) as session:
         for size in (odd, large, small):
-            case = make_case(name, path, model.inputs(size), tmp_path)
+            case = make_case(name, prepare(model.reference or name), model.inputs(size), tmp_path)
             outputs = session.run(list(case.expected), case.inputs)
             assert all(wanted.size for wanted in case.expected.values()), "nothing was detected"
             assert distance(outputs, list(case.expected.values())) <= model.tolerance, size
