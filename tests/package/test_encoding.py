@@ -18,7 +18,7 @@ from tvmdeploy.inspection.text import package_lines
 from tvmdeploy.package import Package, write_package
 from tvmdeploy.package.encoding import decode_manifest, encode_manifest
 from tvmdeploy.package.manifest import RUNNER_FEATURES, OpenClProgram, Requirements
-from tvmdeploy.package.plan import Argument, ControlStep, BranchStep, LoopStep, Plan, Step, ViewStep
+from tvmdeploy.package.plan import Argument, BranchStep, ControlStep, LoopStep, Plan, Step, ViewStep
 
 PATH = Path("net.tar")
 SEEDS = range(60)
