@@ -99,7 +99,7 @@ class OpenClBuilder(KernelBuilder):
         local = self.fitted_group(grid, group)
         padded = [round_up(n, size) for n, size in zip(grid, local, strict=True)]
         with self._nested() as body:
-            ids = [
+            ids: list[Expr] = [
                 0 if n == 1 else self.let(tirx.call_pure_extern("int32", "get_global_id", axis))
                 for axis, n in enumerate(padded)
             ]
