@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -76,6 +77,12 @@ def no_compile_cache():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TVMDEPLOY_NO_CACHE", "1")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A background job inherits an ignored SIGINT, and would hand it on to its children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

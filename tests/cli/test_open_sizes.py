@@ -139,11 +139,7 @@ def test_a_loop_is_inspected_and_its_calls_counted(endless, cli):
 
 def test_ctrl_c_ends_an_endless_loop(endless, remote):
     command = [sys.executable, "-m", "tvmdeploy", "run", endless, "--fill-mode=ones"]
-    with subprocess.Popen(
-        [*command, "--on", remote.on],
-        # A background job inherits an ignored SIGINT, which Python would leave ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen([*command, "--on", remote.on]) as process:
         try:
             wait_until(lambda: remote.pids("rtvm"))
             process.send_signal(signal.SIGINT)

@@ -89,12 +89,8 @@ def test_another_thread_ends_an_endless_loop(session):
 
 def test_ctrl_c_ends_an_endless_loop(session):
     main = threading.main_thread().ident
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGINT))
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            session.run(feeds(2, trips=ENDLESS))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        session.run(feeds(2, trips=ENDLESS))
     assert_right(session.run(feeds(3)), feeds(3))

@@ -198,8 +198,6 @@ def test_a_signal_during_a_run(device, classifier, tmp_path, number):
         [*command, "-o", tmp_path / "out.npz", "--print-time", *endless],
         env={**os.environ, "TMPDIR": str(tmp_path)},
         stderr=subprocess.PIPE,
-        # A background job inherits an ignored SIGINT, which Python would leave ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             wait_until(lambda: device.pids("rtvm"))

@@ -160,10 +160,7 @@ def test_signal_ends_an_endless_loop(rtvm, stop):
     graph = OpenGraph()
     graph.control("__loop", condition=1, body_nodes=0)
     model = graph.build().write(rtvm.folder / "model")
-    with subprocess.Popen(
-        [rtvm.program, f"--model={model}", "--device=cpu"],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen([rtvm.program, f"--model={model}", "--device=cpu"]) as process:
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.1)
         process.send_signal(stop)
