@@ -7,7 +7,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import traceback
+from pathlib import Path
 
+import paramiko
 import pytest
 
 import tvmdeploy
@@ -16,6 +19,7 @@ from tests.tiny_models import assert_classifier_outputs, classifier_inputs
 from tvmdeploy import DeviceError, InputError, UsageError
 from tvmdeploy.devices import Completed, connect, link, ssh_config
 from tvmdeploy.devices.ssh_config import resolve_route
+from tvmdeploy.rpc import open_farm
 
 
 class Setup:
@@ -217,3 +221,25 @@ def test_without_the_board_fixture_no_host_is_in_reach():
     (host,) = resolve_route("ssh://board", None)
     assert (host.proxy_command, host.agent_socket) == ("false", None)
     assert set(map(str, host.key_files + host.known_hosts_files)) == {"/dev/null"}
+
+
+def test_ctrl_c_cannot_land_where_paramiko_holds_a_lock(board, classifier):
+    """It takes them before `try`, so the clean-up would wait for one for ever."""
+    folder, takers = Path(paramiko.__file__).parent, set()
+
+    def note(frame, event, function):
+        is_taken = event == "c_call" and function.__name__ == "acquire"
+        if is_taken and Path(frame.f_code.co_filename).parent == folder:
+            callers = [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
+            # Nothing else can want the lock of a channel that is being collected.
+            if "__del__" not in callers:
+                takers.add(frame.f_code.co_qualname)
+
+    sys.setprofile(note)  # For this thread alone, which is the one that gets signals.
+    try:
+        tvmdeploy.run(classifier, on="ssh://inner")
+        with open_farm([board.on], classifier.target):
+            pass
+    finally:
+        sys.setprofile(None)
+    assert not takers
