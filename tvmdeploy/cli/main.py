@@ -30,6 +30,7 @@ from tvmdeploy.cli import compile as compile_verb
 from tvmdeploy.cli.config import add_config_argument, configured_options, find_config
 from tvmdeploy.cli.tvmc_flags import TvmcParser
 from tvmdeploy.errors import Error
+from tvmdeploy.stopping import stopped_by
 from tvmdeploy.version import __version__
 
 _VERBS = {
@@ -139,11 +140,10 @@ def _execute(argv: Sequence[str] | None) -> int:
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
     logger.setLevel(_LOG_LEVELS[0])
     logger.addHandler(handler)
-    # Unwinding, unlike the default action, ends the runner and removes temporary files.
-    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        arguments = _parse(argv, logger)
-        return arguments.execute(arguments) or 0
+        with stopped_by(signal.SIGINT, signal.SIGTERM):
+            arguments = _parse(argv, logger)
+            return arguments.execute(arguments) or 0
     except Error as error:
         logger.debug("raised from:", exc_info=True)
         print(f"Error: {error}", file=sys.stderr)
@@ -155,5 +155,4 @@ def _execute(argv: Sequence[str] | None) -> int:
         print("This is a bug in tvmdeploy. Please report it with the text above.", file=sys.stderr)
         return _INTERNAL_ERROR
     finally:
-        signal.signal(signal.SIGTERM, on_terminate)
         logger.removeHandler(handler)

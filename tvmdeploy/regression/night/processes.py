@@ -5,13 +5,14 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
+
+from tvmdeploy.stopping import stopped_by
 
 _POLL_S = 1.0
 _CLEANUP_S = 10.0
@@ -102,7 +103,6 @@ class _Child:
 def _work(task: Task, sender: Connection) -> None:
     # Ctrl-C reaches the parent too, which then stops this process. Unwinding frees its device.
     signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     sending = threading.Lock()
 
@@ -110,7 +110,8 @@ def _work(task: Task, sender: Connection) -> None:
         with sending, contextlib.suppress(BrokenPipeError):
             sender.send(message)
 
-    task.work(send)
+    with stopped_by(signal.SIGTERM):
+        task.work(send)
 
 
 def _end_with_parent() -> None:
