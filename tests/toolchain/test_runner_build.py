@@ -125,11 +125,45 @@ def run_under_qemu(folder, emulator, runner, target):
     return result
 
 
+def with_pages(size):
+    """With -R, qemu places mappings itself. Otherwise it asks the host, whose random addresses
+    seldom suit a larger page, and after a few tries it fails an mmap that no kernel would."""
+    return f"qemu-aarch64 -p {size} -R 4G"
+
+
+# As the static runner's malloc does, it hints at an address that may be taken.
+TAKEN_HINTS = r"""
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+int main(void) {
+  void* last = NULL;
+  printf("%d\n", getpagesize());
+  for (int i = 0; i < 100; i++) {
+    last = mmap(last, getpagesize(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (last == MAP_FAILED) return 1;
+    printf("%lu\n", (unsigned long)last);
+  }
+}
+"""
+
+
+@pytest.mark.parametrize("size", [16384, 65536])
+def test_emulated_pages_do_not_depend_on_the_host_s_addresses(tmp_path, size):
+    program = tmp_path / "hints"
+    command = ["aarch64-linux-gnu-gcc", "-static", "-xc", "-", "-o", program]
+    subprocess.run(command, input=TAKEN_HINTS, text=True, check=True)
+    first, second = (subprocess.check_output([*with_pages(size).split(), program]) for _ in "12")
+    assert first == second
+    page, *addresses = map(int, first.split())
+    assert page == size and not any(address % size for address in addresses)
+
+
 @pytest.mark.parametrize(
     ("emulator", "target", "lacking"),
     [
-        ("qemu-aarch64 -p 16384 -cpu cortex-a53", "android-arm64", None),
-        ("qemu-aarch64 -p 65536 -cpu cortex-a72", "raspberry-pi-4", None),
+        (f"{with_pages(16384)} -cpu cortex-a53", "android-arm64", None),
+        (f"{with_pages(65536)} -cpu cortex-a72", "raspberry-pi-4", None),
         ("qemu-aarch64 -cpu cortex-a72", "raspberry-pi-5", "dotprod, fullfp16, rdm"),
         ("qemu-arm -cpu cortex-a8", "linux-armv7", None),
         ("qemu-arm -cpu cortex-a15", "linux-armv7 -mcpu=cortex-a53", None),
