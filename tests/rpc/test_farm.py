@@ -85,7 +85,8 @@ def test_an_own_farm_outlives_its_tracker_but_not_its_last_device(board, adder, 
             and any(each.laddr == farm.tracker for each in child.net_connections())
         ]
         own_tracker.kill()
-        wait_until(lambda: not is_alive(own_tracker))
+        # It shows as a zombie before its other threads have gone and the farm can see it dead.
+        os.waitid(os.P_PID, own_tracker.pid, os.WEXITED | os.WNOWAIT)
         assert_works(farm, adder)
         board.kill_daemon()
         with pytest.raises(DeviceError, match=r"lost the connection to ssh://board"):
@@ -119,12 +120,10 @@ def test_only_loopback_is_exposed_and_the_device_is_locked(serve, tracker, phone
 
 
 HOST = """
-import signal, sys
+import sys
 from tvmdeploy.package import Package
 from tvmdeploy.rpc import open_farm
 from tvmdeploy.rpc.sampling import Sampling
-# A shell that runs the tests in the background makes them ignore SIGINT.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 package = Package(sys.argv[1])
 with open_farm(sys.argv[2:], package.target) as farm:
     with farm.lease(wait_s=100, session_s=1000) as worker:
