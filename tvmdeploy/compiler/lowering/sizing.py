@@ -61,9 +61,11 @@ def _broadcast_limits(graph: Graph) -> list[Check]:
 def lower_numbers(
     emitter: Emitter, op: ops.Sizes | ops.Positions, shape: Shape, dtype: str
 ) -> View:
-    is_sizes = isinstance(op, ops.Sizes)
-    workload = Sizes(op.values) if isinstance(op, ops.Sizes) else Positions(shape[0])
-    view = View.new("int64" if is_sizes else "int32", shape)
+    workload: Sizes | Positions
+    if isinstance(op, ops.Sizes):
+        workload, view = Sizes(op.values), View.new("int64", shape)
+    else:
+        workload, view = Positions(shape[0]), View.new("int32", shape)
     emitter.run(workload, [], view, view.axes)
     return view if view.dtype == dtype else emitter.map("cast", [view], shape, dtype)
 
