@@ -14,6 +14,7 @@ from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
+from tvmdeploy.backends.cpu.gemm_tiles import Place
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.size_range import at_typical_sizes
 from tvmdeploy.backends.tir.expressions import Expr, as_index, offset_at, quotient, remainder
@@ -72,7 +73,7 @@ class CpuClippedConv(ClippedConv, CpuGemm):
         shape: TileShape,
         operands: TileOperands,
         store: Store,
-        place: tuple[Expr, Expr, Expr],
+        place: Place,
         *,
         unpacked: bool = False,
     ) -> None:

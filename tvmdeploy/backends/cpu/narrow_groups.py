@@ -9,6 +9,7 @@ from functools import partial
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
+from tvmdeploy.backends.cpu.gemm_tiles import Place
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.matrices import walk_both
 from tvmdeploy.backends.tir.expressions import Expr, constant, lanes_of, multiply_add, shuffle
@@ -40,7 +41,7 @@ class CpuNarrowGroups(NarrowGroups, CpuGemm):
         shape: TileShape,
         operands: TileOperands,
         store: Store,
-        place: tuple[Expr, Expr, Expr],
+        place: Place,
         *,
         unpacked: bool = False,
     ) -> None:
