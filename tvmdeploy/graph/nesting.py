@@ -34,6 +34,16 @@ class Iteration:
     pieces: Sequence[Value]  # each is appended to one of the results, along its first axis
 
 
+@dataclass(frozen=True)
+class _Collected:
+    """One kind of piece, from all the iterations together."""
+
+    shape: Shape
+    place: Size  # of the current piece, on the first axis
+    lengths: list[ops.Assignment]  # after each iteration, to new symbols that start at 0
+    checks: list[Check]
+
+
 def branch(
     graph: GraphBuilder, condition: Size, sides: Sequence[tuple[Region, Sequence[Value]]]
 ) -> list[Value]:
@@ -110,9 +120,12 @@ def loop(
     count = trips if trips is not None and starts == result.goes_on == 1 else done.size
     types, places = [(formal.shape, formal.dtype) for formal in formals], []
     for piece in result.pieces:
-        shape, place = _collected(graph, region, piece, (done.size, count), inner, first, after)
-        types.append((shape, piece.dtype))
-        places.append(place)
+        whole = _collected(graph, piece, (done.size, count), inner)
+        types.append((whole.shape, piece.dtype))
+        places.append(whole.place)
+        first += [(symbol, 0) for symbol, _ in whole.lengths]
+        after += whole.lengths
+        region.checks += whole.checks
     outputs = [*result.state, *result.pieces]
     outputs = [formals[given.index(x)] if x in given else x for x in outputs]
     _hoist(graph, region, formals, inner)
@@ -145,37 +158,30 @@ def _changed_axes(before: Sequence[Value], after: Sequence[Value]) -> Iterable[t
 
 
 def _collected(
-    graph: GraphBuilder,
-    region: Region,
-    piece: Value,
-    iterations: tuple[Size, Size],
-    inner: frozenset[Symbol],
-    first: list[tuple[Symbol, Size]],
-    after: list[tuple[Symbol, Size]],
-) -> tuple[Shape, Size]:
-    """The shape of all the pieces together, and where the current one goes on its first axis.
+    graph: GraphBuilder, piece: Value, iterations: tuple[Size, Size], inner: frozenset[Symbol]
+) -> _Collected:
+    """`iterations` are those done so far and in the end.
 
-    `iterations` are those done so far and in the end. A length that the body works out is kept in
-    a new symbol, which is added to the assignments `first` and `after`.
+    A length that the body works out is kept in a new symbol.
     """
     (height, *rest), (done, count) = piece.shape, iterations
     shape, place = [count * height], done * height
+    lengths: list[ops.Assignment] = []
+    checks = []
     if not inner.isdisjoint(symbols_in(height)):
         filled = graph.new_symbol()
         shape, place = [filled.size], filled.size
-        first.append((filled, 0))
-        after.append((filled, filled.size + height))
+        lengths.append((filled, filled.size + height))
     for length in rest:
         if isinstance(length, OpenSize) and not inner.isdisjoint(symbols_in(length)):
             kept = graph.new_symbol(usual=typical(length))
-            first.append((kept, 0))
-            after.append((kept, length))
+            lengths.append((kept, length))
             earlier = kept.size + (1 - minimum(done, 1)) * length
             message = "the results that it collects differ in shape from one iteration to the next"
-            region.checks.append(Check(length, "==", earlier, message, graph.sources))
+            checks.append(Check(length, "==", earlier, message, graph.sources))
             length = kept.size
         shape.append(length)
-    return tuple(shape), place
+    return _Collected(tuple(shape), place, lengths, checks)
 
 
 def _hoist(
