@@ -77,13 +77,13 @@ def checked_dims(dims: DimsLike | None) -> dict[str, int | range]:
     return {name: extent for name, extent in extents.items() if extent is not None}
 
 
-def checked_sizes(dims: DimsLike | None) -> dict[str, int]:
-    """For the commands that take a package, and so can only choose among its sizes."""
+def checked_sizes(dims: DimsLike | None, flag: str = "--dim") -> dict[str, int]:
+    """For the flags that only choose among the sizes that are compiled for."""
     sizes = {}
     for name, extent in checked_dims(dims).items():
         if isinstance(extent, range):
             raise UsageError(
-                f"--dim {name}={show_extent(extent)} is a range, which only a model can be "
+                f"{flag} {name}={show_extent(extent)} is a range, which only a model can be "
                 "compiled for. Give one size."
             )
         sizes[name] = extent

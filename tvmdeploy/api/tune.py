@@ -26,10 +26,10 @@ from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.records import Record, RecordWriter, read_records
 from tvmdeploy.compiler.trace import Trace
-from tvmdeploy.errors import UsageError
+from tvmdeploy.errors import InputError, UsageError
 from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.rtvm import DriverChoice
-from tvmdeploy.extents import DimsLike, ShapesLike, checked_dims, checked_sizes, show_dims
+from tvmdeploy.extents import DimsLike, ShapesLike, checked_sizes, show_dims
 from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
@@ -37,7 +37,7 @@ from tvmdeploy.graph.ir import Graph
 from tvmdeploy.isolation import one_child
 from tvmdeploy.overwriting import check_outputs
 from tvmdeploy.package import TensorSpec
-from tvmdeploy.package.dimensions import choose_sizes, open_dimensions, show_range
+from tvmdeploy.package.dimensions import check_stated, choose_sizes, open_dimensions
 from tvmdeploy.package.inputs import input_shapes_of, named_arrays
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.toolchain.target_syntax import TargetLike
@@ -72,8 +72,7 @@ class TuneOptions:
     timing: Timing
 
     def __post_init__(self) -> None:
-        if ranges := [n for n, size in checked_dims(self.at).items() if isinstance(size, range)]:
-            raise UsageError(f"--at gives {ranges[0]!r} a range. Give the one size to tune at.")
+        checked_sizes(self.at, "--at")
         if self.tracker.is_given and (self.pool.on or self.pool.cpus or self.access.driver.flags()):
             raise UsageError(
                 "--on, --cpus and the choice of an OpenCL driver do not go with --rpc-tracker. "
@@ -261,14 +260,11 @@ def _import(options: TuneOptions) -> tuple[Graph, dict[str, ArrayLike]]:
 
 
 def _check_at(options: TuneOptions, inputs: Sequence[TensorSpec]) -> None:
-    symbols = open_dimensions(inputs)
-    for name, size in checked_sizes(options.at).items():
-        if name not in symbols or not symbols[name].low <= size <= symbols[name].high:
-            known = ", ".join(f"{each} {show_range(symbol)}" for each, symbol in symbols.items())
-            raise UsageError(
-                f"--at {name}={size} fits none of the model's open dimensions ({known or 'none'}). "
-                "Give one of them a size in its range."
-            )
+    try:
+        check_stated(open_dimensions(inputs), checked_sizes(options.at), "--at", "model")
+    except InputError as error:
+        # The same command line sets the range, so no file is at fault.
+        raise UsageError(str(error)) from None
 
 
 def _untuned_build(

@@ -69,15 +69,24 @@ def still_open(stated: Mapping[str, int], given: Mapping[str, int]) -> dict[str,
     return {name: size for name, size in stated.items() if name not in given}
 
 
-def check_stated(symbols: Mapping[str, Symbol], stated: Mapping[str, int]) -> None:
+def check_stated(
+    symbols: Mapping[str, Symbol],
+    stated: Mapping[str, int],
+    flag: str = "--dim",
+    owner: str = "package",
+) -> None:
     for name, size in stated.items():
         if name not in symbols:
             known = ", ".join(map(repr, symbols))
-            remedy = f"Choose among {known}." if known else "Its shapes are fixed: leave out --dim."
-            raise UsageError(f"the package has no open dimension named {name!r}. {remedy}")
+            remedy = (
+                f"Choose among {known} for {flag}."
+                if known
+                else f"Its shapes are fixed: leave out {flag}."
+            )
+            raise UsageError(f"the {owner} has no open dimension named {name!r}. {remedy}")
         if not (symbol := symbols[name]).low <= size <= symbol.high:
             raise InputError(
-                f"--dim {name}={size} is outside the package's range {show_range(symbol)} for the "
+                f"{flag} {name}={size} is outside the {owner}'s range {show_range(symbol)} for the "
                 f"dimension {name!r}. {_out_of_range_remedy(symbol)}"
             )
 
