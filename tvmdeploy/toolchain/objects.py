@@ -1,5 +1,6 @@
 """The runner's object files, each compiled once for all the programs and libraries that have it."""
 
+import functools
 import hashlib
 import os
 import re
@@ -107,16 +108,12 @@ def system_headers() -> list[Path]:
     return [*sorted((runner_sources() / "android/bionic/include").glob("*.h")), *foreign]
 
 
-def with_includes(source: Path) -> list[Path]:
-    """`source`, and the project's files that it may include, whatever the conditions."""
-    root, found = runner_sources(), [source]
-    for path in found:
-        for name in _INCLUDE.findall(path.read_bytes()):
-            for folder in (path.parent, root / "include", root / "src"):
-                header = folder / os.fsdecode(name)
-                if header.is_relative_to(root) and header not in found and header.is_file():
-                    found.append(header)
-    return found
+def _included_by(path: Path) -> list[Path]:
+    """The project's files that it may include, whatever the conditions."""
+    root = runner_sources()
+    names = map(os.fsdecode, _INCLUDE.findall(path.read_bytes()))
+    headers = [at / name for name in names for at in (path.parent, root / "include", root / "src")]
+    return [header for header in headers if header.is_file() and header.is_relative_to(root)]
 
 
 class ObjectCache:
@@ -126,12 +123,13 @@ class ObjectCache:
         self._folder = cache_folder() / "objects" / name
         self._common = digest_of(compiler_version, system_headers())
         self._paths: dict[str, Path] = {}
+        self._included_by = functools.cache(_included_by)
 
     def path(self, unit: Unit) -> Path:
         # Installs in different folders share what is the same.
         command = " ".join(map(str, unit.command)).replace(str(runner_sources()), "")
         if command not in self._paths:
-            key = digest_of(self._common + command, with_includes(unit.source))
+            key = digest_of(self._common + command, self._with_includes(unit.source))
             self._paths[command] = self._folder / f"{key}-{unit.output}"
         return self._paths[command]
 
@@ -155,3 +153,12 @@ class ObjectCache:
             on_finish()
 
         run_commands([*beside, *(unit.command for unit in wanted)], folder, keep)
+
+    def _with_includes(self, source: Path) -> list[Path]:
+        found, seen = [source], {source}
+        for path in found:
+            for header in self._included_by(path):
+                if header not in seen:
+                    seen.add(header)
+                    found.append(header)
+        return found
