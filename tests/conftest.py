@@ -1,5 +1,6 @@
 """Fixtures that tests of several parts share."""
 
+import gc
 import os
 import shutil
 import signal
@@ -28,6 +29,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The modules and the tests stay to the end, so searching them for garbage is wasted time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -190,7 +197,7 @@ def no_fork_for_small_graphs(request):
     """These folders compile thousands of graphs, and a fork costs as much as compiling one."""
     folders = request.path.relative_to(Path(__file__).parent).parent.parts
     with pytest.MonkeyPatch.context() as patch:
-        if {"backends", "frontend", "rewrite"}.intersection(folders):
+        if {"analysis", "backends", "frontend", "lowering", "passes"}.intersection(folders):
             patch.setattr(isolation._Worker, "start", lambda self: None)
             patch.setattr(isolation._Worker, "ask", lambda self, call: isolation._answer(call))
         yield
