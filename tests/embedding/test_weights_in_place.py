@@ -22,6 +22,8 @@ from tvmdeploy.toolchain.builds import ZigBuild
 from tvmdeploy.toolchain.runner_build import build_runner
 
 OFFSETS = [*range(0, 64, 4), 1, 2, 7, 63]
+# One offset of each alignment, and one at which even the second element is on the next cache line.
+ALIGNMENTS = [0, 1, 2, 4, 8, 16, 32, 60]
 
 
 @contextmanager
@@ -147,11 +149,11 @@ def every_kind_of_weight(folder, **options):
     return package, {spec.name: net.feeds[spec.name] for spec in package.inputs}, expected
 
 
-def assert_right_at_every_offset(run_at, expected):
+def assert_right_at_every_offset(run_at, expected, offsets=OFFSETS):
     aligned = run_at(0)
     for got, wanted in zip(aligned, expected, strict=False):
         assert_close(got, wanted, 5e-5)
-    for offset in OFFSETS[1:]:
+    for offset in offsets[1:]:
         for got, wanted in zip(run_at(offset), aligned, strict=True):
             np.testing.assert_array_equal(got, wanted, f"at offset {offset}")
 
@@ -189,7 +191,12 @@ def with_weights_moved(package, offset):
         pytest.param("qemu-aarch64", "raspberry-pi-5", True, marks=pytest.mark.slow),
     ],
 )
-def test_arm_kernels_give_the_same_results_at_every_offset(tmp_path, emulator, target, half):
+@pytest.mark.parametrize(
+    "offsets", [ALIGNMENTS, pytest.param(OFFSETS, marks=pytest.mark.slow)], ids=["some", "all"]
+)
+def test_arm_kernels_give_the_same_results_at_every_offset(
+    tmp_path, emulator, target, half, offsets
+):
     package, feeds, expected = every_kind_of_weight(tmp_path, target=target, mixed_precision=half)
     runner = build_runner(ZigBuild(package.target.arch, static=True))
     np.savez(tmp_path / "in.npz", **feeds)
@@ -201,4 +208,4 @@ def test_arm_kernels_give_the_same_results_at_every_offset(tmp_path, emulator, t
         with np.load(tmp_path / "out.npz") as results:
             return [results[spec.name] for spec in package.outputs]
 
-    assert_right_at_every_offset(run_at, [] if half else expected)
+    assert_right_at_every_offset(run_at, [] if half else expected, offsets)
