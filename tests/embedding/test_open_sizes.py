@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests import tiny_models
+from tests.rig import PATIENCE_S, wait_until
 from tvmdeploy import InputError, InterruptedRunError, Session, UsageError
 
 ENDLESS = 2**62
@@ -93,4 +94,25 @@ def test_ctrl_c_ends_an_endless_loop(session):
     with pytest.raises(KeyboardInterrupt):
         timer.start()
         session.run(feeds(2, trips=ENDLESS))
+    assert_right(session.run(feeds(3)), feeds(3))
+
+
+def test_ctrl_c_while_a_loop_is_starting(session, monkeypatch):
+    submit = ThreadPoolExecutor.submit
+
+    def interrupted(*arguments):
+        wait_until(submit(*arguments).running)
+        raise KeyboardInterrupt
+
+    def rescue():
+        rescued.set()
+        session.interrupt()
+
+    rescued, timer = threading.Event(), threading.Timer(PATIENCE_S, rescue)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ThreadPoolExecutor, "submit", interrupted)
+        timer.start()
+        session.run(feeds(2, trips=ENDLESS))
+    timer.cancel()
+    assert not rescued.is_set()
     assert_right(session.run(feeds(3)), feeds(3))

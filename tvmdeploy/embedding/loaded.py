@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from ctypes import byref, c_int64, c_size_t, c_void_p
 
 import numpy as np
@@ -93,11 +93,21 @@ class NativeSession:
         if not self._has_loop or threading.current_thread() is not threading.main_thread():
             return self._run(feeds, wanted)
         # Python handles Ctrl-C only on its main thread and outside of C, and a loop may never end.
+        future: Future[list[np.ndarray]] = Future()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self._run(feeds, wanted))
+                except BaseException as error:
+                    future.set_exception(error)
+
         with ThreadPoolExecutor(1) as worker:
-            future = worker.submit(self._run, feeds, wanted)
             try:
+                worker.submit(work)  # Its own future is lost if Ctrl-C comes before it returns.
                 wait([future])
             finally:
+                future.cancel()
                 while not future.done():
                     self.interrupt()
                     wait([future], _POLL_S)
