@@ -260,10 +260,16 @@ def test_ctrl_c_ends_the_compilers_and_the_next_build_works(tmp_path, cache):
     ) as process:
 
         def sleepers():
-            found = [p for p in psutil.Process(process.pid).children(True) if p.name() == "sleep"]
+            try:
+                found = [each for each in builder.children(True) if each.name() == "sleep"]
+            except psutil.NoSuchProcess:  # A real compiler has just finished.
+                return []
             return found if len(found) >= min(len(os.sched_getaffinity(0)), 30) else []
 
+        builder = psutil.Process(process.pid)
         started = wait_until(sleepers)
+        # Until it waits for them, it may not yet know of the last one.
+        wait_until(lambda: builder.status() == psutil.STATUS_SLEEPING)
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE_S) == -signal.SIGINT
     wait_until(lambda: not any(map(is_alive, started)))
