@@ -16,8 +16,10 @@ from hypothesis import HealthCheck, settings
 
 import tvmdeploy
 from tests import tiny_models
+from tests.kernel_objects import KernelObjects
 from tests.rig import Board, Phone, running_rig
 from tvmdeploy import isolation
+from tvmdeploy.backends.cpu import codegen
 from tvmdeploy.cli.main import main
 
 # The same examples on every run, and no verdict that depends on the machine's speed.
@@ -190,6 +192,20 @@ def forked_compiler():
         main = threading.main_thread()
         patch.setattr(isolation, "_can_fork", lambda: threading.current_thread() is main)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kept_kernel_objects():
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(codegen, "_object_code", KernelObjects(cache / "tvmdeploy" / "test-kernels"))
+        yield
+
+
+@pytest.fixture
+def real_llvm(monkeypatch):
+    """LLVM compiles every kernel anew, for tests of its crashes and of reproducible builds."""
+    monkeypatch.setattr(codegen, "_object_code", codegen._object_code.compile)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -21,6 +21,8 @@ from tvmdeploy.backends.tir.builder import KernelBuilder
 from tvmdeploy.compiler.lowering import lower
 from tvmdeploy.isolation import CrashError, isolated, one_child
 
+pytestmark = pytest.mark.usefixtures("real_llvm")
+
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
 def test_a_scalar_select_on_a_comparison_that_cannot_hold(dtype):

@@ -117,7 +117,7 @@ def test_unusual_outputs(kind):
     net.check(y, other)
 
 
-def test_tvm_reads_the_weights_and_builds_are_reproducible(tmp_path):
+def test_tvm_reads_the_weights_and_builds_are_reproducible(tmp_path, real_llvm):
     net = Net()
     model = net.save(tmp_path, net.op("Conv", net.input(1, 4, 9, 9), net.random(8, 4, 3, 3)))
     first, second = (tvmdeploy.compile(model, tmp_path / name).path for name in ("a.tar", "b.tar"))

@@ -19,7 +19,7 @@ def library(package):
     return package.graph["metadata"]["checksums"]["mod.so"]
 
 
-def test_it_gives_the_same_package_on_another_makers_cpu(tmp_path):
+def test_it_gives_the_same_package_on_another_makers_cpu(tmp_path, real_llvm):
     net = Net()
     model = net.save(tmp_path, net.op("MatMul", net.input(128, 768), net.random(768, 768)))
     with on_a_host_by("AMD"):
