@@ -166,8 +166,9 @@ def _lift_format_1(metadata: _Json) -> _Json:
         device = read(entry, "device", str)
         added = {"method": MAIN, "variant": device, "requires": needs if device == "opencl" else {}}
         plans.setdefault(device, entry | added)
-    # Users may add keys to `metadata`, so a "state" there is not format 2's.
-    return metadata | {"methods": [{"name": MAIN}], "plans": list(plans.values()), "state": []}
+    # Users may add keys to `metadata`, and those are not format 2's.
+    absent = {"state": [], "generation": None}
+    return metadata | absent | {"methods": [{"name": MAIN}], "plans": list(plans.values())}
 
 
 def _argument_kinds(manifest: Manifest, method: Method) -> dict[str, type[Argument]]:

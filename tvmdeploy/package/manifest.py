@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tvmdeploy.package.generation import Generation
 from tvmdeploy.package.json_fields import json_key
 from tvmdeploy.package.plan import DEVICE_TYPES, Plan
 from tvmdeploy.package.sizes import DTYPES, UNBOUNDED, bounds
@@ -165,6 +166,7 @@ class Manifest:
     state: tuple[TensorSpec, ...] = ()
     weight_alignment: int = 64
     opencl: OpenClProgram | None = field(default=None, repr=False)
+    generation: Generation | None = None
     # The runner reads none of the rest.
     producer: str = ""
     frozen_inputs: tuple[FrozenInput, ...] = ()

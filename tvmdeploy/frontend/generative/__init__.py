@@ -1,0 +1,1 @@
+"""Language and speech models, from the forms that they are published in to one canonical form."""

@@ -1,0 +1,1 @@
+"""Text and audio to token ids and back, on the host."""

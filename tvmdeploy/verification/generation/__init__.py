@@ -1,0 +1,1 @@
+"""Checks a package that generates tokens against ONNX Runtime."""
