@@ -18,7 +18,7 @@
 
 #define TVMR_API __attribute__((visibility("default")))
 
-#define TVMR_API_VERSION 4 /* Grows when something is added. */
+#define TVMR_API_VERSION 5 /* Grows when something is added. */
 #define TVMR_ALIGNMENT 64  /* Of memory that is bound to an input or output. */
 #define TVMR_KEY_SIZE 32
 
@@ -28,6 +28,7 @@ extern "C" {
 
 typedef struct tvmr_env tvmr_env;
 typedef struct tvmr_session tvmr_session;
+typedef struct tvmr_generator tvmr_generator;
 
 /* The values up to 4 are rtvm's exit codes. */
 typedef enum tvmr_status {
@@ -36,12 +37,17 @@ typedef enum tvmr_status {
   TVMR_ERROR_USAGE = 2,      /* A wrong call, or a part that this build leaves out. */
   TVMR_ERROR_DEVICE = 3,     /* Memory, threads or OpenCL. */
   TVMR_ERROR_BAD_INPUT = 4,  /* The package, its key, a tensor or its size. */
-  TVMR_ERROR_INTERRUPTED = 5 /* By tvmr_session_interrupt. */
+  TVMR_ERROR_INTERRUPTED = 5 /* By tvmr_session_interrupt or tvmr_generator_cancel. */
 } tvmr_status;
 
 enum { TVMR_DEVICE_CPU = 0, TVMR_DEVICE_OPENCL = 1 };
 enum { TVMR_LOG_INFO = 0, TVMR_LOG_WARNING = 1 };
-enum { TVMR_FEATURE_OPENCL = 1, TVMR_FEATURE_NPZ = 2, TVMR_FEATURE_SEALING = 4 };
+enum {
+  TVMR_FEATURE_OPENCL = 1,
+  TVMR_FEATURE_NPZ = 2,
+  TVMR_FEATURE_SEALING = 4,
+  TVMR_FEATURE_GENERATION = 8
+};
 
 /* The TVMR_API_VERSION of the library, and the TVMR_FEATURE bits of what it was built with. */
 TVMR_API int32_t tvmr_api_version(void);
@@ -242,6 +248,108 @@ TVMR_API tvmr_status tvmr_session_reset_state(tvmr_session* session);
 /* Sets every input but the states from an .npz file, and writes the last run's outputs to one. */
 TVMR_API tvmr_status tvmr_session_load_inputs(tvmr_session* session, const char* npz_path);
 TVMR_API tvmr_status tvmr_session_save_outputs(const tvmr_session* session, const char* npz_path);
+
+/* ---- Generating ---- */
+
+/* A generator runs a language or speech model. It owns the model's cache and the history: every
+ * token that was appended or generated. Like a session, it is for one thread at a time. A call that
+ * fails leaves it usable, and the history as it was but for tokens that were handed out. */
+
+enum { TVMR_SOURCE_NONE = 0, TVMR_SOURCE_TOKENS = 1, TVMR_SOURCE_AUDIO = 2 };
+enum {
+  TVMR_END_STOP_TOKEN = 1,
+  TVMR_END_MAX_TOKENS = 2,
+  TVMR_END_CONTEXT_FULL = 3,
+  TVMR_END_CANCELLED = 4 /* By tvmr_generator_cancel, or by the callback. */
+};
+
+/* Applied in this order. */
+typedef struct tvmr_sampling {
+  double temperature; /* 0 is greedy. */
+  int64_t top_k;      /* 0 is no limit. */
+  double top_p;       /* Up to 1. 0 is no limit too. */
+} tvmr_sampling;
+
+typedef struct tvmr_generator_info {
+  size_t struct_size;
+  size_t context;    /* The most tokens that the history holds. */
+  size_t vocabulary; /* Token ids are below this. */
+  size_t max_source; /* The most tokens or samples that the encoder takes. 0 without one. */
+  const int32_t* stop_tokens;
+  size_t stop_token_count;
+  const char* const* files; /* The names that tvmr_generator_file takes. */
+  size_t file_count;
+  tvmr_sampling sampling; /* As the model's authors advise. */
+  int32_t source;         /* The TVMR_SOURCE that the encoder takes. */
+  int32_t reserved;       /* Fills the padding, so that any new field changes struct_size. */
+} tvmr_generator_info;
+
+typedef struct tvmr_generate_options {
+  size_t struct_size;
+  size_t max_tokens;             /* 0 is no limit. */
+  const tvmr_sampling* sampling; /* NULL is the package's. */
+  const int32_t* stop_tokens;    /* NULL is the package's. */
+  size_t stop_token_count;
+  const int32_t* allowed_tokens; /* Only these are chosen. NULL is all but the suppressed ones. */
+  size_t allowed_token_count;
+  int32_t ignore_stop_tokens; /* Non-zero goes on past them. */
+  int32_t reserved;           /* Fills the padding, so that any new field changes struct_size. */
+} tvmr_generate_options;
+
+/* Gets each token, a stop token too, on the thread that generates. Non-zero ends the generation.
+ * Of its generator's functions it may call only cancel, history, file and get_info. */
+typedef int32_t (*tvmr_token_callback)(void* user_data, int32_t token);
+
+/* Makes a generator on the package that `loaded` runs, and shares as tvmr_session_share does. The
+ * session may be released at once, or serve any number of generators. */
+TVMR_API tvmr_status tvmr_generator_create(const tvmr_session* loaded, tvmr_generator** generator);
+/* NULL is ignored. */
+TVMR_API void tvmr_generator_release(tvmr_generator* generator);
+
+/* Set info->struct_size first. */
+TVMR_API tvmr_status tvmr_generator_get_info(const tvmr_generator* generator,
+                                             tvmr_generator_info* info);
+/* One of the tokenizer's files, such as "tokenizer.json", where it lies in the package. */
+TVMR_API tvmr_status tvmr_generator_file(const tvmr_generator* generator, const char* name,
+                                         const void** data, size_t* size);
+
+/* Runs the encoder on token ids, or on mono 16 kHz samples from -1 to 1. The history becomes the
+ * package's start tokens. If the encoder fails or is cancelled, the generator is reset. */
+TVMR_API tvmr_status tvmr_generator_encode_tokens(tvmr_generator* generator, const int32_t* tokens,
+                                                  size_t count);
+TVMR_API tvmr_status tvmr_generator_encode_audio(tvmr_generator* generator, const float* samples,
+                                                 size_t count);
+/* Evaluates the tokens and adds all of them to the history, or else none. */
+TVMR_API tvmr_status tvmr_generator_append(tvmr_generator* generator, const int32_t* tokens,
+                                           size_t count);
+/* As append, but one token at a time, and writes the natural logarithm of each one's probability.
+ * The history must not be empty. */
+TVMR_API tvmr_status tvmr_generator_score(tvmr_generator* generator, const int32_t* tokens,
+                                          size_t count, float* log_probabilities);
+/* Continues the history, and writes the TVMR_END that stopped it. A cancel is no failure here.
+ * `options`, `on_token` and `end` may be NULL. */
+TVMR_API tvmr_status tvmr_generator_generate(tvmr_generator* generator,
+                                             const tvmr_generate_options* options,
+                                             tvmr_token_callback on_token, void* user_data,
+                                             int32_t* end);
+/* The `vocabulary` logits of the next token. They are valid until the next call that changes the
+ * generator, and so are the tokens of the history. */
+TVMR_API tvmr_status tvmr_generator_logits(tvmr_generator* generator, const float** logits);
+TVMR_API tvmr_status tvmr_generator_history(const tvmr_generator* generator, const int32_t** tokens,
+                                            size_t* count);
+
+/* Keeps the first `length` tokens of the history, and what was encoded. */
+TVMR_API tvmr_status tvmr_generator_rewind(tvmr_generator* generator, size_t length);
+/* Forgets both. */
+TVMR_API tvmr_status tvmr_generator_reset(tvmr_generator* generator);
+/* Seeds the sampler, which each sampled token then advances. Otherwise the system seeds it. */
+TVMR_API tvmr_status tvmr_generator_seed(tvmr_generator* generator, uint64_t seed);
+
+/* Ends the encode, append, score, generate or logits in progress before its next step. If there is
+ * none it ends the next one, unless it is withdrawn first. Any thread or signal handler may call
+ * these two while the generator lives. NULL is ignored. */
+TVMR_API void tvmr_generator_cancel(tvmr_generator* generator);
+TVMR_API void tvmr_generator_withdraw_cancel(tvmr_generator* generator);
 
 #ifdef __cplusplus
 }
