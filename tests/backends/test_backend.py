@@ -10,6 +10,7 @@ from tvmdeploy.backends.cpu.backend import CpuBackend
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.opencl.backend import OpenClBackend
 from tvmdeploy.backends.opencl.device import Gpu
+from tvmdeploy.compiler.passes.placement import placement_report
 from tvmdeploy.compiler.pipeline import Offload, PassOptions, plan_variant
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
@@ -69,7 +70,7 @@ def test_the_passes_plan_for_a_back_end_that_they_do_not_know(tmp_path):
     calls = [(call.label, call.device) for call in module.calls]
     assert calls == [("gemm", "npu"), ("copy", "cpu"), ("softmax", "cpu")]
     assert module.program.inputs[next(iter(graph.inputs))].device == "npu"
-    assert module.placement.report(graph)["devices"]["npu"]["nodes"] == 2
+    assert placement_report([(module.placement, graph)])["devices"]["npu"]["nodes"] == 2
 
 
 def test_a_back_end_needs_no_template_for_attention_or_moments(tmp_path):

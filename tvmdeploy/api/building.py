@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tvmdeploy.api.checking.levels import check_compiled, expected_level
+from tvmdeploy.api.importing import import_source, open_source
 from tvmdeploy.api.opencl import fit_to_driver, precompile
 from tvmdeploy.api.request import BuildSettings, Outcome, Request
-from tvmdeploy.compiler.build import Build, build_graph, emulate, machine_of, package_target
+from tvmdeploy.compiler.build import Build, Model, build_code, emulate, machine_of, package_target
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.dump import write_dumps
 from tvmdeploy.compiler.opencl_target import describe_gpu, spell_out
@@ -19,9 +20,8 @@ from tvmdeploy.compiler.pipeline import PASS_NAMES, Offload, PassOptions
 from tvmdeploy.compiler.recorded_choices import RecordedChoices
 from tvmdeploy.compiler.records import read_records
 from tvmdeploy.compiler.trace import Trace
+from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.access import DeviceAccess
-from tvmdeploy.frontend.onnx_graph import import_model
-from tvmdeploy.graph.ir import Graph
 from tvmdeploy.isolation import one_child
 from tvmdeploy.package import Package, checks
 
@@ -31,17 +31,19 @@ _log = logging.getLogger(__name__)
 
 
 def build_model(
-    graph: Graph, settings: BuildSettings, access: DeviceAccess, choices: Choices, trace: Trace
+    model: Model, settings: BuildSettings, access: DeviceAccess, choices: Choices, trace: Trace
 ) -> Build:
     """Run the passes, generate the code and fit it to the driver. Tuning starts from this too."""
     target, offload = settings.target, None
+    if target.opencl is not None and model.generation:
+        raise UsageError("tokens are generated only on the CPU. Leave opencl out of --target.")
     if target.opencl is not None:
         gpu = describe_gpu(target, settings.gpu)
         offload = Offload(gpu, settings.opencl.pin_cpu, settings.opencl.cpu_fallback)
         target = spell_out(target, gpu)
     disabled = frozenset(settings.passes.disabled_pass)
     options = PassOptions(machine_of(target), offload, settings.precision, choices, disabled, trace)
-    build = build_graph(graph, target, options, settings.linker)
+    build = build_code(model, target, options, settings.linker)
     if settings.gpu and settings.driver and build.calls_on("opencl"):
         with trace.timing("driver"):
             fit_to_driver(build, settings, access)
@@ -58,19 +60,19 @@ def build_package(
     context = pass_context(settings.passes.pass_config or {})
     records = None if request.tuning_records is None else read_records(request.tuning_records)
     with timing("import"):
-        source = request.source.open(settings.precision)
+        source = open_source(request.source, settings.precision)
 
     @functools.cache
     def built() -> tuple[Build, bytes | None]:
         """With the driver's program cache, if the package is to embed it."""
         with timing("import"):
-            graph = import_model(source)
+            imported = import_source(source, settings.precision)
         choices, programs = Choices(), None
         if records is not None:
             name = str(request.tuning_records)
             choices = RecordedChoices(records, name, settings.target, request.device_names)
         with context:
-            build = build_model(graph, settings, access, choices, trace)
+            build = build_model(imported, settings, access, choices, trace)
             if settings.target.opencl is not None and not build.calls_on("opencl"):
                 model = request.source.model
                 _log.warning("no part of %s runs on OpenCL; --dump-offloads tells why", model)

@@ -105,6 +105,7 @@ def compile_model(  # noqa: PLR0913 (the public keywords)
     *,
     input_shapes: ShapesLike | None = None,
     dims: DimsLike | None = None,
+    context: int | None = None,
     input_values: ArraysOrFile | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
@@ -150,6 +151,9 @@ def compile_model(  # noqa: PLR0913 (the public keywords)
     `opt_level` on and from `cache` on are those of docs/compiling.md, and from `pin_cpu` on
     those of docs/opencl.md. `key_file` seals the package, as in docs/sealing.md.
 
+    `model` may also be the folder or the Hugging Face name of a language or speech model, whose
+    cache holds `context` tokens, as in docs/generating.md.
+
     A failed check raises CheckError, as does a conversion that differs from the model, without
     `accept_conversion`. What the check leaves unchecked is logged as a warning.
     `min_sqnr` and `check_timeout_s` are its limits, as in docs/verifying.md.
@@ -163,6 +167,7 @@ def compile_model(  # noqa: PLR0913 (the public keywords)
         accept_conversion,
         calibration,
         dims,
+        context,
     )
     driver = DriverChoice(opencl_library, opencl_device)
     options = CompileOptions(

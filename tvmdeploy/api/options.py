@@ -46,8 +46,11 @@ class ModelOptions:
     accept_conversion: bool = False
     calibration: CalibrationData | None = None
     dims: DimsLike | None = None
+    context: int | None = None  # for a model that generates tokens
 
     def __post_init__(self) -> None:
+        if self.context is not None and not (isinstance(self.context, int) and self.context > 1):
+            raise UsageError(f"the context is {self.context!r}. Give a number of tokens, from 2.")
         object.__setattr__(self, "input_shapes", checked_shapes(self.input_shapes) or None)
         object.__setattr__(self, "dims", dict(sorted(checked_dims(self.dims).items())) or None)
 
@@ -59,7 +62,13 @@ class ModelOptions:
         # This loads ONNX, which a cache hit does without.
         from tvmdeploy.frontend.source import open_model
 
-        return open_model(**vars(self), quantize=precision.quantize)
+        keywords = vars(self) | {"quantize": precision.quantize}
+        if keywords.pop("context") is not None:
+            raise UsageError(
+                f"--context is for the folder or name of a language or speech model, and "
+                f"{self.model} is neither. Give that folder, or bound a length with --dim."
+            )
+        return open_model(**keywords)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from tvmdeploy.api.options import (
     keywords_of,
 )
 from tvmdeploy.api.request import BuildSettings
-from tvmdeploy.compiler.build import Build, rebuild, smallest_work_group
+from tvmdeploy.compiler.build import Build, Model, rebuild, smallest_work_group
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.records import Record, RecordWriter, read_records
@@ -279,7 +279,7 @@ def _untuned_build(
     settings = BuildSettings(
         target, options.target.linker(), options.precision, options.opencl, gpu, driver
     )
-    return _with_common_limit(build_model(graph, settings, access, Choices(), Trace()))
+    return _with_common_limit(build_model(Model.of(graph), settings, access, Choices(), Trace()))
 
 
 def _with_common_limit(build: Build) -> Build:

@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="ONNX, TFLite, Keras, SavedModel or .pt2")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="ONNX, TFLite, Keras, SavedModel, .pt2, or a Hugging Face folder or name",
+    )
     parser.add_argument(
         "-o", "--output", default=DEFAULT_OUTPUT, metavar="PKG.tar", help="default: %(default)s"
     )

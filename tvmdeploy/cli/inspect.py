@@ -146,13 +146,16 @@ def _chosen_plans(package: PackageFacts, arguments: argparse.Namespace) -> list[
 def _read_model(
     path: Path, package: PackageFacts | None, arguments: argparse.Namespace
 ) -> ModelFacts:
+    from tvmdeploy.api.options import ModelOptions
+    from tvmdeploy.compiler.precision import Precision
     from tvmdeploy.frontend.formats.store import temporary_conversions
-    from tvmdeploy.frontend.source import open_model
     from tvmdeploy.inspection.model import check_origin, describe_model
 
     with temporary_conversions(arguments.key_file is not None):
         # Looking inside is how one finds out why a conversion differs.
-        source = open_model(path, accept_conversion=True, **model_keywords(arguments))
+        keywords = model_keywords(arguments)
+        precision = Precision(quantize=keywords.pop("quantize"))
+        source = ModelOptions(path, accept_conversion=True, **keywords).open(precision)
         if package:
             check_origin(source, package)
         return describe_model(source, package)

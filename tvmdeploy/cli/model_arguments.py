@@ -40,7 +40,17 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="end the model at these tensors",
     )
     parser.add_argument("--model-format", metavar="FORMAT", help="default: by the file's suffix")
-    parser.add_argument("--quantize", choices=["int8"], help="compute with 8-bit integers")
+    parser.add_argument(
+        "--context",
+        type=int,
+        metavar="TOKENS",
+        help="what a language model's cache holds (default: its own limit, up to 4096)",
+    )
+    parser.add_argument(
+        "--quantize",
+        choices=["int4", "int8"],
+        help="store weights in 4-bit blocks, or compute with 8-bit integers",
+    )
     parser.add_argument(
         "--calibration",
         metavar="DATA",
@@ -50,7 +60,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ("input_shapes", "input_values", "outputs", "model_format", "quantize", "calibration")
-    return {name: getattr(arguments, name) for name in (*names, "dims")}
+    return {name: getattr(arguments, name) for name in (*names, "dims", "context")}
 
 
 def model_flags(arguments: argparse.Namespace) -> list[str]:
@@ -62,9 +72,9 @@ def model_flags(arguments: argparse.Namespace) -> list[str]:
     # Joined to the option, a name may start with a dash, and what follows is not taken for one.
     flags += [f"--outputs={name}" for name in arguments.outputs or ()]
     flags += [f"--dim={name}={show_extent(size)}" for name, size in (arguments.dims or {}).items()]
-    for name in ("model_format", "quantize", "calibration"):
+    for name in ("model_format", "context", "quantize", "calibration"):
         if value := getattr(arguments, name):
-            flags += [f"--{name.replace('_', '-')}", value]
+            flags += [f"--{name.replace('_', '-')}", str(value)]
     return flags
 
 

@@ -91,7 +91,8 @@ def execute(arguments: argparse.Namespace) -> None:
     check_outputs([arguments.json])
     runner = RunnerOptions(arguments.device, arguments.threads, arguments.cpus, arguments.timeout)
     with shown_progress() as progress:
-        given = {"runner": runner, "progress": progress, "input_shapes": None, "outputs": None}
+        recorded = dict.fromkeys(("input_shapes", "outputs", "context"))
+        given = {"runner": runner, "progress": progress, **recorded}
         result = verify_with(record(VerifyOptions, arguments, **given))
 
     # Files come first, so that a closed pipe cannot cost them.

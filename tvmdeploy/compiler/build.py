@@ -1,4 +1,4 @@
-"""A graph compiled for a target: its variants, and their code."""
+"""A model compiled for a target: the variants of its methods, and their code."""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -16,7 +16,8 @@ from tvmdeploy.compiler.steps import Call
 from tvmdeploy.compiler.trace import Trace
 from tvmdeploy.graph.ir import Graph
 from tvmdeploy.package import PackageTarget
-from tvmdeploy.package.manifest import OpenClProgram
+from tvmdeploy.package.generation import Generation
+from tvmdeploy.package.manifest import MAIN, OpenClProgram
 from tvmdeploy.toolchain.link import CrossCompiler
 from tvmdeploy.toolchain.target import Target, host_target
 
@@ -31,15 +32,31 @@ def machine_of(target: Target) -> Machine:
     return Machine.of(target.arch, features, is_amd=target.is_amd)
 
 
+@dataclass(frozen=True)
+class Model:
+    """The graph of each method, the default first, and what the package carries besides."""
+
+    graphs: Mapping[str, Graph]
+    generation: Generation | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)  # for `generation`, by name
+
+    @staticmethod
+    def of(graph: Graph) -> "Model":
+        return Model({MAIN: graph})
+
+
+Variants = dict[str, Module]  # in order of preference
+
+
 @dataclass
 class Build:
-    """What `build_graph` makes, and `packaging.write_build` writes as a package."""
+    """What `build_code` makes, and `packaging.write_build` writes as a package."""
 
-    graph: Graph
+    model: Model
     target: Target
     linker: CrossCompiler | None
     options: PassOptions
-    variants: dict[str, Module]  # in order of preference
+    methods: dict[str, Variants]
     library: bytes = b""
     workspace_bytes: int = 0
     opencl: OpenClProgram | None = None
@@ -48,42 +65,49 @@ class Build:
     compiled: dict[Hashable, KernelCode] = field(default_factory=dict)
 
     @property
+    def variants(self) -> Variants:
+        """Those of the default method."""
+        return next(iter(self.methods.values()))
+
+    @property
     def preferred(self) -> Module:
         return next(iter(self.variants.values()))
 
     def calls_on(self, device: str) -> list[Call]:
-        return [call for variant in self.variants.values() for call in variant.calls_on(device)]
+        modules = (module for variants in self.methods.values() for module in variants.values())
+        return [call for module in modules for call in module.calls_on(device)]
 
 
-def build_graph(
-    graph: Graph, target: Target, options: PassOptions, linker: CrossCompiler | None = None
+def build_code(
+    model: Model, target: Target, options: PassOptions, linker: CrossCompiler | None = None
 ) -> Build:
-    """Run every pass, which changes `graph`, then generate and link the code."""
-    optimize_graph(graph, options)
-    return _with_code(Build(graph, target, linker, options, _plan_variants(graph, options)))
+    """Run every pass, which changes the model's graphs, then generate and link the code."""
+    for graph in model.graphs.values():
+        optimize_graph(graph, options)
+    return _with_code(Build(model, target, linker, options, _plan_methods(model, options)))
 
 
 def rebuild(build: Build, options: PassOptions) -> Build:
-    """The same optimized graph with other choices, or other limits of the GPU."""
-    variants = _plan_variants(build.graph, options)
-    return _with_code(replace(build, options=options, variants=variants))
+    """The same optimized graphs with other choices, or other limits of the GPU."""
+    methods = _plan_methods(build.model, options)
+    return _with_code(replace(build, options=options, methods=methods))
 
 
 def emulate(build: Build, *, without_opencl: bool = False) -> Build:
     """The same plans, kernels and packed weights, in code that this machine can run.
 
-    `without_opencl` plans the same graph for the CPU alone, untuned.
+    `without_opencl` plans the same graphs for the CPU alone, untuned.
     """
-    options, variants = replace(build.options, trace=Trace()), build.variants
+    options, methods = replace(build.options, trace=Trace()), build.methods
     if without_opencl:
         options = replace(options, offload=None, choices=Choices())
-        variants = _plan_variants(build.graph, options)
-    variants = {
-        name: replace(variant, calls=[_emulated(call) for call in variant.calls])
-        for name, variant in variants.items()
+        methods = _plan_methods(build.model, options)
+    methods = {
+        method: {name: _emulated(module) for name, module in variants.items()}
+        for method, variants in methods.items()
     }
     return _with_library(
-        Build(build.graph, host_target(), None, options, variants, opencl=build.opencl)
+        Build(build.model, host_target(), None, options, methods, opencl=build.opencl)
     )
 
 
@@ -109,17 +133,21 @@ def smallest_work_group(build: Build) -> int:
     )
 
 
-def _plan_variants(graph: Graph, options: PassOptions) -> dict[str, Module]:
-    def plan() -> dict[str, Module]:
-        device, offload = options.preferred.name, options.offload
-        variants = {device: plan_variant(graph, options)}
-        # A model that stays wholly on the CPU should not need a driver to run.
-        if offload and (offload.cpu_fallback or not variants[device].calls_on(device)):
-            variants["cpu"] = plan_variant(graph, replace(options, offload=None))
-        return variants
+def _plan_methods(model: Model, options: PassOptions) -> dict[str, Variants]:
+    def plan() -> dict[str, Variants]:
+        return {name: _plan_variants(graph, options) for name, graph in model.graphs.items()}
 
-    variants = plan()
-    return plan() if options.choices.reconsider() else variants
+    methods = plan()
+    return plan() if options.choices.reconsider() else methods
+
+
+def _plan_variants(graph: Graph, options: PassOptions) -> Variants:
+    device, offload = options.preferred.name, options.offload
+    variants = {device: plan_variant(graph, options)}
+    # A model that stays wholly on the CPU should not need a driver to run.
+    if offload and (offload.cpu_fallback or not variants[device].calls_on(device)):
+        variants["cpu"] = plan_variant(graph, replace(options, offload=None))
+    return variants
 
 
 def _with_code(build: Build) -> Build:
@@ -135,5 +163,8 @@ def _with_library(build: Build) -> Build:
     return replace(build, library=library, workspace_bytes=workspace_bytes)
 
 
-def _emulated(call: Call) -> Call:
-    return replace(call, backend=call.backend and call.backend.emulated())
+def _emulated(module: Module) -> Module:
+    calls = [
+        replace(each, backend=each.backend and each.backend.emulated()) for each in module.calls
+    ]
+    return replace(module, calls=calls)

@@ -15,6 +15,7 @@ from tvmdeploy.compiler.listing import graph_listing
 from tvmdeploy.compiler.pass_names import comma_list
 from tvmdeploy.errors import UsageError
 from tvmdeploy.files import StrPath, atomic_write
+from tvmdeploy.package.manifest import MAIN
 
 # The formats that show kernels, and how each begins a comment.
 _KERNEL_FORMATS = {"asm": "//", "ll": ";", "tir": "#"}
@@ -39,8 +40,11 @@ def write_dumps(build: Build, paths: dict[str, Path]) -> None:
     texts = _kernel_texts(build, [name for name in paths if name in _KERNEL_FORMATS])
     texts[_OPENCL] = build.opencl.source if build.opencl else ""
     if paths.keys() & _GRAPH_FORMATS:
-        parts = [f"# The graph, in tvmdeploy's own notation\n{graph_listing(build.graph)}"]
-        parts += [f"# The {name} plan\n{each.listing()}" for name, each in build.variants.items()]
+        parts = []
+        for method, graph in build.model.graphs.items():
+            of, variants = f" of {method}" * (method != MAIN), build.methods[method]
+            parts.append(f"# The graph{of}, in tvmdeploy's own notation\n{graph_listing(graph)}")
+            parts += [f"# The {name} plan{of}\n{each.listing()}" for name, each in variants.items()]
         texts |= dict.fromkeys(_GRAPH_FORMATS, "\n\n".join(parts))
     for name, path in paths.items():
         with atomic_write(path) as file:

@@ -4,16 +4,20 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tvmdeploy.compiler.build import Build, package_target
 from tvmdeploy.compiler.codegen import WEIGHT_ALIGNMENT
+from tvmdeploy.compiler.passes.placement import placement_report
 from tvmdeploy.compiler.planning.memory import Arenas, plan_arenas
 from tvmdeploy.compiler.planning.plan import make_plan
 from tvmdeploy.compiler.planning.weights import Weights
 from tvmdeploy.compiler.steps import Call, Program
+from tvmdeploy.compiler.views import Block
 from tvmdeploy.package import Manifest, Method, Package, PackageTarget, TensorSpec, write_package
+from tvmdeploy.package.generation import file_tensor_name
 from tvmdeploy.package.manifest import (
     MAIN,
     FrozenInput,
@@ -24,6 +28,8 @@ from tvmdeploy.package.manifest import (
 from tvmdeploy.package.plan import ControlStep
 
 _MAX_RECORDED_BYTES = 4096
+
+_ByDevice = Mapping[str, tuple[Program, Sequence[Call], Arenas]]
 
 
 @dataclass(frozen=True)
@@ -44,50 +50,67 @@ def write_build(
     checks: Mapping[str, str] | None = None,
 ) -> Package:
     """`programs` is a device's program cache, to be embedded. `checks` is as in `Manifest`."""
-    graph, preferred = build.graph, build.preferred
+    model, graph = build.model, build.preferred.graph
     opencl = build.opencl if "opencl" in build.variants else None
-    manifest, weights = _main_manifest(
+    manifest, weights = _manifest(
         Code(package_target(build.target), build.library, build.workspace_bytes, opencl),
-        {name: (each.program, each.calls, each.arenas) for name, each in build.variants.items()},
+        {
+            method: {name: (m.program, m.calls, m.arenas) for name, m in variants.items()}
+            for method, variants in build.methods.items()
+        },
     )
-    assert preferred.placement is not None
+    files = {name: file_tensor_name(content) for name, content in model.files.items()}
+    # They go first, so that the host reads no weights to reach them.
+    arrays = {files[name]: np.frombuffer(each, np.uint8) for name, each in model.files.items()}
     manifest = replace(
         manifest,
+        generation=model.generation and replace(model.generation, files=files),
         frozen_inputs=tuple(_frozen(*each) for each in graph.frozen.items()),
         checks=dict(checks or {}),
-        placement=preferred.placement.report(graph),
+        placement=_placement(build),
         precision=asdict(build.options.precision),
         quantization=graph.quantization or None,
         tuning=build.tuning,
     )
-    return write_package(path, build.library, manifest, weights.arrays, programs)
+    return write_package(path, build.library, manifest, arrays | weights.arrays, programs)
 
 
 def write_calls(program: Program, calls: Sequence[Call], code: Code, path: Path) -> Package:
     """A package with one variant, for calls that come from no graph."""
     variants = {"opencl" if code.opencl else "cpu": (program, calls, plan_arenas(program, calls))}
-    manifest, weights = _main_manifest(code, variants)
+    manifest, weights = _manifest(code, {MAIN: variants})
     return write_package(path, code.library, manifest, weights.arrays)
 
 
-def _main_manifest(
-    code: Code,
-    by_device: Mapping[str, tuple[Program, Sequence[Call], Arenas]],
-) -> tuple[Manifest, Weights]:
-    """One method, with a variant for each device."""
-    opencl, program = code.opencl, next(iter(by_device.values()))[0]
-    weights, variants = Weights(program.inputs), []
+def _placement(build: Build) -> dict[str, Any]:
+    modules = [next(iter(variants.values())) for variants in build.methods.values()]
+    return placement_report([(m.placement, m.graph) for m in modules if m.placement])
+
+
+def _manifest(code: Code, planned: Mapping[str, _ByDevice]) -> tuple[Manifest, Weights]:
+    programs = [next(iter(variants.values()))[0] for variants in planned.values()]
+    state = {name: block for program in programs for name, block in program.state.items()}
+    weights = Weights([*state, *(name for program in programs for name in program.inputs)])
+    methods = tuple(_method(name, each, code, weights) for name, each in planned.items())
+    return Manifest(code.target, methods, _specs(state), WEIGHT_ALIGNMENT, code.opencl), weights
+
+
+def _method(name: str, by_device: _ByDevice, code: Code, weights: Weights) -> Method:
+    opencl, program, variants = code.opencl, next(iter(by_device.values()))[0], []
     symbols = tuple(dict.fromkeys(s for each, _, _ in by_device.values() for s in each.symbols))
     for device, planned in by_device.items():
         extensions = opencl.extensions if opencl and device == "opencl" else ()
         plan = make_plan(*planned, weights, code.workspace_bytes)
         has_control = any(isinstance(node, ControlStep) for node in plan.nodes)
-        features = ("symbols",) if symbols or has_control else ()
+        uses = {"symbols": symbols or has_control, "state": program.state}
+        features = tuple(feature for feature, is_used in uses.items() if is_used)
         variants.append(Variant(device, device, plan, Requirements((), extensions, features)))
-    inputs = tuple(TensorSpec.of(name, x.dtype, x.shape) for name, x in program.inputs.items())
-    outputs = tuple(TensorSpec.of(name, x.dtype, shape) for name, x, shape in program.outputs)
-    methods = (Method(MAIN, inputs, outputs, tuple(variants), symbols),)
-    return Manifest(code.target, methods, weight_alignment=WEIGHT_ALIGNMENT, opencl=opencl), weights
+    outputs = tuple(TensorSpec.of(each, x.dtype, shape) for each, x, shape in program.outputs)
+    return Method(name, _specs(program.inputs), outputs, tuple(variants), symbols)
+
+
+def _specs(blocks: Mapping[str, Block]) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec.of(name, block.dtype, block.shape) for name, block in blocks.items())
 
 
 def _frozen(name: str, array: np.ndarray) -> FrozenInput:

@@ -211,6 +211,12 @@ class Program:
     # The convolutions that had a choice of algorithm, each with the names of its nodes.
     convolutions: list[tuple[AlgorithmDecision, tuple[str, ...]]] = field(default_factory=list)
     symbols: list[Symbol] = field(default_factory=list)  # the inputs', then those that steps set
+    state: dict[str, Block] = field(default_factory=dict)
+
+    @property
+    def lasting(self) -> set[Block]:
+        """The blocks whose content is wanted after the run."""
+        return {*self.state.values(), *(head.block for head in self.outputs)}
 
     def family(self) -> list["Program"]:
         """Itself, then the bodies of its branches and loops, at every depth."""
@@ -231,8 +237,8 @@ class Program:
         for step in self.steps:
             for region in step.reads + step.writes:
                 users[region.block].append(step)
-        for head in self.outputs:
-            users.pop(head.block, None)
+        for block in self.lasting:
+            users.pop(block, None)
         return {
             block: (first, last)
             for block, (first, last) in ((b, u) for b, u in users.items() if len(u) == 2)

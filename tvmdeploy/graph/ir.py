@@ -98,6 +98,8 @@ class Graph:
     quantization: dict[str, object] = field(default_factory=dict)  # as mod.json records it
     checks: list[Check] = field(default_factory=list)  # each is made once its symbols are set
     exports: frozenset[Symbol] = frozenset()  # of a body: the symbols that its node reads
+    # The inputs that are blocks of state. An output of the same name is that block, once written.
+    state: tuple[str, ...] = ()
 
     def family(self) -> list["Graph"]:
         """Itself, then the bodies of its branches and loops, at every depth."""

@@ -122,6 +122,14 @@ class Take(Movement, Weighted):
     axes: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Store(Op):
+    """Writes the rows of (block, rows) into a block of state, in place. The result is the block."""
+
+    axis: int
+    start: Size
+
+
 # Element-wise operations. Their inputs broadcast.
 
 

@@ -1,5 +1,6 @@
 """What mod.json says of a package that generates tokens, and the names in its two methods."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 DECODE, ENCODE = "decode", "encode"
@@ -37,3 +38,8 @@ class Generation:
             raise ValueError("the context, the chunk or the vocabulary is out of range")
         if self.source not in (None, *SOURCES):
             raise ValueError(f"{self.source!r} is not a kind of source")
+
+
+def file_tensor_name(content: bytes) -> str:
+    """A digest, so that the host can check a file without reading all of mod.params."""
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"

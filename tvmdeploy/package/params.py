@@ -3,6 +3,7 @@
 import itertools
 import struct
 from collections.abc import Iterator, Mapping
+from typing import BinaryIO
 
 import numpy as np
 
@@ -37,30 +38,22 @@ def encode_params(weights: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryv
         position += len(prefix) + weight.nbytes
 
 
-def locate_params(file: bytes) -> dict[str, memoryview]:
-    """The data of each tensor in a file whose checksum has been verified."""
-    position = 16
+def read_params(file: BinaryIO, size: int) -> Iterator[tuple[str, bytes]]:
+    """The name and data of each tensor in a file of `size` bytes. ValueError if it is malformed."""
 
-    def take(layout: str) -> int:
-        nonlocal position
-        (value,) = struct.unpack_from(layout, file, position)
-        position += struct.calcsize(layout)
-        return value
+    def take(count: int) -> bytes:
+        if not 0 <= count <= size or len(data := file.read(count)) < count:
+            raise ValueError("it ends inside a tensor")
+        return data
 
-    def take_bytes() -> memoryview:
-        nonlocal position
-        size = take("<Q")
-        position += size
-        return memoryview(file)[position - size : position]
+    def number(layout: str) -> int:
+        return struct.unpack(layout, take(struct.calcsize(layout)))[0]
 
-    names = [str(take_bytes(), "utf-8") for _ in range(take("<Q"))]
-    position += 8
-    tensors = {}
+    names = [take(number("<Q")).decode() for _ in range(number("<16xQ"))]
+    take(8)
     for name in names:
-        rank = take("<24xi4x")
-        position += 8 * rank
-        tensors[name] = take_bytes()
-    return tensors
+        take(8 * number("<24xi4x"))
+        yield name, take(number("<Q"))
 
 
 def dlpack_dtype(name: str) -> bytes:

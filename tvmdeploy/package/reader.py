@@ -11,7 +11,9 @@ from tvmdeploy.errors import InputError
 from tvmdeploy.files import FileSpan, StrPath
 from tvmdeploy.package.checksums import Checksum, read_checksums
 from tvmdeploy.package.encoding import FORMAT_VERSION, damaged, decode_manifest
-from tvmdeploy.package.manifest import GRAPH, MEMBER_NAMES, PROGRAMS
+from tvmdeploy.package.generation import file_tensor_name
+from tvmdeploy.package.manifest import GRAPH, MEMBER_NAMES, PARAMS, PROGRAMS
+from tvmdeploy.package.params import read_params
 from tvmdeploy.package.plan import DEVICE_TYPES
 from tvmdeploy.package.sealing import Seal, SealedSpan, is_sealed, read_key
 
@@ -85,6 +87,22 @@ class Package:
         """Read a member in full, and raise InputError unless it has its recorded digest."""
         if self.members[name].sha256() != self.sha256(name):
             raise damaged(self.path, f"{name} does not match its checksum")
+
+    def read_file(self, name: str) -> bytes:
+        """One of `manifest.generation.files`, such as tokenizer.json."""
+        files = self.manifest.generation.files if self.manifest.generation else {}
+        if name not in files:
+            remedy = f"Name one of {', '.join(files)}." if files else "It carries none."
+            raise InputError(f"package {self.path} has no file named {name!r}. {remedy}")
+        try:
+            with self.members[PARAMS].open() as reader:
+                tensors = read_params(reader, self.members[PARAMS].size)
+                content = next((data for each, data in tensors if each == files[name]), b"")
+        except ValueError as error:
+            raise damaged(self.path, f"in {PARAMS}, {error}") from error
+        if file_tensor_name(content) != files[name]:
+            raise damaged(self.path, f"{name} does not match its checksum")
+        return content
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -15,7 +15,7 @@ from tvmdeploy.execution.report import SCHEMA, Report, parse_report
 from tvmdeploy.package import Package
 from tvmdeploy.package.inputs import input_shapes_of, prepare_inputs
 from tvmdeploy.package.manifest import LIBRARY, PARAMS
-from tvmdeploy.package.params import locate_params
+from tvmdeploy.package.params import read_params
 from tvmdeploy.package.plan import Argument, CopyStep, KernelStep, Ref, Step
 from tvmdeploy.package.sizes import DTYPES
 from tvmdeploy.rpc import wire
@@ -109,7 +109,9 @@ class StockServer:
         self._arena, self._arena_bytes = self._connection.exchange([allocate])[0], size
 
     def _fill(self, package: Package, layout: StockPlan, inputs: Mapping[str, np.ndarray]) -> None:
-        weights = locate_params(_read(package, PARAMS))
+        package.verify(PARAMS)
+        with package.members[PARAMS].open() as file:
+            weights = dict(read_params(file, package.members[PARAMS].size))
         for node in (each for each in layout.plan.nodes if isinstance(each, Argument)):
             name, tensor = node.name, layout.remote(self._arena, node.outputs[0])
             data = _to_bytes(inputs[name], tensor.dtype) if name in inputs else weights[name]

@@ -34,14 +34,14 @@ def _fuse_by(merge: Callable[[Step, Step], Step | None], program: Program) -> No
     for position, step in enumerate(program.steps):
         for region in step.reads:
             readers[region.block].add(position)
-    outputs = {head.block for head in program.outputs}
+    lasting = program.lasting
 
     # Backwards, so that the branches of x * f(x) have become one reader by the time x is reached.
     for position, producer in reversed(list(enumerate(program.steps))):
         if not isinstance(producer, Step):
             continue
         block = producer.output.block
-        if block in outputs or writers[block] != 1 or len(readers[block]) != 1:
+        if block in lasting or writers[block] != 1 or len(readers[block]) != 1:
             continue
         (place,) = readers[block]
         consumer = steps[place]

@@ -34,7 +34,7 @@ from tvmdeploy.compiler.steps import Head, ImportedStep, NestedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Graph, Node, Value
-from tvmdeploy.sizes import symbols_in
+from tvmdeploy.sizes import Span, symbols_in
 
 
 def lower(
@@ -53,6 +53,8 @@ def lower(
     nested = (step for step in emitter.steps if isinstance(step, NestedStep))
     taken = {*inputs.values(), *(region.block for step in nested for region in step.writes)}
     for (name, value), result in zip(graph.outputs.items(), results, strict=True):
+        if name in graph.state:
+            continue
         emitter.sources = value.producer.sources if value.producer else (name,)
         emitter.backend = backends.get(value.producer, cpu) if value.producer else cpu
         if not value.size:
@@ -66,7 +68,8 @@ def lower(
     lengths = (n for block in inputs.values() for n in block.shape)
     given = [symbol for n in lengths for symbol in sorted(symbols_in(n), key=str)]
     symbols = list(dict.fromkeys(given + emitter.symbols))
-    return Program(inputs, heads, emitter.steps, emitter.convolutions, symbols)
+    state = {name: inputs.pop(name) for name in graph.state}
+    return Program(inputs, heads, emitter.steps, emitter.convolutions, symbols, state)
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,10 @@ class _Lowering:
                         results = _lower_imported(emitter, node, node.op, operands)
                     case ops.Reshape() | ops.Transpose():
                         results = [regrouping.lower(node, emitter.view(operands[0]))]
+                    case ops.Store(axis, start):
+                        results = [block := emitter.view(operands[0])]
+                        rows = Span(start, node.inputs[1].shape[axis])
+                        emitter.copy(operands[1], block.slice(axis, rows))
                     case ops.Concat():
                         results = [concats.lower(node, operands)]
                     case _:

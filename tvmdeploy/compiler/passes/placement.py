@@ -35,8 +35,8 @@ class Placement:
     def device_of(self, node: Node) -> str:
         return "cpu" if node in self.reasons else self.device
 
-    def report(self, graph: Graph) -> dict[str, Any]:
-        """The placement in terms of the model's own nodes."""
+    def entries(self, graph: Graph) -> list[dict[str, Any]]:
+        """The placement of each of the model's own nodes."""
         places = dict.fromkeys(
             graph.operators, ("none", "it is computed at compile time, or moves no data")
         )
@@ -45,20 +45,21 @@ class Placement:
         for node in sorted(_all_nodes(graph), key=lambda node: isinstance(node.op, waiting)):
             reason = self.reasons.get(node, f"{self.title} can run it")
             places.update(dict.fromkeys(node.sources, (self.device_of(node), reason)))
-        counts: dict[str, Counter[str]] = {
-            device: Counter() for device in (self.device, "cpu", "none")
-        }
         nodes, precisions = [], node_precisions(graph)
         for name, operator in graph.operators.items():
             device, reason = places[name]
-            counts[device][operator] += 1
             entry = {"name": name, "operator": operator, "device": device, "reason": reason}
             nodes.append(entry | precisions.get(name, {}))
-        devices = {
-            device: {"nodes": operators.total(), "operators": dict(operators.most_common())}
-            for device, operators in counts.items()
-        }
-        return {"schema": 1, "devices": devices, "nodes": nodes}
+        return nodes
+
+
+def placement_report(methods: Sequence[tuple[Placement, Graph]]) -> dict[str, Any]:
+    nodes = [entry for placement, graph in methods for entry in placement.entries(graph)]
+    devices = {}
+    for device in (methods[0][0].device, "cpu", "none"):
+        operators = Counter(entry["operator"] for entry in nodes if entry["device"] == device)
+        devices[device] = {"nodes": operators.total(), "operators": dict(operators.most_common())}
+    return {"schema": 1, "devices": devices, "nodes": nodes}
 
 
 def all_on_cpu(graph: Graph) -> Placement:

@@ -75,7 +75,7 @@ def _is_free(taken: list[tuple[int, int]], span: tuple[int, int]) -> bool:
 
 
 def _external(program: Program) -> set[Block]:
-    return {*program.inputs.values(), *(head.block for head in program.outputs)}
+    return {*program.inputs.values(), *program.lasting}
 
 
 def _open_blocks(calls: Sequence[Call]) -> set[Block]:

@@ -22,6 +22,7 @@ from tvmdeploy.package.plan import (
     Plan,
     Ref,
     Reservation,
+    State,
     StepInfo,
     Tensor,
     ViewStep,
@@ -51,6 +52,7 @@ class _PlanBuilder:
         self._weight_blocks: dict[str, Block] = {}
 
         external = [*program.inputs.values(), *(head.block for head in program.outputs)]
+        external += program.state.values()
         self._storage_ids = itertools.count()
         self._places = {block: (next(self._storage_ids), 0) for block in external}
         for offsets in arenas.values():
@@ -62,6 +64,8 @@ class _PlanBuilder:
         self._open = [*(b for b in external if is_open(b.shape)), *itertools.chain(*slots)]
         for name, block in program.inputs.items():
             self.nodes.append(Input(name, (), self._write([block.whole])))
+        for name, block in program.state.items():
+            self.nodes.append(State(name, (), self._write([block.whole])))
 
     def reservations(self) -> tuple[Reservation, ...]:
         most: dict[int, float] = defaultdict(int)

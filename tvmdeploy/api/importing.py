@@ -1,0 +1,51 @@
+"""Reads a model, and imports it as the graphs of its methods."""
+
+from tvmdeploy.api.options import ModelOptions
+from tvmdeploy.compiler.build import Model
+from tvmdeploy.compiler.passes.state import stateful_methods
+from tvmdeploy.compiler.precision import Precision
+from tvmdeploy.errors import UsageError
+from tvmdeploy.frontend.generative.kinds import is_generative
+from tvmdeploy.frontend.generative.model import GenerativeModel
+from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.source import ModelSource
+
+Source = ModelSource | GenerativeModel
+
+_NOT_FOR_GENERATION = {
+    "input_shapes": "--input-shapes",
+    "dims": "--dim",
+    "input_values": "--input-values",
+    "outputs": "--outputs",
+    "calibration": "--calibration",
+}
+
+
+def open_source(options: ModelOptions, precision: Precision) -> Source:
+    if not is_generative(options.model, options.model_format):
+        return options.open(precision)
+    for name, flag in _NOT_FOR_GENERATION.items():
+        if getattr(options, name) is not None:
+            raise UsageError(
+                f"{options.model} generates tokens, so {flag} does not apply. Leave it out, or "
+                "compile one of its ONNX files as an ordinary model."
+            )
+    from tvmdeploy.frontend.generative.opening import open_generative
+
+    model = open_generative(
+        options.model, context=options.context, accept_conversion=options.accept_conversion
+    )
+    if not precision.quantize:
+        return model
+    from tvmdeploy.frontend.quantizing.generative import quantize_generative
+
+    return quantize_generative(model, precision.quantize)
+
+
+def import_source(source: Source, precision: Precision) -> Model:
+    if isinstance(source, ModelSource):
+        return Model.of(import_model(source))
+    decoder = import_model(source.decoder)
+    encoder = source.encoder and import_model(source.encoder)
+    graphs = stateful_methods(decoder, encoder, source.caches, source.generation.context, {})
+    return Model(graphs, source.generation, source.files)

@@ -1,0 +1,158 @@
+"""Turns a decoder's caches, and what its encoder hands it, into state that is written in place."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tvmdeploy.compiler.passes.rewrite.editor import Editor, adopt
+from tvmdeploy.graph import ops
+from tvmdeploy.graph.builder import GraphBuilder
+from tvmdeploy.graph.ir import FLOAT_DTYPES, Graph, Node, Value, is_op, op_of
+from tvmdeploy.package.generation import DECODE, ENCODE, POSITION, SOURCE_LENGTH, TOKENS
+from tvmdeploy.sizes import Check, OpenSize, Size, Span, upper
+
+
+def stateful_methods(
+    decoder: Graph,
+    encoder: Graph | None,
+    caches: Mapping[str, str],
+    context: int,
+    dtypes: Mapping[str, str],
+) -> dict[str, Graph]:
+    """The methods `decode` and `encode`. The given graphs are used up.
+
+    `caches` has the output that extends each cache input. `dtypes` has, by the decoder's input, the
+    type of each block of state that is narrower than its tensor.
+    """
+    given = {name: value for name, value in decoder.inputs.items() if name != TOKENS}
+    blocks = {
+        name: Value(
+            tuple(
+                n if isinstance(n, int) else context if name in caches else int(upper(n))
+                for n in x.shape
+            ),
+            dtypes.get(name, x.dtype),
+            name,
+        )
+        for name, x in given.items()
+    }
+    methods = {DECODE: _reading_state(decoder, blocks, caches, has_encoder=encoder is not None)}
+    _append_in_place(methods[DECODE], given, caches, context)
+    if encoder is not None:
+        methods[ENCODE] = _writing_state(
+            encoder, {n: given[n] for n in given if n not in caches}, blocks
+        )
+    return methods
+
+
+def _open_axis(x: Value) -> int | None:
+    return next((axis for axis, n in enumerate(x.shape) if isinstance(n, OpenSize)), None)
+
+
+def _in_use(builder: GraphBuilder, block: Value, like: Value) -> Value:
+    """The start of a block, in the shape and type of `like`."""
+    for axis, length in enumerate(like.shape):
+        block = builder.slice(block, axis, Span(0, length))
+    return builder.cast(block, like.dtype)
+
+
+def _store(builder: GraphBuilder, block: Value, rows: Value, axis: int, start: Size) -> Value:
+    inputs = [block, builder.cast(rows, block.dtype)]
+    return builder.add(ops.Store(axis, start), inputs, block.shape)
+
+
+def _reading_state(
+    graph: Graph, blocks: Mapping[str, Value], caches: Mapping[str, str], *, has_encoder: bool
+) -> Graph:
+    """The former inputs become views of the state, whose lengths come from scalar inputs."""
+    lengths = {
+        name: Value((), "int64", name) for name in (POSITION, SOURCE_LENGTH)[: 1 + has_encoder]
+    }
+    builder, symbols = GraphBuilder(), set()
+    for name, block in blocks.items():
+        x, builder.sources = graph.inputs[name], (name,)
+        for symbol in {n.symbol for n in x.shape if isinstance(n, OpenSize)} - symbols:
+            assert symbol is not None
+            symbols.add(symbol)
+            length = lengths[POSITION if name in caches else SOURCE_LENGTH]
+            builder.sources = (length.name,)
+            builder.add(ops.ReadSize(symbol), [length], ())
+        x.producer = Node(ops.Reshape(), [_in_use(builder, block, x)], [x], (name,))
+        builder.nodes.append(x.producer)
+    inputs = {TOKENS: graph.inputs[TOKENS], **lengths, **blocks}
+    return replace(graph, inputs=inputs, nodes=builder.nodes + graph.nodes, state=tuple(blocks))
+
+
+def _append_in_place(
+    graph: Graph, given: Mapping[str, Value], caches: Mapping[str, str], context: int
+) -> None:
+    extended = {name: graph.outputs[output] for name, output in caches.items()}
+    joins = {node: name for name, x in extended.items() if (node := _join(given[name], x))}
+    stored: dict[str, Value] = {}
+
+    def append(builder: GraphBuilder, name: str, rows: Value) -> Value:
+        axis = _open_axis(given[name])
+        assert axis is not None
+        start = given[name].shape[axis]
+        message = f"the tokens do not fit in the context of {context}"
+        check = Check(start + rows.shape[axis], "<=", context, message, (POSITION,))
+        builder.checks[check.left, check.relation, check.right] = check
+        stored[name] = _store(builder, graph.inputs[name], rows, axis, start)
+        return stored[name]
+
+    def replace_join(editor: Editor, node: Node) -> Value | None:
+        if node not in joins:
+            return None
+        return _in_use(editor, append(editor, joins[node], node.inputs[1]), node.output)
+
+    Editor(graph).walk(replace_join)
+    builder = GraphBuilder()
+    builder.nodes = graph.nodes
+    # Where the model joins in some other way, its copy is made, and the new rows are taken from it.
+    for name in (name for name in caches if name not in stored):
+        axis, builder.sources = _open_axis(given[name]), (caches[name],)
+        assert axis is not None
+        start = given[name].shape[axis]
+        picks = Span(start, extended[name].shape[axis] - start)
+        append(builder, name, builder.slice(extended[name], axis, picks))
+    graph.outputs = {n: x for n, x in graph.outputs.items() if n not in caches.values()} | stored
+    adopt(graph, builder)
+
+
+def _join(past: Value, present: Value) -> Node | None:
+    """The concatenation of `past` and new rows that gives `present`, if there is one."""
+    node = _unchanged(present).producer
+    op = op_of(node, ops.Concat)
+    if node is None or op is None or len(node.inputs) != 2 or op.axis != _open_axis(past):
+        return None
+    return node if _unchanged(node.inputs[0], past) is past else None
+
+
+def _unchanged(x: Value, until: Value | None = None) -> Value:
+    """The earliest value that differs from `x` only in its spelling, or in its float type."""
+    while x is not until and is_op(node := x.producer, ops.Reshape | ops.Cast):
+        source = node.inputs[0]
+        is_same = source.shape == x.shape or isinstance(node.op, ops.Respell)
+        if not is_same or not {source.dtype, x.dtype} <= set(FLOAT_DTYPES):
+            break
+        x = source
+    return x
+
+
+def _writing_state(graph: Graph, read: Mapping[str, Value], blocks: Mapping[str, Value]) -> Graph:
+    """The encoder stores the outputs that the decoder `read`s, and gives only their length."""
+    builder, stored = GraphBuilder(), {}
+    builder.nodes = graph.nodes
+    own = {name: replace(blocks[name]) for name in read}
+    length = next(iter(graph.inputs.values())).shape[0]
+    for name, block in own.items():
+        rows, axis = graph.outputs[name], _open_axis(read[name])
+        builder.sources = rows.producer.sources if rows.producer else (name,)
+        for n, room in zip(rows.shape, block.shape, strict=True):
+            builder.require(n, "<=", room, f"its result is too long for the decoder's {name!r}")
+        stored[name] = _store(builder, block, rows, axis or 0, 0)
+        length = length if axis is None else rows.shape[axis]
+    builder.sources = (SOURCE_LENGTH,)
+    outputs = {SOURCE_LENGTH: builder.sizes(length), **stored}
+    result = replace(graph, inputs=graph.inputs | own, outputs=outputs, state=tuple(own))
+    adopt(result, builder)
+    return result
