@@ -64,10 +64,7 @@ class Job:
 
         `secret` is its standard input, which shows in no log, process list or file.
         """
-        source = "" if secret else "</dev/null "
-        # The shell stays, to turn a signal into a status, but its remark on it is not wanted.
-        script = f"exec 3>&2 2>/dev/null; (exec {shlex.join(command)} {source}2>&3 3>&-)"
-        with self._start(script) as stream:
+        with self.launch(command, has_input=bool(secret)) as stream:
             if secret:
                 # If the program has ended already, its last words explain more.
                 with contextlib.suppress(links.LinkLost):
@@ -76,8 +73,14 @@ class Job:
             try:
                 return self._wait(stream, timeout_s)
             except TimeoutError:
-                self._keeper.stop_processes()
+                self.stop_processes()
                 raise
+
+    def launch(self, command: Sequence[str], *, has_input: bool) -> Stream:
+        """Start a program whose status matters, even after a signal. Call `check` while it runs."""
+        source = "" if has_input else "</dev/null "
+        # The shell stays, to turn a signal into a status, but its remark on it is not wanted.
+        return self._start(f"exec 3>&2 2>/dev/null; (exec {shlex.join(command)} {source}2>&3 3>&-)")
 
     def start(self, command: Sequence[str]) -> Stream:
         """Start a program that runs until the job ends. Call `check` while it does."""
@@ -86,6 +89,13 @@ class Job:
     def check(self) -> None:
         """Raise DeviceError if the device has gone, or has been silent for too long."""
         self._keeper.check()
+
+    def confirm(self) -> None:
+        """Ask the device, and raise DeviceError unless the job still has it."""
+        self._keeper.confirm()
+
+    def stop_processes(self) -> None:
+        self._keeper.stop_processes()
 
     def require(self, purpose: str, script: str, size: int = 0) -> str:
         """Run a script that reads up to `size` bytes, and return its output. It has to succeed."""
@@ -147,7 +157,7 @@ if [ "${{digest%% *}}" = {shlex.quote(sha256)} ]; then {keep}; else echo damaged
         completed = stream.wait(timeout_s, self._keeper.check)
         if completed.status != 0:
             # The cause may be that the keeper has ended the job.
-            self._keeper.confirm()
+            self.confirm()
         return completed
 
     def _finish(self, stream: Stream, purpose: str, size: int = 0) -> Completed:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -18,7 +19,7 @@ class LocalLink(Link):
     locate = LINUX_LOCK
 
     def _start(self, script: str) -> Stream:
-        return _Process(self, script)
+        return LocalProcess(self, script)
 
     def open_socket(self, address: str) -> Socket:
         host, _, port = address.partition(":")
@@ -36,7 +37,7 @@ class LocalLink(Link):
         """There is no connection."""
 
 
-class _Process(Stream):
+class LocalProcess(Stream):
     def __init__(self, link: Link, script: str) -> None:
         super().__init__()
         self._link = link
@@ -86,3 +87,9 @@ class _Process(Stream):
         for pipe in self._pipes:
             pipe.close()
         self._process.poll()
+
+    def kill(self) -> None:
+        """End the script and all that it started. For one that no job looks after."""
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()

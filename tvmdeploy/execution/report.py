@@ -92,13 +92,13 @@ def parse_report(text: bytes) -> Report:
             unload_ms=document["unload_ms"],
             peak_rss_bytes=document["peak_rss_bytes"],
             program_cache=document["program_cache"],
-            kernels=tuple(_parse_kernel(kernel) for kernel in document.get("kernels", [])),
+            kernels=tuple(parse_kernel(kernel) for kernel in document.get("kernels", [])),
             document=document,
             symbols=dict(document.get("symbols", {})),
         )
 
 
-def _parse_kernel(kernel: dict[str, Any]) -> KernelTime:
+def parse_kernel(kernel: dict[str, Any]) -> KernelTime:
     return KernelTime(
         name=kernel["name"],
         template=kernel["template"],

@@ -121,6 +121,9 @@ class RunnerOptions:
 
     def flags(self, device: DeviceInfo, driver: DriverChoice) -> list[str]:
         """The flags that are the same for every plan."""
+        return self.loading_flags(device, driver) + self._timing_flags()
+
+    def loading_flags(self, device: DeviceInfo, driver: DriverChoice) -> list[str]:
         flags = ["--quiet"]
         if self.zero_copy:
             flags.append("--zero-copy")
@@ -136,16 +139,20 @@ class RunnerOptions:
             flags.append(f"--cpus={format_cpus(cpus)}")
         if threads := self.threads or min(len(cpus), _MOST_THREADS):
             flags.append(f"--threads={threads}")
-        if self.is_timed:
-            flags += [
-                "--profile",
-                f"--dry-run={_WARM_UP_RUNS}",
-                f"--run-count={self.repeat or DEFAULT_REPEAT}",
-                f"--number={self.number or 1}",
-                "--kernel-times" if self.profile else "--no-kernel-times",
-            ]
-            if not (self.end_to_end or self.zero_copy):
-                flags.append("--no-copies")
+        return flags
+
+    def _timing_flags(self) -> list[str]:
+        if not self.is_timed:
+            return []
+        flags = [
+            "--profile",
+            f"--dry-run={_WARM_UP_RUNS}",
+            f"--run-count={self.repeat or DEFAULT_REPEAT}",
+            f"--number={self.number or 1}",
+            "--kernel-times" if self.profile else "--no-kernel-times",
+        ]
+        if not (self.end_to_end or self.zero_copy):
+            flags.append("--no-copies")
         return flags
 
 
@@ -179,13 +186,17 @@ class Runner:
                 "Raise --timeout, or lower --repeat and --number.",
                 f"did not finish within {timeout_s:g} s",
             ) from error
-        if completed.status in _SIGNS_OF_DAMAGE and self.store.repair():
+        if self.repair(completed):
             return self.run(given, timeout_s, seal)
         if completed.status != 0:
-            raise self._failure(completed)
+            raise self.failure(completed)
         for line in completed.stderr.splitlines():
             _log.warning("%s: %s", name, line.removeprefix("Warning: "))
         return completed.stdout
+
+    def repair(self, completed: Completed) -> bool:
+        """Whether a damaged copy of the package explains this ending, and is now replaced."""
+        return completed.status in _SIGNS_OF_DAMAGE and self.store.repair()
 
     def check_executable(self) -> None:
         """Only trying can tell: a device may execute more than its own architecture."""
@@ -210,23 +221,33 @@ class Runner:
             f"Compile the model for it: tvmdeploy compile MODEL --on {shlex.quote(name)}"
         )
 
-    def _failure(self, completed: Completed) -> errors.Error:
-        name = self.job.name
-        _, explained, message = completed.stderr.strip().partition(_ERROR_PREFIX)
-        if explained and completed.status in ERRORS_BY_STATUS:
-            return ERRORS_BY_STATUS[completed.status](f"on {name}: {message}")
+    def failure(self, completed: Completed) -> errors.Error:
+        if explained := explained_failure(self.job.name, completed):
+            return explained
         self.check_executable()
-        if completed.status == 128 + signal.SIGKILL:
-            return DeviceError(
-                f"the runner on {name} was killed by SIGKILL, "
-                "which usually means that memory ran out. Free some, or use a smaller model."
-            )
-        detail = f" ({completed.stderr.strip()})" if completed.stderr.strip() else ""
-        return RunnerCrashError(
-            f"the runner on {name} ended with {_ending(completed)}{detail}. "
-            "Check that index inputs are in range, and compile the package again.",
-            f"ended with {_ending(completed)}{detail}",
+        return crash(self.job.name, completed)
+
+
+def explained_failure(name: str, completed: Completed) -> errors.Error | None:
+    """The error that the runner on device `name` gave as it ended, if it gave one."""
+    _, explained, message = completed.stderr.strip().partition(_ERROR_PREFIX)
+    if explained and completed.status in ERRORS_BY_STATUS:
+        return ERRORS_BY_STATUS[completed.status](f"on {name}: {message}")
+    return None
+
+
+def crash(name: str, completed: Completed) -> DeviceError:
+    if completed.status == 128 + signal.SIGKILL:
+        return DeviceError(
+            f"the runner on {name} was killed by SIGKILL, "
+            "which usually means that memory ran out. Free some, or use a smaller model."
         )
+    detail = f" ({completed.stderr.strip()})" if completed.stderr.strip() else ""
+    return RunnerCrashError(
+        f"the runner on {name} ended with {_ending(completed)}{detail}. "
+        "Check that index inputs are in range, and compile the package again.",
+        f"ended with {_ending(completed)}{detail}",
+    )
 
 
 def _ending(completed: Completed) -> str:

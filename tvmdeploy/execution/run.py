@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvmdeploy.devices import DeviceInfo, probe_device, probe_link
+from tvmdeploy.devices import DeviceInfo, Link, probe_device, probe_link
 from tvmdeploy.errors import DeviceError, InputError
 from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.deploy import Deployment, deploy
@@ -29,15 +29,19 @@ def run_plans(
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder, access.connect() as link:
         staging, file = Path(folder), Path(folder, "inputs.npz")
         write_npz(file, inputs)
-        # Of this machine's description, only the usable cores can change while we run.
-        is_known = not access.is_remote and options.cpus is None
-        info = _this_machine() if is_known else probe_link(link)
+        info = describe_device(link, options)
         flags = options.flags(info, driver)
         with deploy(link, info, package, access, file) as held:
             for plan in options.choose_plans(package.plans):
                 outputs, report = _run_plan(held, package, plan, options, driver, flags, staging)
                 results[plan] = Result(outputs, report, link.name)
     return results
+
+
+def describe_device(link: Link, options: RunnerOptions) -> DeviceInfo:
+    # Of this machine's description, only the usable cores can change while we run.
+    is_known = link.name == "local" and options.cpus is None
+    return _this_machine() if is_known else probe_link(link)
 
 
 @functools.cache
