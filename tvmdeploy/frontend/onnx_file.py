@@ -72,7 +72,7 @@ def read_tensor(tensor: onnx.TensorProto, model_path: Path) -> np.ndarray:
             raise ValueError(f"its shape {list(tensor.dims)} has a negative dimension")
         if location is None:
             return numpy_helper.to_array(tensor)
-        return _read_external(tensor, _external_file(location, model_path), entries)
+        return _read_external(tensor, external_file(location, model_path), entries)
     except (OSError, ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         if location is not None:
             raise InputError(
@@ -122,7 +122,7 @@ def _read_external(tensor: onnx.TensorProto, file: Path, entries: dict[str, str]
     return np.fromfile(file, name, count, offset=offset).reshape(tensor.dims)
 
 
-def _external_file(location: str, model_path: Path) -> Path:
+def external_file(location: str, model_path: Path) -> Path:
     """Links are followed, since a hub's cache links both files into one folder of blobs."""
     file = (model_path.parent / location).resolve()
     if not any(

@@ -21,9 +21,10 @@ from tvmdeploy.frontend.size_tensors import (
     is_small,
     note_elements,
 )
+from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import MOST_SIZES, GraphBuilder
 from tvmdeploy.graph.ir import Value
-from tvmdeploy.sizes import OpenSize, Size, lower, product, upper
+from tvmdeploy.sizes import OpenSize, Size, at_most, fixed_shape, lower, product, upper
 
 _Convert = Callable[[OnnxNode], list[Value | None]]
 
@@ -68,6 +69,8 @@ def _result_type(node: OnnxNode) -> str:
 
 
 def _evaluate(graph: GraphBuilder, node: OnnxNode, convert: _Convert) -> list[np.ndarray] | None:
+    if node.op == "ReduceSum" and (sums := _counted(node)) is not None:
+        return [sums]
     given = [x for x in node.inputs[: 1 if node.op == "CastLike" else None] if x is not None]
     if all(x.data is not None for x in given) or not all(_may_hold_sizes(graph, x) for x in given):
         return None
@@ -134,20 +137,43 @@ def _moved(graph: GraphBuilder, node: OnnxNode, convert: _Convert) -> list[np.nd
 
 def _reduced(graph: GraphBuilder, node: OnnxNode) -> list[np.ndarray] | None:
     elements, rank = elements_of(graph, node[0]), node[0].rank
-    axes = {normalize_axis(axis, rank) for axis in node.ints(1, "axes", [])}
-    if not axes and not node.attrs.get("noop_with_empty_axes"):
-        axes = set(range(rank))
+    axes, shape = _reduction(node)
     if node[0].dtype in _FLOATS and node.op in ("ReduceSum", "ReduceProd"):
         return None  # the order of the terms is not defined
     kept = [axis for axis in range(rank) if axis not in axes]
     rows = elements.transpose(*kept, *axes).reshape(product(elements.shape[a] for a in kept), -1)
     results = [_chain(graph, [_REDUCED[node.op]] * (len(row) - 1), *row) for row in rows]
-    shape = [
-        1 if axis in axes else n
-        for axis, n in enumerate(elements.shape)
-        if axis in kept or node.attrs.get("keepdims", 1)
+    return [
+        np.array([n if _fits(n) else None for n in results], object).reshape(fixed_shape(shape))
     ]
-    return [np.array([n if _fits(n) else None for n in results], object).reshape(shape)]
+
+
+def _reduction(node: OnnxNode) -> tuple[set[int], list[Size]]:
+    """The axes that the node reduces, and the shape that is left."""
+    x = node[0]
+    axes = {normalize_axis(axis, x.rank) for axis in node.ints(1, "axes", [])}
+    if not axes and not node.attrs.get("noop_with_empty_axes"):
+        axes = set(range(x.rank))
+    keeps = node.attrs.get("keepdims", 1)
+    return axes, [1 if a in axes else n for a, n in enumerate(x.shape) if keeps or a not in axes]
+
+
+def _counted(node: OnnxNode) -> np.ndarray | None:
+    """The sums of a mask that is all ones, which are its lengths."""
+    x = node[0]
+    if x.data is not None or x.dtype not in ("int32", "int64") or not _is_all_ones(x):
+        return None
+    axes, shape = _reduction(node)
+    if not at_most(product(shape), MOST_SIZES):
+        return None
+    return np.full(fixed_shape(shape), product(x.shape[axis] for axis in axes), object)
+
+
+def _is_all_ones(x: Value) -> bool:
+    if x.data is not None:
+        return bool(np.all(x.data == 1))
+    keeps_elements = x.producer and isinstance(x.producer.op, (ops.View, ops.Cast, ops.Concat))
+    return bool(x.producer and keeps_elements and all(map(_is_all_ones, x.producer.inputs)))
 
 
 def _cast(graph: GraphBuilder, source: str, target: str, x: Any) -> Any:

@@ -6,8 +6,10 @@ from typing import Any
 from onnx import helper
 
 from tvmdeploy.frontend.converters import elementwise, products, reductions, shapes, windows
+from tvmdeploy.frontend.converters.grouped_attention import group_query_attention
 from tvmdeploy.frontend.converters.indexing import gather
 from tvmdeploy.frontend.converters.microsoft_attention import attention, multi_head_attention
+from tvmdeploy.frontend.converters.rotary import rotary_embedding
 from tvmdeploy.frontend.onnx_node import Converter, OnnxNode
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import Value
@@ -125,5 +127,7 @@ CONVERTERS: dict[str, Converter] = {
     "FusedMatMul": _fused_matmul,
     "Attention": attention,
     "MultiHeadAttention": multi_head_attention,
+    "GroupQueryAttention": group_query_attention,
+    "RotaryEmbedding": rotary_embedding,
     "EmbedLayerNormalization": _embed_layer_norm,
 }
