@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tvmdeploy.errors import MissingDependencyError
 
+CHECKPOINT = "transformers"  # the format of Hugging Face's checkpoints
 _TENSORFLOW = ("tensorflow", "tf2onnx")
 # For each format, its extra in pyproject.toml and the modules that the extra provides.
 EXTRAS = {
@@ -15,18 +16,26 @@ EXTRAS = {
     "savedmodel": ("tensorflow", _TENSORFLOW),
     "pb": ("tensorflow", _TENSORFLOW),
     "pytorch": ("pytorch", ("torch", "onnxscript")),
+    CHECKPOINT: ("transformers", ("torch", "onnxscript", "transformers")),
 }
 _TENSORFLOW_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf2onnx", "keras", "tf-keras")
 _PYTORCH_DISTRIBUTIONS = ("torch", "onnxscript", "onnx-ir")
+_DISTRIBUTIONS = {
+    "pytorch": _PYTORCH_DISTRIBUTIONS,
+    CHECKPOINT: (*_PYTORCH_DISTRIBUTIONS, "transformers"),
+}
 
 
 def install_command(name: str) -> str:
     return f'pip install ".[{EXTRAS[name][0]}]"'
 
 
+def missing_modules(name: str) -> list[str]:
+    return [module for module in EXTRAS[name][1] if importlib.util.find_spec(module) is None]
+
+
 def require_extra(model: Path, name: str) -> None:
-    missing = [module for module in EXTRAS[name][1] if importlib.util.find_spec(module) is None]
-    if missing:
+    if missing := missing_modules(name):
         raise MissingDependencyError(
             f"reading {model} needs {', '.join(missing)}. "
             f"In tvmdeploy's checkout, run: {install_command(name)}"
@@ -35,8 +44,7 @@ def require_extra(model: Path, name: str) -> None:
 
 def converter_versions(name: str) -> dict[str, str]:
     versions = {}
-    own = _PYTORCH_DISTRIBUTIONS if name == "pytorch" else _TENSORFLOW_DISTRIBUTIONS
-    for distribution in (*own, "onnx"):
+    for distribution in (*_DISTRIBUTIONS.get(name, _TENSORFLOW_DISTRIBUTIONS), "onnx"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[distribution] = importlib.metadata.version(distribution)
     return versions
