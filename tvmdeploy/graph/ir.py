@@ -100,6 +100,7 @@ class Graph:
     exports: frozenset[Symbol] = frozenset()  # of a body: the symbols that its node reads
     # The inputs that are blocks of state. An output of the same name is that block, once written.
     state: tuple[str, ...] = ()
+    is_stepwise: bool = False  # it mostly runs for one token, in the time of reading its weights
 
     def family(self) -> list["Graph"]:
         """Itself, then the bodies of its branches and loops, at every depth."""

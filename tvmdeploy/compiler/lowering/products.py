@@ -137,3 +137,17 @@ def lower_matmul(
     if left.block.data is not None and _run_dots(emitter, left, right, output, workload, own):
         return output
     return emitter.run(workload, [left, right], output, walk)
+
+
+def lower_table_matmul(
+    emitter: Emitter, row: Tensor, weight: Tensor, shape: Shape, dtype: str
+) -> View:
+    """The table is left unpacked, so that the package holds it once."""
+    left, table = emitter.row_major(row), emitter.view(weight, (1, 0))
+    one, depth = Access.of([]), table.access([0])
+    sides = Matrices(one, one, depth), Matrices(one, table.access([1]), depth)
+    dots = Dots(*sides, stored_as=narrower(np.asarray(weight), dtype))
+    if not (can_use(emitter, Dots, dtype) and dots.is_possible):
+        return lower_matmul(emitter, row, weight, shape, dtype, is_integer=False)
+    output = View.new(dtype, shape)
+    return emitter.run(dots, [left, table], output, output.axes)

@@ -79,14 +79,15 @@ def _reading_state(
         x.producer = Node(ops.Reshape(), [_in_use(builder, block, x)], [x], (name,))
         builder.nodes.append(x.producer)
     inputs = {TOKENS: graph.inputs[TOKENS], **lengths, **blocks}
-    return replace(graph, inputs=inputs, nodes=builder.nodes + graph.nodes, state=tuple(blocks))
+    nodes = builder.nodes + graph.nodes
+    return replace(graph, inputs=inputs, nodes=nodes, state=tuple(blocks), is_stepwise=True)
 
 
 def _append_in_place(
     graph: Graph, given: Mapping[str, Value], caches: Mapping[str, str], context: int
 ) -> None:
     extended = {name: graph.outputs[output] for name, output in caches.items()}
-    joins = {node: name for name, x in extended.items() if (node := _join(given[name], x))}
+    joins = {node: name for name, x in extended.items() if (node := joining(given[name], x))}
     stored: dict[str, Value] = {}
 
     def append(builder: GraphBuilder, name: str, rows: Value) -> Value:
@@ -118,7 +119,7 @@ def _append_in_place(
     adopt(graph, builder)
 
 
-def _join(past: Value, present: Value) -> Node | None:
+def joining(past: Value, present: Value) -> Node | None:
     """The concatenation of `past` and new rows that gives `present`, if there is one."""
     node = _unchanged(present).producer
     op = op_of(node, ops.Concat)

@@ -143,11 +143,13 @@ class _PlanBuilder:
     def _weight(self, block: Block, data: np.ndarray) -> Block:
         """The one block with this content on the device."""
         name = self._weights.name_of(data, block.device)
-        stored = self._weight_blocks.setdefault(name, block)
-        if stored not in self._places:
-            self._places[block] = (next(self._storage_ids), 0)
-            self.nodes.append(Weight(name, (), self._write([block.whole])))
-        return stored
+        if name not in self._weight_blocks:
+            self._weight_blocks[name] = stored = replace(
+                block, shape=self._weights.arrays[name].shape
+            )
+            self._places[stored] = (next(self._storage_ids), 0)
+            self.nodes.append(Weight(name, (), self._write([stored.whole])))
+        return self._weight_blocks[name]
 
 
 def _held(content: Content, written: Region) -> HeldTensor:

@@ -6,22 +6,20 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tvmdeploy.sizes import Shape
-
 
 class Weights:
     def __init__(self, input_names: Iterable[str]) -> None:
         self.arrays: dict[str, np.ndarray] = {}  # in the order of first use
-        self._similar: dict[tuple[str, str, Shape, int], list[str]] = defaultdict(list)
+        self._similar: dict[tuple[str, str, int], list[str]] = defaultdict(list)
         self._prefix = "p"
         for name in sorted(input_names, key=lambda name: len(name) - len(name.lstrip("_"))):
             if name.startswith(self._prefix):
                 self._prefix = "_" + self._prefix
 
     def name_of(self, data: np.ndarray, device: str) -> str:
-        """Equal arrays are stored once for each device, since a name stands for one block."""
+        """Equal elements are stored once for each device, since a name stands for one block."""
         content = _content(data)
-        similar = self._similar[device, data.dtype.name, data.shape, zlib.crc32(content.data)]
+        similar = self._similar[device, data.dtype.name, zlib.crc32(content.data)]
         for name in similar:
             if np.array_equal(_content(self.arrays[name]), content):
                 return name

@@ -32,6 +32,8 @@ class Editor(GraphBuilder):
         super().__init__()
         self._graph, self._kept = graph, kept
         self._is_changed = False
+        # A scaled weight would no longer fit 16 bits exactly, or equal its tied table.
+        self.may_scale_weights = not graph.is_stepwise
         self.sized = made_of_sizes(graph)
         self._replaced: dict[Value, Value] = {}
         self._positions: dict[Node | None, int] = {node: at for at, node in enumerate(graph.nodes)}

@@ -57,7 +57,7 @@ def fold_backwards(editor: Editor, node: Node) -> Value | None:
 
 def _scale_weights(editor: Editor, product: Node, scale: np.ndarray) -> bool:
     weight = product.inputs[1].data
-    if weight is None:
+    if weight is None or not editor.may_scale_weights:
         return False
     if aligned(scale, product.output.rank).shape[channel_axis(product)] != scale.size:
         return False
@@ -188,7 +188,9 @@ def collapse(editor: Editor, node: Node) -> Value | None:
 def fold_forwards(editor: Editor, node: Node) -> Value | None:
     """Scales and shifts that would be a pass of their own go into the layer that reads them."""
     layer = Layer.of(node)
-    if not layer or is_padded(layer.window):  # the padding copy applies scales for free
+    if not layer or not editor.may_scale_weights:
+        return None
+    if is_padded(layer.window):  # the padding copy applies scales for free
         return None
     x, axis = layer.x, channel_axis(node)
     steps: list[Node] = []
