@@ -35,7 +35,7 @@ def build_model(
 ) -> Build:
     """Run the passes, generate the code and fit it to the driver. Tuning starts from this too."""
     target, offload = settings.target, None
-    if target.opencl is not None and model.generation:
+    if target.opencl is not None and any(graph.state for graph in model.graphs.values()):
         raise UsageError("tokens are generated only on the CPU. Leave opencl out of --target.")
     if target.opencl is not None:
         gpu = describe_gpu(target, settings.gpu)
@@ -66,7 +66,7 @@ def build_package(
     def built() -> tuple[Build, bytes | None]:
         """With the driver's program cache, if the package is to embed it."""
         with timing("import"):
-            imported = import_source(source, settings.precision)
+            imported = import_source(source, settings.precision, machine_of(settings.target))
         choices, programs = Choices(), None
         if records is not None:
             name = str(request.tuning_records)

@@ -1,7 +1,9 @@
 """Reads a model, and imports it as the graphs of its methods."""
 
 from tvmdeploy.api.options import ModelOptions
+from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.compiler.build import Model
+from tvmdeploy.compiler.passes.cache_precision import cache_dtypes
 from tvmdeploy.compiler.passes.state import stateful_methods
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.errors import UsageError
@@ -22,8 +24,12 @@ _NOT_FOR_GENERATION = {
 
 
 def open_source(options: ModelOptions, precision: Precision) -> Source:
-    if not is_generative(options.model, options.model_format):
-        return options.open(precision)
+    if is_generative(options.model, options.model_format):
+        return open_for_generation(options, precision.quantize)
+    return options.open(precision)
+
+
+def open_for_generation(options: ModelOptions, quantize: str | None) -> GenerativeModel:
     for name, flag in _NOT_FOR_GENERATION.items():
         if getattr(options, name) is not None:
             raise UsageError(
@@ -35,17 +41,18 @@ def open_source(options: ModelOptions, precision: Precision) -> Source:
     model = open_generative(
         options.model, context=options.context, accept_conversion=options.accept_conversion
     )
-    if not precision.quantize:
+    if not quantize:
         return model
     from tvmdeploy.frontend.quantizing.generative import quantize_generative
 
-    return quantize_generative(model, precision.quantize)
+    return quantize_generative(model, quantize)
 
 
-def import_source(source: Source, precision: Precision) -> Model:
+def import_source(source: Source, precision: Precision, cpu: Machine) -> Model:
     if isinstance(source, ModelSource):
         return Model.of(import_model(source))
     decoder = import_model(source.decoder)
     encoder = source.encoder and import_model(source.encoder)
-    graphs = stateful_methods(decoder, encoder, source.caches, source.generation.context, {})
+    dtypes = cache_dtypes(decoder, encoder, source.caches, precision) if cpu.converts_half else {}
+    graphs = stateful_methods(decoder, encoder, source.caches, source.generation.context, dtypes)
     return Model(graphs, source.generation, source.files)

@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from tvmdeploy.api.building import build_model
+from tvmdeploy.api.importing import import_source, open_source
 from tvmdeploy.api.options import (
     ArraysOrFile,
     ModelOptions,
@@ -31,9 +33,9 @@ from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.rtvm import DriverChoice
 from tvmdeploy.extents import DimsLike, ShapesLike, checked_sizes, show_dims
 from tvmdeploy.files import StrPath
-from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
-from tvmdeploy.graph.ir import Graph
+from tvmdeploy.graph import ops
+from tvmdeploy.graph.ir import Graph, op_of
 from tvmdeploy.isolation import one_child
 from tvmdeploy.overwriting import check_outputs
 from tvmdeploy.package import TensorSpec
@@ -61,6 +63,7 @@ class TuneOptions:
     source: ModelOptions
     inputs: ArraysOrFile | None  # for the runs of the whole model
     at: DimsLike | None  # the sizes of open dimensions in every measurement
+    method: str | None  # None is the model's first
     precision: Precision
     target: TargetOptions
     opencl: OpenClOptions
@@ -99,6 +102,8 @@ def tune_model(  # noqa: PLR0913 (the public keywords)
     input_shapes: ShapesLike | None = None,
     dims: DimsLike | None = None,
     at: Mapping[str, int] | None = None,
+    context: int | None = None,
+    method: str | None = None,
     input_values: ArraysOrFile | None = None,
     outputs: Sequence[str] | None = None,
     model_format: str | None = None,
@@ -149,6 +154,7 @@ def tune_model(  # noqa: PLR0913 (the public keywords)
         accept_conversion,
         calibration,
         dims,
+        context,
     )
     devices = (on,) if isinstance(on, str) else tuple(on or ())
     driver = DriverChoice(opencl_library, opencl_device)
@@ -156,6 +162,7 @@ def tune_model(  # noqa: PLR0913 (the public keywords)
         source=source,
         inputs=inputs,
         at=at,
+        method=method,
         precision=Precision(mixed_precision, weight_dtype, quantize),
         target=TargetOptions(target, target_host, cross_compiler, cross_compiler_options),
         opencl=OpenClOptions(pin_cpu),
@@ -181,9 +188,10 @@ def tune_with(options: TuneOptions, output: StrPath, progress: Observer | None) 
 
     notify(Status("Compiling the untuned model"))
     graph, given = _import(options)
-    if options.inputs is not None and (missing := [n for n in graph.inputs if n not in given]):
+    inputs = {name: x for name, x in graph.inputs.items() if name not in graph.state}
+    if options.inputs is not None and (missing := [n for n in inputs if n not in given]):
         _log.warning("timing with seeded values for %s", ", ".join(map(repr, missing)))
-    specs = [TensorSpec.of(name, x.dtype, x.shape) for name, x in graph.inputs.items()]
+    specs = [TensorSpec.of(name, x.dtype, x.shape) for name, x in inputs.items()]
     _check_at(options, specs)
     sizes = choose_sizes(specs, input_shapes_of(given), checked_sizes(options.at))
     target = options.target.resolve(devices.target)
@@ -253,10 +261,26 @@ def list_tasks(options: TuneOptions) -> list[Task]:
 
 
 def _import(options: TuneOptions) -> tuple[Graph, dict[str, ArrayLike]]:
-    """The model's graph, and those of the given inputs that it reads."""
-    given = named_arrays(options.inputs)
-    graph = import_model(options.model().open(options.precision))
+    """The graph of the method to tune, and those of the given inputs that it reads."""
+    source = open_source(options.model(), options.precision)
+    graphs = import_source(source, options.precision, options.cpu).graphs
+    if (graph := graphs.get(options.method or next(iter(graphs)))) is None:
+        raise UsageError(
+            f"{options.source.model} has no method {options.method!r}. "
+            f"Choose among {', '.join(graphs)}."
+        )
+    given = _cache_lengths(graph) | named_arrays(options.inputs)
     return graph, {name: array for name, array in given.items() if name in graph.inputs}
+
+
+def _cache_lengths(graph: Graph) -> dict[str, ArrayLike]:
+    """A decoder's scalar inputs set sizes, so seeded values would not do."""
+    setters = ((node, op) for node in graph.nodes if (op := op_of(node, ops.ReadSize)))
+    return {
+        node.inputs[0].name: np.int64(op.symbol.typical)
+        for node, op in setters
+        if graph.is_stepwise and node.inputs[0].producer is None
+    }
 
 
 def _check_at(options: TuneOptions, inputs: Sequence[TensorSpec]) -> None:

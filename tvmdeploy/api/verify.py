@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -158,6 +158,8 @@ def verify_with(options: VerifyOptions) -> Verification:
         references.import_openvino()
     package, sources = Package(options.package, key_file=options.key_file), _cases_of(inputs)
     (plan,) = runner.choose_plans(package.plans)
+    if package.manifest.generation:
+        return replace(_verify_generation(options, package), _files=files)
     scales = recorded_scales(package) or options.source.calibration
     _check_loss_options(package, scales, loss.per_node)
 
@@ -221,6 +223,30 @@ def verify_with(options: VerifyOptions) -> Verification:
     precision = "int8" if is_integer else paired.precision.name
     checked = not paired.lacks_quantization
     return Verification(runtime.runtime, link.name, plan, precision, tuple(cases), checked, files)
+
+
+def _verify_generation(options: VerifyOptions, package: Package) -> Verification:
+    # This loads TVM's part of the compiler, which other packages are verified without.
+    from tvmdeploy.api.verify_generation import verify_generation
+
+    loss, reference = options.loss, options.reference
+    unusable = {
+        "--fill-mode": options.inputs.inputs is not None and options.inputs.fill_mode,
+        "--reference": reference.reference != REFERENCES[0],
+        "--float-model": loss.float_model,
+        "--min-sqnr": loss.min_sqnr is not None,
+        "--per-node": loss.per_node,
+    }
+    if flag := next((flag for flag, is_given in unusable.items() if is_given), None):
+        raise UsageError(
+            f"{package.path} generates tokens, so {flag} does not apply. Leave it out."
+        )
+    cases = _cases_of(options.inputs.inputs)
+    prompts = {name: arrays for name, arrays in cases.items() if arrays is not None}
+    tolerances = reference.rtol, reference.atol
+    return verify_generation(
+        options.source, package, prompts, tolerances, options.runner, options.access
+    )
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_model_arguments(parser)
     add_dim_argument(parser, "measures with this size for a dimension that stays open", "--at")
+    parser.add_argument("--method", help="of a speech or T5 model: decode (the default) or encode")
     add_conversion_argument(parser)
     parser.add_argument(
         "-i",

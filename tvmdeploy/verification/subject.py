@@ -1,18 +1,20 @@
 """The package under test, ready to run on a device or directly on this machine."""
 
+import contextlib
 import os
 import signal
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tvmdeploy.errors import CheckError, DeviceError, InputError
 from tvmdeploy.execution.deploy import Deployment
+from tvmdeploy.execution.generation import RunnerGenerator, host_generator, start_generator
 from tvmdeploy.execution.report import parse_report
-from tvmdeploy.execution.rtvm import ERRORS_BY_STATUS, RunnerCrashError
+from tvmdeploy.execution.rtvm import ERRORS_BY_STATUS, RunnerCrashError, RunnerOptions
 from tvmdeploy.options import COMPARED_SEED, DEFAULT_TIMEOUT_S
 from tvmdeploy.package import Package
 from tvmdeploy.package.npz import load_arrays, write_npz
@@ -73,6 +75,18 @@ class Subject(ABC):
             self.symbols = parse_report((self._staging / "report.json").read_bytes()).symbols
         return self._read("steps.npz")
 
+    @contextlib.contextmanager
+    def generator(self) -> Iterator[RunnerGenerator]:
+        """For a package that generates tokens, which is to blame for a crash."""
+        try:
+            with self._start_generator() as generator:
+                yield generator
+        except RunnerCrashError as error:
+            raise PackageCrashError(error.ending) from error
+
+    @abstractmethod
+    def _start_generator(self) -> contextlib.AbstractContextManager[RunnerGenerator]: ...
+
     def _read(self, name: str) -> dict[str, np.ndarray]:
         """The runner wrote it, so running out of memory is no sign of a damaged file."""
         with (self._staging / name).open("rb") as file:
@@ -102,6 +116,10 @@ class DeployedSubject(Subject):
         super().__init__(package, plan, flags, staging)
         self._deployment, self._timeout_s = deployment, timeout_s
 
+    def _start_generator(self) -> contextlib.AbstractContextManager[RunnerGenerator]:
+        options = RunnerOptions(self.plan, timeout_s=self._timeout_s)
+        return start_generator(self._deployment, self.package, options)
+
     def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
         job = self._deployment.job
         folder = self._staging if job.is_local else job.folder
@@ -128,6 +146,9 @@ class HostSubject(Subject):
     # For the plain draft of a sealed package. What a driver caches of it goes with `staging`.
     is_secret = False
     timeout_s = DEFAULT_TIMEOUT_S
+
+    def _start_generator(self) -> contextlib.AbstractContextManager[RunnerGenerator]:
+        return host_generator(self.package, timeout_s=self.timeout_s)
 
     def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
         command = [str(host_runner()), f"--model={self.package.path}", f"--input={inputs}", *flags]

@@ -79,6 +79,8 @@ SATURATION_ATOL = 1e-6
 RESULT_SCALE_RTOL = 1e-3
 # An element may be off by this many times the most that the reference moves under that jitter.
 MOVEMENT_MARGIN = 4
+# With 8-bit activations, a logit may be off by this share of the logits' standard deviation.
+ROUNDED_LOGITS_SHARE = 0.5
 # The least signal-to-noise ratio against float32, in dB: errors of 32% and 10% of the signal.
 MIN_SQNR_QUANTIZED, MIN_SQNR_HALF = 10.0, 20.0
 

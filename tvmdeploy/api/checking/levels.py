@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tvmdeploy.api.checking.generation import GenerationCheck
 from tvmdeploy.api.checking.self_check import CannotCheckError, PlanCheck, ReferenceCheck
 from tvmdeploy.api.options import CheckOptions
 from tvmdeploy.devices import probe_link
 from tvmdeploy.errors import DeviceError, Error, InputError
 from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.deploy import deploy
+from tvmdeploy.frontend.generative.model import GenerativeModel
 from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.package import Package, PackageTarget, checks
 from tvmdeploy.package.writer import sealed_copy
@@ -47,7 +49,7 @@ class SelfCheck:
 
 
 def check_compiled(
-    source: ModelSource,
+    source: ModelSource | GenerativeModel,
     package: Package,
     limits: CheckOptions | None = None,
     access: DeviceAccess | None = None,
@@ -62,7 +64,11 @@ def check_compiled(
     says that it is a draft that will be sealed, so no device or driver may keep its code.
     """
     limits, access = limits or CheckOptions(), access or DeviceAccess()
-    reference = ReferenceCheck(source, package, limits.min_sqnr)
+    reference = (
+        GenerationCheck(source, limits.min_sqnr)
+        if isinstance(source, GenerativeModel)
+        else ReferenceCheck(source, package, limits.min_sqnr)
+    )
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         checker = _PlanChecker(
             reference, package, limits, access, emulate, has_driver, sealed, Path(folder)
@@ -104,7 +110,7 @@ class _Finding:
 
 @dataclass
 class _PlanChecker:
-    reference: ReferenceCheck
+    reference: ReferenceCheck | GenerationCheck
     package: Package
     limits: CheckOptions
     access: DeviceAccess

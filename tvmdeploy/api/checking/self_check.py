@@ -1,9 +1,12 @@
 """Compares one plan of a new package with reference runtimes. `levels` chooses where it runs."""
 
+import contextlib
 import functools
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tvmdeploy.devices.link import LinkLost
@@ -26,7 +29,7 @@ from tvmdeploy.verification.subject import PackageCrashError, Subject
 from tvmdeploy.verification.sweep import judge_seeded, sizes_compared
 from tvmdeploy.verification.tolerance import MIN_SQNR_QUANTIZED
 
-_NO_VERIFY = "--no-verify writes the package all the same."
+NO_VERIFY = "--no-verify writes the package all the same."
 
 _log = logging.getLogger(__name__)
 
@@ -71,35 +74,46 @@ class ReferenceCheck:
 
         An error of the `excused` kinds is not the plan's fault, and becomes CannotCheckError.
         """
-        name = f"the {subject.plan} plan compiled from {self._origin}"
+        name = plan_name(subject, self._origin)
         references, original = self._models
-        try:
+        with blaming_plan(name, place, excused):
             return _check_plan(
                 subject, references, name, place, original, self._given, self._min_sqnr
             )
-        except PackageCrashError as error:
-            advice = "Please"
-            if str(error).startswith("did not finish"):
-                advice = (
-                    "If it is that slow, raise --check-timeout (run's --timeout). Otherwise, please"
-                )
-            raise CheckError(
-                f"{name} {error}{place}, on inputs that its model accepts. "
-                f"{advice} report this. {_NO_VERIFY}"
-            ) from error
-        except MemoryError as error:
-            raise CannotCheckError("this machine's memory ran out.") from error
-        except LinkLost:
-            raise
-        except excused as error:
-            raise CannotCheckError(str(error)) from error
-        except DeviceError as error:
-            raise DeviceError(f"{name} cannot be checked: {error} {_NO_VERIFY}") from error
-        except InputError as error:
-            raise CheckError(
-                f"{name} fails{place} on inputs that its model accepts: {error} "
-                f"Please report this. {_NO_VERIFY}"
-            ) from error
+
+
+def plan_name(subject: Subject, origin: Path) -> str:
+    return f"the {subject.plan} plan compiled from {origin}"
+
+
+@contextlib.contextmanager
+def blaming_plan(name: str, place: str, excused: tuple[type[Error], ...]) -> Iterator[None]:
+    """Turns the errors of running a plan into what they say of that plan."""
+    try:
+        yield
+    except PackageCrashError as error:
+        advice = "Please"
+        if str(error).startswith("did not finish"):
+            advice = (
+                "If it is that slow, raise --check-timeout (run's --timeout). Otherwise, please"
+            )
+        raise CheckError(
+            f"{name} {error}{place}, on inputs that its model accepts. "
+            f"{advice} report this. {NO_VERIFY}"
+        ) from error
+    except MemoryError as error:
+        raise CannotCheckError("this machine's memory ran out.") from error
+    except LinkLost:
+        raise
+    except excused as error:
+        raise CannotCheckError(str(error)) from error
+    except DeviceError as error:
+        raise DeviceError(f"{name} cannot be checked: {error} {NO_VERIFY}") from error
+    except InputError as error:
+        raise CheckError(
+            f"{name} fails{place} on inputs that its model accepts: {error} "
+            f"Please report this. {NO_VERIFY}"
+        ) from error
 
 
 def _check_plan(
@@ -147,7 +161,7 @@ def _check_plan(
         case = Accuracy(reference.model, Reference(runtime, original), min_sqnr).measure(case)
         return _with_loss(summary, case, name, subject.plan, bool(given))
     if faults:
-        raise CheckError(f"{name} {faults[0]} Please report this. {_NO_VERIFY}")
+        raise CheckError(f"{name} {faults[0]} Please report this. {NO_VERIFY}")
     _log.warning("the package's results were not checked. %s", " ".join(refusals))
     return PlanCheck(False, "Not checked: no reference runtime can run the model.")
 
@@ -173,7 +187,7 @@ def _with_loss(summary: str, case: Case, name: str, plan: str, is_sample: bool) 
     inputs = "a calibration sample" if is_sample else "seeded inputs"
     least = min((each.sqnr_db for each in case.loss if each.sqnr_db is not None), default=math.inf)
     if case.shortfall:
-        accepting = _NO_VERIFY
+        accepting = NO_VERIFY
         if math.isfinite(least) and not any(each.overflowed for each in case.loss):
             accepting = f"--min-sqnr={math.floor(least)} accepts this loss."
         raise CheckError(
