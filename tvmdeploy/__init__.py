@@ -25,9 +25,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from tvmdeploy.api.compile import compile_model as compile
+    from tvmdeploy.api.generate import generate_text as generate
     from tvmdeploy.api.run import run_package as run
     from tvmdeploy.api.tune import tune_model as tune
     from tvmdeploy.api.verify import verify_package as verify
+    from tvmdeploy.embedding.generator import Generator
     from tvmdeploy.embedding.session import Session
     from tvmdeploy.execution.report import Result
     from tvmdeploy.package import Package
@@ -37,6 +39,7 @@ __all__ = [
     "CheckError",
     "DeviceError",
     "Error",
+    "Generator",
     "InputError",
     "InterruptedRunError",
     "MissingDependencyError",
@@ -46,6 +49,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "compile",
+    "generate",
     "run",
     "tune",
     "verify",
@@ -56,10 +60,12 @@ __all__ = [
 # No submodule may take one of these names: importing it would replace the attribute.
 _LAZY = {
     "compile": ("tvmdeploy.api.compile", "compile_model"),
+    "generate": ("tvmdeploy.api.generate", "generate_text"),
     "run": ("tvmdeploy.api.run", "run_package"),
     "tune": ("tvmdeploy.api.tune", "tune_model"),
     "verify": ("tvmdeploy.api.verify", "verify_package"),
     "write_aar": ("tvmdeploy.toolchain.aar", "write_aar"),
+    "Generator": ("tvmdeploy.embedding.generator", "Generator"),
     "Package": ("tvmdeploy.package", "Package"),
     "Result": ("tvmdeploy.execution.report", "Result"),
     "Session": ("tvmdeploy.embedding.session", "Session"),

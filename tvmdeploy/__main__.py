@@ -9,10 +9,10 @@ from tvmdeploy.cli.main import main
 
 
 def run_program() -> int:
-    if sys.argv[1:2] in (["run"], ["compile"]):
+    if sys.argv[1:2] in (["run"], ["generate"], ["compile"]):
         # Importing makes many objects and no garbage.
         gc.set_threshold(100_000)
-    if sys.argv[1:2] == ["run"]:
+    if sys.argv[1:2] in (["run"], ["generate"]):
         # numpy's BLAS threads spin after they start, on cores that may be about to be timed.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         if shutil.which("ssh"):

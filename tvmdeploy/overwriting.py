@@ -115,6 +115,8 @@ _INPUTS: dict[str, tuple[str, Callable[[Path], list[Path]]]] = {
     "inputs": ("the inputs", _array_files),
     "calibration": ("the calibration data", _array_files),
     "history": ("the history", _history_parts),
+    "audio": ("the audio", _no_parts),
+    "prompt_file": ("the prompt in", _no_parts),
     "input_values": ("the input values", _no_parts),
     "expected_outputs": ("the expected outputs", _no_parts),
     "tuning_records": ("the records", _no_parts),

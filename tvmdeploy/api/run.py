@@ -1,6 +1,7 @@
 """`run`: a package, or a model that is compiled first, on a device or on a tracker's."""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -207,6 +208,7 @@ def run_with(options: RunOptions) -> Result:
         else:
             # A Package is reopened too, since its file may have been compiled over.
             package = Package(options.package, key_file=options.key_file)
+            _refuse_generative(package)
             stated = _stated_sizes(package, options)
         arrays = prepare_inputs(package.inputs, given, options.inputs.fill_mode, stated)
         if runner.device == EVERY_PLAN and runner.seed is None and package.methods[0].symbols:
@@ -234,6 +236,15 @@ def _not_a_model(package: StrPath) -> UsageError:
         f"{os.fspath(package)} is not a model, and this package's shapes and target are fixed. "
         "Leave out --input-shapes and --target, or run the model file."
     )
+
+
+def _refuse_generative(package: Package) -> None:
+    if generation := package.manifest.generation:
+        source = "--audio FILE" if generation.source == "audio" else "--prompt TEXT"
+        raise UsageError(
+            f"package {package.path} generates tokens, which takes many runs. "
+            f"Use: tvmdeploy generate {shlex.quote(str(package.path))} {source}"
+        )
 
 
 def _stated_sizes(package: Package, options: RunOptions) -> dict[str, int]:

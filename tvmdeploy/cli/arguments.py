@@ -77,6 +77,19 @@ def add_key_argument(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-verify-weights",
+        action="store_true",
+        help="load without checking the weights' CRC-32, so that damaged ones run",
+    )
+    parser.add_argument(
+        "--memory-limit",
+        metavar="BYTES",
+        help="refuse sizes that need more, such as 512M (default: half of the device's memory)",
+    )
+
+
 def add_lock_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lock-timeout",

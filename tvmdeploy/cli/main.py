@@ -18,6 +18,7 @@ from tvmdeploy.cli import (
     demo,
     devices,
     doctor,
+    generate,
     inspect,
     report,
     run,
@@ -36,6 +37,7 @@ from tvmdeploy.version import __version__
 _VERBS = {
     "compile": compile_verb,
     "run": run,
+    "generate": generate,
     "verify": verify,
     "inspect": inspect,
     "tune": tune,

@@ -10,6 +10,7 @@ from tvmdeploy.cli.arguments import (
     add_dim_argument,
     add_driver_arguments,
     add_key_argument,
+    add_loading_arguments,
     add_lock_argument,
     add_tracker_arguments,
     add_verify_argument,
@@ -40,16 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="end the runner after this long (default: %(default)g)",
     )
-    parser.add_argument(
-        "--no-verify-weights",
-        action="store_true",
-        help="load without checking the weights' CRC-32, so that damaged ones run",
-    )
-    parser.add_argument(
-        "--memory-limit",
-        metavar="BYTES",
-        help="refuse sizes that need more, such as 512M (default: half of the device's memory)",
-    )
+    add_loading_arguments(parser)
     add_lock_argument(parser)
     add_tracker_arguments(parser)
 

@@ -92,6 +92,24 @@ class AxisInfo(_Sized):
     )
 
 
+class Sampling(ctypes.Structure):
+    _fields_ = (("temperature", c_double), ("top_k", c_int64), ("top_p", c_double))
+
+
+class GenerateOptions(_Sized):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("max_tokens", c_size_t),
+        ("sampling", POINTER(Sampling)),
+        ("stop_tokens", POINTER(c_int32)),
+        ("stop_token_count", c_size_t),
+        ("allowed_tokens", POINTER(c_int32)),
+        ("allowed_token_count", c_size_t),
+        ("ignore_stop_tokens", c_int32),
+        ("reserved", c_int32),
+    )
+
+
 _POINTER = c_void_p
 _ARGUMENTS: dict[str, list[Any]] = {
     "env_create": [_POINTER] * 2,
@@ -113,6 +131,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "session_bind_state": [_POINTER, c_size_t, c_size_t],
     "session_reset_state": [_POINTER],
 }
+_WITHOUT_STATUS = ("_release", "_interrupt", "_cancel")
 
 
 @functools.cache
@@ -124,7 +143,7 @@ def library() -> ctypes.CDLL:
         for name, arguments in _ARGUMENTS.items():
             function = getattr(loaded, f"tvmr_{name}")
             function.argtypes = arguments
-            function.restype = None if name.endswith(("_release", "_interrupt")) else ctypes.c_int
+            function.restype = None if name.endswith(_WITHOUT_STATUS) else ctypes.c_int
         loaded.tvmr_last_error.restype = c_char_p
     except (OSError, AttributeError) as error:
         raise MissingDependencyError(

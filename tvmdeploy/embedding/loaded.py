@@ -1,23 +1,19 @@
-"""A session of the C library: its lifetime, and the calls on it, one thread at a time."""
+"""A session of the C library: its tensors, and the calls on it."""
 
 import ctypes
 import logging
 import os
-import threading
-import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from ctypes import byref, c_int64, c_size_t, c_void_p
 
 import numpy as np
 
 from tvmdeploy.embedding import c_api
 from tvmdeploy.embedding.c_api import check
+from tvmdeploy.embedding.handle import Handle
+from tvmdeploy.embedding.native_generator import NativeGenerator
 from tvmdeploy.embedding.tensors import Tensor
-from tvmdeploy.errors import UsageError
 from tvmdeploy.files import StrPath
-
-_POLL_S = 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -32,22 +28,13 @@ def open_session(path: StrPath, threads: int, options: c_api.SessionOptions) -> 
     return NativeSession(handle)
 
 
-class NativeSession:
+class NativeSession(Handle):
     """Owns a `tvmr_session`."""
 
     def __init__(self, handle: c_void_p) -> None:
-        self._api = api = c_api.library()
-        self._handle = handle
-        self._lock, self._process = threading.Lock(), os.getpid()
-        # An interrupt cannot wait for its turn, and must only not meet the release. It may come
-        # from a signal handler, on a thread that holds this already.
-        self._releasing = threading.RLock()
-        self._release = weakref.finalize(self, _release, api, self._handle, self._process)
-        # At exit, a daemon thread may still be inside a run.
-        self._release.atexit = False
-
+        super().__init__(handle, "session", "interrupt")
         info = c_api.SessionInfo()
-        check(api.tvmr_session_get_info(self._handle, byref(info)))
+        check(self._api.tvmr_session_get_info(self._handle, byref(info)))
         self.device: str = c_api.DEVICES[info.device]
         self.method: str = info.method.decode()
         self.variant: str = info.variant.decode()
@@ -82,6 +69,12 @@ class NativeSession:
             check(self._api.tvmr_session_share(self._open_handle(), *names, byref(handle)))
         return NativeSession(handle)
 
+    def generator(self) -> NativeGenerator:
+        handle = c_void_p()
+        with self._checked_lock():
+            check(self._api.tvmr_generator_create(self._open_handle(), byref(handle)))
+        return NativeGenerator(handle)
+
     def set_inputs(self, feeds: dict[int, np.ndarray]) -> None:
         """`feeds` has dense arrays by index. They are copied."""
         with self._checked_lock():
@@ -90,28 +83,10 @@ class NativeSession:
 
     def run(self, feeds: dict[int, np.ndarray], wanted: Sequence[Tensor]) -> list[np.ndarray]:
         """`feeds` has dense arrays by index. `wanted` has no repeats. The results are new."""
-        if not self._has_loop or threading.current_thread() is not threading.main_thread():
-            return self._run(feeds, wanted)
-        # Python handles Ctrl-C only on its main thread and outside of C, and a loop may never end.
-        future: Future[list[np.ndarray]] = Future()
-
-        def work() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(self._run(feeds, wanted))
-                except BaseException as error:
-                    future.set_exception(error)
-
-        with ThreadPoolExecutor(1) as worker:
-            try:
-                worker.submit(work)  # Its own future is lost if Ctrl-C comes before it returns.
-                wait([future])
-            finally:
-                future.cancel()
-                while not future.done():
-                    self.interrupt()
-                    wait([future], _POLL_S)
-        return future.result()
+        # A loop may never end.
+        if self._has_loop:
+            return self._heeding_ctrl_c(lambda: self._run(feeds, wanted))
+        return self._run(feeds, wanted)
 
     def _run(self, feeds: dict[int, np.ndarray], wanted: Sequence[Tensor]) -> list[np.ndarray]:
         sources, destinations = self._input_list(), self._output_list()
@@ -152,11 +127,6 @@ class NativeSession:
         )
         return array
 
-    def interrupt(self) -> None:
-        if os.getpid() == self._process:
-            with self._releasing:
-                self._api.tvmr_session_interrupt(self._handle)
-
     def seed(self, seed: int) -> None:
         with self._checked_lock():
             check(self._api.tvmr_session_seed(self._open_handle(), seed))
@@ -169,29 +139,6 @@ class NativeSession:
         with self._checked_lock():
             check(self._api.tvmr_session_reset_state(self._open_handle()))
 
-    def close(self) -> None:
-        if os.getpid() == self._process:
-            with self._lock, self._releasing:
-                self._release()
-
-    def _checked_lock(self) -> threading.Lock:
-        # After a fork the pool's threads are gone, and the lock's holder may be too.
-        if os.getpid() != self._process:
-            raise UsageError("this session was opened before a fork. Open one in each process.")
-        return self._lock
-
-    def _open_handle(self) -> c_void_p:
-        if not self._handle:
-            raise UsageError("this session is closed. Open a new one.")
-        return self._handle
-
 
 def _sizes(tensors: Sequence[Tensor]) -> ctypes.Array[c_size_t]:
     return (c_size_t * len(tensors))(*(tensor.size for tensor in tensors))
-
-
-def _release(api: ctypes.CDLL, handle: c_void_p, process: int) -> None:
-    address, handle.value = handle.value, None
-    # A forked child would wait for threads that it does not have.
-    if os.getpid() == process:
-        api.tvmr_session_release(address)
