@@ -18,17 +18,21 @@ from tvmdeploy.compiler.fusion.epilogues import fuse_epilogues
 from tvmdeploy.compiler.listing import calls_listing, graph_listing, program_listing
 from tvmdeploy.compiler.lowering.lower import lower
 from tvmdeploy.compiler.lowering.weight_budget import within_budget
+from tvmdeploy.compiler.passes.attention import attend_in_place
+from tvmdeploy.compiler.passes.block_weights import expand_block_weights
 from tvmdeploy.compiler.passes.half import lower_precision
 from tvmdeploy.compiler.passes.integers import use_integers
 from tvmdeploy.compiler.passes.placement import Placement, all_on_cpu, place
 from tvmdeploy.compiler.passes.rewrite import simplify
 from tvmdeploy.compiler.passes.rounding import declared_types, skip_rounding
+from tvmdeploy.compiler.passes.streamed_weights import shrink_weights
 from tvmdeploy.compiler.planning.memory import Arenas, plan_arenas
 from tvmdeploy.compiler.planning.transfers import add_transfers
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.steps import Call, Program
 from tvmdeploy.compiler.trace import Trace
 from tvmdeploy.graph.ir import Graph
+from tvmdeploy.workloads.block_products import BlockGemm
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,13 @@ def _widen(module: Module, options: PassOptions) -> None:
 
 def _integers(module: Module, options: PassOptions) -> None:
     for graph in module.graph.family():
+        if not options.preferred.supports(BlockGemm):
+            expand_block_weights(graph)
         use_integers(graph, options.cpu.byte_dtype)
+
+
+def _attention(module: Module, options: PassOptions) -> None:
+    attend_in_place(module.graph)
 
 
 def _rewrite(module: Module, options: PassOptions) -> None:
@@ -113,6 +123,8 @@ def _rewrite(module: Module, options: PassOptions) -> None:
 def _half(module: Module, options: PassOptions) -> None:
     has_half = options.preferred.max_half_terms > 0
     lower_precision(module.graph, options.precision, module.declared, has_half=has_half)
+    if module.graph.state:
+        shrink_weights(module.graph)
 
 
 def _place(module: Module, options: PassOptions) -> None:
@@ -163,6 +175,7 @@ PASSES = (
     Pass("prune", _prune),
     Pass("widen", _widen),
     Pass("integers", _integers),
+    Pass("attention", _attention),
     Pass("rewrite", _rewrite),
     Pass("half", _half),
     Pass("place", _place),

@@ -11,6 +11,7 @@ from tvmdeploy.frontend.blockers import NotConstantError
 from tvmdeploy.frontend.control_flow import CONTROL_FLOW
 from tvmdeploy.frontend.converters import (
     CONVERTERS,
+    DEQUANTIZERS,
     MICROSOFT_CONVERTERS,
     MOVES_DATA_ONLY,
     TAKES_SEQUENCES,
@@ -67,7 +68,7 @@ class NodeConverter:
         return self._fold_or_convert(node)
 
     def _fold_or_convert(self, node: OnnxNode) -> list[Value | None]:
-        is_like_onnx = node.proto.domain in STANDARD_DOMAINS or node.op == "DequantizeLinear"
+        is_like_onnx = node.proto.domain in STANDARD_DOMAINS or node.op in DEQUANTIZERS
         if is_like_onnx and node.op in MOVES_DATA_ONLY:
             return self._convert(node)
         is_constant = all(value is None or value.data is not None for value in node.inputs)

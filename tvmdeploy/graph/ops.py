@@ -166,8 +166,20 @@ class Matmul(Product):
     """[..., M, K] times [..., K, N]; the leading axes broadcast."""
 
 
+class TableMatmul(Matmul):
+    """One row times the transpose of a table, which is read as its look-ups have it stored."""
+
+
 class IntegerMatmul(Matmul, IntegerProduct):
     """Bytes times a constant int8 matrix. Other nodes subtract the zero points."""
+
+
+@dataclass(frozen=True)
+class BlockMatmul(Op):
+    """float32 [..., K] times the constants of `BlockWeights`, which stay packed."""
+
+    bits: int
+    rounds_input: bool  # to 8 bits, with a scale for each block of a row
 
 
 @dataclass(frozen=True)
@@ -232,6 +244,21 @@ class TopK(Op):
 
     axis: int
     largest: bool
+
+
+@dataclass(frozen=True)
+class Attend(Op):
+    """softmax(capped(scale * queries @ keys.T) + bias) @ values, as [head, row, feature].
+
+    Keys and values are [shared head, key, feature], in float32 or float16. Each shared head serves
+    a run of query heads. A bias of [head, row, key] is optional, and comes with three int32 for
+    each row: the start and the stop of the keys that it does not hide, and how many have bias 0.
+    """
+
+    HIDDEN: ClassVar[float] = -1e30  # a key whose bias is at most this has no weight
+    scale: float
+    cap: float  # unless it is 0, a score becomes cap * tanh(score)
+    zeroes_nan: bool  # a row whose softmax is NaN gives 0
 
 
 # Sizes as tensors, and tensors as sizes.

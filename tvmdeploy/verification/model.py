@@ -18,6 +18,7 @@ from tvmdeploy.frontend.onnx_order import (
 from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.options import COMPARED_SEED
 from tvmdeploy.package import Package
+from tvmdeploy.verification.block_rounding import rounding_nodes, with_block_rounding
 from tvmdeploy.verification.noise import is_reproducible, with_noise
 from tvmdeploy.verification.quantized import avoid_saturation, is_quantized
 from tvmdeploy.verification.size_arithmetic import exact_tensors
@@ -57,7 +58,9 @@ class ReferenceModel:
             if sparse.values.name in self.used:
                 self.weights[sparse.values.name] = read_sparse_tensor(sparse, source.file)
         self.weights |= frozen
-        self.is_quantized = is_quantized(self.nodes)
+        rounding = rounding_nodes(package)
+        self.nodes = with_block_rounding(self.nodes, self.opset, rounding, self.weights)
+        self.is_quantized = is_quantized(self.nodes) or bool(rounding)
         # The package was quantized while it was compiled, and this is the model before that.
         was_quantized = bool(package.manifest.precision.get("quantize"))
         self.lacks_quantization = was_quantized and source.unquantized is None
@@ -129,10 +132,6 @@ def _make_self_contained(node: onnx.NodeProto, file: Path) -> None:
     """Read in the node's external data, and drop its subgraphs' shapes, which may be stale."""
     if node.domain == "ai.onnx":
         node.domain = ""
-    for each in node.attribute:
-        # It lets ONNX Runtime round the activations to 8 bits, which a package never does.
-        if (node.op_type, each.name) == ("MatMulNBits", "accuracy_level"):
-            each.i = 1
     tensors = [each.t for each in node.attribute if each.HasField("t")]
     for graph in (each.g for each in node.attribute if each.HasField("g")):
         tensors += graph.initializer

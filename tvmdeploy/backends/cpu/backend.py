@@ -10,6 +10,9 @@ import numpy as np
 
 from tvmdeploy.backends.backend import Backend, Job, KernelCode
 from tvmdeploy.backends.cpu.attention import CpuAttention
+from tvmdeploy.backends.cpu.attention_grouped import CpuGroupedAttention
+from tvmdeploy.backends.cpu.block_gemm import CpuBlockGemm, CpuIntegerBlockGemm
+from tvmdeploy.backends.cpu.block_rounding import CpuRoundBlocks
 from tvmdeploy.backends.cpu.border import CpuBorder
 from tvmdeploy.backends.cpu.bottleneck import CpuBottleneck
 from tvmdeploy.backends.cpu.clipped import CpuClippedConv
@@ -40,8 +43,10 @@ from tvmdeploy.sizes import Size, typical
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.attention import Attention
+from tvmdeploy.workloads.block_products import BlockGemm, IntegerBlockGemm, RoundBlocks
 from tvmdeploy.workloads.boxes import typical_spans
 from tvmdeploy.workloads.elementwise import Border, Elementwise, Positions, Sizes
+from tvmdeploy.workloads.grouped_attention import GroupedAttention
 from tvmdeploy.workloads.products import (
     ClippedConv,
     DenseGemm,
@@ -70,6 +75,7 @@ class CpuBackend(Backend):
     splits_filters = (Gemm, DenseGemm, Winograd)
     templates: ClassVar = {
         Attention: CpuAttention,
+        BlockGemm: CpuBlockGemm,
         Border: CpuBorder,
         Bottleneck: CpuBottleneck,
         ClippedConv: CpuClippedConv,
@@ -79,6 +85,8 @@ class CpuBackend(Backend):
         Dots: CpuDots,
         Elementwise: CpuElementwise,
         Gemm: CpuGemm,
+        GroupedAttention: CpuGroupedAttention,
+        IntegerBlockGemm: CpuIntegerBlockGemm,
         IntegerDepthwise: CpuIntegerDepthwise,
         IntegerGemm: CpuIntegerGemm,
         IntegerLstm: CpuIntegerLstm,
@@ -91,6 +99,7 @@ class CpuBackend(Backend):
         Recurrent: CpuRecurrent,
         Reduce: CpuReduce,
         RoiAlign: CpuRoiAlign,
+        RoundBlocks: CpuRoundBlocks,
         Scan: CpuScan,
         Scatter: CpuScatter,
         Sizes: SizesTemplate,

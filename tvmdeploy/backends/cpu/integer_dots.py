@@ -65,6 +65,27 @@ def add_widened(machine: Machine, total: Expr, left: Expr, right: Expr) -> Expr:
     return total + _call("int32", 4, name, left, right)
 
 
+def byte_pair_products(code: CpuBuilder, unsigned: Expr, signed: Expr) -> Expr:
+    """x86's pmaddubsw: the products of neighbouring bytes are added in int16, which saturates."""
+    left, right = as_type(unsigned, "int8"), as_type(signed, "int8")
+    lanes = lanes_of(left) // 2
+    if code.machine.is_emulated:
+        sums = _emulated_dot(as_type(unsigned, "uint8"), right, lanes)
+        low, high = (constant(end, "int32", lanes) for end in (-(2**15), 2**15 - 1))
+        return code.let(cast(tirx.Min(tirx.Max(sums, low), high), "int16"))
+    name = {8: "ssse3.pmadd.ub.sw.128", 16: "avx2.pmadd.ub.sw", 32: "avx512.pmaddubs.w.512"}[lanes]
+    return _call("int16", lanes, f"x86.{name}", left, right)
+
+
+def add_byte_matrices(machine: Machine, total: Expr, rows: Expr, columns: Expr) -> Expr:
+    """ARM's smmla: `total` is two rows by two columns, and each of those is eight signed bytes."""
+    if not machine.is_emulated:
+        factors = (as_type(each, "int8") for each in (rows, columns))
+        return _call("int32", 4, "aarch64.neon.smmla", total, *factors)
+    left = as_type(shuffle([rows], [0, 1, 0, 1, 2, 3, 2, 3]), "int8")
+    return total + _emulated_dot(left, as_type(shuffle([columns], [0, 1, 2, 3] * 2), "int8"), 4)
+
+
 class Dot(ABC):
     cost = 1.0  # relative to a float multiply-add of the same width
     group = DOT_BYTES  # bytes of the depth that one `add` takes
@@ -119,18 +140,8 @@ class _BytePairs(Dot):
     def add(
         self, code: CpuBuilder, total: Expr, row: Sequence[Expr], weights: Sequence[Expr]
     ) -> Expr:
-        lanes = lanes_of(total)
-        name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[
-            lanes
-        ]
-        factors = (as_type(each[0], "int8") for each in (row, weights))
-        if code.machine.is_emulated:
-            sums = _emulated_dot(as_type(row[0], "uint8"), as_type(weights[0], "int8"), 2 * lanes)
-            low, high = (constant(end, "int32", 2 * lanes) for end in (-(2**15), 2**15 - 1))
-            pairs = code.let(cast(tirx.Min(tirx.Max(sums, low), high), "int16"))
-        else:
-            pairs = _call("int16", 2 * lanes, f"x86.{name}", *factors)
-        return add_word_pairs(code.machine, total, pairs, constant(1, "int16", 2 * lanes))
+        pairs = byte_pair_products(code, row[0], weights[0])
+        return add_word_pairs(code.machine, total, pairs, constant(1, "int16", lanes_of(pairs)))
 
 
 class _Words(Dot):

@@ -15,6 +15,7 @@ class Machine(Processor):
     # The best of `integer_dots.DOTS`, and its int32 lanes.
     integer_dot: str = field(default="", kw_only=True)
     integer_lanes: int = field(default=4, kw_only=True)
+    has_byte_matrices: bool = field(default=False, kw_only=True)  # ARM's i8mm
     # AMD's cores add beside their multipliers. Intel's do both in the same units.
     has_spare_adders: bool = field(default=False, kw_only=True)
     # Its kernels are compiled for another CPU, to be checked there, so they use no intrinsics.
@@ -33,6 +34,7 @@ class Machine(Processor):
             Machine._sized(arch, features),
             integer_dot=dot,
             integer_lanes=lanes,
+            has_byte_matrices="i8mm" in features,
             has_half_arithmetic="fullfp16" in features,
             has_spare_adders=is_amd or "sse4a" in features,
             converts_half=arch == "aarch64" or bool(features & {"f16c", "vfp4"}),

@@ -9,6 +9,8 @@ from tvmdeploy.backends.backend import Backend
 from tvmdeploy.compiler.analysis.algorithms import FastProducts
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.failures import working_on
+from tvmdeploy.compiler.lowering.attention import lower_attend
+from tvmdeploy.compiler.lowering.block_products import BlockProducts
 from tvmdeploy.compiler.lowering.concats import Concats
 from tvmdeploy.compiler.lowering.contents import NotingEmitter
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
@@ -17,7 +19,7 @@ from tvmdeploy.compiler.lowering.integer_lstm import lower_integer_lstm
 from tvmdeploy.compiler.lowering.lookups import lower_take
 from tvmdeploy.compiler.lowering.nested import lower_nested
 from tvmdeploy.compiler.lowering.output_order import lookups_into_outputs
-from tvmdeploy.compiler.lowering.products import lower_matmul
+from tvmdeploy.compiler.lowering.products import lower_matmul, lower_table_matmul
 from tvmdeploy.compiler.lowering.reductions import (
     lower_normalize,
     lower_reduce,
@@ -85,6 +87,7 @@ class _Lowering:
         views = dict(zip(graph.inputs.values(), inputs, strict=True))
         concats, regrouping = Concats(graph, self.backends, emitter), Regrouping(graph, emitter)
         row_major_lookups, sizing = lookups_into_outputs(graph), Sizing(graph, emitter)
+        block_products = BlockProducts(emitter)
 
         def tensor(value: Value) -> Tensor:
             return views[value] if value.data is None else value.data
@@ -113,6 +116,8 @@ class _Lowering:
                         results = [block := emitter.view(operands[0])]
                         rows = Span(start, node.inputs[1].shape[axis])
                         emitter.copy(operands[1], block.slice(axis, rows))
+                    case ops.BlockMatmul():
+                        results = [block_products.lower(node, node.op, operands)]
                     case ops.Concat():
                         results = [concats.lower(node, operands)]
                     case _:
@@ -144,6 +149,8 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
             return emitter.map(function, operands, shape, dtype)
         case ops.Take(axes):
             return lower_take(emitter, x, dict(zip(axes, operands[1:], strict=True)), shape)
+        case ops.TableMatmul():
+            return lower_table_matmul(emitter, x, operands[1], shape, dtype)
         case ops.Matmul():
             is_integer = isinstance(node.op, ops.IntegerMatmul)
             return lower_matmul(emitter, x, operands[1], shape, dtype, is_integer=is_integer)
@@ -162,6 +169,8 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
             return lower_softmax(emitter, emitter.forward(x), axes, log)
         case ops.Normalize(axes, epsilon, centred):
             return lower_normalize(emitter, emitter.forward(x), axes, epsilon, centred)
+        case ops.Attend():
+            return lower_attend(emitter, node.op, operands, shape)
         case ops.TopK(axis, largest):
             return lower_top_k(emitter, emitter.forward(x), axis, largest, shape)
         case ops.IntegerLstm():

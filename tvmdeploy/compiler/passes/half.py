@@ -23,7 +23,9 @@ _CHEAP_FUNCTIONS = (
     *("sigmoid", "tanh", "erf", "silu", "quick_gelu", "tanh_gelu", "gelu", "mish"),
 )
 # The constants of these ONNX operators are exact integers or coefficients, not learnt weights.
-_EXACT_OPERATORS = re.compile(r".*Integer.*|QLinear.*|QGemm|DFT|STFT|Resize|Upsample|GridSample")
+_EXACT_OPERATORS = re.compile(
+    r".*Integer.*|QLinear.*|QGemm|GatherBlockQuantized|DFT|STFT|Resize|Upsample|GridSample"
+)
 _MAX_SUMMED_TAPS = 9
 # A smaller weight saves too few bytes to be worth rounding.
 _MIN_WEIGHT_ELEMENTS = 1024

@@ -28,6 +28,8 @@ def _precision(nodes: Sequence[Node]) -> str:
     for node in nodes:
         if isinstance(node.op, ops.IntegerProduct | ops.IntegerLstm):
             return "int8"  # even if the bytes were widened, to subtract their zero point
+        if isinstance(node.op, ops.BlockMatmul):
+            return "int8" if node.op.rounds_input else "float32"
         if isinstance(node.op, ops.Product):
             return node.inputs[0].dtype
     working = [node for node in nodes if function_of(node) not in _CONVERSIONS] or nodes
@@ -37,6 +39,8 @@ def _precision(nodes: Sequence[Node]) -> str:
 
 
 def _weight_dtype(node: Node) -> str | None:
+    if isinstance(node.op, ops.BlockMatmul):
+        return f"int{node.op.bits}"
     if not isinstance(node.op, ops.Weighted):
         return None
     weight = node.inputs[node.op.weight_input]

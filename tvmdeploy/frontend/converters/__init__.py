@@ -1,6 +1,7 @@
 """ONNX operators in terms of the graph's own operations."""
 
 from tvmdeploy.frontend.converters import (
+    block_quantized,
     checked_imports,
     determinant,
     elementwise,
@@ -48,12 +49,14 @@ CONVERTERS = (
     | windows.CONVERTERS
 )
 
-MICROSOFT_CONVERTERS = microsoft.CONVERTERS | microsoft_quantized.CONVERTERS
+MICROSOFT_CONVERTERS = (
+    microsoft.CONVERTERS | microsoft_quantized.CONVERTERS | block_quantized.CONVERTERS
+)
 
+# These have operands of any narrow type, in ONNX Runtime's domain too.
+DEQUANTIZERS = frozenset({"DequantizeLinear", "GatherBlockQuantized"})
 # These take every type, and fold constant inputs themselves. A dequantized constant has to remember
 # its integers; the others do no arithmetic.
-MOVES_DATA_ONLY = frozenset(
-    {*shapes.CONVERTERS, *slicing.CONVERTERS, *sequences.CONVERTERS, "DequantizeLinear"}
-)
+MOVES_DATA_ONLY = DEQUANTIZERS.union(shapes.CONVERTERS, slicing.CONVERTERS, sequences.CONVERTERS)
 # These check for themselves that their inputs are tensors of a supported type.
-TAKES_SEQUENCES = frozenset({*sequences.CONVERTERS, "Identity", "DequantizeLinear"})
+TAKES_SEQUENCES = frozenset({*sequences.CONVERTERS, "Identity", *DEQUANTIZERS})

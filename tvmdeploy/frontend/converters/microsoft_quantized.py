@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from tvmdeploy.frontend.converters import quantized
 from tvmdeploy.frontend.converters.microsoft import plus, standard
 from tvmdeploy.frontend.converters.microsoft_attention import attention
@@ -105,34 +103,6 @@ def _attention(graph: GraphBuilder, node: OnnxNode) -> list[Value]:
     return attention(graph, replace(node, inputs=inputs))
 
 
-def _unpacked(packed: Value, bits: int, rows: int) -> np.ndarray:
-    """Each byte holds several numbers, the first in its lowest bits."""
-    assert packed.data is not None
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    return (packed.data[..., None] >> shifts & (1 << bits) - 1).reshape(rows, -1)
-
-
-def _matmul_n_bits(graph: GraphBuilder, node: OnnxNode) -> Value:
-    depth, columns, block = map(node.attribute, ("K", "N", "block_size"))
-    bits, scales, zero = node.attrs.get("bits", 4), node[2].data, node.optional(3)
-    if scales is None or node[1].data is None or (zero and zero.data is None):
-        raise ValueError("its weights, scales and zero points must be constants")
-    if bits not in (2, 4, 8) or node.optional(4):
-        raise ValueError("only 2, 4 and 8 bits are supported, without a group index")
-    blocks = np.arange(depth) // block
-    if zero is None:
-        zeros = np.array(1 << bits - 1, np.float32)
-    elif zero.dtype == "uint8":
-        zeros = _unpacked(zero, bits, columns)[:, blocks]
-    else:
-        zeros = np.asarray(zero.data).reshape(columns, -1)[:, blocks]
-    levels = _unpacked(node[1], bits, columns)[:, :depth].astype(np.float32)
-    weights = Value.constant(
-        ((levels - zeros) * scales.reshape(columns, -1)[:, blocks]).T, "float32"
-    )
-    return plus(graph, numpy_matmul(graph, node[0], weights), node.optional(5))
-
-
 CONVERTERS: dict[str, Converter] = {
     **{op: quantized.CONVERTERS[op] for op in ("QuantizeLinear", "DequantizeLinear")},
     **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearReduceMean"), _unary),
@@ -141,7 +111,6 @@ CONVERTERS: dict[str, Converter] = {
     "DynamicQuantizeLSTM": quantized_lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "MatMulIntegerToFloat": _matmul_to_float,
-    "MatMulNBits": _matmul_n_bits,
     "NhwcMaxPool": _in_either_layout(_max_pool, channels_last=True),
     "QAttention": _attention,
     "QGemm": _gemm,
