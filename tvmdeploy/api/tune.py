@@ -23,7 +23,7 @@ from tvmdeploy.api.options import (
     keywords_of,
 )
 from tvmdeploy.api.request import BuildSettings
-from tvmdeploy.compiler.build import Build, Model, rebuild, smallest_work_group
+from tvmdeploy.compiler.build import Build, Model, machine_of, rebuild, smallest_work_group
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.precision import Precision
 from tvmdeploy.compiler.records import Record, RecordWriter, read_records
@@ -187,14 +187,14 @@ def tune_with(options: TuneOptions, output: StrPath, progress: Observer | None) 
     options.target.linker()  # refuses a missing one before the model's import, which is slow
 
     notify(Status("Compiling the untuned model"))
-    graph, given = _import(options)
+    target = options.target.resolve(devices.target)
+    graph, given = _import(options, target)
     inputs = {name: x for name, x in graph.inputs.items() if name not in graph.state}
     if options.inputs is not None and (missing := [n for n in inputs if n not in given]):
         _log.warning("timing with seeded values for %s", ", ".join(map(repr, missing)))
     specs = [TensorSpec.of(name, x.dtype, x.shape) for name, x in inputs.items()]
     _check_at(options, specs)
     sizes = choose_sizes(specs, input_shapes_of(given), checked_sizes(options.at))
-    target = options.target.resolve(devices.target)
     compiling = time.monotonic()
     build = _untuned_build(graph, target, options, devices)
     build_s = time.monotonic() - compiling
@@ -255,15 +255,16 @@ def tune_with(options: TuneOptions, output: StrPath, progress: Observer | None) 
 @one_child(start_now=True)
 def list_tasks(options: TuneOptions) -> list[Task]:
     """The tasks that `--tasks` numbers from 0."""
-    devices, (graph, _) = options.devices(), _import(options)
-    build = _untuned_build(graph, options.target.resolve(devices.target), options, devices)
+    devices = options.devices()
+    target = options.target.resolve(devices.target)
+    build = _untuned_build(_import(options, target)[0], target, options, devices)
     return find_tasks(build.preferred.program)
 
 
-def _import(options: TuneOptions) -> tuple[Graph, dict[str, ArrayLike]]:
+def _import(options: TuneOptions, target: Target) -> tuple[Graph, dict[str, ArrayLike]]:
     """The graph of the method to tune, and those of the given inputs that it reads."""
     source = open_source(options.model(), options.precision)
-    graphs = import_source(source, options.precision, options.cpu).graphs
+    graphs = import_source(source, options.precision, machine_of(target)).graphs
     if (graph := graphs.get(options.method or next(iter(graphs)))) is None:
         raise UsageError(
             f"{options.source.model} has no method {options.method!r}. "

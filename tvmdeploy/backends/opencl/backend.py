@@ -86,7 +86,7 @@ class OpenClBackend(Backend):
             return "there is no OpenCL kernel for sorting"
         if isinstance(node.op, ops.IntegerProduct):
             return "the kernels for 8-bit products are the CPU's"
-        if isinstance(node.op, ops.RoiAlign | ops.Scatter):
+        if isinstance(node.op, ops.Attend | ops.RoiAlign | ops.Scatter):
             return "it has no OpenCL kernel"
         if isinstance(node.op, ops.Sequential):
             return "each of its steps waits for the one before"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tvmdeploy.compiler.analysis.constants import constant_under
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node, Value, function_of, is_op
 from tvmdeploy.graph.window import Window
@@ -34,6 +35,21 @@ def with_number(node: Node | None, *kinds: str) -> tuple[Value, float] | None:
     """Like `with_constant`, for a constant that is one finite float."""
     pair = with_constant(node, *kinds)
     return (pair[0], pair[1].item()) if pair and pair[1].size == 1 and is_finite(pair[1]) else None
+
+
+def positive_factor(node: Node) -> tuple[Value, float] | None:
+    """(x, factor), if the node multiplies or divides x by one positive number."""
+    pair = with_number(node, "multiply", "divide")
+    if not pair or pair[1] <= 0:
+        return None
+    return (pair[0], 1 / pair[1]) if function_of(node) == "divide" else pair
+
+
+def repeated_number(value: Value) -> float | None:
+    """The one number that all of its elements are, if it is a constant or a view of one."""
+    data = constant_under(value)
+    is_uniform = data is not None and data.size and (data == data.flat[0]).all()
+    return float(data.flat[0]) if data is not None and is_uniform else None
 
 
 def is_finite(number: np.ndarray) -> bool:

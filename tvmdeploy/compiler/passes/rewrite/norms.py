@@ -98,12 +98,25 @@ def recognise_norm(editor: Editor, node: Node) -> Value | None:
     """Layer, instance and RMS norm, by a division or a reciprocal, and in TensorFlow's form."""
     if function_of(node) == "add":
         return _with_folded_statistics(editor, node)
+    if not (match := _quotient(node)):
+        return None
+    y, std = match
+    return std.normalize(editor, y.producer if std.centred else None)
+
+
+def spelled_norm(node: Node) -> ops.Normalize | None:
+    """The normalisation whose last step the node is."""
+    match = _quotient(node)
+    return match and ops.Normalize(match[1].axes, match[1].epsilon, match[1].centred)
+
+
+def _quotient(node: Node) -> tuple[Value, _StdDev] | None:
     found = [(node.inputs[0], _root(node.inputs[1]))] if function_of(node) == "divide" else []
     if function_of(node) == "multiply":
         found = [(y, _inverse_root(factor)) for y, factor in _either_way(node)]
     for y, std in found:
         if std and std.x.shape == node.output.shape and std.scales(y):
-            return std.normalize(editor, y.producer if std.centred else None)
+            return y, std
     return None
 
 
