@@ -44,12 +44,12 @@ def judge_trials(
     atol: float | None = None,
 ) -> list[Case]:
     return [
-        _judge(trial, generator, _tolerance(trial.logits, precision).overridden(rtol, atol))
+        _judge(trial, generator, logit_tolerance(trial.logits, precision).overridden(rtol, atol))
         for trial in trials
     ]
 
 
-def _tolerance(logits: np.ndarray, precision: str) -> Tolerance:
+def logit_tolerance(logits: np.ndarray, precision: str) -> Tolerance:
     if precision != INT8:
         return precision_of({precision}).output
     spreads = [row[np.isfinite(row)].std() for row in logits]
