@@ -39,7 +39,7 @@ void CheckPlan(const Plan& plan) {
   };
   for (size_t id : plan.inputs) require_own_block(id);
   for (size_t id : plan.heads) require_own_block(id);
-  for (const Plan::Weight& weight : plan.weights) require_own_block(weight.tensor);
+  for (const Plan::Named& weight : plan.weights) require_own_block(weight.tensor);
   for (const Plan::Step& step : plan.steps) CheckStep(plan, step);
   for (const Plan::Control& control : plan.controls) {
     Require(control.step <= plan.steps.size() && control.target.step <= plan.steps.size() &&

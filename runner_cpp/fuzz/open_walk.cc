@@ -26,7 +26,7 @@ class Walk {
         tensors_(plan, {}),
         context_(pool, 0),
         open_(plan, tensors_, context_, nullptr, kMemoryLimit) {
-    for (const Plan::Weight& weight : plan.weights) {
+    for (const Plan::Named& weight : plan.weights) {
       const size_t size = plan.tensors[weight.tensor].type.byte_count();
       tensors_.Bind(weight.tensor, buffers_.emplace_back(size).data());
     }

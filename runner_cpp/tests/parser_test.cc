@@ -100,7 +100,7 @@ TEST(DamagedPackages) {
   CheckSurvivesDamage(package.manifest, [](ByteSpan bytes) {
     const Json root = Json::Parse(bytes.text());
     const Plan plan =
-        DecodePlan(root["metadata"], nullptr, root["metadata"]["plans"].AsArray(1)[0], root);
+        DecodePlan(root["metadata"], nullptr, nullptr, root["metadata"]["plans"].AsArray(1)[0], root);
     for (const Plan::Step& step : plan.steps) {
       for (size_t argument : step.arguments) {
         const Plan::Tensor& tensor = plan.tensors.at(argument);

@@ -136,7 +136,7 @@ std::vector<KernelTime> Benchmark::TimeKernels() {
   std::vector<StepCost> costs;
   for (int pass = 0; pass < passes; ++pass) {
     Reseed();
-    costs = session_.RunTimed();
+    session_.RunTimed(costs);
     for (size_t step = 0; step < steps.size(); ++step) times[step][pass] = costs[step].ms;
   }
   std::vector<KernelTime> kernels;

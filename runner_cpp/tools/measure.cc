@@ -67,7 +67,7 @@ void DumpSteps(Session& session, const Options& options) {
 
 void RunSession(Session& session, const Options& options, Report& report) {
   const Package& package = session.program()->package();
-  const PeakMemory peak(package, session);
+  const PeakMemory peak(package, {&session.plan()});
   if (const std::string& reason = session.status().fallback_reason; !reason.empty()) {
     std::fprintf(stderr, "Warning: Running on the CPU instead of OpenCL. %s\n", reason.c_str());
   }

@@ -35,6 +35,10 @@ Open sizes and random operators:
                        of the device's memory)
   --seed=N             Start every inference from this seed (default: one from the system)
 
+Language and speech models (`tvmdeploy generate` starts it for you):
+  --generate           Serve JSON requests from standard input, whose first line is the key with
+                       --key-file=-. --device is cpu by default, and --profile times each kernel
+
 OpenCL:
   --pre-compiled=FILE    The program cache, which is written when it is missing or stale
   --opencl-library=PATH  The library to open (default: search the usual places)
@@ -93,6 +97,7 @@ constexpr struct {
     {"--verify-weights", &Options::verify_weights},
     {"--no-verify-weights", &Options::verify_weights, false},
     {"--quiet", &Options::quiet},
+    {"--generate", &Options::generate},
     {"--share", &Options::share},
     {"--kernel-limits", &Options::kernel_limits},
     {"--probe", &Options::probe},
@@ -239,16 +244,32 @@ void CheckOverwriting(const Options& options) {
   }
 }
 
+void CheckGeneration(const Options& options) {
+  const std::pair<const char*, bool> flags[] = {
+      {"--method", !options.method.empty()},      {"--input", !options.input.empty()},
+      {"--output", !options.output.empty()},      {"--json", !options.json.empty()},
+      {"--dim", !options.dims.empty()},           {"--dump-steps", !options.dump_steps.empty()},
+      {"--dump-meta", options.dump_meta},         {"--serve", !options.serve.empty()},
+      {"--kernel-limits", options.kernel_limits},
+  };
+  for (const auto& [flag, is_given] : flags) {
+    if (is_given) Misuse("--generate and ", flag, " exclude each other");
+  }
+}
+
 void CheckCombination(const Options& options, bool has_device) {
   if (options.help || options.version || options.probe || options.probe_opencl) return;
   if (options.probe_sealing) return;
   if (!options.key_file.empty()) CheckSealedRun(options);
+  if (options.generate) CheckGeneration(options);
   if (!options.serve.empty()) {
     if (!options.model.empty()) Misuse("--serve and --model exclude each other");
     return;
   }
   if (options.model.empty()) Misuse("--model is required");
-  if (!has_device && options.variant.empty()) Misuse("--device is required, as in --device=cpu");
+  if (!has_device && options.variant.empty() && !options.generate) {
+    Misuse("--device is required, as in --device=cpu");
+  }
   if (options.kernel_times && options.no_kernel_times) {
     Misuse("--kernel-times and --no-kernel-times exclude each other");
   }

@@ -51,6 +51,7 @@ struct Options {
   bool verify_weights = true;
   bool quiet = false;
   bool share = false;
+  bool generate = false;
   bool kernel_limits = false;
   bool probe = false;
   bool probe_opencl = false;

@@ -71,14 +71,19 @@ void Stripe(ByteSpan table, size_t stripe) {
 }
 
 // The flags are chosen for having no other effect on a file that is only read.
-void SplitWeights(ByteSpan file, const Plan& plan) {
+void SplitWeights(ByteSpan file, const std::vector<const Plan*>& plans) {
+  std::map<std::string_view, Use> uses;
+  for (const Plan* plan : plans) {
+    const std::vector<Use> by_block = UsesOf(*plan);
+    for (const Plan::Named& weight : plan->weights) {
+      uses[weight.name] = std::max(uses[weight.name], by_block[plan->tensors[weight.tensor].block]);
+    }
+  }
   const Params params = ReadParams(file);
-  const std::vector<Use> uses = UsesOf(plan);
   std::vector<ByteSpan> tables;
   size_t table_bytes = 0;
-  for (const Plan::Weight& weight : plan.weights) {
-    const auto found = params.find(weight.name);
-    const Use use = uses[plan.tensors[weight.tensor].block];
+  for (const auto& [name, use] : uses) {
+    const auto found = params.find(name);
     if (found == params.end() || use == Use::kNone) continue;
     const ByteSpan data = found->second.data;
     Advise(data, MADV_DODUMP);
@@ -94,12 +99,14 @@ void SplitWeights(ByteSpan file, const Plan& plan) {
 
 }  // namespace
 
-PeakMemory::PeakMemory(const Package& package, const Session& session) {
+PeakMemory::PeakMemory(const Package& package, const std::vector<const Plan*>& plans) {
   if (!package.is_mapped_file) return;
   const ByteSpan members[] = {package.manifest, package.library, package.params, package.programs};
-  if (session.plan().weights.size() <= kMaxWeights) {
+  size_t weights = 0;
+  for (const Plan* plan : plans) weights += plan->weights.size();
+  if (weights <= kMaxWeights) {
     for (const ByteSpan member : members) Advise(member, MADV_DONTDUMP);
-    SplitWeights(package.params, session.plan());
+    SplitWeights(package.params, plans);
   }
   for (const ByteSpan member : members) {
     Advise(member, MADV_DONTNEED);

@@ -15,7 +15,7 @@ namespace tvmdeploy {
 class PeakMemory {
  public:
   // To be made between the load and the first run.
-  PeakMemory(const Package& package, const Session& session);
+  PeakMemory(const Package& package, const std::vector<const Plan*>& plans);
 
   // 0 if /proc does not tell. getrusage would include the parent's peak.
   int64_t Bytes() const;

@@ -1,9 +1,8 @@
 #include "report.h"
 
 #include <algorithm>
-#include <cstdio>
 
-#include "base/text.h"
+#include "json_text.h"
 #include "opencl/driver.h"
 #include "runtime/cpu_features.h"
 #include "runtime/cpu_topology.h"
@@ -12,41 +11,6 @@ namespace tvmdeploy {
 namespace {
 
 constexpr int kSchema = 1;
-
-// `text` is valid UTF-8, because the parser of mod.json checked it or Printable made it so.
-std::string JsonString(std::string_view text) {
-  std::string json = "\"";
-  for (char c : text) {
-    if (c == '"' || c == '\\' || static_cast<uint8_t>(c) < 0x20) {
-      char escape[7];
-      std::snprintf(escape, sizeof(escape), "\\u%04x", static_cast<uint8_t>(c));
-      json += escape;
-    } else {
-      json += c;
-    }
-  }
-  return json + "\"";
-}
-
-std::string JsonMs(double milliseconds) {
-  char text[32];
-  std::snprintf(text, sizeof(text), "%.6f", milliseconds);
-  return text;
-}
-
-template <class Items, class ToJson>
-std::string JsonList(const Items& items, ToJson to_json) {
-  return "[" + Join(items, to_json) + "]";
-}
-
-using JsonMember = std::pair<std::string_view, std::string>;
-
-std::string JsonObject(const std::vector<JsonMember>& members) {
-  const auto to_json = [](const JsonMember& member) {
-    return Concat(JsonString(member.first), ": ", member.second);
-  };
-  return "{" + Join(members, to_json) + "}";
-}
 
 std::string DeviceJson(Device device) { return JsonString(DeviceName(device)); }
 
@@ -74,6 +38,17 @@ std::string OpenClDeviceJson(const cl::DeviceInfo& device) {
   });
 }
 
+std::string OutputJson(const std::pair<std::string, Shape>& output) {
+  return JsonObject({{"name", JsonString(output.first)}, {"shape", ShapeText(output.second)}});
+}
+
+}  // namespace
+
+double Median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
 std::string KernelJson(const KernelTime& kernel) {
   return JsonObject({
       {"name", JsonString(kernel.step.name)},
@@ -86,26 +61,18 @@ std::string KernelJson(const KernelTime& kernel) {
   });
 }
 
-std::string OutputJson(const std::pair<std::string, Shape>& output) {
-  return JsonObject({{"name", JsonString(output.first)}, {"shape", ShapeText(output.second)}});
-}
-
-}  // namespace
-
-double Median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+std::string LoadJson(const LoadTimes& load, double total_ms) {
+  return JsonObject({
+      {"module", JsonMs(load.module_ms)},
+      {"graph", JsonMs(load.graph_ms)},
+      {"params_read", JsonMs(load.params_read_ms)},
+      {"params_set", JsonMs(load.params_set_ms)},
+      {"program_cache", JsonMs(load.program_ms)},
+      {"total", JsonMs(total_ms)},
+  });
 }
 
 std::string ReportJson(const Report& report) {
-  const std::string load = JsonObject({
-      {"module", JsonMs(report.load.module_ms)},
-      {"graph", JsonMs(report.load.graph_ms)},
-      {"params_read", JsonMs(report.load.params_read_ms)},
-      {"params_set", JsonMs(report.load.params_set_ms)},
-      {"program_cache", JsonMs(report.load.program_ms)},
-      {"total", JsonMs(report.total_load_ms)},
-  });
   std::vector<JsonMember> symbols;
   for (const auto& [name, value] : report.symbols) symbols.emplace_back(name, Concat(value));
   std::vector<JsonMember> members = {
@@ -114,7 +81,7 @@ std::string ReportJson(const Report& report) {
       {"method", JsonString(report.status.method)},
       {"variant", JsonString(report.status.variant)},
       {"threads", Concat(report.threads)},
-      {"load_ms", load},
+      {"load_ms", LoadJson(report.load, report.total_load_ms)},
       {"first_run_ms", JsonMs(report.first_run_ms)},
       {"samples_ms", JsonList(report.samples_ms, JsonMs)},
       {"median_ms", JsonMs(Median(report.samples_ms))},

@@ -35,6 +35,10 @@ struct Report {
 // `values` must not be empty.
 double Median(std::vector<double> values);
 
+std::string KernelJson(const KernelTime& kernel);
+std::string LoadJson(const LoadTimes& load, double total_ms);
+
+// These end with a newline.
 std::string ReportJson(const Report& report);
 std::string ProbeJson();
 std::string OpenClProbeJson(const OpenClOptions& options);

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "base/file.h"
+#include "generate.h"
 #include "measure.h"
 #include "opencl/kernel_limits.h"
 #include "options.h"
@@ -77,6 +78,8 @@ int Main(const std::vector<std::string_view>& arguments) {
       seal::TestCipher();
     } else if (!options.serve.empty()) {
       rpc::Serve(options);
+    } else if (options.generate) {
+      ServeGeneration(options);
     } else if (options.kernel_limits) {
       WriteKernelLimits(options);
     } else {

@@ -31,14 +31,17 @@ bool ParseKey(std::string_view text, seal::Key& key) {
   return true;
 }
 
-void ReadKey(const std::string& path, seal::Key& key) {
+// With `is_one_line`, what follows the first newline is left unread.
+void ReadKey(const std::string& path, bool is_one_line, seal::Key& key) {
   const FileDescriptor file(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY));
   char text[1025];
   size_t size = 0;
   ssize_t count = file.is_open() ? 1 : -1;
   while (count > 0 && size < sizeof(text)) {
-    count = read(file.get(), text + size, sizeof(text) - size);  // No signal has a handler yet.
+    // No signal has a handler yet.
+    count = read(file.get(), text + size, is_one_line ? 1 : sizeof(text) - size);
     if (count > 0) size += count;
+    if (count > 0 && is_one_line && text[size - 1] == '\n') break;
   }
   const int cause = errno;
   const bool is_key = size < sizeof(text) && ParseKey({text, size}, key);
@@ -68,7 +71,7 @@ void DisableCoreDumps() {
 PackageOpener::PackageOpener(const Options& options) : options_(options) {
   if (options.key_file.empty()) return;
   DisableCoreDumps();
-  ReadKey(options.key_file, key_);
+  ReadKey(options.key_file, options.generate && options.key_file == "-", key_);
   if (!options.may_use_opencl()) return;
   cl::DisableDriverCaches();
   // For what any driver's compiler may put there.

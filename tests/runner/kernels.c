@@ -109,3 +109,33 @@ KERNEL(overrun) {
   ((volatile int32_t*)Data(args, count - 1))[Count(args, count - 1) + 15] = 0;
   return 0;
 }
+
+// A language model: the logits are the row of its first argument that a hash of the tokens in the
+// next ones picks. The last output tells whether the last of those tokens is the highest.
+KERNEL(next_logits) {
+  const int64_t* shape = ((DLTensor*)args[0].v_ptr)->shape;
+  int64_t hash = 0, token = 0;
+  for (int list = 1; list < count - 2; ++list) {
+    for (int64_t i = 0; i < Count(args, list); ++i) {
+      token = ((int64_t*)Data(args, list))[i];
+      hash = (hash * 31 + token + 1) % 1009;
+    }
+  }
+  memcpy(Data(args, count - 2), (float*)Data(args, 0) + hash % shape[0] * shape[1], shape[1] * 4);
+  *(int64_t*)Data(args, count - 1) = token == shape[1] - 1;
+  return 0;
+}
+
+// Turns float32 into int64, and writes how many there are.
+KERNEL(to_tokens) {
+  for (int64_t i = 0; i < Count(args, 0); ++i) {
+    ((int64_t*)Data(args, 1))[i] = (int64_t)((float*)Data(args, 0))[i];
+  }
+  *(int64_t*)Data(args, 2) = Count(args, 0);
+  return 0;
+}
+
+KERNEL(count_elements) {
+  *(int64_t*)Data(args, 1) = Count(args, 0);
+  return 0;
+}

@@ -81,8 +81,8 @@ def test_a_method_for_a_later_runner_leaves_the_others_usable(rtvm):
 
 
 def test_each_variant_that_does_not_fit_has_its_reason(rtvm):
-    message = rtvm.refuse(variants({"runner_features": ["state"]}, {"cpu_features": ["warp"]}))
-    assert "Variant 'v1': It needs a runner that supports 'state'. Upgrade tvmdeploy." in message
+    message = rtvm.refuse(variants({"runner_features": ["images"]}, {"cpu_features": ["warp"]}))
+    assert "Variant 'v1': It needs a runner that supports 'images'. Upgrade tvmdeploy." in message
     assert "Variant 'v2': It needs CPU features that this device lacks: 'warp'" in message
 
 

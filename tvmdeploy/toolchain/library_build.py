@@ -20,7 +20,7 @@ from tvmdeploy.toolchain.target import Target
 ARCHIVE_NAME = "libtvm_runner.a"
 JNI_LIBRARY_NAME = "libtvm_runner_jni.so"
 
-_OPTIONAL_FOLDERS = ("npz", "opencl", "seal")
+_OPTIONAL_FOLDERS = ("generation", "npz", "opencl", "seal", "state")
 
 
 def build_libraries(target: Target, *, minimal: bool, progress: Progress | None = None) -> Path:
@@ -88,5 +88,5 @@ def _sources(minimal: bool) -> list[Path]:
     if not minimal:
         return sources_in("src")
     replaced = {*sources_in(*(f"src/{name}" for name in _OPTIONAL_FOLDERS))}
-    replaced.add(runner_sources() / "src/api/features.cc")
+    replaced |= {runner_sources() / "src/api" / name for name in ("features.cc", "generating.cc")}
     return [path for path in sources_in("src", "minimal") if path not in replaced]

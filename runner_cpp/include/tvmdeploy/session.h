@@ -2,6 +2,7 @@
 #ifndef TVMDEPLOY_SESSION_H_
 #define TVMDEPLOY_SESSION_H_
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -25,6 +26,8 @@ struct OpenClOptions {
   std::string program_cache;  // A file's path. Empty keeps none.
 };
 
+class Session;
+
 // Which variant of which method a session runs.
 struct SessionOptions {
   // For kOpenCl, a CPU variant is the fallback if no OpenCL variant loads.
@@ -33,6 +36,10 @@ struct SessionOptions {
   std::string variant = {};  // Empty is the first that fits. A name overrides `device`.
   // For the open blocks and the workspaces, in bytes. 0 is half of the device's memory.
   size_t memory_limit = 0;
+  // A session of the same program whose blocks of state this one shares. It must outlive this one.
+  const Session* state_owner = nullptr;
+  // Takes the place of Interrupt: runs throw while it is true, and do not clear it.
+  const std::atomic<bool>* cancel = nullptr;
 };
 
 enum class ProgramCacheState { kOff, kMiss, kHit, kRebuilt };
@@ -76,8 +83,8 @@ struct StepCost {
 };
 
 // Runs one method of a Program (runtime/program.h). A session owns all that a run changes: the
-// arena, the bindings, the kernels' workspaces, and its OpenCL queue, kernel objects and buffers.
-// One thread at a time may use it, and sessions of one program may run at the same time.
+// arena, the state, the bindings, the kernels' workspaces, and its OpenCL queue, kernel objects and
+// buffers. One thread at a time may use it, and sessions of one program may run at the same time.
 // Failures are thrown as Error. An `index` is a position in inputs() or outputs().
 class Session {
  public:
@@ -116,8 +123,8 @@ class Session {
 
   // Returns when the outputs are ready. At sizes that the session has seen, it allocates nothing.
   void Run(const StepHook& after_step = nullptr);
-  // Runs, and returns each step's cost. Times on OpenCL are by the device's own clock.
-  std::vector<StepCost> RunTimed();
+  // Runs, and gives each step's cost. Times on OpenCL are by the device's own clock.
+  void RunTimed(std::vector<StepCost>& costs);
   // Makes the run in progress throw before its next step. Any thread or signal handler may call it.
   void Interrupt() noexcept;
   // Sets the state of the generator behind the random operators.

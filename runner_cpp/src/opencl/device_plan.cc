@@ -40,7 +40,7 @@ void BuiltPlan::CheckDeviceLimits() const {
 void BuiltPlan::UploadWeights(const Params& params) {
   // A driver for the CPU can read the mapped file in place. A GPU's may not take such memory.
   const bool is_cpu = context().device().type == "cpu";
-  for (const Plan::Weight& weight : plan_.weights) {
+  for (const Plan::Named& weight : plan_.weights) {
     if (!plan_.IsOnOpenCl(weight.tensor)) continue;
     Owned<MemoryId>& buffer =
         device_->weights.try_emplace(weight.name, nullptr, nullptr).first->second;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 
 #include "base/text.h"
 
@@ -179,6 +180,38 @@ void Json::Expect(Type type, const char* description) const {
 int64_t Json::AsInteger() const {
   Expect(Type::kInteger, "an integer");
   return integer_;
+}
+
+uint64_t Json::AsUnsigned() const {
+  if (IsInteger() && integer_ >= 0) return integer_;
+  uint64_t value = 0;
+  const char* end = string_.data() + string_.size();
+  const auto result = std::from_chars(string_.data(), end, value);
+  if (type_ != Type::kOther || result.ec != std::errc() || result.ptr != end) {
+    Malformed("expected an integer from 0 to ", UINT64_MAX, " at byte ", position_);
+  }
+  return value;
+}
+
+double Json::AsNumber() const {
+  if (IsInteger()) return static_cast<double>(integer_);
+  if (type_ != Type::kOther || string_[0] > '9') Malformed("expected a number at byte ", position_);
+  // atof takes the decimal point from the application's locale, so it gets a number without one.
+  const size_t mark = std::min(string_.find_first_of("eE"), string_.size());
+  const size_t point = std::min(string_.find('.'), mark);
+  const std::string fraction = point < mark ? string_.substr(point + 1, mark - point - 1) : "";
+  const int64_t exponent =
+      mark < string_.size() ? std::strtoll(&string_[mark + 1], nullptr, 10) : 0;
+  const int64_t shifted =
+      std::max<int64_t>(exponent, INT32_MIN) - static_cast<int64_t>(fraction.size());
+  return std::atof(Concat(string_.substr(0, point), fraction, "e", shifted).c_str());
+}
+
+bool Json::AsBool() const {
+  if (type_ != Type::kOther || (string_ != "true" && string_ != "false")) {
+    Malformed("expected true or false at byte ", position_);
+  }
+  return string_ == "true";
 }
 
 const std::string& Json::AsString() const {

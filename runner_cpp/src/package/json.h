@@ -19,8 +19,12 @@ class Json {
 
   bool IsInteger() const { return type_ == Type::kInteger; }
   bool IsString() const { return type_ == Type::kString; }
+  bool IsNull() const { return type_ == Type::kOther && string_ == "null"; }
 
   int64_t AsInteger() const;
+  uint64_t AsUnsigned() const;
+  double AsNumber() const;
+  bool AsBool() const;
   const std::string& AsString() const;
   const std::vector<Json>& AsArray() const;
   // An array that must have `size` items.
@@ -42,7 +46,7 @@ class Json {
 
  private:
   class Parser;
-  // kOther is true, false, null or a number that is no int64: valid, but nothing reads them.
+  // kOther is true, false, null or a number that is no int64.
   enum class Type { kOther, kInteger, kString, kArray, kObject };
 
   void Expect(Type type, const char* description) const;

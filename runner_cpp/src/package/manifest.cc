@@ -176,6 +176,8 @@ Manifest ManifestReader::ReadManifest() const {
       LiftFormat1(manifest);
     } else {
       ReadMethods(metadata, manifest);
+      if (const Json* entry = metadata.Find("generation"))
+        entry->AppendCanonical(manifest.generation);
     }
   });
   return manifest;
@@ -192,7 +194,10 @@ Plan ManifestReader::ReadPlan(const Manifest& manifest, size_t index) const {
     const Json* method = Contains(variant.requirements.runner_features, kSymbolsFeature)
                              ? &metadata["methods"].AsArray(manifest.methods.size())[variant.method]
                              : nullptr;
-    Plan plan = DecodePlan(signature, method, entry, index == 0 ? root_ : entry["graph"]);
+    const Json* state = Contains(variant.requirements.runner_features, kStateFeature)
+                            ? metadata.Find("state")
+                            : nullptr;
+    Plan plan = DecodePlan(signature, method, state, entry, index == 0 ? root_ : entry["graph"]);
     if (plan.device == Device::kOpenCl) {
       const Json* own = entry.Find("opencl");
       plan.opencl = ReadOpenClProgram(own ? *own : metadata["opencl"], variant.requirements);

@@ -13,6 +13,7 @@ namespace tvmdeploy {
 
 inline constexpr int kFormatVersion = 2;
 inline constexpr char kSymbolsFeature[] = "symbols";
+inline constexpr char kStateFeature[] = "state";
 
 struct Checksum {
   // These throw FormatError on a mismatch.
@@ -48,6 +49,7 @@ struct Manifest {
   // The names of the entry points, the default one first. Each has at least one variant.
   std::vector<std::string> methods;
   std::vector<Variant> variants;  // In order of preference.
+  std::string generation;         // The text of metadata.generation, or empty.
 };
 
 // The parsed mod.json of a package, which must outlive it. It is many times the size of the text,

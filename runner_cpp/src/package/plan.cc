@@ -7,6 +7,7 @@
 #include "package/controls.h"
 #include "package/signature.h"
 #include "package/steps.h"
+#include "state/state.h"
 
 namespace tvmdeploy {
 namespace {
@@ -25,8 +26,10 @@ constexpr int kMaxNesting = 64;
 
 class PlanReader {
  public:
-  PlanReader(const Json& signature, const Json* method, const Json& entry, const Json& graph)
+  PlanReader(const Json& signature, const Json* method, const Json* state, const Json& entry,
+             const Json& graph)
       : signature_(signature),
+        state_(state),
         entry_(entry),
         graph_(graph),
         nodes_(graph["nodes"].AsArray()),
@@ -201,8 +204,10 @@ class PlanReader {
     }
     for (const auto& [name, tensor] : null_nodes) {
       if (is_input[tensor]) continue;
-      plan_.weights.push_back({std::string(name), tensor});
-      ClaimBlock(tensor, Role::kWeight, plan_.weights.back().name);
+      const bool is_state = state_ != nullptr && IsState(*state_, name, plan_, tensor);
+      std::vector<Plan::Named>& list = is_state ? plan_.states : plan_.weights;
+      list.push_back({std::string(name), tensor});
+      ClaimBlock(tensor, is_state ? Role::kState : Role::kWeight, list.back().name);
     }
   }
 
@@ -337,6 +342,7 @@ class PlanReader {
   }
 
   const Json& signature_;
+  const Json* const state_;
   const Json& entry_;
   const Json& graph_;
   const std::vector<Json>& nodes_;
@@ -363,8 +369,9 @@ bool Plan::Overlap(size_t first, size_t second) const {
              std::min(a.offset + a.type.byte_count(), b.offset + b.type.byte_count());
 }
 
-Plan DecodePlan(const Json& signature, const Json* method, const Json& entry, const Json& graph) {
-  return PlanReader(signature, method, entry, graph).Read();
+Plan DecodePlan(const Json& signature, const Json* method, const Json* state, const Json& entry,
+                const Json& graph) {
+  return PlanReader(signature, method, state, entry, graph).Read();
 }
 
 }  // namespace tvmdeploy

@@ -18,7 +18,7 @@ namespace tvmdeploy {
 // depends on an open size is left for the run to check (runtime/open_plan.h).
 struct Plan {
   struct Block {
-    enum class Role { kIntermediate, kInput, kWeight, kHead };
+    enum class Role { kIntermediate, kInput, kWeight, kHead, kState };
     Role role = Role::kIntermediate;
     size_t size = 0;
     Device device = Device::kCpu;
@@ -34,7 +34,8 @@ struct Plan {
     std::vector<Size> sizes = {};  // The axes, then the offset. Empty if all are numbers.
   };
 
-  struct Weight {
+  // A weight, or a block of state.
+  struct Named {
     std::string name;
     size_t tensor;
   };
@@ -112,7 +113,8 @@ struct Plan {
   OpenClProgram opencl;
   std::vector<Block> blocks;
   std::vector<Tensor> tensors;
-  std::vector<Weight> weights;
+  std::vector<Named> weights;
+  std::vector<Named> states;
   std::vector<Step> steps;
   std::vector<size_t> inputs;
   std::vector<Output> outputs;
@@ -130,8 +132,9 @@ struct Plan {
 
 // Decodes an `entry` of metadata.plans and its graph-executor `graph`, all but Plan::opencl.
 // `signature` has the method's inputs and outputs. `method` has its symbols, and is null unless
-// the variant requires them. Throws FormatError.
-Plan DecodePlan(const Json& signature, const Json* method, const Json& entry, const Json& graph);
+// the variant requires them, as `state` is for metadata.state. Throws FormatError.
+Plan DecodePlan(const Json& signature, const Json* method, const Json* state, const Json& entry,
+                const Json& graph);
 
 }  // namespace tvmdeploy
 

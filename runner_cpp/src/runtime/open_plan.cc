@@ -6,6 +6,7 @@
 #include "base/byte_reader.h"
 #include "base/text.h"
 #include "runtime/step_errors.h"
+#include "state/state.h"
 
 namespace tvmdeploy {
 namespace {
@@ -89,7 +90,7 @@ void OpenPlan::ForgetSteps() {
 
 void OpenPlan::BeginRun() {
   const SizeValues::Time before = values_.now();
-  generator_at_start_ = generator_;
+  random_at_start_ = random_;
   refused_bytes_ = 0;
   has_looped_ = false;
   values_.BeginRun();
@@ -135,7 +136,11 @@ void OpenPlan::ResolveTensor(size_t id, size_t step) {
       throw TooManyElements();
     }
     const bool is_dead = !has_looped_ && step == first_steps_[tensor.block];
-    if (!memory_.Hold(tensor.block, end, is_dead)) Malformed("a tensor reaches outside its block");
+    if (!memory_.Hold(tensor.block, end, is_dead)) {
+      if (plan_.blocks[tensor.block].role == Plan::Block::Role::kState)
+        RefuseOutsideState(plan_, id, end);
+      Malformed("a tensor reaches outside its block");
+    }
   }
   if (tensor.is_open()) tensors_.SetOffset(id, static_cast<size_t>(offset));
 }
@@ -203,7 +208,7 @@ Plan::Position OpenPlan::RunControl(Plan::Position position) {
     if (left == right || (control.kind == Kind::kCheckAtMost && left < right)) return position;
     FailControl(plan_, control, left, right, values_);
   }
-  if (control.kind == Kind::kRandom) left = static_cast<int64_t>(generator_.Next() >> 33);
+  if (control.kind == Kind::kRandom) left = static_cast<int64_t>(random_.Next() >> 33);
   if (control.kind == Kind::kRead) {
     if (accelerator_ != nullptr) accelerator_->Finish();
     left = LoadUnaligned<int64_t>(tensors_.data(control.tensor));
@@ -248,8 +253,9 @@ bool OpenPlan::AbandonRun() {
   const bool had_idle_memory = std::exchange(has_idle_memory_, refused_bytes_ == 0);
   if (refused_bytes_ == 0) return false;
   memory_.Release();
-  if (!had_idle_memory || refused_bytes_ > memory_.limit()) return false;
-  generator_ = generator_at_start_;
+  // A second try would update the state twice.
+  if (!had_idle_memory || !plan_.states.empty() || refused_bytes_ > memory_.limit()) return false;
+  random_ = random_at_start_;
   return true;
 }
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/generator.h"
 #include "runtime/open_memory.h"
+#include "runtime/random_bits.h"
 #include "runtime/size_values.h"
 
 namespace tvmdeploy {
@@ -20,7 +20,7 @@ class OpenPlan {
            size_t memory_limit);
 
   SizeValues& values() { return values_; }
-  Generator& generator() { return generator_; }
+  RandomBits& random() { return random_; }
   // The last argument of a kernel that has `sizes`.
   DLTensor* sizes_argument(size_t step) { return &steps_[step].sizes; }
 
@@ -77,7 +77,7 @@ class OpenPlan {
   Accelerator* const accelerator_;
   SizeValues values_;
   OpenMemory memory_;
-  Generator generator_, generator_at_start_;
+  RandomBits random_, random_at_start_;
   std::vector<Step> steps_;
   std::vector<int32_t> sizes_;       // The data of all steps' `sizes`.
   std::vector<size_t> first_steps_;  // By block. Before it, only a loop can have written the block.

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/crc32.h"
+#include "base/scoped_lock.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "package/package_error.h"
@@ -10,19 +11,6 @@
 #include "runtime/cpu_features.h"
 
 namespace tvmdeploy {
-namespace {
-
-class ScopedLock {
- public:
-  explicit ScopedLock(pthread_mutex_t& mutex) : mutex_(mutex) { pthread_mutex_lock(&mutex_); }
-  ScopedLock(const ScopedLock&) = delete;
-  ~ScopedLock() { pthread_mutex_unlock(&mutex_); }
-
- private:
-  pthread_mutex_t& mutex_;
-};
-
-}  // namespace
 
 Program::Program(Package package, ThreadPool& pool, const ProgramOptions& options)
     : package_(std::move(package)), options_(options) {
@@ -104,7 +92,7 @@ void Program::FindWeights(LoadedVariant& variant) const {
   const Plan& plan = variant.plan;
   variant.weights = std::vector<const uint8_t*>(plan.weights.size());
   for (size_t index = 0; index < plan.weights.size(); ++index) {
-    const Plan::Weight& weight = plan.weights[index];
+    const Plan::Named& weight = plan.weights[index];
     const auto found = params_.find(weight.name);
     if (found == params_.end()) Malformed("it lacks the weight ", Quote(weight.name));
     const Param& param = found->second;

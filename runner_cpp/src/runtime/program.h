@@ -47,6 +47,7 @@ class Program {
 
   const Package& package() const { return package_; }
   const Manifest& manifest() const { return manifest_; }
+  const Params& params() const { return params_; }
   const LoadTimes& load_times() const { return times_; }
 
   // Shares `manifest().variants[index]` if a session still holds it. Otherwise it decodes and loads

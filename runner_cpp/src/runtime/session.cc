@@ -15,20 +15,26 @@
 #include "runtime/tensor_checks.h"
 #include "runtime/tensor_table.h"
 #include "runtime/variants.h"
+#include "state/state.h"
 
 namespace tvmdeploy {
 
 class Session::Impl {
  public:
   Impl(std::shared_ptr<const Program> program, size_t variant, ThreadPool& pool,
-       size_t memory_limit)
+       const SessionOptions& options)
       : program_(std::move(program)),
         times_(program_->load_times()),
         variant_(program_->Load(variant, status_, times_)),
         tensors_(plan(), variant_->weights),
         context_(pool, plan().workspace_bytes),
         arguments_(plan().steps.size()),
-        has_shape_(plan().inputs.size()) {
+        has_shape_(plan().inputs.size()),
+        must_stop_(options.cancel != nullptr ? *options.cancel : is_interrupted_) {
+    if (!plan().states.empty()) {
+      state_ = BindState(tensors_,
+                         options.state_owner ? &options.state_owner->impl_->tensors_ : nullptr);
+    }
     const Manifest& manifest = program_->manifest();
     status_.method = manifest.methods[manifest.variants[variant].method];
     status_.variant = manifest.variants[variant].name;
@@ -41,7 +47,7 @@ class Session::Impl {
       times_.program_ms += stopwatch_.LapMs();
     }
     if (plan().is_open) {
-      memory_limit_ = memory_limit != 0 ? memory_limit : DefaultMemoryLimit();
+      memory_limit_ = options.memory_limit != 0 ? options.memory_limit : DefaultMemoryLimit();
       open_ =
           std::make_unique<OpenPlan>(plan(), tensors_, context_, accelerator_.get(), memory_limit_);
     }
@@ -169,7 +175,7 @@ class Session::Impl {
     if (accelerator_) accelerator_->BeginRun(costs != nullptr);
     const std::vector<Plan::Control>& controls = plan().controls;
     for (Plan::Position next;;) {
-      if (is_interrupted_.load(std::memory_order_relaxed)) {
+      if (must_stop_.load(std::memory_order_relaxed)) {
         Fail(ErrorKind::kInterrupted, "The run was interrupted.");
       }
       if (next.control < controls.size() && controls[next.control].step == next.step) {
@@ -225,6 +231,7 @@ class Session::Impl {
   SessionStatus status_;
   const std::shared_ptr<const LoadedVariant> variant_;
   Stopwatch stopwatch_;  // Starts here, because Program::Load times itself.
+  StateMemory state_;
   TensorTable tensors_;
   KernelContext context_;
   std::vector<std::vector<TVMFFIAny>> arguments_;  // By step, for the kernels of mod.so.
@@ -234,6 +241,7 @@ class Session::Impl {
   Shape inferred_;                                 // Kept for its capacity.
   size_t memory_limit_ = 0;
   std::atomic<bool> is_interrupted_{false};
+  const std::atomic<bool>& must_stop_;
 };
 
 Session::Session(std::shared_ptr<const Program> program, ThreadPool& pool,
@@ -249,7 +257,7 @@ Session::Session(std::shared_ptr<const Program> program, ThreadPool& pool,
     std::string reason = UnmetRequirements(variant);
     if (reason.empty()) {
       try {
-        impl_ = std::make_unique<Impl>(program, index, pool, options.memory_limit);
+        impl_ = std::make_unique<Impl>(program, index, pool, options);
         if (is_on_cpu) impl_->status().fallback_reason = opencl_reasons;
         return;
       } catch (const Error& error) {
@@ -295,16 +303,15 @@ void Session::UnbindOutput(size_t index) { impl_->PlaceOutput(index, nullptr, 0)
 
 void Session::Run(const StepHook& after_step) { impl_->Run(after_step, nullptr); }
 
-std::vector<StepCost> Session::RunTimed() {
-  std::vector<StepCost> costs(steps().size());
+void Session::RunTimed(std::vector<StepCost>& costs) {
+  costs.resize(steps().size());
   impl_->Run(nullptr, &costs);
-  return costs;
 }
 
 void Session::Interrupt() noexcept { impl_->Interrupt(); }
 
 void Session::Seed(uint64_t seed) {
-  if (impl_->open()) impl_->open()->generator().Seed(seed);
+  if (impl_->open()) impl_->open()->random().Seed(seed);
 }
 
 std::vector<std::pair<std::string, int64_t>> Session::SymbolValues() const {

@@ -9,7 +9,7 @@ namespace {
 // Inputs and heads on the OpenCL device pass through host memory.
 bool IsInArena(const Plan::Block& block) {
   using Role = Plan::Block::Role;
-  return block.role != Role::kWeight && !block.is_open &&
+  return block.role != Role::kWeight && block.role != Role::kState && !block.is_open &&
          (block.device == Device::kCpu || block.role != Role::kIntermediate);
 }
 

@@ -14,11 +14,12 @@ namespace tvmdeploy {
 // kernel arguments are prepared once.
 class TensorTable {
  public:
-  // Reserves one arena for every block but the weights, the open blocks and what stays on the
-  // OpenCL device.
-  // `weights` is parallel to plan.weights. `plan` and the weights must outlive the table.
+  // Reserves one arena for every block but the weights, the state, the open blocks and what stays
+  // on the OpenCL device. `weights` is parallel to plan.weights. `plan` and the weights must
+  // outlive the table.
   TensorTable(const Plan& plan, const std::vector<const uint8_t*>& weights);
 
+  const Plan& plan() const { return plan_; }
   DLTensor* descriptor(size_t tensor) { return &descriptors_[tensor]; }
   uint8_t* data(size_t tensor) const { return static_cast<uint8_t*>(descriptors_[tensor].data); }
   // These are the last that the tensor had, if it is open.

@@ -1,4 +1,4 @@
-#include "runtime/generator.h"
+#include "runtime/random_bits.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -8,7 +8,7 @@
 
 namespace tvmdeploy {
 
-uint64_t Generator::Next() {
+uint64_t RandomBits::Next() {
   if (!state_) {
     const FileDescriptor file(open("/dev/urandom", O_RDONLY | O_CLOEXEC));
     uint64_t seed = 0;
