@@ -36,13 +36,19 @@ def audio_blocks(path: StrPath) -> Iterator[np.ndarray]:
         raise MissingDependencyError(
             f"cannot load libsndfile, which reads audio ({error}). Install it: libsndfile1."
         ) from error
+
+    class Sound(soundfile.SoundFile):
+        def seekable(self) -> bool:
+            # Otherwise soundfile seeks after each read, and an MP3 decoder then loses its frames.
+            return False
+
     try:
         with Path(path).open("rb") as opened, _seekable(opened) as file:
             if not file.read(1):
                 raise InputError(f"the audio file {path} is empty. Name a recording.")
             file.seek(0)
             try:
-                sound = soundfile.SoundFile(file)
+                sound = Sound(file)
             except soundfile.LibsndfileError as error:
                 yield from _through_ffmpeg(path, file, error.error_string)
                 return
