@@ -25,6 +25,7 @@ from tvmdeploy.frontend.onnx_inputs import (
     show_shape,
 )
 from tvmdeploy.frontend.onnx_order import given_names, keep_needed_nodes, names_read
+from tvmdeploy.frontend.quantizing.kinds import bits_of, refuse_quantized
 from tvmdeploy.frontend.quantizing.samples import Samples
 from tvmdeploy.frontend.quantizing.scales import Scales
 from tvmdeploy.frontend.quantizing.stored_arrays import CalibrationData
@@ -83,7 +84,14 @@ def open_model(
         frozen,
         dims={name: n for name, n in (dims or {}).items() if name not in gone},
     )
-    return source if calibration is None else _quantized(source, calibration, {*frozen, *dropped})
+    if not quantize:
+        return source
+    refuse_quantized(proto, origin)
+    if calibration is not None:
+        return _calibrated(source, calibration, {*frozen, *dropped})
+    from tvmdeploy.frontend.quantizing.block_model import quantize_blocks  # slow to load
+
+    return quantize_blocks(source, bits_of(quantize))
 
 
 def _dimension_names(graph: onnx.GraphProto) -> set[str]:
@@ -91,9 +99,10 @@ def _dimension_names(graph: onnx.GraphProto) -> set[str]:
 
 
 def _check_quantize(quantize: str | None, calibration: object) -> None:
-    if quantize not in (None, "int8"):
-        raise UsageError(f"cannot quantize to {quantize!r}. Use --quantize int8.")
-    if quantize and calibration is None:
+    bits = bits_of(quantize) if quantize is not None else None
+    if bits == 4 and calibration is not None:
+        raise UsageError("--quantize int4 needs no samples. Leave out --calibration.")
+    if bits == 8 and calibration is None:
         raise UsageError(
             "--quantize needs typical inputs, to find each tensor's range. "
             "Add --calibration DATA.npz."
@@ -102,14 +111,13 @@ def _check_quantize(quantize: str | None, calibration: object) -> None:
         raise UsageError("--calibration is for quantizing. Add --quantize int8, or leave it out.")
 
 
-def _quantized(
+def _calibrated(
     source: ModelSource, calibration: CalibrationData | Scales, gone: set[str]
 ) -> ModelSource:
     # These import TVM and the quantizer, which are slow to load.
     from tvmdeploy.frontend.quantizing.draft import Draft
-    from tvmdeploy.frontend.quantizing.driver import quantize_model, refuse_quantized
+    from tvmdeploy.frontend.quantizing.driver import quantize_model
 
-    refuse_quantized(source.proto, source.origin)
     inputs = source.inputs()
     specs = [TensorSpec.of(name, value.dtype, value.shape) for name, value in inputs.items()]
     data = calibration if isinstance(calibration, Scales) else Samples(calibration, specs, gone)

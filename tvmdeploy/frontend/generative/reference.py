@@ -8,22 +8,31 @@ from numpy.typing import ArrayLike
 from tvmdeploy.frontend.generative.model import GenerativeModel
 from tvmdeploy.frontend.onnx_file import dtype_name
 from tvmdeploy.frontend.onnx_session import OnnxSession
+from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.package.generation import LOGITS, PAST_TOKENS, SOURCE, TOKENS
 
 Arrays = dict[str, np.ndarray]
 
 
 class Reference:
-    """Holds one sequence: its `caches`, by the decoder's inputs, and what was `encoded`."""
+    """Holds one sequence: its `caches`, and the last outputs, `encoded` and `decoded`."""
 
-    def __init__(self, model: GenerativeModel, threads: int = 0) -> None:
-        """With 0 `threads`, ONNX Runtime chooses."""
+    def __init__(
+        self,
+        model: GenerativeModel,
+        threads: int = 0,
+        *,
+        decoder_tensors: Sequence[str] = (),
+        encoder_tensors: Sequence[str] = (),
+    ) -> None:
+        """With 0 `threads`, ONNX Runtime chooses. The tensors that are named become outputs too."""
         self.model = model
-        self._decoder = OnnxSession(model.decoder, threads=threads)
-        self._encoder = model.encoder and OnnxSession(model.encoder, threads=threads)
+        self._decoder = _session(model.decoder, decoder_tensors, threads)
+        self._encoder = model.encoder and _session(model.encoder, encoder_tensors, threads)
         self._axes = cache_axes(model)
         self.caches, self.length = empty_caches(model), 0
         self.encoded: Arrays = {}
+        self.decoded: Arrays = {}
 
     def encode(self, source: ArrayLike) -> Arrays:
         """Start a new sequence from tokens or from audio, and give the encoder's outputs."""
@@ -36,11 +45,11 @@ class Reference:
 
     def append(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
         """The logits of the token that follows these."""
-        feeds = {TOKENS: np.asarray(tokens, np.int64), **self.caches, **self.encoded}
-        results = self._decoder.run(feeds)
-        self.caches = {name: results[output] for name, output in self.model.caches.items()}
+        feeds = {**self.encoded, **self.caches, TOKENS: np.asarray(tokens, np.int64)}
+        self.decoded = self._decoder.run(feeds)
+        self.caches = {name: self.decoded[output] for name, output in self.model.caches.items()}
         self.length += len(tokens)
-        return results[LOGITS]
+        return self.decoded[LOGITS]
 
     def rewind(self, length: int) -> None:
         """Keep the first `length` tokens."""
@@ -55,6 +64,11 @@ class Reference:
     def reset(self) -> None:
         """Forget the tokens, but not what was encoded."""
         self.rewind(0)
+
+
+def _session(source: ModelSource, tensors: Sequence[str], threads: int) -> OnnxSession:
+    own = (info.name for info in source.proto.graph.output)
+    return OnnxSession(source, [*own, *tensors], threads)
 
 
 def cache_axes(model: GenerativeModel) -> dict[str, int]:

@@ -23,20 +23,10 @@ from tvmdeploy.frontend.quantizing.weights import (
 
 _FIRST_PER_CHANNEL_OPSET = 13
 _SUFFIXES = ("_scale", "_zero_point", "_quantized")
-_QUANTIZED_MARKS = ("quantize", "qlinear", "integer", "nbits", "qgemm", "qattention")
 
 _Products = Mapping[str, list[onnx.NodeProto]]
 
 _log = logging.getLogger(__name__)
-
-
-def refuse_quantized(model: onnx.ModelProto, name: object) -> None:
-    for node in all_nodes(model.graph.node):
-        if any(mark in node.op_type.lower() for mark in _QUANTIZED_MARKS):
-            raise InputError(
-                f"{name} is already quantized: it has a {node.op_type} node. "
-                "Leave out --quantize and --calibration, or give the float model."
-            )
 
 
 def quantize_model(draft: Draft, data: Samples | Scales) -> tuple[onnx.ModelProto, Scales]:
