@@ -12,7 +12,7 @@ install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" "${android[@]}"
 install_project dev,models
 # The tested release. PyPI's is a CUDA build, so a CPU build that is already there is kept.
 pip show --quiet torch 2>/dev/null || pip install --quiet torch==2.13.0
-install_project dev,benchmarks,models,tflite,keras,tensorflow,pytorch,exporters
+install_project dev,benchmarks,models,tflite,keras,tensorflow,pytorch,transformers,exporters
 
 # Without their dependencies: OpenVINO's telemetry, and TensorFlow's GPU build.
 series=$(pip list --format=freeze | sed -nE 's/^tensorflow([-_]cpu)?==([0-9]+\.[0-9]+).*/\2/p' | head -1)

@@ -6,11 +6,12 @@ import stat
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 
-from tvmdeploy.errors import UsageError
+from tvmdeploy.errors import InputError, UsageError
 from tvmdeploy.files import StrPath, check_writable
 from tvmdeploy.frontend.external_data import external_locations
 from tvmdeploy.frontend.formats.choice import SAVED_MODEL_FILE, is_model_file
 from tvmdeploy.frontend.formats.contents import model_files
+from tvmdeploy.frontend.generative.kinds import fingerprint_files, is_generative
 from tvmdeploy.package.manifest import LIBRARY, MEMBER_NAMES, PROGRAMS
 
 
@@ -40,7 +41,7 @@ def refuse_overwriting(outputs: Iterable[object], *options: Mapping[str, object]
         title, parts_of = _INPUTS[name]
         files = [given] if name == "history" or os.access(given, os.F_OK) else []
         # An input that cannot be read is its reader's to explain.
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(InputError, OSError, ValueError):
             if may_be_weights or parts_of not in (_model_parts, _package_or_model_parts):
                 files += parts_of(given)
         for file in files:
@@ -78,6 +79,8 @@ def _may_be_weights(output: StrPath) -> bool:
 
 
 def _model_parts(model: Path) -> list[Path]:
+    if model.is_dir() and is_generative(model, None):
+        return fingerprint_files(model)
     if model.is_dir() or model.name == SAVED_MODEL_FILE:
         files = model_files(model, "savedmodel")
         return [*files, *files[0].parent.glob("*.pb")]
@@ -87,7 +90,7 @@ def _model_parts(model: Path) -> list[Path]:
 
 
 def _package_or_model_parts(path: Path) -> list[Path]:
-    if is_model_file(path):
+    if is_model_file(path) or (path.is_dir() and is_generative(path, None)):
         return _model_parts(path)
     return [path / name for name in (*MEMBER_NAMES, PROGRAMS)] if path.is_dir() else []
 

@@ -18,7 +18,7 @@ from tvmdeploy.errors import CheckError, InputError, MissingDependencyError
 from tvmdeploy.extents import Extent
 from tvmdeploy.files import FileSpan
 from tvmdeploy.frontend.formats.contents import check_contents, model_files
-from tvmdeploy.frontend.formats.extras import converter_versions, require_extra
+from tvmdeploy.frontend.formats.extras import CHECKPOINT, converter_versions, require_extra
 from tvmdeploy.frontend.formats.store import MODEL_FILE, cached_conversion
 
 OUTCOME_FILE = "outcome.json"
@@ -27,6 +27,9 @@ BATCH = "batch"  # the name that an open batch size of a TensorFlow model gets
 _CHILD = (sys.executable, "-P", "-m", "tvmdeploy.frontend.formats.child")
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
     "KERAS_BACKEND": "tensorflow",
     "TF_USE_LEGACY_KERAS": "0",
     # This overrides the places where torch.export.load asks for full unpickling.
@@ -56,17 +59,33 @@ def converted(
         ) from error
     # A PyTorch program keeps its open dimensions, so one conversion serves every shape.
     shapes = _given({}, ()) if name == "pytorch" else _given(input_shapes, dims)
+    return _cached(model, files[0], name, digests, shapes, accept) / MODEL_FILE
+
+
+def converted_checkpoint(model: Path, folder: Path, files: Sequence[Path], accept: bool) -> Path:
+    """The folder of the ONNX form of the checkpoint `model`, whose `files` are in `folder`."""
+    require_extra(model, CHECKPOINT)
+    try:
+        digests = [f"{file.name} {FileSpan.whole(file).sha256()}" for file in files]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or model}: {error.strerror}.") from error
+    return _cached(model, folder, CHECKPOINT, digests, _given({}, ()), accept)
+
+
+def _cached(
+    model: Path, file: Path, name: str, digests: list[str], shapes: dict[str, object], accept: bool
+) -> Path:
     code = [FileSpan.whole(file).sha256() for file in sorted(Path(__file__).parent.rglob("*.py"))]
     identity = json.dumps([name, digests, shapes, converter_versions(name), code], sort_keys=True)
     entry = cached_conversion(
         hashlib.sha256(identity.encode()).hexdigest()[:32],
-        lambda folder: _convert(model, files[0], name, shapes, folder),
+        lambda folder: _convert(model, file, name, shapes, folder),
         # Without its outcome, a conversion that differs would pass for a good one.
         lambda folder: "differences" in _outcome(folder),
     )
     _log.info("the ONNX form of %s is %s", model, entry / MODEL_FILE)
     _report(model, _outcome(entry), accept)
-    return entry / MODEL_FILE
+    return entry
 
 
 def _report(model: Path, outcome: dict, accept: bool) -> None:

@@ -38,7 +38,8 @@ def require_caches(model: Editor, signature: Signature, has_encoder: bool) -> No
         raise InputError(
             f"the input {signature.others[0]!r} of {model.file} is not a cache that only grows. "
             "Recurrent states, caches that drop their oldest tokens and the results of other "
-            "models are not supported. Use a model whose layers all attend to keys and values."
+            "models are not supported. If it follows an encoder, put that encoder_model.onnx "
+            "beside it. Otherwise use a model whose layers all attend to keys and values."
         )
     if not signature.caches:
         raise InputError(
@@ -116,6 +117,7 @@ def make_canonical(
 ) -> None:
     """`encoded` has the axis of the source and the shape of each input that the encoder gives."""
     logits = last_logits(model, signature.logits)
+    _keep_whole_caches(model)
     for name, cache in signature.caches.items():
         dims = block_dims(model, name, cache.axis, PAST_TOKENS, settings)
         model.declare(name, model.element(name), dims)
@@ -130,6 +132,13 @@ def make_canonical(
     extended = {each.output: _unshaped(model, each.output) for each in signature.caches.values()}
     last = helper.make_tensor_value_info(LOGITS, TensorProto.FLOAT, [vocabulary])
     model.outputs = {LOGITS: last, **extended}
+
+
+def _keep_whole_caches(model: Editor) -> None:
+    """Attention within a window gives the same from a cache that drops nothing, and can rewind."""
+    for node in (node for node in model.nodes if node.op_type == "GroupQueryAttention"):
+        for each in [each for each in node.attribute if each.name == "sliding_window_cache"]:
+            node.attribute.remove(each)
 
 
 def _unshaped(model: Editor, output: str) -> onnx.ValueInfoProto:

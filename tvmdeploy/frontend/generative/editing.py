@@ -161,7 +161,7 @@ class Editor:
             self.add("Identity", moved.get(result.name, result.name), name=name)
 
     def prune(self) -> None:
-        """Put the nodes in order, and drop those, and the weights and inputs, that are not needed."""
+        """Put the nodes in order, and drop all that the outputs do not need."""
         graph = onnx.GraphProto(node=self.nodes, output=self.outputs.values())
         known = {*self.inputs, *self.weights}
         self.nodes = needed_nodes(graph, known.__contains__, self.file)

@@ -29,14 +29,14 @@ def open_generative(
 ) -> GenerativeModel:
     origin, layout = Path(model), find_layout(model)
     settings = Settings(layout.folder)
-    context = settings.context(context)
+    settings.context(context)  # to refuse one before the export, which is slow
     if layout.checkpoint:
         from tvmdeploy.frontend.formats.conversion import converted_checkpoint
 
-        export = converted_checkpoint(origin, layout.files(), accept_conversion)
-        settings, layout = Settings(layout.folder, export), layout_of(export)
+        export = converted_checkpoint(origin, layout.folder, layout.files(), accept_conversion)
+        settings, layout = Settings(export, layout.folder), layout_of(export)
     _log.info("reading %s of %s", " and ".join(layout.graphs.values()), layout.folder)
-    return _canonical(origin, layout, settings, context)
+    return _canonical(origin, layout, settings, settings.context(context))
 
 
 def _canonical(origin: Path, layout: Layout, settings: Settings, context: int) -> GenerativeModel:

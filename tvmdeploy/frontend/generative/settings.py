@@ -79,7 +79,7 @@ class Settings:
             start = tokens(advice.get("decoder_start_token_id", advice.get("bos_token_id")))
             if not start:
                 raise InputError(
-                    f"{self._folders[0]} does not say which token its decoder starts from. "
+                    f"{self._folders[-1]} does not say which token its decoder starts from. "
                     f"Set decoder_start_token_id in its {layout.GENERATION_CONFIG}."
                 )
             start += tokens(advice.get("forced_bos_token_id"))
@@ -102,7 +102,7 @@ class Settings:
             value = self._advice.get(key, default)
             if type(value) not in (int, float) or not 0 <= value <= most or math.isinf(value):
                 raise InputError(
-                    f"{self._folders[0]} samples with a {key} of {value!r}. "
+                    f"{self._folders[-1]} samples with a {key} of {value!r}. "
                     f"Correct that in its {layout.GENERATION_CONFIG}."
                 )
             return float(value)

@@ -15,7 +15,7 @@ _UNCHANGED = ("Identity", "Cast")
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
 # What numbers pass through on their way to a table or to an angle.
 _ON_THE_WAY = (*_UNCHANGED, "Reshape", "Squeeze", "Unsqueeze", "Expand", "Transpose", "Flatten")
-_ON_THE_WAY += ("Slice", "Add", "Where")
+_ON_THE_WAY += ("Slice", "Add", "Mul", "Concat", "Where")
 _READ_POSITIONS = ("MatMul", "Einsum", "Sin", "Cos", "RotaryEmbedding", "GroupQueryAttention")
 # For the operators that append to caches, the input that each output extends.
 _APPENDING = {
@@ -155,7 +155,7 @@ def _role(model: Editor, name: str, tokens: str, others: list[str]) -> Role:
     if dims and ("position" in name or (is_placed and dims[-1] == length and not is_named_mask)):
         if "type" not in name:
             return Role.POSITIONS
-    elif len(dims) == 2 and (is_named_mask or not is_placed):
+    elif len(dims) == 2 and isinstance(dims[1], str) and (is_named_mask or dims[1] != length):
         is_as_long = dims[1] != "?" and any(dims[1] in model.dims(n)[1:-1] for n in others)
         is_of_source = others and (is_as_long or "encoder" in name)
         return Role.SOURCE_MASK if is_of_source else Role.MASK

@@ -10,10 +10,10 @@ import traceback
 from pathlib import Path
 
 from tvmdeploy.errors import Error, MissingDependencyError
-from tvmdeploy.frontend.formats.child.comparison import compare
+from tvmdeploy.frontend.formats.child.comparison import Findings, compare
 from tvmdeploy.frontend.formats.child.shapes import GivenShapes
 from tvmdeploy.frontend.formats.conversion import OUTCOME_FILE
-from tvmdeploy.frontend.formats.extras import install_command
+from tvmdeploy.frontend.formats.extras import CHECKPOINT, install_command
 from tvmdeploy.frontend.formats.store import MODEL_FILE
 
 _MODULES = {
@@ -22,6 +22,7 @@ _MODULES = {
     "savedmodel": "from_saved_model",
     "pb": "from_frozen_graph",
     "pytorch": "from_pytorch",
+    CHECKPOINT: "from_transformers",
 }
 
 
@@ -41,7 +42,9 @@ def _outcome(name: str, file: Path, shapes: GivenShapes, output: Path) -> dict:
         traceback.print_exc()
         remedy = "It may be damaged, or beyond the converter. Add -v to see all its messages."
         return {"error": f"{_gist(error)}. {remedy}", "missing": False}
-    return dataclasses.asdict(compare(original, output))
+    # A model with a cache takes several runs to compare, which its converter has made.
+    findings = original if isinstance(original, Findings) else compare(original, output)
+    return dataclasses.asdict(findings)
 
 
 def _gist(error: BaseException) -> str:

@@ -51,7 +51,7 @@ def compare(original: Original, converted: Path) -> Findings:
         if arrays is None:
             arrays = _accepted_inputs(original, inputs)
         actual = session.run(None, {i.name: a for i, a in zip(inputs, arrays, strict=True)})
-        return _judge(original, arrays, dict(zip(names, actual, strict=True)))
+        return judge(original, arrays, dict(zip(names, actual, strict=True)))
     except Exception:
         traceback.print_exc()
         return Findings(warnings=[f"{uncompared}."])
@@ -76,7 +76,7 @@ def _accepted_inputs(original: Original, inputs: Sequence[Any]) -> list[np.ndarr
     return seeded(*_OPEN_SIZES[-1])
 
 
-def _judge(original: Original, inputs: list[np.ndarray], actual: dict[str, Any]) -> Findings:
+def judge(original: Original, inputs: list[np.ndarray], actual: dict[str, Any]) -> Findings:
     framework, expected = original.framework, _results(original, inputs)
     if len(actual) != len(expected):
         return Findings([f"it has {len(actual)} outputs, and {framework} gives {len(expected)}"])
