@@ -132,6 +132,18 @@ def on(request):
 
 
 @pytest.fixture(scope="session")
+def decoder_folder(tmp_path_factory):
+    from tests import generative_models
+
+    return generative_models.genai_decoder(tmp_path_factory.mktemp("decoder") / "model")
+
+
+@pytest.fixture(scope="session")
+def decoder_package(decoder_folder):
+    return tvmdeploy.compile(decoder_folder, decoder_folder.with_name("chat.tar"), verify=False)
+
+
+@pytest.fixture(scope="session")
 def classifier_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("classifier") / "classifier.onnx"
     onnx.save(tiny_models.classifier(), path)

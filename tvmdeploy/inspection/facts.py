@@ -54,6 +54,20 @@ class Blocker:
 
 
 @dataclass
+class GenerationFacts:
+    context: int
+    chunk: int
+    vocabulary: int
+    source: str | None
+    start_tokens: list[int]
+    stop_tokens: list[int]
+    sampling: dict[str, float]
+    cache: list[Tensor]  # when it is full, and with whatever an encoder leaves for the decoder
+    cache_bytes: dict[str, int]  # by type
+    files: list[str]
+
+
+@dataclass
 class ModelFacts:
     path: str
     producer: str
@@ -70,6 +84,7 @@ class ModelFacts:
     blockers: list[Blocker]
     working_outputs: list[str]  # where a blocked model can be cut
     nodes: list[ModelNode]  # producers come first
+    generation: GenerationFacts | None = None
 
 
 @dataclass
@@ -143,6 +158,7 @@ class PackageFacts:
     placement: list[dict[str, str]]
     methods: list[MethodFacts]
     plans: list[PlanFacts]
+    generation: GenerationFacts | None = None
 
     def title_of(self, plan: PlanFacts) -> str:
         """The variant's name, with its method's where there are several."""

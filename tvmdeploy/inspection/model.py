@@ -7,6 +7,7 @@ import onnx
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.extents import NO_LIMIT, Extent
+from tvmdeploy.frontend.generative.model import GenerativeModel
 from tvmdeploy.frontend.onnx_order import STANDARD_DOMAINS, all_nodes, names_read, weight_names
 from tvmdeploy.frontend.source import ModelSource
 from tvmdeploy.graph import ops
@@ -14,9 +15,11 @@ from tvmdeploy.graph.ir import DTYPES, Node, Value, is_op
 from tvmdeploy.inspection.declared import declared_tensor, inferred_tensors, weight_size
 from tvmdeploy.inspection.facts import ModelFacts, ModelNode, PackageFacts, Tensor, totals
 from tvmdeploy.inspection.flops import total_flops
+from tvmdeploy.inspection.generation import describe_generation
 from tvmdeploy.inspection.shapes import dimensions_of, tensor_of
 from tvmdeploy.inspection.trial_import import Trial, try_import
 from tvmdeploy.package import TensorSpec
+from tvmdeploy.package.generation import LOGITS, PAST_TOKENS, TOKENS
 
 
 def describe_model(source: ModelSource, package: PackageFacts | None = None) -> ModelFacts:
@@ -59,6 +62,37 @@ def describe_model(source: ModelSource, package: PackageFacts | None = None) -> 
         working_outputs=trial.working_outputs,
         nodes=nodes,
     )
+
+
+def describe_generative(model: GenerativeModel) -> tuple[ModelFacts, ModelFacts | None]:
+    """The decoder and the encoder. What they keep between runs is the cache, and not an input."""
+    decoder = describe_model(model.decoder)
+    full = {each.name: each.max or each.typical for each in decoder.dimensions}
+    full[PAST_TOKENS] = model.generation.context
+    cache = [
+        replace(tensor, shape=[full.get(str(n), n) for n in tensor.shape or ()])
+        for tensor in decoder.inputs
+        if tensor.name != TOKENS
+    ]
+    # --outputs cannot cut such a model, so none are suggested.
+    decoder = replace(
+        decoder,
+        inputs=[tensor for tensor in decoder.inputs if tensor.name == TOKENS],
+        outputs=[tensor for tensor in decoder.outputs if tensor.name == LOGITS],
+        working_outputs=[],
+        generation=describe_generation(model.generation, cache, model.files),
+    )
+    if model.encoder is None:
+        return decoder, None
+    return decoder, replace(describe_model(model.encoder), outputs=[], working_outputs=[])
+
+
+def check_generative_origin(model: GenerativeModel, package: PackageFacts) -> None:
+    own, other = model.generation, package.generation
+    if not other or (other.vocabulary, other.source) != (own.vocabulary, own.source):
+        raise InputError(
+            f"{package.path} was not compiled from {model.origin}. Inspect each one alone."
+        )
 
 
 def check_origin(source: ModelSource, package: PackageFacts) -> None:

@@ -14,6 +14,7 @@ from tvmdeploy.inspection.facts import (
     VariantFacts,
     totals,
 )
+from tvmdeploy.inspection.generation import describe_generation
 from tvmdeploy.inspection.shapes import dimensions_of, tensor_of
 from tvmdeploy.package import Method, Package, Variant
 from tvmdeploy.package.dimensions import open_dimensions
@@ -29,6 +30,7 @@ from tvmdeploy.package.plan import (
     Plan,
     RandomStep,
     SizeStep,
+    State,
     Step,
     ViewStep,
     Weight,
@@ -82,6 +84,7 @@ def _describe(package: Package, sizes: Mapping[str, int]) -> PackageFacts:
         counts = {key: int(tuning[key]) for key in ("found", "kernels")}
         tuning = counts | {"devices": list(map(str, tuning["devices"]))}
     methods = [_method(method) for method in package.methods]
+    generation, cache = manifest.generation, list(map(tensor_of, manifest.state))
     return PackageFacts(
         path=str(package.path),
         producer=manifest.producer,
@@ -100,6 +103,7 @@ def _describe(package: Package, sizes: Mapping[str, int]) -> PackageFacts:
         ],
         methods=methods,
         plans=[_plan(method, v, sizes) for method, v in variants if not v.unknown_features],
+        generation=describe_generation(generation, cache, generation.files) if generation else None,
     )
 
 
@@ -121,9 +125,10 @@ def _plan(method: Method, variant: Variant, stated: Mapping[str, int]) -> PlanFa
     weights = {node.outputs[0].storage for node in plan.nodes if isinstance(node, Weight)}
     external = {node.outputs[0].storage for node in plan.nodes if isinstance(node, Input)}
     external |= {plan.tensor(head).storage for head in plan.heads}
+    state = {node.outputs[0].storage for node in plan.nodes if isinstance(node, State)}
     arenas: Counter[str] = Counter()
     for storage, device in {tensor.storage: tensor.device for tensor in plan.tensors}.items():
-        if storage not in external and storage not in weights:
+        if storage not in external and storage not in weights and storage not in state:
             arenas[device] += sizes[storage]
 
     kernels = _kernels(method, plan, values)

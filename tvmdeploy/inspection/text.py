@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tvmdeploy.extents import show_dims
-from tvmdeploy.inspection.facts import ModelFacts, PackageFacts, PlanFacts, Total
+from tvmdeploy.inspection.facts import GenerationFacts, ModelFacts, PackageFacts, PlanFacts, Total
 from tvmdeploy.inspection.precision import precision_label, precision_summary
 from tvmdeploy.inspection.wording import (
     amount,
@@ -22,11 +22,12 @@ _SHOWN_NAMES = 3
 _CODE = {"cpu": "for the CPU", "opencl_source": "of OpenCL C", "opencl_binaries": "precompiled"}
 
 
-def model_lines(model: ModelFacts, names: bool) -> Iterator[str]:
-    yield printable(f"Model {model.path}")
+def model_lines(model: ModelFacts, names: bool, title: str = "Model") -> Iterator[str]:
+    yield printable(f"{title} {model.path}")
     yield _field("producer", model.producer or "not recorded")
     yield _field("opset", ", ".join(f"{name} {version}" for name, version in model.opsets.items()))
     yield from _signature(model)
+    yield from _generation(model.generation)
     yield _field(
         "weights", f"{amount(model.weight_bytes, 'B')}, {counted(model.weight_count, 'value')}"
     )
@@ -77,6 +78,7 @@ def package_lines(package: PackageFacts, plans: Sequence[PlanFacts], names: bool
     yield _field("CPU needs", " ".join(package.target["cpu_features"]) or "no extensions")
     yield from _signature(package)
     yield from _methods(package)
+    yield from _generation(package.generation)
     sizes = (
         f"{amount(size, 'B')} {_CODE[kind]}" for kind, size in package.code_bytes.items() if size
     )
@@ -106,7 +108,9 @@ def package_lines(package: PackageFacts, plans: Sequence[PlanFacts], names: bool
 def _methods(package: PackageFacts) -> Iterator[str]:
     """Nothing for one method whose variants differ by their device alone."""
     first, *others = package.methods
-    if not others and all(v.name == v.device and not v.requires for v in first.variants):
+    if not (others or package.generation) and all(
+        v.name == v.device and not v.requires for v in first.variants
+    ):
         return
     for method in package.methods:
         yield _field("method", method.name + " (the default)" * (method is first))
@@ -117,6 +121,24 @@ def _methods(package: PackageFacts) -> Iterator[str]:
             needs = " ".join(name for names in variant.requires.values() for name in names)
             text = f"{variant.name}, on {variant.device}"
             yield _field("  variant", f"{text}, needs {needs}" if needs else text)
+
+
+def _generation(facts: GenerationFacts | None) -> Iterator[str]:
+    if facts is None:
+        return
+    yield _field(
+        "generates", f"from {facts.source}, through an encoder" if facts.source else "text"
+    )
+    yield _field("context", f"{counted(facts.context, 'token')}, read {facts.chunk:,} at a time")
+    sizes = " and ".join(f"{amount(n, 'B')} of {dtype}" for dtype, n in facts.cache_bytes.items())
+    yield _field("cache", f"{sizes or 'of unknown size'}, in {counted(len(facts.cache), 'block')}")
+    yield _field("vocabulary", counted(facts.vocabulary, "token"))
+    if facts.start_tokens:
+        yield _field("starts at", ", ".join(map(str, facts.start_tokens)))
+    yield _field("stops at", ", ".join(map(str, facts.stop_tokens)) or "no token")
+    advised = ", ".join(f"{name.replace('_', '-')} {n:g}" for name, n in facts.sampling.items())
+    yield _field("sampling", advised if facts.sampling["temperature"] else "greedy")
+    yield _field("files", ", ".join(facts.files) or "none")
 
 
 def _placement(package: PackageFacts) -> Iterator[str]:
