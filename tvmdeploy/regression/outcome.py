@@ -129,7 +129,8 @@ class Outcome:
     `change` is the latency's, whatever the status. `regressions` has each metric that is
     confirmed worse, which may include the latency. `since` is the run in which the present
     trouble began. `kernel_changes` has the largest slowdown first. `message` is plain text,
-    and is empty if there is nothing to say.
+    and is empty if there is nothing to say. `tokens_per_s` restates the median latency of a case
+    that generates.
     """
 
     case: str
@@ -145,6 +146,7 @@ class Outcome:
     overruns: tuple[Overrun, ...] = ()
     conditions: Conditions = Conditions()
     duration_s: float = 0.0
+    tokens_per_s: float | None = None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -225,3 +226,19 @@ def test_loading_needs_no_tvm(load):
         "load_suite(sys.argv[1]); sys.exit('tvm' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, path], check=True)
+
+
+def test_a_model_that_generates_has_a_case_for_each_phase(load, tmp_path):
+    shared = "[defaults]\ncontext = 99\ndims = { n = 2 }\nbudgets.decode_tokens_per_s = 30\n"
+    ordinary, prefill, decode = load(f'{shared}{NET}[[case]]\nmodel = "Owner/Chat2.5-1B"').cases
+    assert ordinary == Case("net", tmp_path / "net.onnx", dims={"n": 2})
+    same = {"model": Path("Owner/Chat2.5-1B"), "compile_options": {"context": 99}}
+    assert prefill == Case("Chat2.5-1B/prefill", phase="prefill", **same)
+    assert decode == Case("Chat2.5-1B/decode", phase="decode", min_tokens_per_s=30, **same)
+
+
+def test_a_key_of_the_other_kind_of_model_and_a_mistyped_folder_are_faults(load, tmp_path):
+    assert "does not generate tokens" in faults(load, NET + "context = 99")[0]
+    assert "generates tokens" in faults(load, '[[case]]\nmodel = "a/b"\nfill_mode = "ones"')[0]
+    (tmp_path / "models").mkdir()
+    assert "there is no" in faults(load, '[[case]]\nmodel = "models/chat"')[0]

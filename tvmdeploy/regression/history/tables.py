@@ -27,8 +27,8 @@ _METRICS = [field.name for field in dataclasses.fields(Metrics)]
 _POINTS = f"""SELECT m.id, run, started, label, status, package, changed, ratio, reason,
 {", ".join(_METRICS)} FROM measurements m JOIN runs ON runs.id = run
 LEFT JOIN acceptances ON measurement = m.id WHERE series = ? ORDER BY m.id DESC LIMIT ?"""
-# The earliest histories lack these fields of a MeasuredBuild. Any other missing field is damage.
-_OPTIONAL_FIELDS = ("outputs_for", "is_unmatched")
+# Earlier histories lack these fields of a MeasuredBuild or an Outcome. Any other gap is damage.
+_OPTIONAL_FIELDS = ("outputs_for", "is_unmatched", "tokens_per_s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +97,13 @@ class History:
         rows = self._all("SELECT outcome FROM details WHERE measurement = ?", point_id)
         with self._decoding():
             return _from_json(Outcome, json.loads(rows[0][0]))
+
+    def rates(self, points: Sequence[Point]) -> list[float | None]:
+        """The tokens per second of each point of one series. Only a series with any is read."""
+        last = next((point for point in reversed(points) if point.metrics), None)
+        if last is None or self.outcome(last.id).tokens_per_s is None:
+            return [None] * len(points)
+        return [self.outcome(point.id).tokens_per_s for point in points]
 
     def evidence(self, point_id: int) -> Evidence:
         query = """SELECT package, c.json, k.json, kernel_ms, launches, samples_ms FROM details

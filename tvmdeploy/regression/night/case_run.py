@@ -13,6 +13,7 @@ from tvmdeploy.regression.history.baseline import MeasuredBuild
 from tvmdeploy.regression.night.deployed import DeployedCase
 from tvmdeploy.regression.night.measurement import conditions_between, summarize
 from tvmdeploy.regression.night.output_check import BrokenBuildError, check_outputs
+from tvmdeploy.regression.night.preparation import Prepared
 from tvmdeploy.regression.outcome import (
     Cause,
     Evidence,
@@ -63,7 +64,7 @@ def run_case(deployed: DeployedCase, history: History, run: Run) -> Outcome:
             baseline, candidate, past, deployed.launchers, settings.min_change, throttled
         )
     candidate = replace(candidate, is_unmatched=verdict.is_unmatched)
-    overruns, doubts = _check_budgets(case.budgets, metrics, throttled)
+    overruns, doubts = _check_budgets(_budgets(prepared), metrics, throttled)
     if throttled and _was_always_throttled(history, past):
         doubts.append(
             f"Its full speed has not been seen for {_THROTTLED_NIGHTS} nights. "
@@ -97,6 +98,7 @@ def run_case(deployed: DeployedCase, history: History, run: Run) -> Outcome:
         overruns,
         conditions,
         time.monotonic() - started,
+        1000 * prepared.timed_tokens / metrics.median_ms if prepared.timed_tokens else None,
     )
     changed = [cause.what for cause in _causes(_last_context(history, past) or context, context)]
     with history.transaction():
@@ -108,6 +110,15 @@ def run_case(deployed: DeployedCase, history: History, run: Run) -> Outcome:
         following = following.remembering(candidate, settings.keep_packages)
         history.set_baseline(case.name, case.on, following)
     return outcome
+
+
+def _budgets(prepared: Prepared) -> dict[str, float]:
+    """A least rate of tokens becomes a limit on the median latency."""
+    budgets, rate = dict(prepared.case.budgets), prepared.case.min_tokens_per_s
+    if rate and prepared.timed_tokens:
+        limit = 1000 * prepared.timed_tokens / rate
+        budgets["median_ms"] = min(limit, budgets.get("median_ms", limit))
+    return budgets
 
 
 def _check_budgets(

@@ -14,11 +14,18 @@ from tvmdeploy.execution.report import reading_runner_json
 from tvmdeploy.execution.rtvm import DriverChoice, RunnerOptions
 from tvmdeploy.options import COMPARED_SEED
 from tvmdeploy.package import Package
+from tvmdeploy.package.npz import read_npz
 from tvmdeploy.regression.detection.comparison import Launcher
 from tvmdeploy.regression.detection.verdict import UnavailableError
 from tvmdeploy.regression.history.artifacts import ArtifactStore, file_digest, package_digest
 from tvmdeploy.regression.history.baseline import BuildId, MeasuredBuild
-from tvmdeploy.regression.night.measurement import DeployedBuild, compare_kernels, wait_until_cool
+from tvmdeploy.regression.night.generating import GeneratingBuild
+from tvmdeploy.regression.night.measurement import (
+    Build,
+    DeployedBuild,
+    compare_kernels,
+    wait_until_cool,
+)
 from tvmdeploy.regression.night.preparation import Prepared, short
 from tvmdeploy.regression.outcome import KernelChange
 from tvmdeploy.regression.suite import Settings
@@ -43,7 +50,7 @@ class DeployedCase:
         self.artifacts, self.folder = artifacts, folder
         self.case = case = prepared.case
         package = prepared.package
-        seed = COMPARED_SEED if package.methods[0].symbols else None
+        seed = COMPARED_SEED if package.methods[0].symbols and not case.phase else None
         self._options = RunnerOptions(
             case.device, case.threads, case.cpus, settings.timeout_s, seed=seed
         )
@@ -61,8 +68,8 @@ class DeployedCase:
             self.build.runner: deployment.runner.program,
             self.build.inputs: prepared.inputs,
         }
-        self.candidate = self._launchable(deployment, package, self.build)
-        self._baselines: dict[BuildId, DeployedBuild] = {}
+        self.candidate = self._launchable(deployment, package, self.build, prepared.inputs)
+        self._baselines: dict[BuildId, Build] = {}
 
     def thermal_state(self) -> ThermalState:
         self.deployment.job.check()
@@ -113,10 +120,12 @@ class DeployedCase:
         )
 
     def _runs_per_launch(self, earlier: MeasuredBuild) -> int:
+        if self.case.phase:  # each of its runs is many of the model's already
+            return 1
         enough = math.ceil(_LAUNCH_MS / max(earlier.metrics.median_ms, 1e-3))
         return min(self.settings.runs, max(enough, _FEWEST_RUNS))
 
-    def _deploy(self, build: BuildId) -> DeployedBuild:
+    def _deploy(self, build: BuildId) -> Build:
         """Deploy an earlier build with its own runner, inputs and options."""
         runner, job, folder = self.deployment.runner, self.deployment.job, self.folder
         try:
@@ -126,11 +135,13 @@ class DeployedCase:
                 program.chmod(0o700)
                 path = runner.store.install_program(program)
                 runner = dataclasses.replace(runner, path=path, target=package.target)
-            inputs = self.deployment.inputs
+            inputs, uploaded = self.prepared.inputs, self.deployment.inputs
             if build.inputs != self.build.inputs:
-                inputs = job.upload(self.artifacts.fetch(build.inputs, folder))
+                inputs = self.artifacts.fetch(build.inputs, folder)
+                uploaded = job.upload(inputs)
             model = runner.store.install_package(package, f"earlier{len(self._baselines)}")
-            deployed = self._launchable(Deployment(job, runner, model, inputs), package, build)
+            deployment = Deployment(job, runner, model, uploaded)
+            deployed = self._launchable(deployment, package, build, inputs)
             # Warm the caches, as the output check did for the candidate.
             deployed.launch(1)
         except Error as error:
@@ -141,9 +152,12 @@ class DeployedCase:
         return deployed
 
     def _launchable(
-        self, deployment: Deployment, package: Package, build: BuildId
-    ) -> DeployedBuild:
+        self, deployment: Deployment, package: Package, build: BuildId, inputs: Path
+    ) -> Build:
         flags = [f"--device={build.plan}", *build.flags]
+        if phase := self.case.phase:
+            arrays = read_npz(inputs)
+            return GeneratingBuild(deployment, flags, self.settings, package, phase, arrays)
         if build.plan == "opencl":
             cache = place_cache(deployment.runner, package, self._options, self._driver)
             flags.append(f"--pre-compiled={cache}")

@@ -16,6 +16,7 @@ from tvmdeploy.execution.deploy import Deployment
 from tvmdeploy.execution.report import Report, parse_report
 from tvmdeploy.measure import interleave
 from tvmdeploy.regression.detection.comparison import Launch
+from tvmdeploy.regression.night.generating import GeneratingBuild
 from tvmdeploy.regression.outcome import Conditions, KernelChange, Metrics, RecordedKernel
 from tvmdeploy.regression.suite import Settings
 
@@ -68,6 +69,9 @@ class DeployedBuild:
         return report
 
 
+Build = DeployedBuild | GeneratingBuild
+
+
 def summarize(launches: Sequence[Launch], package_bytes: int) -> Metrics:
     samples = np.concatenate([launch.samples_ms for launch in launches])
     median, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
@@ -96,9 +100,7 @@ def conditions_between(start: ThermalState, end: ThermalState, settings: Setting
     return Conditions(start.temperature_c, end.temperature_c, start.mhz, end.mhz, throttled)
 
 
-def compare_kernels(
-    baseline: DeployedBuild, candidate: DeployedBuild, runs: int
-) -> tuple[KernelChange, ...]:
+def compare_kernels(baseline: Build, candidate: Build, runs: int) -> tuple[KernelChange, ...]:
     """The kernels that slowed most. They are matched by source nodes, since names change."""
     builds = {"baseline": baseline, "candidate": candidate}
     timed = interleave({k: partial(b.kernels, runs) for k, b in builds.items()}, _KERNEL_ROUNDS)

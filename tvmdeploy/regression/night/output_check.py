@@ -1,6 +1,6 @@
 """A case's first run of the night, and the check of its outputs."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,13 +12,21 @@ from tvmdeploy.package.inputs import input_shapes_of
 from tvmdeploy.package.npz import read_npz, write_npz
 from tvmdeploy.regression.history.artifacts import file_digest
 from tvmdeploy.regression.history.baseline import MeasuredBuild
+from tvmdeploy.regression.night import prompts
 from tvmdeploy.regression.night.deployed import DeployedCase
+from tvmdeploy.regression.night.generated_outputs import find_generated_fault
+from tvmdeploy.regression.night.generating import GeneratingBuild
 from tvmdeploy.regression.night.reference import Expectation, find_fault
 
 if TYPE_CHECKING:
     from tvmdeploy.verification.subject import Subject
 
 _Arrays = dict[str, np.ndarray]
+
+
+class _Rerun(NamedTuple):
+    inputs: _Arrays
+    outputs: _Arrays
 
 
 class BrokenBuildError(CheckError):
@@ -36,15 +44,20 @@ def check_outputs(
     from tvmdeploy.verification.subject import DeployedSubject
 
     prepared, folder = deployed.prepared, deployed.folder
-    plan, flags = deployed.build.plan, deployed.candidate.flags[1:]
-    subject = DeployedSubject(
-        deployed.deployment, prepared.package, plan, flags, folder, deployed.settings.timeout_s
-    )
+    candidate, timeout_s = deployed.candidate, deployed.settings.timeout_s
+    subject: Subject | GeneratingBuild
+    if isinstance(candidate, GeneratingBuild):
+        subject = candidate
+    else:
+        plan, flags = deployed.build.plan, candidate.flags[1:]
+        subject = DeployedSubject(
+            deployed.deployment, prepared.package, plan, flags, folder, timeout_s
+        )
     actual, path = _first_run(deployed, subject, good), folder / "kept.npz"
     write_npz(path, actual)
     digest = file_digest(path)
     deployed.files[digest] = path
-    expectation = prepared.expectation
+    expectation, rerun = prepared.expectation, None
     if expectation is None:
         if not were_accepted and (fault := _non_finite(actual)):
             return fault, digest
@@ -59,12 +72,17 @@ def check_outputs(
             # The outputs for the new inputs are compared with nothing, so they must be finite.
             if fault := _non_finite(actual):
                 return fault, digest
-            actual = rerun
+            actual = rerun.outputs
         expectation = Expectation(outputs, "the last good night's")
+    if isinstance(subject, GeneratingBuild):
+        inputs = rerun.inputs if rerun else subject.inputs
+        return find_generated_fault(subject, inputs, actual, expectation), digest
     return find_fault(prepared.case, subject, prepared.inputs, actual, expectation), digest
 
 
-def _first_run(deployed: DeployedCase, subject: "Subject", good: MeasuredBuild | None) -> _Arrays:
+def _first_run(
+    deployed: DeployedCase, subject: "Subject | GeneratingBuild", good: MeasuredBuild | None
+) -> _Arrays:
     """A crash or a hang is blamed on the device, unless the last good build runs on it."""
     inputs = read_npz(deployed.prepared.inputs)
     try:
@@ -85,16 +103,17 @@ def _first_run(deployed: DeployedCase, subject: "Subject", good: MeasuredBuild |
 
 
 def _run_on_inputs_of(
-    good: MeasuredBuild, deployed: DeployedCase, subject: "Subject"
-) -> _Arrays | None:
+    good: MeasuredBuild, deployed: DeployedCase, subject: "Subject | GeneratingBuild"
+) -> _Rerun | None:
     """The candidate's outputs for the last good night's inputs, or None if those are its own."""
     digest = good.outputs_for or good.build.inputs
     if digest == deployed.build.inputs:
         return None
     earlier = read_npz(deployed.artifacts.fetch(digest, deployed.folder))
-    if not _fit(earlier, read_npz(deployed.prepared.inputs), subject.package):
+    own, package = read_npz(deployed.prepared.inputs), subject.package
+    if not (prompts.fit(earlier, package) if deployed.case.phase else _fit(earlier, own, package)):
         raise InputError("the inputs of the last good night do not fit the package.")
-    return subject.run(earlier)
+    return _Rerun(earlier, subject.run(earlier))
 
 
 def _non_finite(outputs: _Arrays) -> str:

@@ -27,7 +27,7 @@ from tvmdeploy.package.inputs import (
 from tvmdeploy.package.npz import open_npz, write_npz
 from tvmdeploy.progress import Progress, Step
 from tvmdeploy.regression.history import artifacts
-from tvmdeploy.regression.night import reference
+from tvmdeploy.regression.night import prompts, reference
 from tvmdeploy.regression.night.reference import Expectation
 from tvmdeploy.regression.suite import Case, Settings
 from tvmdeploy.regression.suite.matrix import has_opencl
@@ -50,6 +50,7 @@ class Prepared:
     expectation: Expectation | None
     context: dict[str, str]
     recipe: str
+    timed_tokens: int = 0  # how many one latency is for, where that gives a rate
 
 
 def prepare_case(
@@ -73,7 +74,7 @@ def prepare_case(
         context = {"compiler": package.manifest.producer}
     else:
         options = dict(case.compile_options)
-        fixed = {} if case.dims else input_shapes_of(given)
+        fixed = {} if case.dims or case.phase else input_shapes_of(given)
         options["input_shapes"] = fixed | dict(options.get("input_shapes") or {})
         options |= {
             "on": case.on,
@@ -85,13 +86,20 @@ def prepare_case(
         with _host_lock(case, settings):
             package = packages.get(recipe) or _compile(case, options, folder, settings, progress)
             sizes = stated_sizes(package.inputs, None, case.dims)
-            if case.expected_outputs is None:
+            if case.expected_outputs is None and not case.phase:
                 given = before_seeding(package.inputs, given, fill_mode, sizes)
                 expectation = reference.from_model(case, package, given, sizes, inputs)
         context = _compile_context(case, case.model)
-    if expectation is None:
-        write_npz(inputs, prepare_inputs(package.inputs, given, fill_mode, sizes))
-    if measured := sizes_set_by(package.inputs, input_shapes_of(open_npz(inputs))):
+    timed_tokens = 0
+    if case.phase:
+        prompt = prompts.prompt_inputs(case, package)
+        write_npz(inputs, prompt)
+        measured, timed_tokens = prompts.lengths(prompt), prompts.timed_tokens(case.phase, prompt)
+    else:
+        if expectation is None:
+            write_npz(inputs, prepare_inputs(package.inputs, given, fill_mode, sizes))
+        measured = sizes_set_by(package.inputs, input_shapes_of(open_npz(inputs)))
+    if measured:
         context["sizes"] = show_dims(measured)
     if case.expected_outputs is not None:
         names = [spec.name for spec in package.outputs]
@@ -106,7 +114,7 @@ def prepare_case(
         with connect(case.on, ssh_config=case.ssh_config) as link:
             refuse_foreign(link, info, package.target, settings.lock_timeout_s)
     build_runner(package.target, info, progress)
-    return Prepared(case, folder, package, inputs, expectation, context, recipe)
+    return Prepared(case, folder, package, inputs, expectation, context, recipe, timed_tokens)
 
 
 def _compile(
@@ -117,12 +125,12 @@ def _compile(
     assert case.model is not None
     progress(Step(f"Compiling {case.name} for {case.on}"))
     draft = folder / "package.tar"
-    # The self-check is skipped, because the night checks the outputs on the device.
+    # The night checks the outputs on the device, but a generator's only against the last night's.
     compiled = compile_model(
         case.model,
         draft,
         **options,
-        verify=False,
+        verify=case.phase is not None,
         lock_timeout_s=settings.lock_timeout_s,
         progress=progress,
     )
@@ -163,10 +171,12 @@ def short(digest: str) -> str:
 
 
 def _compile_context(case: Case, model: Path) -> dict[str, str]:
+    from tvmdeploy.frontend.generative.kinds import find_layout
+
     options = dict(case.compile_options)
     records = options.pop("tuning_records", None)
     return {
-        "model": _content(model),
+        "model": _content(model if model.is_absolute() else find_layout(model).folder),
         "compiler": _compiler(),
         "compile options": json.dumps(options, sort_keys=True, default=_described),
         "tuning records": _content(Path(records)) if records else "none",

@@ -94,7 +94,7 @@ def find_fault(
     if wrong is None and not expectation.is_lossy:
         return ""
     if expectation.runtime is None:
-        if wrong and _has_int8_products(package):
+        if wrong and has_int8_products(package):
             return _noise_fault(start, actual, expected)
         return f"{start} Output {wrong}."
     from tvmdeploy.verification.accuracy import Accuracy
@@ -112,7 +112,7 @@ def find_fault(
     return "" if judged.passed else f"{start} {judged.explanation()}"
 
 
-def _has_int8_products(package: Package) -> bool:
+def has_int8_products(package: Package) -> bool:
     nodes = package.manifest.placement.get("nodes", [])
     products = ("Conv", "Gemm", "MatMul")
     return any(

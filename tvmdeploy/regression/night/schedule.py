@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvmdeploy.devices import DeviceInfo, probe_device, retry_if_lost
-from tvmdeploy.errors import DeviceError, Error
+from tvmdeploy.errors import CheckError, DeviceError, Error
 from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.execution.deploy import deploy
 from tvmdeploy.progress import Progress, Step
@@ -46,7 +46,8 @@ class _Failure:
         if not isinstance(error, Error | OSError):
             _log.error("%s failed; please report this bug", case.name, exc_info=error)
             return cls(Status.ERROR, f"{error!r}. This is a bug in tvmdeploy.")
-        if isinstance(error, BrokenBuildError):
+        # A generator is checked against its reference while it is compiled.
+        if isinstance(error, CheckError if case.phase else BrokenBuildError):
             return cls(Status.WRONG, str(error))
         is_device = isinstance(error, DeviceError)
         return cls(Status.DEVICE_ERROR if is_device else Status.ERROR, str(error))

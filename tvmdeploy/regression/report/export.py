@@ -19,7 +19,7 @@ _METRICS = [field.name for field in dataclasses.fields(Metrics)]
 _COLUMNS = [
     *("schema", "case", "device", "run", "started", "label", "status"),
     *_METRICS,
-    *("ratio", "changed", "accepted", "accept_reason", "package"),
+    *("ratio", "changed", "accepted", "accept_reason", "package", "tokens_per_s"),
 ]
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -30,7 +30,9 @@ def write_csv(history: History, selection: Selection, file: BinaryIO) -> None:
         writer = csv.writer(text)
         if number == 0:
             writer.writerow(_COLUMNS)
-        writer.writerows(_row(series, point) for point in filter(selection.covers, points))
+        shown = list(filter(selection.covers, points))
+        rated = zip(shown, history.rates(shown), strict=True)
+        writer.writerows([*_row(series, point), rate] for point, rate in rated)
         file.write(text.getvalue().encode())
 
 

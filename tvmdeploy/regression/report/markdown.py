@@ -18,7 +18,6 @@ _LONGEST_NAME = 200
 _LONGEST_LINE = 400
 _MOST_LINES = 30
 _OPEN_ROWS = 20
-_HEADER = "| Status | Case | Device | Median ms | p90 ms | Change |\n|---|---|---|---:|---:|---:|\n"
 
 
 def format_markdown(night: Night, history: StrPath) -> str:
@@ -26,8 +25,9 @@ def format_markdown(night: Night, history: StrPath) -> str:
     outcomes = wording.worst_first(night.outcomes)
     explained = [outcome for outcome in outcomes if wording.needs_explaining(outcome)]
     details = _fitting((_details(outcome, history) for outcome in explained), _DETAIL_BYTES)
-    rows = _fitting(map(_row, outcomes), _TABLE_BYTES)
-    table = _HEADER + "\n".join(rows)
+    with_rates = wording.has_rates(outcomes)
+    rows = _fitting((_row(outcome, with_rates) for outcome in outcomes), _TABLE_BYTES)
+    table = _header(with_rates) + "\n".join(rows)
     if len(rows) > _OPEN_ROWS:
         table = f"<details><summary>The cases</summary>\n\n{table}\n\n</details>"
     blocks = [
@@ -53,13 +53,19 @@ def _fitting(parts: Iterable[str], room: int) -> list[str]:
     return kept
 
 
-def _row(outcome: Outcome) -> str:
+def _header(with_rates: bool) -> str:
+    figures = ["Median ms", "p90 ms", "Change", *["Tokens/s"] * with_rates]
+    rule = "|---" * 3 + "|---:" * len(figures)
+    return f"| Status | Case | Device | {' | '.join(figures)} |\n{rule}|\n"
+
+
+def _row(outcome: Outcome, with_rate: bool) -> str:
     status = wording.status_text(outcome.status)
     cells = [
         f"**{status}**" if wording.is_red(outcome) else status,
         _code(outcome.case),
         _code(outcome.device),
-        *wording.latency_cells(outcome),
+        *wording.latency_cells(outcome, with_rate),
     ]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 

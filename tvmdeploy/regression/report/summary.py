@@ -9,7 +9,7 @@ from tvmdeploy.files import StrPath
 from tvmdeploy.regression.outcome import Night, Outcome
 from tvmdeploy.regression.report import wording
 
-_HEADINGS = ["Case", "Median ms", "p90 ms", "Change", "Status"]
+_HEADINGS = ["Case", "Median ms", "p90 ms", "Change"]
 _GAP = "  "
 _NARROWEST_NAME = 16
 
@@ -36,18 +36,20 @@ def format_summary(night: Night, history: StrPath, width: int = 80) -> str:
 def _tables(outcomes: Sequence[Outcome], width: int) -> Iterator[list[str]]:
     """The device is a heading, not a column, which leaves room for long names."""
     devices: dict[str, list[list[str]]] = {}
+    with_rates = wording.has_rates(outcomes)
+    headings = [*_HEADINGS, *["Tokens/s"] * with_rates, "Status"]
     for outcome in outcomes:
         status = wording.status_text(outcome.status)
-        devices.setdefault(outcome.device, [_HEADINGS]).append(
+        devices.setdefault(outcome.device, [headings]).append(
             [
                 wording.visible(outcome.case),
-                *wording.latency_cells(outcome),
+                *wording.latency_cells(outcome, with_rates),
                 status.upper() if wording.is_red(outcome) else status,
             ]
         )
-    every_row = [_HEADINGS, *(row for rows in devices.values() for row in rows)]
+    every_row = [headings, *(row for rows in devices.values() for row in rows)]
     name_width, *widths = (max(map(cell_len, column)) for column in zip(*every_row, strict=True))
-    room = width - sum(widths) - len(_GAP) * len(_HEADINGS)
+    room = width - sum(widths) - len(_GAP) * len(headings)
     name_width = min(name_width, max(room, _NARROWEST_NAME))
     for device, rows in devices.items():
         lines = _wrapped(f"On {wording.visible(device)}", width)

@@ -78,20 +78,31 @@ def run_text(run: Run) -> str:
     return f"{visible(run.label)} ({started})" if run.label else started
 
 
-def latency_cells(outcome: Outcome) -> list[str]:
-    """The median, the p90 and the change."""
+def has_rates(outcomes: Sequence[Outcome]) -> bool:
+    """Whether their table has a column of tokens per second."""
+    return any(outcome.tokens_per_s for outcome in outcomes)
+
+
+def rate_text(outcome: Outcome) -> str:
+    return f"{outcome.tokens_per_s:.1f}" if outcome.tokens_per_s else "-"
+
+
+def latency_cells(outcome: Outcome, with_rate: bool) -> list[str]:
+    """The median, the p90, the change in those, and perhaps the tokens per second."""
     metrics, change = outcome.metrics, outcome.change
     times = [milliseconds(metrics.median_ms), milliseconds(metrics.p90_ms)] if metrics else []
-    return [*(times or ["-", "-"]), percent(change.ratio) if change else "-"]
+    rate = [rate_text(outcome)] * with_rate
+    return [*(times or ["-", "-"]), percent(change.ratio) if change else "-", *rate]
 
 
 def measurements(outcome: Outcome) -> list[str]:
     if outcome.metrics is None:
         return []
-    return [
+    lines = [
         f"{title}: {amount(metric, getattr(outcome.metrics, metric))}"
         for metric, title in _METRICS.items()
     ]
+    return lines + [f"Tokens per second: {rate_text(outcome)}"] * bool(outcome.tokens_per_s)
 
 
 def explanation(outcome: Outcome) -> Iterator[str]:
@@ -103,6 +114,9 @@ def explanation(outcome: Outcome) -> Iterator[str]:
             f"{_METRICS[overrun.metric]}: {amount(overrun.metric, overrun.value)}, "
             f"over the budget of {amount(overrun.metric, overrun.limit)}"
         )
+        if overrun.metric == "median_ms" and (rate := outcome.tokens_per_s):
+            least = rate * overrun.value / overrun.limit
+            yield f"Tokens per second: {rate:.1f}, under the budget of {least:.1f}"
     if outcome.since:
         yield f"Since: {run_text(outcome.since)}"
     if slower := [each for each in outcome.kernel_changes if each.after_ms > each.before_ms]:
@@ -118,7 +132,7 @@ def explanation(outcome: Outcome) -> Iterator[str]:
 
 def accept_lead(outcome: Outcome) -> str:
     if outcome.status is Status.WRONG:
-        return "If the case has no model or expected_outputs, you can accept the new outputs:"
+        return "If the case is held to its last good night, you can accept the new outputs:"
     return "If this is intended, accept it:"
 
 

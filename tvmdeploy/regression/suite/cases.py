@@ -7,6 +7,9 @@ from typing import Any
 
 from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TIMEOUT_S
 
+# A model that generates tokens gives a case for each, with this at the end of its name.
+PREFILL, DECODING = PHASES = ("prefill", "decode")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -32,7 +35,7 @@ class Case:
     """One series: `name` and `on` together are unique in a suite. Paths are absolute."""
 
     name: str
-    model: Path | None = None  # exactly one of the model and the package is set
+    model: Path | None = None  # set unless the package is; relative if it is a name on a hub
     package: Path | None = None
     on: str = "local"
     ssh_config: Path | None = None
@@ -46,6 +49,10 @@ class Case:
     dims: Mapping[str, int] = field(default_factory=dict, hash=False)
     fill_mode: str | None = None
     expected_outputs: Path | None = None
+    phase: str | None = None  # of PHASES, if it generates tokens
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    min_tokens_per_s: float | None = None
     # Keywords for `tvmdeploy.compile`, with the tuning records and the target that "cl" needs.
     compile_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # Upper limits on median_ms, p90_ms, p99_ms, load_ms, first_run_ms, peak_rss_bytes and

@@ -8,6 +8,7 @@ from tvmdeploy.compiler.precision import WEIGHT_DTYPES
 from tvmdeploy.errors import Error
 from tvmdeploy.options import FILL_MODES
 from tvmdeploy.regression.suite import values
+from tvmdeploy.regression.suite.cases import PHASES
 from tvmdeploy.regression.suite.source import Place, Source, suggest
 from tvmdeploy.regression.suite.values import Check
 
@@ -20,7 +21,8 @@ COMPILE_KEYS: dict[str, Check] = {
     "accept_conversion": values.flag,
     "mixed_precision": values.flag,
     "weight_dtype": values.choice(WEIGHT_DTYPES),
-    "quantize": values.choice(["int8"]),
+    "quantize": values.choice(["int4", "int8"]),
+    "context": values.whole(2, 1 << 30),
     "calibration": values.path,
     "target": values.target,
     "cross_compiler": values.program,
@@ -37,7 +39,7 @@ OPENCL_COMPILE_KEYS = ("pin_cpu", "cpu_fallback", "precompile")
 
 # The fields of a Case.
 RUN_KEYS: dict[str, Check] = {
-    "model": values.path,
+    "model": values.model,
     "package": values.path,
     "on": values.where,
     "ssh_config": values.file,
@@ -50,7 +52,15 @@ RUN_KEYS: dict[str, Check] = {
     "dims": values.dims,
     "fill_mode": values.choice(FILL_MODES),
     "expected_outputs": values.file,
+    "prompt_tokens": values.whole(1),
+    "new_tokens": values.whole(1),
 }
+# Each kind of case ignores the other kind's keys where it inherits them.
+GENERATIVE_KEYS = ("context", "prompt_tokens", "new_tokens")
+ORDINARY_KEYS = (
+    *("dims", "fill_mode", "expected_outputs"),
+    *("input_shapes", "input_values", "outputs", "calibration"),
+)
 
 # Each budget's metric, and how many of the metric's units are in one of the key's.
 BUDGETS = {
@@ -62,6 +72,8 @@ BUDGETS = {
     "peak_memory_mb": ("peak_rss_bytes", 1_000_000),
     "package_mb": ("package_bytes", 1_000_000),
 }
+# Lower limits, by the phase that each is for.
+RATE_BUDGETS = {phase: f"{phase}_tokens_per_s" for phase in PHASES}
 
 SETTING_KEYS: dict[str, Check] = {
     "min_change_percent": values.number(),
@@ -77,11 +89,11 @@ SETTING_KEYS: dict[str, Check] = {
 }
 
 CASE_KEYS: dict[str, Check] = {"name": values.text, **RUN_KEYS, **COMPILE_KEYS}
-_BUDGET_KEYS: dict[str, Check] = dict.fromkeys(BUDGETS, values.number())
+_BUDGET_KEYS: dict[str, Check] = dict.fromkeys([*BUDGETS, *RATE_BUDGETS.values()], values.number())
 _HOMES = {
     **dict.fromkeys(CASE_KEYS, "a [[case]] or [defaults]"),
     **dict.fromkeys(SETTING_KEYS, "[settings]"),
-    **dict.fromkeys(BUDGETS, "a case's budgets, as in budgets = { median_ms = 20 }"),
+    **dict.fromkeys(_BUDGET_KEYS, "a case's budgets, as in budgets = { median_ms = 20 }"),
     "version": "the file's first line, above every table",
 }
 

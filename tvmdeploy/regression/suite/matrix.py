@@ -7,17 +7,22 @@ that axis.
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tvmdeploy.compiler.pass_names import MAX_OPT_LEVEL
-from tvmdeploy.regression.suite.cases import Case
+from tvmdeploy.errors import Error
+from tvmdeploy.package import Package
+from tvmdeploy.regression.suite.cases import PHASES, Case
 from tvmdeploy.regression.suite.keys import (
     BUDGETS,
     CASE_KEYS,
     COMPILE_KEYS,
+    GENERATIVE_KEYS,
     OPENCL_COMPILE_KEYS,
+    ORDINARY_KEYS,
+    RATE_BUDGETS,
     REFUSED,
     RUN_KEYS,
     is_table,
@@ -82,17 +87,46 @@ def expand(
         if not any(options.get(key) for key in _SUBJECTS):
             source.fault(place, 'nothing to run. Add model = "net.onnx" or package = "net.tar".')
             continue
+        # Not a key of the suite: it goes with the options so that they say which keys apply.
+        generates = options["generates"] = _generates(options)
+        _refuse_other_kind(source, place, generates, own, matrix)
         if options.get("expected_outputs") and not options.get("inputs"):
             source.fault(
                 (*place, "expected_outputs"), "there are no inputs. Add the npz that gave them."
             )
         name = _name(base, options, keys)
         _fit_to_processor(source, place, options)
-        case = _case(name, options)
-        # An axis that does not apply, such as a compile option to a package, gives repeats.
-        if case not in seen:
-            seen.append(case)
-            yield case
+        for phase in PHASES if generates else [None]:
+            case = _case(name, options, phase)
+            # An axis that does not apply, such as a compile option to a package, gives repeats.
+            if case not in seen:
+                seen.append(case)
+                yield case
+
+
+def _generates(options: Options) -> bool:
+    """False for what cannot be read, which is then that case's error and not the suite's."""
+    from tvmdeploy.frontend.generative.kinds import is_generative
+
+    try:
+        if package := options.get("package"):
+            return Package(package).manifest.generation is not None
+        return is_generative(options["model"], options.get("model_format"))
+    except Error:
+        return False
+
+
+def _refuse_other_kind(
+    source: Source, place: Place, generates: bool, own: Options, matrix: Matrix
+) -> None:
+    """Only in a case that names its one model, since an axis of models may have both kinds."""
+    if "model" in matrix or not any(own.get(key) for key in _SUBJECTS):
+        return
+    kind = "generates tokens" if generates else "does not generate tokens"
+    for key in ORDINARY_KEYS if generates else GENERATIVE_KEYS:
+        if own.get(key) or key in matrix:
+            at = (*place, key) if key in own else (*place, "matrix", key)
+            source.fault(at, f"this model {kind}, so the key does not apply. Remove it.")
 
 
 def _axis(key: str) -> str:
@@ -113,10 +147,12 @@ def has_opencl(options: Options) -> bool:
     return isinstance(target, str | Path) and "opencl" in read_kinds(target, None, any_tag)
 
 
-def _inapplicable(options: Options) -> Iterable[str]:
+def _inapplicable(options: Options) -> Iterator[str]:
+    yield from ORDINARY_KEYS if options["generates"] else GENERATIVE_KEYS
     if options.get("package"):
-        return COMPILE_KEYS
-    return () if options.get("device") == "cl" or has_opencl(options) else OPENCL_COMPILE_KEYS
+        yield from COMPILE_KEYS
+    elif options.get("device") != "cl" and not has_opencl(options):
+        yield from OPENCL_COMPILE_KEYS
 
 
 def _fit_to_processor(source: Source, place: Place, options: Options) -> None:
@@ -132,7 +168,9 @@ def _fit_to_processor(source: Source, place: Place, options: Options) -> None:
 
 def _name(base: Options, options: Options, axes: list[str]) -> str:
     subject = options.get("model") or options["package"]
-    parts = [options.get("name") or subject.stem]
+    # In a checkpoint's name, as in Qwen2.5-0.5B, a dot starts no suffix.
+    title = subject.name if options["generates"] and options.get("model") else subject.stem
+    parts = [options.get("name") or title]
     implied: Options = {"opt_level": MAX_OPT_LEVEL}
     if not options.get("package"):
         implied["device"] = "cl" if has_opencl(base) else "cpu"
@@ -146,7 +184,7 @@ def _name(base: Options, options: Options, axes: list[str]) -> str:
             continue
         if key == "model":
             if value != usual["model"] and parts[0] == base.get("name"):
-                parts.append(subject.stem)
+                parts.append(title)
         elif _spell(value) != _spell(usual.get(key)) or (
             isinstance(value, Path) and value != usual.get(key)
         ):
@@ -167,15 +205,17 @@ def _spell(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _case(name: str, options: Options) -> Case:
+def _case(name: str, options: Options, phase: str | None) -> Case:
     given = {key: value for key, value in options.items() if value is not None}
     return Case(
-        name,
+        f"{name}/{phase}" if phase else name,
+        phase=phase,
+        min_tokens_per_s=options["budgets"].get(RATE_BUDGETS[phase]) if phase else None,
         **{key: given[key] for key in RUN_KEYS if key in given},
         compile_options={key: given[key] for key in COMPILE_KEYS if key in given},
         budgets={
             BUDGETS[key][0]: limit * BUDGETS[key][1]
             for key, limit in options["budgets"].items()
-            if limit is not None
+            if limit is not None and key in BUDGETS
         },
     )

@@ -86,6 +86,17 @@ def path(value: Any, folder: Path) -> Path:
     return found
 
 
+def model(value: Any, folder: Path) -> Path:
+    """A path, or a name on Hugging Face, which stays relative."""
+    from tvmdeploy.frontend.generative.kinds import is_generative
+
+    owner = text(value, folder).partition("/")[0]
+    is_path = any(os.path.lexists(each) for each in (folder / owner, owner))
+    if not is_path and is_generative(value, None):
+        return Path(value)
+    return path(value, folder)
+
+
 def file(value: Any, folder: Path) -> Path:
     if (found := path(value, folder)).is_dir():
         raise InputError(f"{str(found)!r} is a folder. Name a file.")

@@ -32,6 +32,8 @@ def describe(
     place = {point.id: index for index, point in enumerate(shown)}
     failures = dict(zip((point.id for point in points), onsets(points), strict=True))
     columns = {each.name: _column(shown, each.name) for each in fields(Metrics)}
+    if any(rates := history.rates(shown)):
+        columns["tokens_per_s"] = _rounded(np.array(rates, float))
     events = [
         (place[point.id], kind, text)
         for point, kind, text in find_events(history, points)
@@ -93,9 +95,12 @@ def _state(
 
 
 def _column(points: Sequence[Point], name: str) -> list[float | None]:
-    """Four significant digits, which keeps the page small."""
     values = np.array([getattr(point.metrics, name, None) for point in points], float)
-    values /= _MIB if name.endswith("_bytes") else 1
+    return _rounded(values / (_MIB if name.endswith("_bytes") else 1))
+
+
+def _rounded(values: np.ndarray) -> list[float | None]:
+    """Four significant digits, which keeps the page small."""
     scale = 10 ** np.maximum(0, 3 - np.floor(np.log10(np.fmax(values, 1e-9))))
     return np.where(np.isfinite(values), np.round(values * scale) / scale, np.array(None)).tolist()
 

@@ -2,6 +2,7 @@
 
 const METRICS = {
   median_ms: ["Median", "ms"],
+  tokens_per_s: ["Tokens per second", "tokens/s"],
   p90_ms: ["p90", "ms"],
   p99_ms: ["p99", "ms"],
   load_ms: ["Load time", "ms"],
@@ -21,11 +22,12 @@ function stateCard(series, detail) {
   const causes = detail.causes.map(([what, before, after]) => `${what} ${before} → ${after}`);
   const notes = [series.note, causes.length && `Possible causes: ${causes.join("; ")}`];
   const text = notes.filter(Boolean).join("\n");
+  const rate = detail.columns.tokens_per_s?.findLast((value) => value != null);
   return card(
     html(
       "div",
       { class: "facts" },
-      fact("Median latency", amount(series.median, "ms")),
+      fact("Median latency", amount(series.median, "ms"), rate && amount(rate, "tokens/s")),
       fact("Against the baseline", percent(series.change)),
       series.since != null && fact("Since", day(series.since), series.sinceLabel),
       fact("Latest run", day(series.last), detail.labels.at(-1)),
@@ -64,7 +66,8 @@ function trendCard(series, detail) {
     draw({ name, unit, values: columns[key], band }, days);
     keys.replaceChildren(...legend(chart));
   };
-  const metrics = Object.entries(METRICS).map(([value, [name]]) => [value, name]);
+  const measured = Object.keys(METRICS).filter((name) => name in detail.columns);
+  const metrics = measured.map((name) => [name, METRICS[name][0]]);
   const controls = bar(
     choices("Metric", metrics, key, (value) => redraw((key = value))),
     ranges.length > 1 && choices("Time range", ranges, days, (value) => redraw((days = value))),
