@@ -108,6 +108,29 @@ def _add_inference_subcommands(verbs: Any) -> None:
     _subcommand(verbs, "opencl", text, models=_MAIN_MODELS, rounds=3)
 
 
+def _add_generative_subcommands(verbs: Any) -> None:
+    def subcommand(name: str, summary: str, checkpoint: str) -> Callable[..., Any]:
+        add = _subcommand(verbs, name, summary, rounds=8, threads=[1, 2])
+        add("--checkpoint", "a name on Hugging Face", metavar="NAME", default=checkpoint)
+        text = "the peers are installed and built here (default: peers, in the models' folder)"
+        add("--peer-folder", text, type=Path, metavar="DIR")
+        add("--prepare", "build, convert and compile, and time nothing", action="store_true")
+        add("--reuse", "use the packages that are in --folder already", action="store_true")
+        return add
+
+    text = "Time a language model in 4 bits against llama.cpp and onnxruntime-genai"
+    add = subcommand("generate", text, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--text", "measure the perplexity on the start of this file", type=Path, metavar="FILE")
+    add("--windows", "of 512 tokens, for the perplexity", **_count(8))
+
+    text = "Time Whisper against CTranslate2, whisper.cpp and ONNX Runtime"
+    add = subcommand("transcribe", text, "openai/whisper-tiny")
+    text = "up to 30 s of English speech (default: whisper.cpp's sample)"
+    add("--audio", text, type=Path, metavar="FILE")
+    precisions = ["float32", "int8"]
+    add("--precisions", "of the weights", nargs="+", choices=precisions, default=precisions)
+
+
 def _add_overhead_subcommands(verbs: Any) -> None:
     text = "Time `tvmdeploy compile` on a cache hit"
     _subcommand(verbs, "cache", text, models=["resnet50"], rounds=7)
@@ -162,6 +185,7 @@ def build_parser() -> argparse.ArgumentParser:
     text = "Download or export models ahead of time, and print their paths"
     _subcommand(verbs, "models", text, models=["resnet18", *_MAIN_MODELS], files=False)
     _add_inference_subcommands(verbs)
+    _add_generative_subcommands(verbs)
     _add_overhead_subcommands(verbs)
     _add_tuning_subcommands(verbs)
     _add_nightly_subcommands(verbs)

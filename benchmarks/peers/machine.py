@@ -5,6 +5,7 @@ import os
 import platform
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ _BUFFER_BYTES = [1 << shift for shift in range(14, 29, 2)]
 _BYTES_PER_SAMPLE = 1 << 28
 _STEPS_PER_SAMPLE = 1_000_000
 _SAMPLES = 7
+_MEMORY_PASSES = 4
 
 
 def description() -> str:
@@ -50,6 +52,18 @@ class Core:
             (size, _best_rate(self._loops.read_all, start, size, _BYTES_PER_SAMPLE // size))
             for size in _BUFFER_BYTES
         ]
+
+    def memory_bandwidth(self, threads: int) -> float:
+        """GB/s, when that many threads each read a buffer that no cache holds."""
+        size = max(_BUFFER_BYTES)
+        memory = np.ones(threads * size + 64, np.uint8)
+        start = memory.ctypes.data + -memory.ctypes.data % 64
+
+        def read(thread: int) -> float:
+            return float(self._loops.read_all(start + thread * size, size, _MEMORY_PASSES))
+
+        with ThreadPoolExecutor(threads) as pool:
+            return _best_rate(lambda: sum(pool.map(read, range(threads))))
 
 
 def _best_rate(loop: Callable[..., float], *arguments: int) -> float:

@@ -8,7 +8,7 @@ import signal
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from benchmarks.peers.runtimes import RUNTIMES, Run
 _PR_SET_PDEATHSIG = 1
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 
@@ -41,14 +41,14 @@ def _answers(requests: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     version, load = RUNTIMES[job["side"]]()
     with np.load(job["inputs"]) as arrays:
         feeds = {name: arrays[f"{name}.npy"] for name in job["input_names"]}
-    resident = _status_bytes("VmRSS")
+    resident = status_bytes("VmRSS")
     run = load(job["file"], feeds, job["output_names"], job["threads"], **job["extra"])
     run()
     gc.disable()
     yield {"version": version, "ms": _times_ms(run, 1e-9)[0]}
     for request in requests:
         if "save" in request:
-            growth = _status_bytes("VmHWM") - resident
+            growth = status_bytes("VmHWM") - resident
             np.savez(request["save"], *run())
             yield {"peak_bytes": growth}
         else:
@@ -56,15 +56,15 @@ def _answers(requests: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             yield {"ms": statistics.median(_times_ms(run, request["turn_s"]))}
 
 
-def main() -> None:
+def serve(answers: Callable[[Iterator[dict[str, Any]]], Iterator[dict[str, Any]]]) -> None:
     # Die with the parent, because a stopped worker would never see its pipe close.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Some runtimes print on standard output, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for answer in _answers(map(json.loads, sys.stdin)):
+    for answer in answers(map(json.loads, sys.stdin)):
         print(json.dumps(answer), file=replies, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    serve(_answers)

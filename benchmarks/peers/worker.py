@@ -29,47 +29,19 @@ def last_line(text: bytes, status: int | None) -> str:
     return lines[-1][:200] if lines else f"exit status {status}"
 
 
-class Worker:
-    def __init__(
-        self,
-        side: str,
-        file: Path,
-        case: Case,
-        outputs: list[str],
-        threads: int,
-        extra: dict[str, Any],
-    ) -> None:
+class StoppedProcess:
+    """Runs `module`, which answers requests through `serving.serve`."""
+
+    def __init__(self, module: str, python: str | Path = sys.executable) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._saved = case.folder / "outputs.npz"
         paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "benchmarks.peers.serving"],
+            [python, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"},
         )
-        loaded = self._ask(
-            side=side,
-            file=str(file),
-            inputs=str(case.inputs_file),
-            input_names=list(case.inputs),
-            output_names=outputs,
-            threads=threads,
-            extra=extra,
-        )
-        self.version: str = loaded["version"]
-        self.estimate_ms: float = loaded["ms"]
-
-    def turn(self, warm_up_s: float, turn_s: float) -> float:
-        """The median time of a run, in ms."""
-        return float(self._ask(warm_up_s=warm_up_s, turn_s=turn_s)["ms"])
-
-    def finish(self) -> tuple[list[np.ndarray], int]:
-        """The outputs of one more run, and the peak resident bytes over those before loading."""
-        peak_bytes = self._ask(save=str(self._saved))["peak_bytes"]
-        with np.load(self._saved) as arrays:
-            return list(arrays.values()), peak_bytes
 
     def close(self) -> None:
         self._process.kill()
@@ -77,7 +49,7 @@ class Worker:
             self._process.communicate()
         self._log.close()
 
-    def _ask(self, **request: Any) -> dict[str, Any]:
+    def ask(self, **request: Any) -> dict[str, Any]:
         process = self._process
         assert process.stdin is not None and process.stdout is not None
         with contextlib.suppress(BrokenPipeError):
@@ -92,3 +64,38 @@ class Worker:
         reason = last_line(self._log.read(), status)
         self.close()
         raise SideError(reason)
+
+
+class Worker(StoppedProcess):
+    def __init__(
+        self,
+        side: str,
+        file: Path,
+        case: Case,
+        outputs: list[str],
+        threads: int,
+        extra: dict[str, Any],
+    ) -> None:
+        super().__init__("benchmarks.peers.serving")
+        self._saved = case.folder / "outputs.npz"
+        loaded = self.ask(
+            side=side,
+            file=str(file),
+            inputs=str(case.inputs_file),
+            input_names=list(case.inputs),
+            output_names=outputs,
+            threads=threads,
+            extra=extra,
+        )
+        self.version: str = loaded["version"]
+        self.estimate_ms: float = loaded["ms"]
+
+    def turn(self, warm_up_s: float, turn_s: float) -> float:
+        """The median time of a run, in ms."""
+        return float(self.ask(warm_up_s=warm_up_s, turn_s=turn_s)["ms"])
+
+    def finish(self) -> tuple[list[np.ndarray], int]:
+        """The outputs of one more run, and the peak resident bytes over those before loading."""
+        peak_bytes = self.ask(save=str(self._saved))["peak_bytes"]
+        with np.load(self._saved) as arrays:
+            return list(arrays.values()), peak_bytes

@@ -1,0 +1,1 @@
+"""Generating text and transcribing speech, against llama.cpp, whisper.cpp and others."""
