@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx.parser
+import soundfile
 
 import tvmdeploy
+from tests.generation import toys
 
 IMAGES = np.random.default_rng(0).random((4, 3, 224, 224), np.float32)
 X = IMAGES[:1]
@@ -113,7 +115,18 @@ def _history(path):
     assert main(["bench", str(suite), "--history", str(path)]) == 0
 
 
+def _chat_package(path):
+    toys.toy(path)
+
+
+def _speech_package(path):
+    toys.toy(path, source="audio", start_tokens=[toys.BOS])
+
+
 _MAKERS = {
+    "chat.tar": _chat_package,
+    "whisper.tar": _speech_package,
+    "talk.wav": lambda path: soundfile.write(path, [0.5, -0.5], 16_000),
     "net.onnx": _image_model,
     "model.onnx": functools.partial(_image_model, name="image"),
     "vad.onnx": _audio_model,

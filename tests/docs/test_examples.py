@@ -24,6 +24,8 @@ NOT_RUN = {
     "tvmdeploy demo": "tests/cli/test_demo.py runs it",
     "tvmdeploy sdk": "a first build takes a minute; scripts/check_install.sh runs it",
     "net.tflite": "it needs TensorFlow; tests/frontend/formats converts such models",
+    "compile HuggingFaceTB/": "it needs torch and a download; slow tests export checkpoints",
+    "compile openai/": "as above",
     "tvmdeploy accept": "it needs a regression; tests/regression accepts some",
 }
 # The rig's phone has no OpenCL driver, and its board has this machine's.

@@ -183,8 +183,8 @@ def test_templates_render_as_in_transformers(template, wanted):
     ("template", "phrase"),
     [
         (
-            "{{ raise_exception('No system role\x1b') }}",
-            r"refuses these messages: No system role\\x1b",
+            "{{ raise_exception('No\x1b') }}",
+            r"refuses these messages: No\\x1b",
         ),
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),

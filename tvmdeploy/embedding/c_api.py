@@ -130,6 +130,20 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "session_run_with": [_POINTER, *[_POINTER, _POINTER, c_size_t] * 2],
     "session_bind_state": [_POINTER, c_size_t, c_size_t],
     "session_reset_state": [_POINTER],
+    "generator_create": [_POINTER] * 2,
+    "generator_release": [_POINTER],
+    "generator_encode_tokens": [_POINTER, _POINTER, c_size_t],
+    "generator_encode_audio": [_POINTER, _POINTER, c_size_t],
+    "generator_append": [_POINTER, _POINTER, c_size_t],
+    "generator_score": [_POINTER, _POINTER, c_size_t, _POINTER],
+    "generator_generate": [_POINTER] * 5,
+    "generator_logits": [_POINTER] * 2,
+    "generator_history": [_POINTER] * 3,
+    "generator_rewind": [_POINTER, c_size_t],
+    "generator_reset": [_POINTER],
+    "generator_seed": [_POINTER, c_uint64],
+    "generator_cancel": [_POINTER],
+    "generator_withdraw_cancel": [_POINTER],
 }
 _WITHOUT_STATUS = ("_release", "_interrupt", "_cancel")
 
