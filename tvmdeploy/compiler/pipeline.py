@@ -113,7 +113,8 @@ def _integers(module: Module, options: PassOptions) -> None:
 
 
 def _attention(module: Module, options: PassOptions) -> None:
-    attend_in_place(module.graph)
+    if module.graph.state:
+        attend_in_place(module.graph)
 
 
 def _rewrite(module: Module, options: PassOptions) -> None:

@@ -9,6 +9,7 @@ from tests.reference import Net
 from tvmdeploy.backends.cpu.codegen import compile_module, lower_kernel
 from tvmdeploy.backends.cpu.llvm_target import required_features, tvm_target
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.compiler.passes.attention import attend_in_place
 from tvmdeploy.compiler.passes.integers import use_integers
 from tvmdeploy.compiler.pipeline import PassOptions, plan_variant
 from tvmdeploy.frontend.onnx_graph import import_model
@@ -59,6 +60,8 @@ def assembly(model, options, template):
     machine = Machine.of(target.arch, required_features(target, resolved))
     graph = import_model(open_model(model))
     use_integers(graph, machine.byte_dtype)
+    if template == "grouped_attention":
+        attend_in_place(graph)
     calls = plan_variant(graph, PassOptions(machine)).calls
     (call,) = (call for call in calls if call.label == template)
     module, _ = lower_kernel(call.job("kernel"), resolved)
@@ -100,7 +103,8 @@ def test_inner_loops_are_multiply_adds_with_no_spills(workload, instruction_set,
 
 
 @pytest.mark.parametrize("instruction_set", [*INSTRUCTION_SETS, "armv7"])
-def test_attention_spills_in_no_product(instruction_set, tmp_path):
+@pytest.mark.parametrize("template", ["attention", "grouped_attention"])
+def test_attention_spills_in_no_product(template, instruction_set, tmp_path):
     armv7 = (
         "-mtriple=armv7a-linux-gnueabihf",
         r"v(mul|mla|fma)\.f32\s+q",
@@ -111,7 +115,7 @@ def test_attention_spills_in_no_product(instruction_set, tmp_path):
     keys = net.op("Transpose", net.input(2, 197, 64), perm=(0, 2, 1))
     weights = net.op("Softmax", net.op("MatMul", net.input(2, 197, 64), keys))
     model = net.save(tmp_path, net.op("MatMul", weights, net.input(2, 197, 64)))
-    loops = ["\n".join(loop) for loop in innermost_loops(assembly(model, options, "attention"))]
+    loops = ["\n".join(loop) for loop in innermost_loops(assembly(model, options, template))]
     # Only the exponentials take a maximum.
     tiles = [loop for loop in loops if re.search(multiply_add, loop) and "max" not in loop]
     assert len(tiles) >= 2

@@ -1,5 +1,6 @@
 """Open kernels touch not one element outside their tensors, and give the same results on ARM."""
 
+import contextlib
 import ctypes
 import mmap
 
@@ -10,6 +11,7 @@ import tvm_ffi
 
 import tvmdeploy
 from tests.backends.cpu.test_attention import attend, heads
+from tests.backends.cpu.test_grouped_attention import as_if_with_state, random_attention
 from tests.open_sizes import OpenNet
 from tests.reference import runnable_targets
 from tests.toolchain.test_arm import DEPLOYMENTS
@@ -17,6 +19,7 @@ from tvmdeploy.backends.cpu.codegen import compile_module, lower_kernel
 from tvmdeploy.backends.cpu.llvm_target import required_features, tvm_target
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.failures import in_child
+from tvmdeploy.compiler.passes.attention import attend_in_place
 from tvmdeploy.compiler.pipeline import PassOptions, plan_variant
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
@@ -60,6 +63,10 @@ def every_template(net):
     return outputs
 
 
+def grouped_attention(net):
+    return [random_attention(net, seed, "n", "m") for seed in (0, 1, 2, 3, 5, 7)]
+
+
 def fenced(dtype, count, *, at_end):
     """Zeros that start or end at a page which cannot be touched."""
     size, page = count * np.dtype(dtype).itemsize, mmap.PAGESIZE
@@ -85,11 +92,14 @@ def run_between_fences(job, target_text, arguments):
 
 
 @pytest.mark.parametrize("target", runnable_targets())
-def test_no_access_outside_a_tensor(target, tmp_path):
+@pytest.mark.parametrize("build", [every_template, grouped_attention])
+def test_no_access_outside_a_tensor(build, target, tmp_path):
     net, parsed = OpenNet(opset=23), parse_target(target or "llvm")
     resolved = tvm_target(parsed)
     machine = Machine.of(parsed.arch, required_features(parsed, resolved))
-    graph = import_model(open_model(net.save(tmp_path, *every_template(net))))
+    graph = import_model(open_model(net.save(tmp_path, *build(net))))
+    if build is grouped_attention:
+        attend_in_place(graph)
     for call in plan_variant(graph, PassOptions(machine)).calls_on("cpu"):
         print(call.label, call.sources)
         arguments = [region.argument for region in call.reads + call.writes]
@@ -97,10 +107,12 @@ def test_no_access_outside_a_tensor(target, tmp_path):
 
 
 @pytest.mark.parametrize("deployment", ["linux-arm64", "android-armv7"])
-def test_on_arm(deployment, request):
+@pytest.mark.parametrize("build", [every_template, grouped_attention])
+def test_on_arm(build, deployment, request):
     device, target = DEPLOYMENTS[deployment]
     net, on = OpenNet(opset=23), request.getfixturevalue(device).on
     net.execute = lambda package, threads: (
         tvmdeploy.run(package, net.feeds, on=on, threads=threads).outputs
     )
-    net.check(*every_template(net), sizes=SIZES, target=target, tolerance=2e-4)
+    with as_if_with_state() if build is grouped_attention else contextlib.nullcontext():
+        net.check(*build(net), sizes=SIZES, target=target, tolerance=2e-4)

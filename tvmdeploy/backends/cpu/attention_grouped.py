@@ -17,19 +17,23 @@ from tvmdeploy.backends.tir.tiling import capped
 from tvmdeploy.sizes import lower, typical, upper
 from tvmdeploy.workloads.grouped_attention import GroupedAttention
 
+_READING_IN_QUERIES = 1.5
+
 
 class CpuGroupedAttention(GroupedAttention, CpuTemplate):
+    def _few_rows(self, machine: Machine) -> int:
+        """A row alone costs as much as its queries would in a tile, and then its reading."""
+        rows = query_tile(machine).queries / (self.group + _READING_IN_QUERIES)
+        return capped(self.rows, max(int(rows), 1))
+
     def default_config(self, machine: Machine) -> GroupedConfig:
-        # Rows go one by one for as long as they would leave a third of a tile empty.
-        few_rows = max(2 * query_tile(machine).queries // (3 * self.group), 1)
         threads = max(USUAL_THREADS)
         pieces = threads // math.gcd(threads, self.shared_heads)
-        return GroupedConfig(capped(self.rows, few_rows), 64, 128, pieces)
+        return GroupedConfig(self._few_rows(machine), 64, 128, pieces)
 
     def configs(self, machine: Machine) -> list[GroupedConfig]:
-        few_rows = self.default_config(machine).few_rows
         knobs = itertools.product((32, 64, 128), (64, 128, 256), (1, 2, 4, 8))
-        return [GroupedConfig(few_rows, *each) for each in knobs]
+        return [GroupedConfig(self._few_rows(machine), *each) for each in knobs]
 
     def estimate(self, config: GroupedConfig, machine: Machine) -> float:
         return typical(self.flops) / (3 * machine.lanes("float32"))

@@ -1,17 +1,18 @@
-"""Finds attention over state, however it is spelled, and makes each one `ops.Attend`.
+"""Finds attention, however it is spelled, and makes each one `ops.Attend`.
 
-So nothing repeats, scales or widens a cache. Any other attention is left to `fusion/attention.py`.
+So nothing repeats, scales or widens a cache. Models without state are left to
+`fusion/attention.py`, which serves every back end.
 """
 
 from typing import NamedTuple
 
-from tvmdeploy.compiler.passes.attention_heads import SharedHeads, shared_heads
+from tvmdeploy.compiler.passes.attention_heads import shared_heads
 from tvmdeploy.compiler.passes.attention_scores import adjusted, scores_of, ungrouped
 from tvmdeploy.compiler.passes.rewrite.editor import Editor
-from tvmdeploy.compiler.passes.rewrite.matching import made_by, repeated_number
+from tvmdeploy.compiler.passes.rewrite.matching import made_by, positive_factor, repeated_number
 from tvmdeploy.compiler.passes.rotary import rotate_in_one_step
 from tvmdeploy.graph import ops
-from tvmdeploy.graph.ir import Graph, Node, Value, is_op, op_of
+from tvmdeploy.graph.ir import Graph, Node, Value, op_of
 from tvmdeploy.sizes import lower, product
 
 
@@ -21,43 +22,35 @@ class _Softmax(NamedTuple):
 
 
 def attend_in_place(graph: Graph) -> None:
-    if not graph.state:
-        return
-    state = {graph.inputs[name] for name in graph.state}
+    Editor(graph).walk(rotate_in_one_step, _attend)
 
-    def is_stored(heads: SharedHeads) -> bool:
-        x = heads.source
-        while is_op(x.producer, ops.Slice | ops.Store | ops.Reshape):
-            x = x.producer.inputs[0]
-        return x in state
 
-    def rule(editor: Editor, node: Node) -> Value | None:
-        if not isinstance(node.op, ops.Matmul) or node.output.dtype != "float32":
-            return None
-        softmax = _softmax_of(node.inputs[0])
-        scores = softmax and scores_of(softmax.node.inputs[0])
-        if not softmax or not scores:
-            return None
-        queries, right = scores.product.inputs
-        *batch, rows, width = node.output.shape
-        heads, depth = product(batch), queries.shape[-1]
-        keys = shared_heads(right, scores.product.output.shape[:-2], is_transposed=True)
-        values = shared_heads(node.inputs[1], tuple(batch), is_transposed=False)
-        if not (keys and values and is_stored(keys) and keys.shape[:2] == values.shape[:2]):
-            return None
-        if queries.size != heads * rows * depth or values.factor != 1 or lower(keys.shape[1]) < 1:
-            return None
-        editor.absorb(scores.product, *(each.node for each in scores.changes), softmax.node)
-        scale, cap, bias = adjusted(editor, scores)
-        inputs = [editor.reshape(queries, (heads, rows, depth)), keys.view(editor)]
-        inputs.append(values.view(editor))
-        if bias:
-            bias = editor.broadcast(bias, (*bias.shape[:2], keys.shape[1]))
-            inputs += [bias, *_visible_keys(editor, bias)]
-        op = ops.Attend(scale * keys.factor, cap, softmax.zeroes_nan)
-        return editor.reshape(editor.add(op, inputs, (heads, rows, width)), node.output.shape)
-
-    Editor(graph).walk(rotate_in_one_step, rule)
+def _attend(editor: Editor, node: Node) -> Value | None:
+    if not isinstance(node.op, ops.Matmul) or node.output.dtype != "float32":
+        return None
+    softmax = _softmax_of(node.inputs[0])
+    scores = scores_of(softmax.node.inputs[0]) if softmax else None
+    if not softmax or not scores:
+        return None
+    queries, right = scores.product.inputs
+    *batch, rows, width = node.output.shape
+    heads, depth = product(batch), queries.shape[-1]
+    keys = shared_heads(right, scores.product.output.shape[:-2], is_transposed=True)
+    values = shared_heads(node.inputs[1], tuple(batch), is_transposed=False)
+    if not keys or not values or keys.shape[:2] != values.shape[:2] or values.factor != 1:
+        return None
+    length = keys.shape[1]
+    if queries.dtype != "float32" or queries.size != heads * rows * depth or lower(length) < 1:
+        return None
+    editor.absorb(scores.product, *(each.node for each in scores.changes), softmax.node)
+    scale, cap, bias = adjusted(editor, scores)
+    queries, factor = (queries.producer and positive_factor(queries.producer)) or (queries, 1.0)
+    inputs = [editor.reshape(queries, (heads, rows, depth)), keys.view(editor), values.view(editor)]
+    if bias:
+        bias = editor.broadcast(bias, (*bias.shape[:2], length))
+        inputs += [bias, *_visible_keys(editor, bias)]
+    op = ops.Attend(scale * factor * keys.factor, cap, softmax.zeroes_nan)
+    return editor.reshape(editor.add(op, inputs, (heads, rows, width)), node.output.shape)
 
 
 def _softmax_of(weights: Value) -> _Softmax | None:

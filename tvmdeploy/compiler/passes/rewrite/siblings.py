@@ -60,4 +60,4 @@ def _projection(editor: Editor, node: Node | None) -> Layer | None:
         else:
             view = view.reshape(reader.output.shape)
         reader = editor.sole_reader(reader.output)
-    return layer if view and is_op(reader, ops.Matmul) else None
+    return layer if view and is_op(reader, ops.Matmul | ops.Attend) else None
