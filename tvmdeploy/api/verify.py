@@ -37,7 +37,12 @@ from tvmdeploy.verification import references
 from tvmdeploy.verification.accuracy import Accuracy
 from tvmdeploy.verification.cases import SEEDED, WITH_ZEROS, Case, judge
 from tvmdeploy.verification.model import ReferenceModel
-from tvmdeploy.verification.pairing import FrozenInputs, open_for, recorded_scales
+from tvmdeploy.verification.pairing import (
+    FrozenInputs,
+    open_for,
+    recorded_scales,
+    repeatable_quantize,
+)
 from tvmdeploy.verification.references import CannotRunError, Reference
 from tvmdeploy.verification.result import Verification
 from tvmdeploy.verification.seeding import Seeded, Seeder
@@ -293,10 +298,11 @@ def _open_models(
     source, loss = options.source, options.loss
     read = functools.partial(open_for, package, accept_conversion=source.accept_conversion)
     with temporary_conversions(package.seal is not None):
-        paired = read(source.model, frozen.values(), source.model_format, scales)
+        quantize = repeatable_quantize(package, scales)
+        paired = read(source.model, frozen.values(), source.model_format, scales, quantize=quantize)
         if loss.float_model is not None:
             return paired, read(loss.float_model, frozen.values(), None, is_original=True)
-        if scales is not None:
+        if quantize:
             return paired, read(source.model, frozen.values(), source.model_format)
     if paired.is_reduced or paired.lacks_quantization:
         return paired, paired
@@ -319,7 +325,7 @@ def _check_loss_options(package: Package, calibration: object, per_node: bool) -
         raise UsageError(
             f"{package.path} was not compiled with --quantize. Leave --calibration out."
         )
-    if per_node and was_quantized and calibration is None:
+    if per_node and was_quantized and not repeatable_quantize(package, calibration):
         raise UsageError(
             f"--per-node needs the scales that {package.path} was quantized with. "
             "Give --calibration as you did to compile it."

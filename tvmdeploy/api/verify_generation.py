@@ -58,4 +58,11 @@ def _paired_model(source: ModelOptions, package: Package) -> GenerativeModel:
             f"{package.path} was not compiled from {source.model}: their vocabularies or encoders "
             "differ. Name the model that it was compiled from."
         )
+    if model.decoder.quantization() != (package.manifest.quantization or {}):
+        raise InputError(
+            f"quantizing {source.model} here does not give the weights of {package.path}. Either "
+            "it is another model, or the package was compiled on another kind of CPU or with "
+            "another ONNX Runtime, which sample other text. Verify where it was compiled, or "
+            "compile it again here."
+        )
     return model

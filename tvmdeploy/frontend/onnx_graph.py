@@ -11,6 +11,6 @@ def import_model(source: ModelSource) -> Graph:
     inputs, walk, scope = walk_model(source.proto, source.file, source.inputs())
     walk.raise_if_blocked(source.origin, scope)
     outputs = {i.name: value for i in source.proto.graph.output if (value := scope[i.name])}
-    scales = source.scales.document() if source.scales else {}
+    record = source.quantization()
     nodes, checks = walk.builder.nodes, list(walk.builder.checks.values())
-    return Graph(inputs, outputs, nodes, walk.operators, dict(source.frozen), scales, checks)
+    return Graph(inputs, outputs, nodes, walk.operators, dict(source.frozen), record, checks)

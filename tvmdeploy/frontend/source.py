@@ -46,10 +46,17 @@ class ModelSource:
     samples: Samples | None = None  # what it was calibrated on
     scales: Scales | None = None  # what they gave
     dims: Mapping[str, int | range] = field(default_factory=dict)  # by the dimension's name
+    fitted_sha256: str | None = None  # of block weights that were fitted to sampled text
 
     def inputs(self) -> dict[str, Value]:
         """As declared and given. Importing the model may narrow their dimensions further."""
         return model_inputs(self.proto.graph, self.input_shapes, self.dims)
+
+    def quantization(self) -> dict[str, object]:
+        """What a package records of `quantize`, so that `verify` can repeat it."""
+        if self.fitted_sha256:
+            return {"weights_sha256": self.fitted_sha256}
+        return self.scales.document() if self.scales else {}
 
 
 def open_model(

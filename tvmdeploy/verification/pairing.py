@@ -75,6 +75,12 @@ def recorded_scales(package: Package) -> Scales | None:
         ) from error
 
 
+def repeatable_quantize(package: Package, calibration: object) -> str | None:
+    """The package's `--quantize`, unless that needs scales which are not at hand."""
+    quantize: str | None = package.manifest.precision.get("quantize")
+    return None if quantize == "int8" and calibration is None else quantize
+
+
 def open_for(
     package: Package,
     path: StrPath,
@@ -82,10 +88,11 @@ def open_for(
     model_format: str | None,
     calibration: CalibrationData | Scales | None = None,
     *,
+    quantize: str | None = None,
     is_original: bool = False,
     accept_conversion: bool = False,
 ) -> ReferenceModel:
-    """With `calibration`, the model is quantized again as it was for the package."""
+    """With `quantize`, the model is quantized again as it was for the package."""
     specs = [*package.inputs, *(TensorSpec(n, a.dtype.name, a.shape) for n, a in frozen.items())]
     shapes = {s.name: [size if isinstance(size, int) else None for size in s.sizes] for s in specs}
     source = open_model(
@@ -97,7 +104,7 @@ def open_for(
         supplied = {*shapes, *model.weights}
         needed = [each.name for each in source.proto.graph.input if each.name in model.used]
         if not (lacking := [name for name in needed if name not in supplied]):
-            if calibration is None:
+            if quantize is None:
                 return model
             quantized = open_model(
                 path,
@@ -106,7 +113,7 @@ def open_for(
                 outputs=model.outputs,
                 model_format=model_format,
                 accept_conversion=accept_conversion,
-                quantize=package.manifest.precision["quantize"],
+                quantize=quantize,
                 calibration=calibration,
             )
             return ReferenceModel(quantized, package)

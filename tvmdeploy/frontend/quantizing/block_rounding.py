@@ -100,12 +100,13 @@ def _best_scales(block: np.ndarray, costs: np.ndarray, bits: int) -> np.ndarray:
     # Large weights count for more, so that an outlier is not clipped for the sake of the rest.
     squares = np.square(unit)
     importance = costs[:, None] * np.sqrt(squares + squares.mean(0))
-    weighted, levels = unit * importance, np.empty_like(unit)
+    weighted, levels, terms = unit * importance, np.empty_like(unit), np.empty_like(unit)
     matches, norms = np.empty((2, len(_PEAK_LEVELS), len(peaks)), np.float32)
     for at, level in enumerate(_PEAK_LEVELS):
         np.rint(np.multiply(unit, level, out=levels), out=levels).clip(-8, 7, out=levels)
-        np.einsum("io,io->o", levels, weighted, out=matches[at])
-        np.einsum("io,io->o", np.square(levels, out=levels), importance, out=norms[at])
+        # Not einsum, whose products are fused on some CPUs and so round differently.
+        np.multiply(levels, weighted, out=terms).sum(0, out=matches[at])
+        np.multiply(np.square(levels, out=levels), importance, out=terms).sum(0, out=norms[at])
     fitted = matches * _reciprocal(norms)  # by least squares, for those levels
     return peaks * fitted[np.argmax(fitted * matches, 0), np.arange(len(peaks))]
 

@@ -103,7 +103,7 @@ def _constant_matrices(
     """For each name, what is stored, whether it has been transposed, and its type now."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     for node in (each for each in nodes if operator(each) == "Constant"):
-        stored |= {node.output[0]: each.t for each in node.attribute if each.name == "value"}
+        stored[node.output[0]] = attribute(node, "value", onnx.TensorProto())
     found = {
         name: (tensor, False, tensor.data_type)
         for name, tensor in stored.items()

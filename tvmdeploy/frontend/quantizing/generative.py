@@ -1,5 +1,6 @@
 """Gives a generative model block weights."""
 
+import hashlib
 import logging
 import tempfile
 from collections import defaultdict
@@ -35,7 +36,18 @@ def quantize_generative(model: GenerativeModel, quantize: str) -> GenerativeMode
         _log.info("sampling %d tokens to quantize %s", _CALIBRATION_TOKENS, model.origin)
         activations.record(fine, inputs, _CALIBRATION_TOKENS, CALIBRATION_SEED)
         del fine
-        return _with_blocks(model, _fitted(model, matrices, activations, bits))
+        blocks = _fitted(model, matrices, activations, bits)
+    fitted = _with_blocks(model, blocks)
+    return replace(fitted, decoder=replace(fitted.decoder, fitted_sha256=_digest(blocks)))
+
+
+def _digest(blocks: Mapping[Matrix, Blocks]) -> str:
+    """Another CPU may sample other text, and so give other weights. `verify` has to know."""
+    digest = hashlib.sha256()
+    for each in blocks.values():
+        digest.update(each.codes.data)
+        digest.update(each.scales.data)
+    return digest.hexdigest()
 
 
 def _fitted(

@@ -145,7 +145,12 @@ def _noise_fault(
 
 
 def _open(case: Case, package: Package, *, quantized: bool = True) -> "ReferenceModel":
-    from tvmdeploy.verification.pairing import FrozenInputs, open_for, recorded_scales
+    from tvmdeploy.verification.pairing import (
+        FrozenInputs,
+        open_for,
+        recorded_scales,
+        repeatable_quantize,
+    )
 
     assert case.model is not None
     frozen = FrozenInputs(package)
@@ -155,5 +160,11 @@ def _open(case: Case, package: Package, *, quantized: bool = True) -> "Reference
     model_format = case.compile_options.get("model_format")
     accept = bool(case.compile_options.get("accept_conversion"))
     return open_for(
-        package, case.model, frozen.values(), model_format, calibration, accept_conversion=accept
+        package,
+        case.model,
+        frozen.values(),
+        model_format,
+        calibration,
+        quantize=repeatable_quantize(package, scales) if quantized else None,
+        accept_conversion=accept,
     )
