@@ -22,6 +22,7 @@ from tvmdeploy.compiler.records import read_records
 from tvmdeploy.compiler.trace import Trace
 from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.access import DeviceAccess
+from tvmdeploy.frontend.generative.model import GenerativeModel
 from tvmdeploy.isolation import one_child
 from tvmdeploy.package import Package, checks
 
@@ -61,6 +62,10 @@ def build_package(
     records = None if request.tuning_records is None else read_records(request.tuning_records)
     with timing("import"):
         source = open_source(request.source, settings.precision)
+    if isinstance(source, GenerativeModel) and request.check.min_sqnr is not None:
+        raise UsageError(
+            f"{source.origin} generates tokens, so --min-sqnr does not apply. Leave it out."
+        )
 
     @functools.cache
     def built() -> tuple[Build, bytes | None]:

@@ -40,7 +40,9 @@ from tvmdeploy.isolation import one_child
 from tvmdeploy.overwriting import check_outputs
 from tvmdeploy.package import TensorSpec
 from tvmdeploy.package.dimensions import check_stated, choose_sizes, open_dimensions
+from tvmdeploy.package.generation import POSITION, TOKENS
 from tvmdeploy.package.inputs import input_shapes_of, named_arrays
+from tvmdeploy.sizes import upper
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.toolchain.target_syntax import TargetLike
 from tvmdeploy.tuning.candidates import CandidateBuilder
@@ -276,12 +278,13 @@ def _import(options: TuneOptions, target: Target) -> tuple[Graph, dict[str, Arra
 
 def _cache_lengths(graph: Graph) -> dict[str, ArrayLike]:
     """A decoder's scalar inputs set sizes, so seeded values would not do."""
-    setters = ((node, op) for node in graph.nodes if (op := op_of(node, ops.ReadSize)))
-    return {
-        node.inputs[0].name: np.int64(op.symbol.typical)
-        for node, op in setters
-        if graph.is_stepwise and node.inputs[0].producer is None
-    }
+    lengths: dict[str, ArrayLike] = {}
+    for node in graph.nodes if graph.is_stepwise else ():
+        if op := op_of(node, ops.ReadSize):
+            name, symbol = node.inputs[0].name, op.symbol
+            room = symbol.high + 1 - upper(graph.inputs[TOKENS].size) * (name == POSITION)
+            lengths[name] = np.int64(min(symbol.typical, room))
+    return lengths
 
 
 def _check_at(options: TuneOptions, inputs: Sequence[TensorSpec]) -> None:

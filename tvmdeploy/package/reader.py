@@ -132,8 +132,8 @@ def _find_members(path: Path, seal: Seal | None) -> dict[str, FileSpan]:
         raise _foreign(path, "it is neither a file nor a folder")
     elif not seal and is_sealed(path):
         raise InputError(
-            f"package {path} is sealed. Give its --key-file to `run`, `verify` or `inspect`; "
-            "`bench` and a tracker's devices take only packages that are not sealed."
+            f"package {path} is sealed. Give its --key-file to `run`, `generate`, `verify` or "
+            "`inspect`; `bench` and a tracker's devices take only packages that are not sealed."
         )
     else:
         members = _find_tar_members(seal.plain_text() if seal else FileSpan.whole(path))

@@ -83,6 +83,8 @@ MOVEMENT_MARGIN = 4
 ROUNDED_LOGITS_SHARE = 0.5
 # The least signal-to-noise ratio against float32, in dB: errors of 32% and 10% of the signal.
 MIN_SQNR_QUANTIZED, MIN_SQNR_HALF = 10.0, 20.0
+# Its counterpart for a model that generates, in nats for a token.
+MAX_KL_DIVERGENCE = 1.0
 
 
 def precision_of(dtypes: set[str]) -> Precision:

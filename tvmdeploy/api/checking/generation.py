@@ -11,17 +11,19 @@ from tvmdeploy.api.checking.self_check import (
 )
 from tvmdeploy.errors import CheckError, Error, InputError
 from tvmdeploy.frontend.generative.model import GenerativeModel
+from tvmdeploy.frontend.quantizing.generative_loss import measure_loss
 from tvmdeploy.verification.generation.judging import judge_trials, precision_name
 from tvmdeploy.verification.generation.trials import Trial, seeded_trials
 from tvmdeploy.verification.references import ONNX_RUNTIME
 from tvmdeploy.verification.subject import Subject
+from tvmdeploy.verification.tolerance import MAX_KL_DIVERGENCE
 
 
 class GenerationCheck:
     """The counterpart of `ReferenceCheck`."""
 
-    def __init__(self, model: GenerativeModel, min_sqnr: float | None) -> None:
-        self._model, self._min_sqnr = model, min_sqnr
+    def __init__(self, model: GenerativeModel) -> None:
+        self._model = model
 
     @functools.cached_property
     def _trials(self) -> list[Trial]:
@@ -46,4 +48,13 @@ class GenerationCheck:
             f"Checked against {ONNX_RUNTIME}{place}, over prefill, decoding and a rewind: "
             f"largest error of a logit {largest:.2g}."
         )
-        return PlanCheck(True, summary)
+        if self._model.unquantized is None:
+            return PlanCheck(True, summary)
+        loss = measure_loss(self._model)
+        if not loss.kl_divergence <= MAX_KL_DIVERGENCE:
+            raise CheckError(
+                f"{name} loses too much accuracy. {loss} Use a higher precision. {NO_VERIFY}"
+            )
+        return PlanCheck(
+            True, f"{summary} {loss}", {"loss": [{"plan": subject.plan, **vars(loss)}]}
+        )

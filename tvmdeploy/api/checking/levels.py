@@ -65,7 +65,7 @@ def check_compiled(
     """
     limits, access = limits or CheckOptions(), access or DeviceAccess()
     reference = (
-        GenerationCheck(source, limits.min_sqnr)
+        GenerationCheck(source)
         if isinstance(source, GenerativeModel)
         else ReferenceCheck(source, package, limits.min_sqnr)
     )

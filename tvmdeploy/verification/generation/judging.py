@@ -1,6 +1,7 @@
 """Repeats the reference's trials with a package, and compares the logits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tvmdeploy.verification.comparison import compare
 from tvmdeploy.verification.generation.trials import Trial
 from tvmdeploy.verification.quantized import is_quantized
 from tvmdeploy.verification.tolerance import (
+    MOVEMENT_MARGIN,
     ROUNDED_LOGITS_SHARE,
     Tolerance,
     precision_of,
@@ -43,10 +45,33 @@ def judge_trials(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> list[Case]:
-    return [
-        _judge(trial, generator, logit_tolerance(trial.logits, precision).overridden(rtol, atol))
-        for trial in trials
-    ]
+    """Without `rtol` and `atol`, logits may differ as far as rounding moves the reference's."""
+    cases = []
+    for trial in trials:
+        actual, expected = (
+            comparable(x, precision) for x in (_repeat(trial, generator), trial.logits)
+        )
+        allowed = logit_tolerance(expected, precision).overridden(rtol, atol)
+        found, note = compare(LOGITS, actual, expected, allowed), ""
+        if not found.matches and rtol is None and atol is None:
+            allowed = replace(
+                allowed, atol=allowed.atol + MOVEMENT_MARGIN * _movement(trial, precision)
+            )
+            found = compare(LOGITS, actual, expected, allowed)
+        if len(wrong := found.indices()):
+            kept, tokens = trial.turns[wrong[0][0]]
+            note = f"The first is after {len(tokens)} new token(s), with {kept} in the cache."
+        inputs = {TOKENS: np.array(trial.turns[0][1])}
+        inputs |= {} if trial.source is None else {SOURCE: trial.source}
+        cases.append(Case(trial.name, inputs, (found,), found.matches, note=note))
+    return cases
+
+
+def comparable(logits: np.ndarray, precision: str) -> np.ndarray:
+    """Rounded activations shift all of a token's logits together, which changes no probability."""
+    if precision != INT8:
+        return logits
+    return logits - np.mean(logits, axis=-1, keepdims=True, where=np.isfinite(logits))
 
 
 def logit_tolerance(logits: np.ndarray, precision: str) -> Tolerance:
@@ -56,19 +81,19 @@ def logit_tolerance(logits: np.ndarray, precision: str) -> Tolerance:
     return Tolerance(0, 0, ROUNDED_LOGITS_SHARE * float(max(spreads)))
 
 
-def _judge(trial: Trial, generator: RunnerGenerator, tolerance: Tolerance) -> Case:
-    inputs = {TOKENS: np.array([token for _, tokens in trial.turns for token in tokens])}
+def _repeat(trial: Trial, generator: RunnerGenerator) -> np.ndarray:
     if trial.source is not None:
         generator.encode(trial.source)
-        inputs[SOURCE] = trial.source
     rows = []
     for kept, tokens in trial.turns:
         generator.rewind(kept)
         generator.append(tokens)
         rows.append(generator.logits())
-    found = compare(LOGITS, np.stack(rows), trial.logits, tolerance)
-    note = ""
-    if not found.matches and len(wrong := found.indices()):
-        kept, tokens = trial.turns[wrong[0][0]]
-        note = f"The first is after {len(tokens)} new token(s), with {kept} in the cache."
-    return Case(trial.name, inputs, (found,), found.matches, note=note)
+    return np.stack(rows)
+
+
+def _movement(trial: Trial, precision: str) -> float:
+    """One flipped 8-bit level flips others, so any nudge shows how far right results scatter."""
+    share = precision_of({"float16" if precision == INT8 else precision}).jitter
+    moved = comparable(trial.nudged_logits(share), precision) - comparable(trial.logits, precision)
+    return float(np.max(abs(moved), where=np.isfinite(moved), initial=0))

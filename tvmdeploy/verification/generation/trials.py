@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +29,33 @@ class Trial:
     source: np.ndarray | None = field(repr=False)
     turns: list[tuple[int, list[int]]] = field(repr=False)
     logits: np.ndarray = field(repr=False)
+    reference: Reference = field(repr=False)
+
+    def nudged_logits(self, share: float) -> np.ndarray:
+        """The reference's logits if what it keeps between runs is off by up to `share`."""
+        reference, random, rows = self.reference, np.random.default_rng(COMPARED_SEED), []
+
+        def nudged(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            return {
+                name: (x * random.uniform(1 - share, 1 + share, x.shape)).astype(x.dtype)
+                for name, x in arrays.items()
+                if x.dtype.kind == "f"
+            }
+
+        if self.source is not None:
+            encoded = reference.encode(self.source)
+            reference.encoded = encoded | nudged(encoded)
+        for kept, tokens in self.turns:
+            reference.rewind(kept)
+            for part in _parts(tokens, min(len(tokens) // 2 + 1, reference.model.generation.chunk)):
+                logits = reference.append(part)
+                reference.caches |= nudged(reference.caches)
+            rows.append(logits)
+        return np.stack(rows)
+
+
+def _parts(tokens: list[int], size: int) -> list[list[int]]:
+    return [tokens[at : at + size] for at in range(0, len(tokens), size)]
 
 
 def seeded_trials(model: GenerativeModel, *, fills_context: bool) -> list[Trial]:
@@ -35,12 +63,12 @@ def seeded_trials(model: GenerativeModel, *, fills_context: bool) -> list[Trial]
     generation, random = model.generation, np.random.default_rng(COMPARED_SEED)
     longest = max(1, generation.context - _STEPS)
     lengths = [1, min(generation.chunk + _SOME_TOKENS, longest), *[longest] * fills_context]
-    reference, sources, trials = Reference(model), _sources(model, random), []
-    for length in dict.fromkeys(lengths):
+    reference, sources, trials = Reference(model), list(_sources(model, random)), []
+    for length, source in zip(dict.fromkeys(lengths), cycle(sources or [None])):
         drawn = random.integers(generation.vocabulary, size=length).tolist()
         name = f"a prompt of {length} token{'s' * (length > 1)}"
         prompt = [*generation.start_tokens, *drawn][:length]
-        trials.append(_trial(name, reference, next(sources, None), prompt))
+        trials.append(_trial(name, reference, source, prompt))
     return trials
 
 
@@ -65,14 +93,13 @@ def given_trials(
 
 
 def _trial(name: str, reference: Reference, source: np.ndarray | None, prompt: list[int]) -> Trial:
-    """Prefill, greedy decoding, and prefill after a rewind. With no source, the last stays."""
+    """Prefill, greedy decoding, and prefill after a rewind."""
     generation, turns, logits = reference.model.generation, [], []
 
     def turn(kept: int, tokens: list[int]) -> None:
         reference.rewind(kept)
         # In the runner's chunks, which also bounds the reference's memory.
-        starts = range(0, len(tokens), generation.chunk)
-        *_, last = (reference.append(tokens[at : at + generation.chunk]) for at in starts)
+        *_, last = map(reference.append, _parts(tokens, generation.chunk))
         turns.append((kept, tokens))
         logits.append(last)
 
@@ -84,7 +111,7 @@ def _trial(name: str, reference: Reference, source: np.ndarray | None, prompt: l
     history = [token for _, tokens in turns for token in tokens]
     kept = len(history) // 2
     turn(kept, history[::-1][: min(_SOME_TOKENS, len(history) - kept)])
-    return Trial(name, source, turns, np.stack(logits))
+    return Trial(name, source, turns, np.stack(logits), reference)
 
 
 def _sources(model: GenerativeModel, random: np.random.Generator) -> Iterator[np.ndarray]:
