@@ -54,7 +54,7 @@ class BlockNet(OpenNet):
     def product(self, x, matrix, accuracy_level=4, bias=None):
         constants, attributes = matrix
         if bias is not None:
-            constants = [*constants, "", ""][:4] + [bias]
+            constants = [*constants, *[""] * (4 - len(constants)), bias]
         if accuracy_level == 4 and x in self.feeds:
             self.rounded_inputs[x] = attributes["block_size"]
         return self.microsoft(
@@ -80,3 +80,18 @@ class BlockNet(OpenNet):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def every_form(net):
+    """Both widths and kinds of activations, with tails, zero points and several parts of depth."""
+    forms = [
+        (4, (1056, 48, 4, 32), {"short": True}),
+        (4, (72, 21, 4, 16, "packed"), {}),
+        (4, (300, 35, 8, 128, "packed"), {"short": True}),
+        (0, (300, 19, 4, 64, "float"), {}),
+        (0, (64, 16, 8, 32), {"short": True}),
+    ]
+    return [
+        net.product(net.input("n", shape[0]), net.matrix(*shape, **options), level)
+        for level, shape, options in forms
+    ]

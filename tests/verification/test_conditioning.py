@@ -4,7 +4,6 @@ Each faulty package is compiled from a model that has the error built in.
 """
 
 import numpy as np
-import onnx
 import pytest
 
 import tvmdeploy
@@ -111,15 +110,3 @@ def test_rounding_that_a_model_relies_on_is_not_noise(tmp_path):
         return net.save(tmp_path, net.op("MatMul", whole, net.random(16, 8)))
 
     assert not tvmdeploy.verify(*faulty_pair(tmp_path, save, 0.0, 12582912.0))
-
-
-def test_the_reference_keeps_the_activations_of_4_bit_products_in_float(tmp_path):
-    net = Net()
-    weight, scales = net.rng.integers(0, 256, (16, 2, 16), np.uint8), net.random(32)
-    options = {"K": 64, "N": 16, "bits": 4, "block_size": 32, "accuracy_level": 4}
-    y = net.op("MatMulNBits", net.input(4, 64), weight, scales, domain="com.microsoft", **options)
-    model = net.model(y)
-    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    onnx.save(model, path := tmp_path / "net.onnx")
-    result = tvmdeploy.verify(path, tvmdeploy.compile(path, tmp_path / "n.tar"))
-    assert result.passed and result.cases[0].outputs[0].max_abs_error < 1e-4

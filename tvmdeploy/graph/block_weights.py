@@ -14,7 +14,9 @@ from tvmdeploy.graph.ir import Node, Value
 from tvmdeploy.sizes import fixed
 
 PANEL = 16  # the columns that lie side by side: a cache line of words
-WORD_BITS = 32
+WORD_BYTES, WORD_BITS = 4, 32
+# A core reads several distant runs of memory together about a quarter faster than a single one.
+_STREAMS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,8 @@ class BlockWeights:
     bits: int
     depth: int
     columns: int
-    # int32 [panel, block, word, PANEL]. A word holds consecutive levels, the first in its low bits.
+    # int32 [stream, panel, block, line, PANEL]. A word holds consecutive levels of a column, the
+    # first in its lowest bits. A block's words are dealt to the streams in turn.
     levels: np.ndarray
     scales: np.ndarray  # [panel, block, PANEL]
     zeros: np.ndarray | None  # like the scales; None if all are 0
@@ -37,11 +40,14 @@ class BlockWeights:
         bits: int, depth: int, levels: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None
     ) -> "BlockWeights":
         """From bytes [column, block, byte], and from scales and zeros [column, block]."""
+        columns, blocks, length = levels.shape
         words = np.ascontiguousarray(levels).view("<i4")
+        words = words.reshape(columns, blocks, -1, stream_count(length * 8 // bits, bits))
+        streams = np.stack([_in_panels(each) for each in np.moveaxis(words, -1, 0)])
         scales = _narrowest(scales, "float16")
         if zeros is not None:
             zeros = _in_panels(_narrowest(zeros, "int8", "float16")) if zeros.any() else None
-        return BlockWeights(bits, depth, len(words), _in_panels(words), _in_panels(scales), zeros)
+        return BlockWeights(bits, depth, columns, streams, _in_panels(scales), zeros)
 
     @staticmethod
     def of(product: Node) -> "BlockWeights":
@@ -54,21 +60,24 @@ class BlockWeights:
 
     @staticmethod
     def joined(parts: Sequence["BlockWeights"]) -> "BlockWeights":
-        """Side by side, each with the padding of its last panel."""
-        levels = np.concatenate([part.levels for part in parts])
+        """Parts of one form side by side, each with the padding of its last panel."""
         scales = np.concatenate([part.scales for part in parts])
-        zeros = [np.zeros(p.scales.shape, np.int8) if p.zeros is None else p.zeros for p in parts]
+        zeros = [part.zeros for part in parts if part.zeros is not None]
         return replace(
             parts[0],
-            columns=len(levels) * PANEL - -parts[-1].columns % PANEL,
-            levels=levels,
+            columns=(len(scales) - len(parts[-1].scales)) * PANEL + parts[-1].columns,
+            levels=np.concatenate([part.levels for part in parts], axis=1),
             scales=scales,
-            zeros=np.concatenate(zeros) if any(map(np.any, zeros)) else None,
+            zeros=np.concatenate(zeros) if zeros else None,
         )
 
     @property
     def block(self) -> int:
-        return int(self.levels.shape[2]) * WORD_BITS // self.bits
+        return len(self.levels) * int(self.levels.shape[3]) * WORD_BITS // self.bits
+
+    @property
+    def blocks(self) -> int:
+        return int(self.scales.shape[1])
 
     @property
     def constants(self) -> list[Value]:
@@ -78,13 +87,18 @@ class BlockWeights:
     def dequantized(self, columns: np.ndarray | None = None) -> np.ndarray:
         """float32 [column, depth], of all the columns or of the numbered ones."""
         panel, lane = np.divmod(np.arange(self.columns) if columns is None else columns, PANEL)
-        stored = np.ascontiguousarray(self.levels[panel, ..., lane], "<i4").view(np.uint8)
-        values = unpacked(stored, self.bits).astype(np.float32)
+        words = np.ascontiguousarray(np.moveaxis(self.levels[:, panel, ..., lane], 1, -1), "<i4")
+        values = unpacked(words.view(np.uint8), self.bits).astype(np.float32)
+        values = values.reshape(len(panel), self.blocks, self.block)
         values -= middle_level(self.bits)
         if self.zeros is not None:
             values -= self.zeros[panel, :, lane, None]
         values *= self.scales[panel, :, lane, None]
-        return values.reshape(len(values), values.shape[1] * self.block)[:, : self.depth]
+        return values.reshape(len(values), self.blocks * self.block)[:, : self.depth]
+
+
+def stream_count(block: int, bits: int) -> int:
+    return min(block * bits // WORD_BITS, _STREAMS)
 
 
 def middle_level(bits: int) -> int:

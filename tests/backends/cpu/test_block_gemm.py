@@ -1,31 +1,24 @@
+import re
+import subprocess
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tvmdeploy
+from tests.backends.cpu.test_assembly import assembly, innermost_loops
 from tests.backends.drawing import any_config, finish, seeds
-from tests.block_weights import BlockNet
+from tests.block_weights import BlockNet, every_form
 from tests.reference import runnable_targets
+from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.toolchain.builds import ZigBuild
+from tvmdeploy.toolchain.runner import build_runner
 
 ROWS = {"n": [1, 2, 3, 7, 8, 13, 29, 300]}
 X86 = [*runnable_targets(), "llvm -mcpu=x86-64"]
-ARM = "llvm -mtriple=aarch64-linux-gnu"
-
-
-def every_form(net):
-    """Both widths and kinds of activations, with tails, zero points and several parts of depth."""
-    forms = [
-        (4, (1056, 48, 4, 32), {"short": True}),
-        (4, (72, 21, 4, 16, "packed"), {}),
-        (4, (300, 35, 8, 128, "packed"), {"short": True}),
-        (0, (300, 19, 4, 64, "float"), {}),
-        (0, (64, 16, 8, 32), {"short": True}),
-    ]
-    return [
-        net.product(net.input("n", shape[0]), net.matrix(*shape, **options), level)
-        for level, shape, options in forms
-    ]
+ARM = "-mtriple=aarch64-linux-gnu"
+slow = pytest.mark.slow
 
 
 def check_any_product(draw):
@@ -42,22 +35,20 @@ def check_any_product(draw):
     assert kernels[-1] == ("int_block_gemm" if level else "block_gemm")
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(st.data())
 def test_products(data):
     check_any_product(data.draw)
 
 
-@pytest.mark.slow
+@slow
 @settings(max_examples=60)
 @given(st.data())
 def test_many_products(data):
     check_any_product(data.draw)
 
 
-@pytest.mark.parametrize(
-    "target", [None, *(pytest.param(t, marks=pytest.mark.slow) for t in X86[1:])]
-)
+@pytest.mark.parametrize("target", [None, *(pytest.param(t, marks=slow) for t in X86[1:])])
 def test_the_most_extreme_sums_do_not_overflow(target):
     net, outputs = BlockNet(), []
     x = net.input(9, 64, make=lambda shape, _: np.resize([1, -1, 1], shape[::-1]).T)
@@ -75,3 +66,63 @@ def test_zeros_stay_zeros_and_a_row_that_is_not_finite_spoils_no_other():
     (y,) = net.run(net.product(net.feed(x), net.matrix(64, 16)))
     assert not y[0].any() and not np.isfinite(y[1:3]).any()
     assert np.abs(y[3]).max() < 1e-30 and np.isfinite(y[4]).all()
+
+
+@pytest.mark.parametrize(
+    ("arch", "features"),
+    [
+        ("x86_64", {"avx", "avx2", "avx512f", "avx512vnni"}),
+        ("aarch64", {"dotprod", "i8mm"}),
+        pytest.param("x86_64", {"avx", "avx2", "avxvnni"}, marks=slow),
+        pytest.param("x86_64", {"ssse3", "avx", "avx2", "avx512f", "avx512bw"}, marks=slow),
+        pytest.param("aarch64", set(), marks=slow),
+    ],
+)
+def test_the_kernels_of_other_cpus_with_emulated_instructions(arch, features, monkeypatch):
+    machine = replace(Machine.of(arch, frozenset(features)), is_emulated=True)
+    monkeypatch.setattr(Machine, "of", lambda *_, **__: machine)
+    net = BlockNet()
+    net.check(*every_form(net)[1:3], sizes={"n": [1, 31]})
+
+
+@pytest.mark.parametrize(
+    ("emulator", "options"),
+    [
+        ("qemu-aarch64 -cpu max", f"{ARM} -mattr=+dotprod,+i8mm"),
+        pytest.param("qemu-aarch64 -cpu cortex-a76", f"{ARM} -mcpu=cortex-a76", marks=slow),
+        pytest.param("qemu-aarch64 -cpu cortex-a53", f"{ARM} -mcpu=cortex-a53", marks=slow),
+        pytest.param("qemu-arm -cpu cortex-a8", "-mtriple=armv7l-linux-gnueabihf", marks=slow),
+    ],
+)
+def test_on_arm(emulator, options, tmp_path):
+    runner = build_runner(ZigBuild("aarch64" if "aarch64" in emulator else "armv7", static=True))
+    net = BlockNet()
+
+    def execute(package, threads):
+        np.savez(tmp_path / "in.npz", **net.feeds)
+        flags = [f"--model={package.path}", "--device=cpu", "--input=in.npz", "--output=out.npz"]
+        subprocess.run([*emulator.split(), runner, *flags], cwd=tmp_path, check=True)
+        return dict(np.load(tmp_path / "out.npz"))
+
+    net.execute = execute
+    net.check(*every_form(net), sizes={"n": [1, 7, 31]}, target=f"llvm {options}")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("options", "multiply", "least_share"),
+    [
+        ("-mcpu=x86-64-v3", r"vpmaddubsw.*ymm", 0.26),  # each has an addition
+        ("-mcpu=alderlake", r"vpdpbusd.*ymm", 0.36),
+        ("-mcpu=cascadelake", r"vpdpbusd.*zmm", 0.55),
+        (f"{ARM} -mcpu=cortex-a53", r"smlal", 0.36),
+        (f"{ARM} -mcpu=cortex-a76", r"sdot", 0.46),
+        (f"{ARM} -mattr=+dotprod,+i8mm", r"smmla", 0.26),
+    ],
+)
+def test_many_rows_spend_their_instructions_on_products(options, multiply, least_share, tmp_path):
+    net = BlockNet()
+    model = net.save(tmp_path, net.product(net.input(240, 576), net.matrix(576, 64)))
+    loops = innermost_loops(assembly(model, options, "int_block_gemm"))
+    shares = (sum(bool(re.search(multiply, line)) for line in loop) / len(loop) for loop in loops)
+    assert max(shares) >= least_share

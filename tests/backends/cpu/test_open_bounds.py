@@ -12,6 +12,7 @@ import tvm_ffi
 import tvmdeploy
 from tests.backends.cpu.test_attention import attend, heads
 from tests.backends.cpu.test_grouped_attention import as_if_with_state, random_attention
+from tests.block_weights import BlockNet, every_form
 from tests.open_sizes import OpenNet
 from tests.reference import runnable_targets
 from tests.toolchain.test_arm import DEPLOYMENTS
@@ -92,9 +93,9 @@ def run_between_fences(job, target_text, arguments):
 
 
 @pytest.mark.parametrize("target", runnable_targets())
-@pytest.mark.parametrize("build", [every_template, grouped_attention])
+@pytest.mark.parametrize("build", [every_template, grouped_attention, every_form])
 def test_no_access_outside_a_tensor(build, target, tmp_path):
-    net, parsed = OpenNet(opset=23), parse_target(target or "llvm")
+    net, parsed = BlockNet(opset=23), parse_target(target or "llvm")
     resolved = tvm_target(parsed)
     machine = Machine.of(parsed.arch, required_features(parsed, resolved))
     graph = import_model(open_model(net.save(tmp_path, *build(net))))

@@ -21,7 +21,7 @@ def test_activations_are_rounded_as_onnx_runtime_rounds_them():
 
 def test_a_table_that_is_tied_to_the_head_is_stored_once():
     net = BlockNet()
-    (levels, scales), attributes = matrix = net.matrix(256, 1000, short=True)
+    (levels, scales), _ = matrix = net.matrix(256, 1000, short=True)
     ids = net.feed(np.int64([[0, 999, -1, 517, -1000]]))
     rows = net.microsoft(
         "GatherBlockQuantized", levels.reshape(1000, -1), ids, scales, block_size=32

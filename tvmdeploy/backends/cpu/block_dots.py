@@ -25,6 +25,7 @@ from tvmdeploy.backends.tir.expressions import (
     cast,
     constant,
     constant_like,
+    intrinsic,
     lanes_of,
     shuffle,
     spread,
@@ -178,7 +179,8 @@ class _InWords(BlockDot):
                 group = self._group(code, run, row, 2 * step + half)
                 for part, each in zip(parts, weights, strict=True):
                     products, key = self._products(code, each, group), (row, *part)
-                    partial[key] = code.let(partial[key] + products if key in partial else products)
+                    total = partial[key] + products if key in partial else products
+                    partial[key] = _in_order(code, total)
         sums = [[spread(run.correction(row), self.lanes)] * run.vectors for row in range(run.rows)]
         for (row, vector, nibble), words in partial.items():
             sums[row][vector] = self._add_widened(code, sums[row][vector], words, 16**nibble)
@@ -228,6 +230,11 @@ class _Widening(_InWords):
     def _add_widened(self, code: CpuBuilder, total: Expr, words: Expr, factor: int) -> Expr:
         sums = _neighbours_added(code, cast(_neighbours_added(code, words), "int32"))
         return total + sums * constant_like(sums, factor)
+
+
+def _in_order(code: CpuBuilder, words: Expr) -> Expr:
+    """LLVM would regroup a tile's sums one after another, and so spill all that they share."""
+    return code.let(as_type(intrinsic("arithmetic.fence", as_type(words, "float32")), "int16"))
 
 
 def _neighbours_added(code: CpuBuilder, vector: Expr) -> Expr:

@@ -19,7 +19,7 @@ class BlockProducts:
     def lower(self, node: Node, op: ops.BlockMatmul, operands: list[Tensor]) -> View:
         emitter, weights = self._emitter, BlockWeights.of(node)
         x, *constants = map(emitter.view, operands)
-        blocks = Blocks(op.bits, weights.block, weights.levels.shape[1])
+        blocks = Blocks(op.bits, weights.block, weights.blocks)
         if (key := (x, blocks, op.rounds_input)) not in self._prepared:
             self._prepared[key] = self._prepare(*key)
         kind = IntegerBlockGemm if op.rounds_input else BlockGemm

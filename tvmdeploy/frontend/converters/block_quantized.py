@@ -157,17 +157,23 @@ def _columns_at(graph: GraphBuilder, weights: BlockWeights, indices: Value, leng
 
 def _dequantized_columns(graph: GraphBuilder, weights: BlockWeights, column: Value) -> Value:
     """Read from the layout that products read, so that a tied table is stored once."""
-    count, (_, blocks, words, _) = column.size, weights.levels.shape
+    count, blocks = column.size, weights.blocks
     place = [graph.apply(function, column, PANEL) for function in ("divide", "fmod")]
 
-    def looked_up(table: Value, *shape: int) -> Value:
-        panel, lane = (graph.reshape(each, (count, *[1] * (table.rank - 1))) for each in place)
-        return graph.reshape(graph.take(table, {0: panel, table.rank - 1: lane}), (count, *shape))
+    def looked_up(table: Value, axis: int) -> Value:
+        """The panels are on `axis`, and their columns on the last one."""
+        shape = [count if at == axis else 1 for at in range(table.rank)]
+        panel, lane = (graph.reshape(each, shape) for each in place)
+        return graph.take(table, {axis: panel, table.rank - 1: lane})
 
     levels, *by_block = weights.constants
-    scales, *zeros = (graph.cast(looked_up(each, blocks, 1, 1), "float32") for each in by_block)
+    scales, *zeros = (
+        graph.reshape(graph.cast(looked_up(each, 0), "float32"), (count, blocks, 1, 1, 1))
+        for each in by_block
+    )
+    words = graph.transpose(looked_up(levels, 1), (1, 2, 3, 0, 4))
     shifts = Value.constant(np.arange(0, WORD_BITS, weights.bits), "int32")
-    values = graph.apply("shift_right", looked_up(levels, blocks, words, 1), shifts)
+    values = graph.apply("shift_right", words, shifts)
     values = graph.cast(graph.apply("bitwise_and", values, (1 << weights.bits) - 1), "float32")
     for zero in (middle_level(weights.bits), *zeros):
         values = graph.apply("subtract", values, zero)

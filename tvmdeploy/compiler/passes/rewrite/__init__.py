@@ -3,6 +3,7 @@
 from tvmdeploy.compiler.analysis.counts import exact_counts
 from tvmdeploy.compiler.passes.rewrite import linear, norms, scales, windows
 from tvmdeploy.compiler.passes.rewrite.activations import recognise_activation
+from tvmdeploy.compiler.passes.rewrite.block_siblings import fuse_block_siblings
 from tvmdeploy.compiler.passes.rewrite.concatenations import extend_concatenations
 from tvmdeploy.compiler.passes.rewrite.division import avoid_division
 from tvmdeploy.compiler.passes.rewrite.editor import Editor
@@ -48,6 +49,7 @@ def _simplify(graph: Graph, for_gpu: bool) -> None:
     compute_only_what_is_read(graph)
     fold_shuffles(graph, for_gpu=for_gpu)
     fuse_siblings(graph)
+    fuse_block_siblings(graph)
     Editor(graph).walk(linear.flatten_channels_last, convolve_repeats_once, broadcast_repeats)
     if not for_gpu:
         convolve_skips_early(graph)
