@@ -25,6 +25,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from tvmdeploy.api.compile import compile_model as compile
+    from tvmdeploy.api.generate import Generated
     from tvmdeploy.api.generate import generate_text as generate
     from tvmdeploy.api.run import run_package as run
     from tvmdeploy.api.tune import tune_model as tune
@@ -39,6 +40,7 @@ __all__ = [
     "CheckError",
     "DeviceError",
     "Error",
+    "Generated",
     "Generator",
     "InputError",
     "InterruptedRunError",
@@ -65,6 +67,7 @@ _LAZY = {
     "tune": ("tvmdeploy.api.tune", "tune_model"),
     "verify": ("tvmdeploy.api.verify", "verify_package"),
     "write_aar": ("tvmdeploy.toolchain.aar", "write_aar"),
+    "Generated": ("tvmdeploy.api.generate", "Generated"),
     "Generator": ("tvmdeploy.embedding.generator", "Generator"),
     "Package": ("tvmdeploy.package", "Package"),
     "Result": ("tvmdeploy.execution.report", "Result"),

@@ -92,6 +92,9 @@ def test_a_cut_falls_in_a_pause_and_not_in_a_consonant():
     assert 23.1 < first.size / RATE < 23.4
 
 
-def test_only_digital_silence_counts_as_silent():
-    assert is_silent(np.zeros(99)) and is_silent(0.1 + tone(440, RATE) / 10_000)
-    assert not is_silent(tone(440, RATE) / 100)
+def test_a_rooms_noise_is_silence_but_a_faint_word_in_it_is_not():
+    noise = np.random.default_rng(0).normal(0.1, 5e-4, 30 * RATE)
+    assert is_silent(np.zeros(99)) and is_silent(noise)
+    assert not is_silent(noise * 100)
+    noise[RATE : RATE + 3200] += tone(200, RATE, 0.2) / 100
+    assert not is_silent(noise)

@@ -64,8 +64,8 @@ def repeatedly(action):
         thread.join()
 
 
-def on_device(package, on, **options):
-    return open_generator(package, DeviceAccess(on), RunnerOptions(threads=1, **options))
+def on_device(package, on):
+    return open_generator(package, DeviceAccess(on), RunnerOptions(threads=1))
 
 
 def test_the_history_grows_rewinds_and_resets(generator):
@@ -190,6 +190,13 @@ def test_a_sealed_package_generates_on_any_device(package, on):
             generator.append([ENDLESS])
 
 
+def test_thirty_seconds_of_samples_arrive_whole(tmp_path, remote):
+    with on_device(toy(tmp_path / "toy.tar", source="audio"), remote.on) as generator:
+        with pytest.raises(InputError, match="has 480000 samples"):
+            generator.encode(np.ones(480_000))
+        generator.encode(np.ones(4))
+
+
 def test_a_damaged_copy_on_the_device_is_sent_again(package, phone):
     for _ in range(2):
         with on_device(package, phone.on) as generator:
@@ -199,8 +206,10 @@ def test_a_damaged_copy_on_the_device_is_sent_again(package, phone):
 
 
 def test_a_runner_that_hangs_or_dies_is_named_and_leaves_nothing(package, remote):
-    with on_device(package, remote.on, timeout_s=2) as generator:
-        with pytest.raises(RunnerCrashError, match="no answer within 2 s"):
+    with on_device(package, remote.on) as generator:
+        # Only now, so that a slow start is not taken for a hang.
+        generator._server._timeout_s = 0.2
+        with pytest.raises(RunnerCrashError, match=r"no answer within 0\.2 s"):
             generator.append([ENDLESS])
         wait_until(lambda: not remote.pids("rtvm"))
     with on_device(package, remote.on) as generator:

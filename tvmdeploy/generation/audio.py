@@ -21,6 +21,9 @@ _BLOCK_FRAMES = 1 << 16
 _PAUSE_SAMPLES = RATE * 3 // 10
 # -70 dB of full scale: digital silence, or its dither.
 _SILENT_PEAK = 3e-4
+# A room's noise stays below -46 dB, and within 6 dB of itself. Speech, however faint, swings more.
+_NOISE_LEVEL, _NOISE_SWING = 5e-3, 2.0
+_SYLLABLE_SAMPLES = RATE // 10
 
 
 def read_audio(path: StrPath) -> np.ndarray:
@@ -82,8 +85,11 @@ def windows(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
 
 
 def is_silent(samples: np.ndarray) -> bool:
-    """Speech models make up words for silence."""
-    return bool(np.ptp(samples) < 2 * _SILENT_PEAK)
+    """Whether there is nothing but faint, steady noise, for which models make up words."""
+    parts = np.array_split(samples, max(samples.size // _SYLLABLE_SAMPLES, 1))
+    levels = [part.std() for part in parts]
+    is_noise = max(levels) < min(_NOISE_LEVEL, _NOISE_SWING * np.quantile(levels, 0.1))
+    return bool(is_noise or np.ptp(samples) < 2 * _SILENT_PEAK)
 
 
 def _quietest(samples: np.ndarray, low: int, high: int) -> int:
