@@ -43,7 +43,7 @@ def open_for_generation(options: ModelOptions, quantize: str | None) -> Generati
     )
     if not quantize:
         return model
-    from tvmdeploy.frontend.quantizing.generative import quantize_generative
+    from tvmdeploy.frontend.generative.quantizing import quantize_generative
 
     return quantize_generative(model, quantize)
 

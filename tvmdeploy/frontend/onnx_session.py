@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -13,9 +12,7 @@ import onnxruntime
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.onnx_file import external_file, read_tensor
 from tvmdeploy.frontend.onnx_order import all_nodes
-
-if TYPE_CHECKING:
-    from tvmdeploy.frontend.source import ModelSource
+from tvmdeploy.frontend.source import ModelSource
 
 # Weights from this size on are handed over as arrays, since a message holds at most 2 GB.
 _LARGE_ELEMENTS = 1 << 16
@@ -25,7 +22,7 @@ _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory")
 
 class OnnxSession:
     def __init__(
-        self, source: "ModelSource", outputs: Sequence[str] | None = None, threads: int = 0
+        self, source: ModelSource, outputs: Sequence[str] | None = None, threads: int = 0
     ) -> None:
         """`outputs` may name any tensors of the main graph."""
         self._origin = source.origin
@@ -69,7 +66,7 @@ class OnnxSession:
 
 
 def _without_large_weights(
-    source: "ModelSource", outputs: Sequence[str]
+    source: ModelSource, outputs: Sequence[str]
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     proto, graph = source.proto, source.proto.graph
     model = onnx.ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import)

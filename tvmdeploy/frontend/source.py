@@ -98,7 +98,7 @@ def open_model(
         return _calibrated(source, calibration, {*frozen, *dropped})
     from tvmdeploy.frontend.quantizing.block_model import quantize_blocks  # slow to load
 
-    return quantize_blocks(source, bits_of(quantize))
+    return replace(source, proto=quantize_blocks(source, bits_of(quantize)), unquantized=source)
 
 
 def _dimension_names(graph: onnx.GraphProto) -> set[str]:

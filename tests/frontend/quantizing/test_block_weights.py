@@ -8,12 +8,13 @@ import tvmdeploy
 from tests import generative_models
 from tests.reference import Net
 from tvmdeploy.errors import InputError
+from tvmdeploy.frontend.generative import quantizing
+from tvmdeploy.frontend.generative.loss import measure_loss
 from tvmdeploy.frontend.generative.opening import open_generative
+from tvmdeploy.frontend.generative.quantizing import quantize_generative
 from tvmdeploy.frontend.onnx_session import OnnxSession
-from tvmdeploy.frontend.quantizing import block_rounding, generative
+from tvmdeploy.frontend.quantizing import block_rounding
 from tvmdeploy.frontend.quantizing.block_rounding import BLOCK, plan_feedback, round_blocks
-from tvmdeploy.frontend.quantizing.generative import quantize_generative
-from tvmdeploy.frontend.quantizing.generative_loss import measure_loss
 from tvmdeploy.frontend.source import open_model
 
 
@@ -132,7 +133,7 @@ def opened(write, folder):
 
 @pytest.mark.parametrize("kind", ["optimum_decoder", "t5", "whisper"])
 def test_a_generative_model(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(generative, "_CALIBRATION_TOKENS", 128)
+    monkeypatch.setattr(quantizing, "_CALIBRATION_TOKENS", 128)
     model = opened(getattr(generative_models, kind), tmp_path / kind)
     coarse, again, fine = (quantize_generative(model, each) for each in ("int4", "int4", "int8"))
     assert coarse.unquantized is model
@@ -152,6 +153,6 @@ def test_verify_makes_the_same_weights_or_says_that_it_cannot(tmp_path, monkeypa
     generative_models.optimum_decoder(folder)
     package = tvmdeploy.compile(folder, tmp_path / "chat.tar", quantize="int4", context=48)
     assert tvmdeploy.verify(folder, package).passed
-    monkeypatch.setattr(generative, "CALIBRATION_SEED", 5)
+    monkeypatch.setattr(quantizing, "CALIBRATION_SEED", 5)
     with pytest.raises(InputError, match="another kind of CPU"):
         tvmdeploy.verify(folder, package)

@@ -10,8 +10,8 @@ from tvmdeploy.api.checking.self_check import (
     plan_name,
 )
 from tvmdeploy.errors import CheckError, Error, InputError
+from tvmdeploy.frontend.generative.loss import measure_loss
 from tvmdeploy.frontend.generative.model import GenerativeModel
-from tvmdeploy.frontend.quantizing.generative_loss import measure_loss
 from tvmdeploy.verification.generation.judging import judge_trials, precision_name
 from tvmdeploy.verification.generation.trials import Trial, seeded_trials
 from tvmdeploy.verification.references import ONNX_RUNTIME

@@ -1,8 +1,7 @@
 """Rewrites a model's products as MatMulNBits, and its tables as GatherBlockQuantized."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,17 +10,14 @@ from onnx import helper, numpy_helper
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.onnx_order import all_nodes, given_names, names_read, needed_nodes
 from tvmdeploy.frontend.quantizing.block_rounding import BLOCK, Blocks, round_blocks
-from tvmdeploy.frontend.quantizing.block_selection import Matrix, Use, find_matrices
+from tvmdeploy.frontend.quantizing.block_selection import Matrix, Source, Use, find_matrices
 from tvmdeploy.frontend.quantizing.draft import attribute
-
-if TYPE_CHECKING:
-    from tvmdeploy.frontend.source import ModelSource
 
 _MICROSOFT = "com.microsoft"
 _BYTE_ACTIVATIONS = 4  # an accuracy_level
 
 
-def matrices_of(*sources: "ModelSource") -> list[Matrix]:
+def matrices_of(*sources: Source) -> list[Matrix]:
     if not (matrices := find_matrices(sources)):
         raise InputError(
             f"{sources[0].origin} has nothing to quantize in blocks: no matrix product or "
@@ -31,13 +27,13 @@ def matrices_of(*sources: "ModelSource") -> list[Matrix]:
     return matrices
 
 
-def quantize_blocks(source: "ModelSource", bits: int) -> "ModelSource":
+def quantize_blocks(source: Source, bits: int) -> onnx.ModelProto:
     """From the weights alone."""
     blocks = {matrix: round_blocks(matrix[0].read(), bits) for matrix in matrices_of(source)}
     return with_blocks(source, blocks)
 
 
-def with_blocks(source: "ModelSource", blocks: Mapping[Matrix, Blocks]) -> "ModelSource":
+def with_blocks(source: Source, blocks: Mapping[Matrix, Blocks]) -> onnx.ModelProto:
     """The model's tensors and nodes keep their names. Uses in other models are ignored."""
     old = source.proto
     proto = onnx.ModelProto(ir_version=max(old.ir_version, 4), opset_import=old.opset_import)
@@ -64,7 +60,7 @@ def with_blocks(source: "ModelSource", blocks: Mapping[Matrix, Blocks]) -> "Mode
     graph.input.extend(info for info in old.graph.input if info.name not in gone)
     graph.initializer.extend(each for each in old.graph.initializer if each.name in read)
     graph.sparse_initializer.extend(old.graph.sparse_initializer)
-    return replace(source, proto=proto, unquantized=source)
+    return proto
 
 
 class _Writer:

@@ -4,7 +4,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import onnx
@@ -14,9 +15,6 @@ from tvmdeploy.frontend.onnx_file import dtype_name, read_tensor
 from tvmdeploy.frontend.onnx_order import given_names, names_read, needed_nodes, weight_names
 from tvmdeploy.frontend.quantizing.block_rounding import BLOCK
 from tvmdeploy.frontend.quantizing.draft import attribute, operator
-
-if TYPE_CHECKING:
-    from tvmdeploy.frontend.source import ModelSource
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _FEWEST_OUTPUTS = 16  # a narrower product saves little, and often decides a class or a route
@@ -28,11 +26,22 @@ _SPECTRUM_STEPS = {
 }
 
 
+class Source(Protocol):
+    """As much of a `ModelSource` as is needed to read its weights."""
+
+    @property
+    def proto(self) -> onnx.ModelProto: ...
+    @property
+    def file(self) -> Path: ...
+    @property
+    def origin(self) -> Path: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Use:
     """A product with constant weights, or a look-up of rows in a table."""
 
-    source: "ModelSource"
+    source: Source
     node: onnx.NodeProto
     tensor: onnx.TensorProto  # the stored weights, before any Transpose or Cast
     is_transposed: bool  # whether they are stored as [output, input], as a table is
@@ -61,7 +70,7 @@ class Use:
 Matrix = tuple[Use, ...]  # all the uses of the same weights
 
 
-def find_matrices(sources: Sequence["ModelSource"]) -> list[Matrix]:
+def find_matrices(sources: Sequence[Source]) -> list[Matrix]:
     """Exporters store a table that is tied to a product twice, so those are compared by content."""
     uses = [use for source in sources for use in _uses(source)]
     table_shapes = {use.shape for use in uses if use.is_table}
@@ -74,7 +83,7 @@ def find_matrices(sources: Sequence["ModelSource"]) -> list[Matrix]:
     return [tuple(each) for each in found.values()]
 
 
-def _uses(source: "ModelSource") -> Iterator[Use]:
+def _uses(source: Source) -> Iterator[Use]:
     graph = source.proto.graph
     nodes = needed_nodes(graph, given_names(graph).__contains__, source.origin)
     constants = _constant_matrices(graph, nodes)

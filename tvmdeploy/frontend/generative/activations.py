@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 
 from tvmdeploy.frontend.generative.model import GenerativeModel
+from tvmdeploy.frontend.generative.own_text import write_text
 from tvmdeploy.frontend.generative.reference import Reference
 from tvmdeploy.frontend.quantizing.block_selection import Use
 from tvmdeploy.frontend.quantizing.draft import attribute
-from tvmdeploy.frontend.quantizing.own_text import write_text
 from tvmdeploy.sizes import ceil_div
 
 _MOST_ROWS = 512  # from one run; an encoder of audio has many more

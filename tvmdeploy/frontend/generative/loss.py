@@ -7,9 +7,9 @@ import numpy as np
 from scipy.special import log_softmax
 
 from tvmdeploy.frontend.generative.model import GenerativeModel
+from tvmdeploy.frontend.generative.own_text import write_text
+from tvmdeploy.frontend.generative.quantizing import CALIBRATION_SEED
 from tvmdeploy.frontend.generative.reference import Reference
-from tvmdeploy.frontend.quantizing.generative import CALIBRATION_SEED
-from tvmdeploy.frontend.quantizing.own_text import write_text
 
 _TOKENS = 256
 
@@ -20,10 +20,12 @@ class GenerativeLoss:
     kl_divergence: float  # in nats, the mean for a token
     top_1: float  # the share of steps at which both models favour the same token
     perplexity_ratio: float  # the quantized model's over the float model's
+    is_from_babble: bool = False  # a speech model is unsure of that, and so differs more
 
     def __str__(self) -> str:
+        heard = " from synthetic babble" * self.is_from_babble
         return (
-            f"Against the float model, on {self.tokens} tokens that it sampled: "
+            f"Against the float model, on {self.tokens} tokens that it sampled{heard}: "
             f"KL divergence {self.kl_divergence:.2g}, the same top token {self.top_1:.0%} of the "
             f"time, perplexity {self.perplexity_ratio - 1:+.1%}."
         )
@@ -48,4 +50,5 @@ def measure_loss(model: GenerativeModel, tokens: int = _TOKENS) -> GenerativeLos
         surprise = exact[step.drawn] - rough[step.drawn]
         figures.append((divergence, exact.argmax() == rough.argmax(), surprise))
     divergence, agreement, surprise = np.mean(figures, 0).tolist()
-    return GenerativeLoss(tokens, divergence, agreement, math.exp(min(surprise, 100)))
+    ratio, is_audio = math.exp(min(surprise, 100)), model.generation.source == "audio"
+    return GenerativeLoss(tokens, divergence, agreement, ratio, is_audio)

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tvmdeploy.frontend.generative.activations import Activations, Input, input_of
 from tvmdeploy.frontend.generative.model import GenerativeModel
-from tvmdeploy.frontend.quantizing.activations import Activations, Input, input_of
 from tvmdeploy.frontend.quantizing.block_model import matrices_of, with_blocks
 from tvmdeploy.frontend.quantizing.block_rounding import Blocks, plan_feedback, round_blocks
 from tvmdeploy.frontend.quantizing.block_selection import Matrix
 from tvmdeploy.frontend.quantizing.kinds import bits_of, refuse_quantized
+from tvmdeploy.frontend.source import ModelSource
 
 CALIBRATION_SEED = 0
 _CALIBRATION_TOKENS = 1024
@@ -65,9 +66,8 @@ def _fitted(
 
 
 def _with_blocks(model: GenerativeModel, blocks: Mapping[Matrix, Blocks]) -> GenerativeModel:
-    return replace(
-        model,
-        decoder=with_blocks(model.decoder, blocks),
-        encoder=model.encoder and with_blocks(model.encoder, blocks),
-        unquantized=model,
-    )
+    def rewritten(source: ModelSource) -> ModelSource:
+        return replace(source, proto=with_blocks(source, blocks), unquantized=source)
+
+    encoder = model.encoder and rewritten(model.encoder)
+    return replace(model, decoder=rewritten(model.decoder), encoder=encoder, unquantized=model)
