@@ -179,13 +179,16 @@ class FewRows(GroupedLoops):
         code, lanes, height = self.code, self.lanes, len(starts)
         # LLVM spills sums if a tile leaves no register free.
         room = min((code.machine.registers - height - 2) // height, _MAX_VALUE_VECTORS)
-        vectors = ceil_div(self.work.width, lanes)
-        vectors = ceil_div(vectors, ceil_div(vectors, room))
+        passes = ceil_div(self.work.width, room * lanes)
+        columns = ceil_div(self.work.width, passes * lanes) * lanes
         values = code.let(self.values.start(shared, key))
         ahead = code.let(self.keys.start(shared, key + count))
+        share = ceil_div(self.work.depth, passes)
 
         def factors(column: Expr, span: int, at: Expr) -> Factors:
-            self.prefetch(self.keys.buffer, ahead + self.keys.start(0, at) + column, span)
+            # At an even pace over all the passes, since memory cannot keep up with bursts.
+            steps = quotient(column, columns) * count + at
+            self.prefetch(self.keys.buffer, ahead + steps * share, share)
             line = values + self.values.start(0, at) + column
             places = (n * self.config.few_keys + at for n in range(height))
             return (code.let(code.load(weights, place, lanes, 0)) for place in places), (
@@ -193,7 +196,7 @@ class FewRows(GroupedLoops):
                 for n in range(0, span, lanes)
             )
 
-        for column, span in code.chunks(self.work.width, vectors * lanes):
+        for column, span in code.chunks(self.work.width, columns):
             self.mix(
                 self._partials,
                 [start + column for start in starts],

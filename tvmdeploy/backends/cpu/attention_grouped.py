@@ -29,10 +29,10 @@ class CpuGroupedAttention(GroupedAttention, CpuTemplate):
     def default_config(self, machine: Machine) -> GroupedConfig:
         threads = max(USUAL_THREADS)
         pieces = threads // math.gcd(threads, self.shared_heads)
-        return GroupedConfig(self._few_rows(machine), 64, 128, pieces)
+        return GroupedConfig(self._few_rows(machine), 32, 128, pieces)
 
     def configs(self, machine: Machine) -> list[GroupedConfig]:
-        knobs = itertools.product((32, 64, 128), (64, 128, 256), (1, 2, 4, 8))
+        knobs = itertools.product((16, 32, 64), (64, 128, 256), (1, 2, 4, 8))
         return [GroupedConfig(self._few_rows(machine), *each) for each in knobs]
 
     def estimate(self, config: GroupedConfig, machine: Machine) -> float:
