@@ -69,27 +69,37 @@ TEST(Crc32IsTheSameByInstructionsByTableAndInShares) {
 }
 
 TEST(JsonValues) {
-  const Json root = Json::Parse(
+  const JsonDocument root(
       R"( {"a": [-9223372036854775808, 1.5e+3, null], "\u0062": "\u00e9\ud83d\ude00\n\/"} )");
   CHECK(root["a"].AsArray(3)[0].AsInteger() == INT64_MIN);
   CHECK(root["b"].AsString() == "\xc3\xa9\xf0\x9f\x98\x80\n/");
   CHECK(root.Find("c") == nullptr);
   CHECK(Throws("an integer at byte 30", [&] { root["a"].AsArray()[1].AsInteger(); }));
-  CHECK(Throws("an integer", [] { Json::Parse("9223372036854775808").AsInteger(); }));
+  CHECK(Throws("an integer", [] { JsonDocument("9223372036854775808").AsInteger(); }));
+}
+
+TEST(JsonNumbersAndEscapes) {
+  const JsonDocument root(R"([0.95, -12.5E-1, 3, 1e999, 18446744073709551615, "\\", [], "a\tb"])");
+  const Json::List items = root.AsArray(8);
+  CHECK(items[0].AsNumber() == 0.95 && items[1].AsNumber() == -1.25 && items[2].AsNumber() == 3);
+  CHECK(items[3].AsNumber() > 1e308 && items[4].AsUnsigned() == UINT64_MAX);
+  CHECK(items[5].AsString() == "\\" && items[6].AsArray().empty() && items[7].AsString() == "a\tb");
+  CHECK(Throws("an integer from 0", [&] { items[0].AsUnsigned(); }));
+  CHECK(Throws("a number", [] { JsonDocument("null").AsNumber(); }));
 }
 
 TEST(JsonSyntaxAndLimits) {
   for (const char* text :
        {"", "[1,]", "{\"a\"}", "{a:1}", "01", "1.", "-", "tru", "\"\\x\"", "\"\\u12\"",
         "\"\\udc00\"", "\"\n\"", "\"\xc0\x80\"", "\"\xed\xa0\x80\"", "NaN"}) {
-    CHECK(Throws("it is", [&] { Json::Parse(text); }));
+    CHECK(Throws("it is", [&] { JsonDocument{text}; }));
   }
   const auto nested = [](size_t depth) {
     return std::string(depth, '[') + std::string(depth, ']');
   };
-  CHECK(Json::Parse(nested(Json::kMaxDepth)).AsArray().size() == 1);
-  CHECK(Throws("nested", [&] { Json::Parse(nested(Json::kMaxDepth + 1)); }));
-  CHECK(Throws("larger", [] { Json::Parse(std::string(Json::kMaxBytes + 1, ' ')); }));
+  CHECK(JsonDocument(nested(Json::kMaxDepth)).AsArray().size() == 1);
+  CHECK(Throws("nested", [&] { JsonDocument(nested(Json::kMaxDepth + 1)); }));
+  CHECK(Throws("larger", [] { JsonDocument(std::string(Json::kMaxBytes + 1, ' ')); }));
 }
 
 TEST(DamagedPackages) {
@@ -98,9 +108,9 @@ TEST(DamagedPackages) {
   CheckSurvivesDamage(SpanOf(tar), ReadTar, 3 * 512);
   CheckSurvivesDamage(package.params, ReadParams, 256);
   CheckSurvivesDamage(package.manifest, [](ByteSpan bytes) {
-    const Json root = Json::Parse(bytes.text());
-    const Plan plan =
-        DecodePlan(root["metadata"], nullptr, nullptr, root["metadata"]["plans"].AsArray(1)[0], root);
+    const JsonDocument root(bytes.text());
+    const Plan plan = DecodePlan(root["metadata"], nullptr, nullptr,
+                                 root["metadata"]["plans"].AsArray(1)[0], root);
     for (const Plan::Step& step : plan.steps) {
       for (size_t argument : step.arguments) {
         const Plan::Tensor& tensor = plan.tensors.at(argument);

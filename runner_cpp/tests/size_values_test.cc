@@ -14,8 +14,8 @@ SizeTable TableOf(size_t symbols, const std::string& formulas) {
   for (size_t i = 0; i < symbols; ++i) {
     text += Concat(i == 0 ? "" : ",", R"({"min": 0, "name": "s)", i, R"("})");
   }
-  const Json method =
-      Json::Parse(Concat(R"({"symbols": [)", text, R"(], "formulas": [)", formulas, "]}"));
+  const std::string json = Concat(R"({"symbols": [)", text, R"(], "formulas": [)", formulas, "]}");
+  const JsonDocument method(json);
   SizeTable table;
   const SizeReader reader(&method, table);
   return table;

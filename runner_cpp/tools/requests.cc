@@ -136,7 +136,7 @@ std::optional<Request> RequestReader::Next() {
     do {
       if (!ReadLine(line)) return std::nullopt;
     } while (line.find_first_not_of(" \t\r") == line.npos);
-    Parse(Json::Parse(line), request);
+    Parse(JsonDocument(line), request);
   } catch (const FormatError& error) {
     request.refusal.emplace(ErrorKind::kUsage, Concat("The request is malformed: ", error.what(),
                                                       ". See \"Generating\" in docs/rtvm.md."));

@@ -21,7 +21,7 @@ GenerationDescription DescriptionOf(const Program& program) {
          "its folder.");
   }
   return ReadPackageFile(package, "metadata.generation in mod.json",
-                         [&] { return ReadGeneration(Json::Parse(text)); });
+                         [&] { return ReadGeneration(JsonDocument(text)); });
 }
 
 size_t FindTensor(const std::vector<TensorInfo>& infos, const char* name, DType dtype,

@@ -17,7 +17,7 @@ void ReadControl(std::string_view function, const Json& settings, const SizeRead
   using Kind = Plan::Control::Kind;
   if (const Json* sources = settings.Find("sources")) control.info.sources = sources->AsStrings();
   if (function == "__check") {
-    const std::string& relation = settings["relation"].AsString();
+    const std::string_view relation = settings["relation"].AsString();
     if (relation != "==" && relation != "<=") {
       Malformed("the relation ", Quote(relation), " is unknown");
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <cstring>
 
 #include "base/text.h"
 
@@ -37,14 +38,19 @@ void AppendString(std::string_view text, std::string& out) {
 
 class Json::Parser {
  public:
-  explicit Parser(std::string_view text) : text_(text) {}
+  Parser(std::string_view text, JsonDocument& document) : text_(text), document_(document) {}
 
-  Json ParseDocument() {
+  void ParseDocument() {
     if (text_.size() > kMaxBytes) Malformed("it is larger than ", kMaxBytes, " bytes");
-    Json root;
-    ParseValue(root, 1);
+    // Every value but the top one comes after one of these characters.
+    size_t most = 0;
+    for (const char c : text_) most += c == ',' || c == '[' || c == '{';
+    most = std::min(most, kMaxValues);
+    document_.values_.reset(new Json[most]);
+    open_end_ = document_.values_.get();
+    closed_ = open_end_ + most;
+    ParseValue(document_, 1);
     if (position_ != text_.size()) Reject("the end of the text");
-    return root;
   }
 
  private:
@@ -65,10 +71,16 @@ class Json::Parser {
     while (Peek() == ' ' || Peek() == '\n' || Peek() == '\r' || Peek() == '\t') ++position_;
   }
 
+  static void SetText(Json& value, std::string_view text) {
+    value.text_ = text.data();
+    value.size_ = static_cast<uint32_t>(text.size());
+  }
+
   // Also skips the space on both sides.
   void ParseValue(Json& value, int depth) {
     if (++value_count_ > kMaxValues) Malformed("it has more than ", kMaxValues, " values");
     SkipSpace();
+    value.type_ = Type::kOther;
     value.position_ = static_cast<uint32_t>(position_);
     if (Accept("{")) {
       value.type_ = Type::kObject;
@@ -78,12 +90,12 @@ class Json::Parser {
       ParseChildren(value, "]", depth);
     } else if (Peek() == '"') {
       value.type_ = Type::kString;
-      value.string_ = ParseString();
+      SetText(value, ParseString());
     } else if (!Accept("true") && !Accept("false") && !Accept("null")) {
       ParseNumber(value);
     }
     if (value.type_ == Type::kOther) {
-      value.string_ = text_.substr(value.position_, position_ - value.position_);
+      SetText(value, text_.substr(value.position_, position_ - value.position_));
     }
     SkipSpace();
   }
@@ -92,18 +104,24 @@ class Json::Parser {
     if (depth > kMaxDepth) Malformed("it is nested more than ", kMaxDepth, " deep");
     SkipSpace();
     if (Accept(closer)) return;
-    parent.children_.reserve(4);  // Most containers in a plan are this small.
+    Json* const first = open_end_;
     do {
-      Json& child = parent.children_.emplace_back();
+      Json& child = *open_end_++ = {};
       if (parent.type_ == Type::kObject) {
         SkipSpace();
-        child.key_ = ParseString();
+        const std::string_view key = ParseString();
+        child.key_ = key.data();
+        child.key_size_ = static_cast<uint32_t>(key.size());
         SkipSpace();
         if (!Accept(":")) Reject("a colon");
       }
       ParseValue(child, depth + 1);
     } while (Accept(","));
     if (!Accept(closer)) Reject("a comma or a closing bracket");
+    parent.size_ = static_cast<uint32_t>(open_end_ - first);
+    parent.children_ = closed_ -= parent.size_;
+    std::memmove(closed_, first, parent.size_ * sizeof(Json));
+    open_end_ = first;
   }
 
   void SkipDigits() {
@@ -127,20 +145,33 @@ class Json::Parser {
     }
   }
 
-  std::string ParseString() {
-    if (!Accept("\"")) Reject("a string");
-    std::string result;
-    while (!Accept("\"")) {
-      if (Accept("\\")) {
-        AppendUtf8(ParseEscape(), result);
-        continue;
-      }
-      const size_t length = Utf8Length(text_.substr(position_));
-      if (length == 0 || static_cast<uint8_t>(Peek()) < 0x20) Reject("UTF-8 text");
-      result += text_.substr(position_, length);
+  // Up to a quote or a backslash.
+  std::string_view ParsePlainText() {
+    const size_t start = position_;
+    while (Peek() != '"' && Peek() != '\\') {
+      const auto first = static_cast<uint8_t>(Peek());
+      const size_t length = first < 0x80 ? first >= 0x20 : Utf8Length(text_.substr(position_));
+      if (length == 0) Reject("UTF-8 text");
       position_ += length;
     }
-    return result;
+    return {text_.data() + start, position_ - start};
+  }
+
+  std::string_view ParseString() {
+    if (!Accept("\"")) Reject("a string");
+    const std::string_view plain = ParsePlainText();
+    if (Accept("\"")) return plain;
+    std::string& all = document_.unescaped_;
+    // No string is longer than its spelling, so the earlier ones never move.
+    if (all.empty()) all.reserve(text_.size());
+    const size_t start = all.size();
+    all += plain;
+    while (Accept("\\")) {
+      AppendUtf8(ParseEscape(), all);
+      all += ParsePlainText();
+    }
+    ++position_;
+    return {all.data() + start, all.size() - start};
   }
 
   uint32_t ParseEscape() {
@@ -167,11 +198,15 @@ class Json::Parser {
   }
 
   std::string_view text_;
+  JsonDocument& document_;
+  // The children of unclosed lists fill the block from its start, and the others from its end.
+  Json* open_end_ = nullptr;
+  Json* closed_ = nullptr;
   size_t position_ = 0;
   size_t value_count_ = 0;
 };
 
-Json Json::Parse(std::string_view text) { return Parser(text).ParseDocument(); }
+JsonDocument::JsonDocument(std::string_view text) : Json() { Parser(text, *this).ParseDocument(); }
 
 void Json::Expect(Type type, const char* description) const {
   if (type_ != type) Malformed("expected ", description, " at byte ", position_);
@@ -184,56 +219,55 @@ int64_t Json::AsInteger() const {
 
 uint64_t Json::AsUnsigned() const {
   if (IsInteger() && integer_ >= 0) return integer_;
-  uint64_t value = 0;
-  const char* end = string_.data() + string_.size();
-  const auto result = std::from_chars(string_.data(), end, value);
-  if (type_ != Type::kOther || result.ec != std::errc() || result.ptr != end) {
-    Malformed("expected an integer from 0 to ", UINT64_MAX, " at byte ", position_);
+  if (type_ == Type::kOther) {
+    uint64_t value = 0;
+    const auto result = std::from_chars(text_, text_ + size_, value);
+    if (result.ec == std::errc() && result.ptr == text_ + size_) return value;
   }
-  return value;
+  Malformed("expected an integer from 0 to ", UINT64_MAX, " at byte ", position_);
 }
 
 double Json::AsNumber() const {
   if (IsInteger()) return static_cast<double>(integer_);
-  if (type_ != Type::kOther || string_[0] > '9') Malformed("expected a number at byte ", position_);
+  if (type_ != Type::kOther || text_[0] > '9') Malformed("expected a number at byte ", position_);
   // atof takes the decimal point from the application's locale, so it gets a number without one.
-  const size_t mark = std::min(string_.find_first_of("eE"), string_.size());
-  const size_t point = std::min(string_.find('.'), mark);
-  const std::string fraction = point < mark ? string_.substr(point + 1, mark - point - 1) : "";
-  const int64_t exponent =
-      mark < string_.size() ? std::strtoll(&string_[mark + 1], nullptr, 10) : 0;
+  const std::string all(text());
+  const size_t mark = std::min(all.find_first_of("eE"), all.size());
+  const size_t point = std::min(all.find('.'), mark);
+  const std::string fraction = point < mark ? all.substr(point + 1, mark - point - 1) : "";
+  const int64_t exponent = mark < all.size() ? std::strtoll(&all[mark + 1], nullptr, 10) : 0;
   const int64_t shifted =
       std::max<int64_t>(exponent, INT32_MIN) - static_cast<int64_t>(fraction.size());
-  return std::atof(Concat(string_.substr(0, point), fraction, "e", shifted).c_str());
+  return std::atof(Concat(all.substr(0, point), fraction, "e", shifted).c_str());
 }
 
 bool Json::AsBool() const {
-  if (type_ != Type::kOther || (string_ != "true" && string_ != "false")) {
+  if (type_ != Type::kOther || (text() != "true" && text() != "false")) {
     Malformed("expected true or false at byte ", position_);
   }
-  return string_ == "true";
+  return text() == "true";
 }
 
-const std::string& Json::AsString() const {
+std::string_view Json::AsString() const {
   Expect(Type::kString, "a string");
-  return string_;
+  return text();
 }
 
-const std::vector<Json>& Json::AsArray() const {
+Json::List Json::AsArray() const {
   Expect(Type::kArray, "a list");
-  return children_;
+  return children();
 }
 
-const std::vector<Json>& Json::AsArray(size_t size) const {
+Json::List Json::AsArray(size_t size) const {
   if (AsArray().size() != size) {
-    Malformed("the list at byte ", position_, " has ", children_.size(), " items, not ", size);
+    Malformed("the list at byte ", position_, " has ", size_, " items, not ", size);
   }
-  return children_;
+  return children();
 }
 
 std::vector<std::string> Json::AsStrings() const {
   std::vector<std::string> strings;
-  for (const Json& item : AsArray()) strings.push_back(item.AsString());
+  for (const Json& item : AsArray()) strings.emplace_back(item.AsString());
   return strings;
 }
 
@@ -246,8 +280,8 @@ size_t Json::AsIndex(size_t limit, const char* what) const {
 
 const Json* Json::Find(std::string_view key) const {
   Expect(Type::kObject, "an object");
-  for (const Json& child : children_) {
-    if (child.key_ == key) return &child;
+  for (const Json& child : children()) {
+    if (child.key() == key) return &child;
   }
   return nullptr;
 }
@@ -260,31 +294,31 @@ const Json& Json::operator[](std::string_view key) const {
 
 void Json::AppendCanonical(std::string& out) const {
   if (type_ == Type::kOther) {
-    out += string_;
+    out += text();
   } else if (type_ == Type::kString) {
-    AppendString(string_, out);
+    AppendString(text(), out);
   } else if (type_ == Type::kInteger) {
     char digits[20];
     out.append(digits, std::to_chars(digits, digits + sizeof(digits), integer_).ptr - digits);
   } else if (type_ == Type::kArray) {
     out += '[';
-    for (const Json& item : children_) {
-      if (&item != children_.data()) out += ',';
+    for (const Json& item : children()) {
+      if (&item != children_) out += ',';
       item.AppendCanonical(out);
     }
     out += ']';
   } else {
     std::vector<const Json*> members;
-    members.reserve(children_.size());
-    for (const Json& member : children_) members.push_back(&member);
-    const auto precedes = [](const Json* a, const Json* b) { return a->key_ < b->key_; };
+    members.reserve(size_);
+    for (const Json& member : children()) members.push_back(&member);
+    const auto precedes = [](const Json* a, const Json* b) { return a->key() < b->key(); };
     // Less code than std::sort.
     std::make_heap(members.begin(), members.end(), precedes);
     std::sort_heap(members.begin(), members.end(), precedes);
     out += '{';
     for (const Json* member : members) {
       if (member != members[0]) out += ',';
-      AppendString(member->key_, out);
+      AppendString(member->key(), out);
       out += ':';
       member->AppendCanonical(out);
     }

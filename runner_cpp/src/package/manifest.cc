@@ -46,7 +46,7 @@ void CheckOwnChecksum(const Json& root) {
   for (const char* key : {"nodes", "arg_nodes", "heads", "node_row_ptr", "attrs"}) {
     add(root.Find(key));
   }
-  const std::vector<Json>& keys = (*entry)["metadata_keys"].AsArray();
+  const Json::List keys = (*entry)["metadata_keys"].AsArray();
   if (keys.size() > kMaxCheckedKeys) Malformed("its checksum has over ", kMaxCheckedKeys, " keys");
   for (const Json& key : keys) add(metadata.Find(key.AsString()));
   if (Crc32Text(crc) != (*entry)["crc32"].AsString()) {
@@ -57,7 +57,7 @@ void CheckOwnChecksum(const Json& root) {
 }
 
 Checksum ReadChecksum(const Json& entry) {
-  return {entry["bytes"].AsInteger(), entry["crc32"].AsString()};
+  return {entry["bytes"].AsInteger(), std::string(entry["crc32"].AsString())};
 }
 
 size_t ReadAlignment(const Json& entry) {
@@ -83,16 +83,16 @@ Requirements ReadRequirements(const Json& entry) {
   for (const Json& list : lists->children()) {
     const std::string_view key = list.key();
     if (key == "cpu_features" || key == "opencl_extensions" || key == "runner_features") continue;
-    requirements.runner_features.push_back(list.key());
+    requirements.runner_features.emplace_back(key);
   }
   return requirements;
 }
 
 void ReadMethods(const Json& metadata, Manifest& manifest) {
   std::vector<std::string>& methods = manifest.methods;
-  const std::vector<Json>& entries = metadata["plans"].AsArray();
+  const Json::List entries = metadata["plans"].AsArray();
   for (const Json& method : metadata["methods"].AsArray()) {
-    const std::string& name = method["name"].AsString();
+    const std::string_view name = method["name"].AsString();
     if (name.empty() || Contains(methods, name)) {
       Malformed("the method name ", Quote(name), " is empty or listed twice");
     }
@@ -109,10 +109,10 @@ void ReadMethods(const Json& metadata, Manifest& manifest) {
       names.push_back(variant.name);
     }
     if (names.empty()) Malformed("the method ", Quote(name), " has no variant");
-    methods.push_back(name);
+    methods.emplace_back(name);
   }
   for (const Json& entry : entries) {
-    const std::string& name = entry["method"].AsString();
+    const std::string_view name = entry["method"].AsString();
     if (!Contains(methods, name)) Malformed("a plan is for the unlisted method ", Quote(name));
   }
 }
@@ -124,7 +124,9 @@ void LiftFormat1(Manifest& manifest) {
 }
 
 Plan::OpenClProgram ReadOpenClProgram(const Json& entry, const Requirements& requirements) {
-  Plan::OpenClProgram program{entry["source"].AsString(), entry["options"].AsString(), {}};
+  Plan::OpenClProgram program;
+  program.source = entry["source"].AsString();
+  program.options = entry["options"].AsString();
   if (const Json* extensions = entry.Find("extensions"))
     program.extensions = extensions->AsStrings();
   for (const std::string& name : requirements.opencl_extensions) program.extensions.push_back(name);
@@ -146,12 +148,12 @@ void Checksum::CheckCrc(uint32_t actual) const {
   if (Crc32Text(actual) != crc32) Malformed("its checksum is not the one in mod.json");
 }
 
-ManifestReader::ManifestReader(const Package& package) : package_(package) {
-  ReadPackageFile(package.name, "mod.json", [&] {
-    root_ = Json::Parse(package.manifest.text());
-    CheckVersion(root_, package.name);
-    CheckOwnChecksum(root_);
-  });
+ManifestReader::ManifestReader(const Package& package) try
+    : package_(package), root_(package.manifest.text()) {
+  CheckVersion(root_, package.name);
+  CheckOwnChecksum(root_);
+} catch (const FormatError& error) {
+  RefuseDamaged(package.name, "mod.json", error);
 }
 
 Manifest ManifestReader::ReadManifest() const {
@@ -165,7 +167,7 @@ Manifest ManifestReader::ReadManifest() const {
     if (const Json* alignment = metadata.Find("weight_alignment")) {
       manifest.weight_alignment = ReadAlignment(*alignment);
     }
-    const std::vector<Json>& entries = metadata["plans"].AsArray();
+    const Json::List entries = metadata["plans"].AsArray();
     if (entries.empty()) Malformed("it has no plans");
     if (entries.size() > kMaxVariants) Malformed("it has over ", kMaxVariants, " plans");
     manifest.variants = std::vector<Variant>(entries.size());

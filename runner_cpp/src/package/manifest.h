@@ -52,8 +52,8 @@ struct Manifest {
   std::string generation;         // The text of metadata.generation, or empty.
 };
 
-// The parsed mod.json of a package, which must outlive it. It is many times the size of the text,
-// so drop it once a plan is decoded. Failures are thrown as Error.
+// The parsed mod.json of a package, which must outlive it. It is several times the size of the
+// text, so drop it once a plan is decoded. Failures are thrown as Error.
 class ManifestReader {
  public:
   // Checks the format version and the file's own checksum.
@@ -66,7 +66,7 @@ class ManifestReader {
 
  private:
   const Package& package_;
-  Json root_;
+  const JsonDocument root_;
 };
 
 }  // namespace tvmdeploy

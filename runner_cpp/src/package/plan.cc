@@ -56,7 +56,7 @@ class PlanReader {
     const Json& attrs = graph_["attrs"];
     const size_t count = attrs["dltype"].AsArray(2)[1].AsArray().size();
     const auto column = [&](const char* name) {
-      return attrs[name].AsArray(2)[1].AsArray(count).data();
+      return attrs[name].AsArray(2)[1].AsArray(count).begin();
     };
     const Json* dtypes = column("dltype");
     const Json* shapes = column("shape");
@@ -143,13 +143,13 @@ class PlanReader {
 
   // Resolves [node, output, 0], where the node must come before `node_limit`.
   size_t TensorOf(const Json& reference, size_t node_limit) const {
-    const std::vector<Json>& parts = reference.AsArray(3);
+    const Json::List parts = reference.AsArray(3);
     const size_t node = parts[0].AsIndex(node_limit, "node");
     return rows_[node] + parts[1].AsIndex(OutputCount(node), "output");
   }
 
   // An input, weight or head may lie in the caller's memory, which is exactly the tensor's size.
-  void ClaimBlock(size_t tensor_id, Role role, const std::string& name, bool is_open = false) {
+  void ClaimBlock(size_t tensor_id, Role role, std::string_view name, bool is_open = false) {
     const Plan::Tensor& tensor = plan_.tensors[tensor_id];
     Plan::Block& block = plan_.blocks[tensor.block];
     if (block.role != Role::kIntermediate || tensor.is_open() != is_open ||
@@ -180,7 +180,7 @@ class PlanReader {
     std::map<std::string_view, size_t> null_nodes;
     for (size_t node = 0; node < nodes_.size(); ++node) {
       if (nodes_[node]["op"].AsString() != "null") continue;
-      const std::string& name = nodes_[node]["name"].AsString();
+      const std::string_view name = nodes_[node]["name"].AsString();
       if (OutputCount(node) != 1) Malformed("node ", Quote(name), " must have one output");
       if (!null_nodes.emplace(name, rows_[node]).second) {
         Malformed("two inputs or weights are named ", Quote(name));
@@ -252,10 +252,10 @@ class PlanReader {
   void ReadBody(size_t node, size_t end, int depth) {
     if (depth > kMaxNesting) Malformed("its bodies are nested more than ", kMaxNesting, " deep");
     for (; node < end; ++node) {
-      const std::string& op = nodes_[node]["op"].AsString();
+      const std::string_view op = nodes_[node]["op"].AsString();
       if (op == "null") continue;
       if (op != "tvm_op") Malformed("the op ", Quote(op), " is unknown");
-      const std::string& function = nodes_[node]["attrs"]["func_name"].AsString();
+      const std::string_view function = nodes_[node]["attrs"]["func_name"].AsString();
       if (function == "__delegate") RefuseStep(function, "delegates");
       if (!IsControl(function)) {
         ReadStep(node, descriptions_[node]);
@@ -300,7 +300,7 @@ class PlanReader {
     return last;
   }
 
-  void ReadSimpleControl(size_t node, const std::string& function) {
+  void ReadSimpleControl(size_t node, std::string_view function) {
     Plan::Control& control = AddControl(node);
     ReadControl(function, nodes_[node]["control"], sizes_, control);
     if (function != "__check" && is_input_symbol_[control.symbol]) {
@@ -314,9 +314,9 @@ class PlanReader {
   }
 
   void ReadStep(size_t node, const Json* description) {
-    const std::string& name = nodes_[node]["name"].AsString();
+    const std::string_view name = nodes_[node]["name"].AsString();
     const Json& attrs = nodes_[node]["attrs"];
-    const std::string& function = attrs["func_name"].AsString();
+    const std::string_view function = attrs["func_name"].AsString();
     Plan::Step step;
     step.kind = function == "__copy" ? Kind::kCopy : Kind::kKernel;
     if (step.kind == Kind::kKernel) step.kernel = function;
@@ -345,7 +345,7 @@ class PlanReader {
   const Json* const state_;
   const Json& entry_;
   const Json& graph_;
-  const std::vector<Json>& nodes_;
+  const Json::List nodes_;
   std::vector<size_t> rows_;
   std::vector<const Json*> descriptions_;  // By node: its entry of `kernels`.
   std::map<int64_t, size_t> block_of_storage_;

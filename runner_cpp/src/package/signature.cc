@@ -43,7 +43,7 @@ std::vector<TensorInfo> ReadInterface(const Json& list, const SizeReader& sizes,
   std::map<std::string_view, size_t> seen;
   for (size_t index = 0; index < infos.size(); ++index) {
     const Json& entry = list.children()[index];
-    const std::string& name = entry["name"].AsString();
+    const std::string_view name = entry["name"].AsString();
     if (seen[name]++ != 0) Malformed("the name ", Quote(name), " is listed twice");
     TensorInfo& info = infos[index];
     info.name = name;

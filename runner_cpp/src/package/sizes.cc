@@ -5,7 +5,7 @@
 namespace tvmdeploy {
 namespace {
 
-SizeTable::Term::Operator ReadOperator(const std::string& name) {
+SizeTable::Term::Operator ReadOperator(std::string_view name) {
   constexpr char kNames[][4] = {"+", "-", "*", "//", "max"};
   for (uint8_t op = 0; op < std::size(kNames); ++op) {
     if (name == kNames[op]) return static_cast<SizeTable::Term::Operator>(op);
@@ -26,7 +26,7 @@ SizeReader::SizeReader(const Json* method, SizeTable& table)
   table.terms = std::vector<SizeTable::Term>(symbol_count + formula_count);
   for (size_t index = 0; index < symbol_count; ++index) {
     const Json& entry = symbols->children()[index];
-    const std::string& name = entry["name"].AsString();
+    const std::string_view name = entry["name"].AsString();
     Dimension& symbol = table.symbols[index];
     symbol.name = name;
     symbol.typical = symbol.min = entry["min"].AsInteger();
@@ -39,7 +39,7 @@ SizeReader::SizeReader(const Json* method, SizeTable& table)
     table.terms[index].mask = SymbolMask{1} << index % 64;
   }
   for (; formula_count_ < formula_count; ++formula_count_) {
-    const std::vector<Json>& parts = formulas->children()[formula_count_].AsArray(3);
+    const Json::List parts = formulas->children()[formula_count_].AsArray(3);
     const Size left = Read(parts[1]), right = Read(parts[2]);
     table.terms[symbol_count + formula_count_] = {ReadOperator(parts[0].AsString()), left, right,
                                                   table.MaskOf(left) | table.MaskOf(right)};

@@ -12,7 +12,7 @@ class StepReader {
  public:
   StepReader(const Plan& plan, const SizeReader& sizes) : plan_(plan), sizes_(sizes) {}
 
-  StepInfo Complete(const std::string& name, const Json* description, Plan::Step& step) const {
+  StepInfo Complete(std::string_view name, const Json* description, Plan::Step& step) const {
     if (plan_.is_open) ReadOpenParts(step, description);
     if (step.kind == Kind::kKernel) {
       CheckSignature(step, name);
@@ -22,7 +22,7 @@ class StepReader {
       Malformed("the copy ", Quote(name), " needs one input and one output of equal size");
     }
 
-    StepInfo info{name, step.kind == Kind::kCopy ? "copy" : "", {}, 0};
+    StepInfo info{std::string(name), step.kind == Kind::kCopy ? "copy" : "", {}, 0};
     if (description != nullptr) {
       info.template_name = (*description)["template"].AsString();
       step.flops = sizes_.Read((*description)["flops"]);
@@ -68,7 +68,7 @@ class StepReader {
     }
   }
 
-  void CheckQueuedStep(const Plan::Step& step, const std::string& name) const {
+  void CheckQueuedStep(const Plan::Step& step, std::string_view name) const {
     if (step.kind == Kind::kCopy) {
       if (!step.is_open && plan_.Overlap(step.arguments[0], step.arguments[1])) {
         Malformed("the copy ", Quote(name), " overwrites its own input");
@@ -84,7 +84,7 @@ class StepReader {
     }
   }
 
-  void ReadLaunches(Plan::Step& step, const Json* description, const std::string& name) const {
+  void ReadLaunches(Plan::Step& step, const Json* description, std::string_view name) const {
     constexpr size_t kMaxLocal = 1 << 20;  // Keeps the product of three from overflowing.
     const Json* entries = description != nullptr ? description->Find("launches") : nullptr;
     if (entries == nullptr) Malformed("the OpenCL step ", Quote(name), " lists no launches");
@@ -108,7 +108,7 @@ class StepReader {
   }
 
   // Kernels trust their arguments, so this is all that keeps them inside their tensors.
-  void CheckSignature(const Plan::Step& step, const std::string& name) const {
+  void CheckSignature(const Plan::Step& step, std::string_view name) const {
     std::string signature;
     const auto add = [&](DType dtype, TextPiece count) {
       signature += Concat(signature.empty() ? "" : ",", dtype.name(), ":", count);
@@ -134,7 +134,7 @@ class StepReader {
 
 }  // namespace
 
-StepInfo CompleteStep(const Plan& plan, const SizeReader& sizes, const std::string& name,
+StepInfo CompleteStep(const Plan& plan, const SizeReader& sizes, std::string_view name,
                       const Json* description, Plan::Step& step) {
   return StepReader(plan, sizes).Complete(name, description, step);
 }

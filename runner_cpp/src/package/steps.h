@@ -7,7 +7,7 @@ namespace tvmdeploy {
 
 // Checks a kernel or copy whose kind and tensors are known, and adds what its `description` says:
 // its entry of `kernels`, or null. Throws FormatError.
-StepInfo CompleteStep(const Plan& plan, const SizeReader& sizes, const std::string& name,
+StepInfo CompleteStep(const Plan& plan, const SizeReader& sizes, std::string_view name,
                       const Json* description, Plan::Step& step);
 
 }  // namespace tvmdeploy
