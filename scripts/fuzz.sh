@@ -15,10 +15,12 @@ declare -A sources=(
     [json]="fuzz/json_mutator src/package/json src/package/manifest src/package/plan
             src/package/sizes src/package/signature src/package/controls src/package/steps
             src/runtime/open_plan src/runtime/open_memory src/runtime/size_values
-            src/runtime/generator src/runtime/step_errors src/runtime/tensor_table
+            src/runtime/random_bits src/runtime/step_errors src/runtime/tensor_table
             src/runtime/kernel_context src/runtime/workspace src/runtime/thread_pool
             src/runtime/cpu_topology src/runtime/cpu_list src/base/allocator src/base/file
-            src/base/growing_buffer fuzz/open_walk"
+            src/base/growing_buffer src/state/state fuzz/open_walk"
+    [generation]="src/package/json src/generation/description src/generation/sampler tools/requests
+                  src/runtime/random_bits src/base/file"
     [params]="src/package/params"
     [npz]="src/npz/npz src/npz/zip src/npz/npy src/npz/inflate src/npz/convert src/base/file"
     [tar]="src/package/tar"
@@ -32,7 +34,7 @@ declare -A sources=(
 
 seconds=${1:-600}
 names=("${@:2}")
-(( ${#names[@]} )) || names=(json params npz tar elf program_cache rpc)
+(( ${#names[@]} )) || names=(json generation params npz tar elf program_cache rpc)
 usage() {
     echo "$1 Usage: scripts/fuzz.sh [SECONDS] [NAME...], with names from: ${!sources[*]}" >&2
     exit 2

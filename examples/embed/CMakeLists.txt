@@ -12,3 +12,7 @@ target_link_libraries(run_once PRIVATE tvm_runner::shared)
 add_executable(stream stream.cc)
 target_compile_features(stream PRIVATE cxx_std_17)
 target_link_libraries(stream PRIVATE tvm_runner::static)
+
+add_executable(generate generate.cc)
+target_compile_features(generate PRIVATE cxx_std_17)
+target_link_libraries(generate PRIVATE tvm_runner::static)

@@ -35,11 +35,12 @@ void CheckPlan(const Plan& plan) {
     const Plan::Block& block = plan.blocks[tensor.block];
     Require(tensor.offset == 0 && tensor.is_open() == block.is_open &&
                 (block.is_open || tensor.type.byte_count() == block.size),
-            "an input, weight or head fills its block");
+            "an input, weight, state or head fills its block");
   };
   for (size_t id : plan.inputs) require_own_block(id);
   for (size_t id : plan.heads) require_own_block(id);
   for (const Plan::Named& weight : plan.weights) require_own_block(weight.tensor);
+  for (const Plan::Named& state : plan.states) require_own_block(state.tensor);
   for (const Plan::Step& step : plan.steps) CheckStep(plan, step);
   for (const Plan::Control& control : plan.controls) {
     Require(control.step <= plan.steps.size() && control.target.step <= plan.steps.size() &&

@@ -5,6 +5,7 @@
 
 #include "harness.h"
 #include "runtime/open_plan.h"
+#include "state/state.h"
 
 namespace tvmdeploy::fuzz {
 namespace {
@@ -24,13 +25,14 @@ class Walk {
   Walk(const Plan& plan, ThreadPool& pool)
       : plan_(plan),
         tensors_(plan, {}),
+        state_(BindState(tensors_, nullptr)),
         context_(pool, 0),
         open_(plan, tensors_, context_, nullptr, kMemoryLimit) {
     for (const Plan::Named& weight : plan.weights) {
       const size_t size = plan.tensors[weight.tensor].type.byte_count();
       tensors_.Bind(weight.tensor, buffers_.emplace_back(size).data());
     }
-    open_.generator().Seed(0);
+    open_.random().Seed(0);
   }
 
   // Open axes and the sizes from data are as near to `wanted` as they may be.
@@ -89,15 +91,18 @@ class Walk {
       const int64_t extent = std::max<int64_t>(open_.values().Get(tensor.sizes[axis]), 0);
       Require(tensors_.shape(id)[axis] == extent, "a remembered shape is up to date");
     }
-    for (size_t input : plan_.inputs) {
-      if (bytes.size == 0 || plan_.tensors[input].block != tensor.block) continue;
-      RequireWithin(bytes, {tensors_.data(input), tensors_.byte_count(input)});
-    }
+    const auto check_view_of = [&](size_t whole) {
+      if (bytes.size == 0 || plan_.tensors[whole].block != tensor.block) return;
+      RequireWithin(bytes, {tensors_.data(whole), tensors_.byte_count(whole)});
+    };
+    for (size_t input : plan_.inputs) check_view_of(input);
+    for (const Plan::Named& state : plan_.states) check_view_of(state.tensor);
   }
 
   const Plan& plan_;
   std::vector<Buffer> buffers_;
   TensorTable tensors_;
+  StateMemory state_;
   KernelContext context_;
   OpenPlan open_;
 };

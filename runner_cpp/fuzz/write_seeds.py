@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.runner import open_packages
+from tests.runner.generating_packages import accumulator, language_model
 from tests.runner.opencl.packages import OpenClGraph, add_on_device, doubling_loop
 from tests.runner.packages import (
     Graph,
@@ -55,7 +56,7 @@ def json_seeds() -> Iterator[bytes]:
     split.output("y", split.copy(split.launch(["scale"], moved, ("float32", [8]))))
     packages.append(split.build(source=""))
     packages += [add_on_device(with_cpu_plan=True).in_format_1(), three_methods()]
-    requires = {"cpu_features": ["fma"], "opencl_extensions": ["e"], "runner_features": ["state"]}
+    requires = {"cpu_features": ["fma"], "opencl_extensions": ["e"], "runner_features": ["images"]}
     on_device = add_on_device(source="")
     program = on_device.manifest["metadata"]["opencl"]
     packages[-1].add_variant(on_device, requires=requires, opencl=program)
@@ -65,10 +66,25 @@ def json_seeds() -> Iterator[bytes]:
     checked = packages[-1].manifest
     checked["metadata"]["checksums"]["mod.json"] = own_checksum(checked, ["target", "plans"])
     packages += [graph.build() for graph in open_graphs()] + [doubling_loop().build(source="")]
+    packages += [accumulator(), language_model(source="audio")]
     for files in packages:
         text = json.dumps(files.manifest, separators=(",", ":"))
         yield re.sub(r'(?<=[_"])[0-9a-f]{8}(?=")', "00000000", text).encode()
     yield b'{"nodes": [true, false, null, -1.5e+3, "\\ud83d\\ude00\\t", {}]}'
+
+
+def generation_seeds() -> Iterator[bytes]:
+    sampling = {"temperature": 0.7, "top_k": 3, "top_p": 9e-1}
+    lists = ("stop_tokens", "start_tokens", "suppressed_tokens", "suppressed_first_tokens")
+    model = language_model(source="audio", sampling=sampling, **{name: [1, 2] for name in lists})
+    yield json.dumps(model.manifest["metadata"]["generation"]).encode()
+    limits = {"max_tokens": 2, "seed": 2**64 - 1, "stop_tokens": None, "ignore_stop_tokens": True}
+    generate = json.dumps({"op": "generate", **limits, **sampling}).encode() + b"\n"
+    for logits in (np.arange(70), [0, 0, -np.inf, 3e38, -3e38]):
+        encode = json.dumps({"op": "encode", "samples": len(logits)}).encode() + b"\n"
+        yield encode + np.array(logits, "<f4").tobytes() + generate
+    yield b'{"op": "append", "tokens": [1]}\n{"op": "rewind", "length": 0}\n\n{"op": "cancel"}'
+    yield b'{"op": "encode", "file": "a"}\r\n{"op": "report", "clear": false}\n'
 
 
 def params_seeds() -> Iterator[bytes]:
@@ -189,6 +205,7 @@ def rpc_seeds() -> Iterator[bytes]:
 
 
 SEEDS = [json_seeds, params_seeds, npz_seeds, tar_seeds, elf_seeds, program_cache_seeds, rpc_seeds]
+SEEDS += [generation_seeds]
 
 if __name__ == "__main__":
     for seeds in SEEDS:

@@ -3,9 +3,11 @@
 #ifndef TVM_RUNNER_HPP_
 #define TVM_RUNNER_HPP_
 
+#include <exception>
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tvm_runner.h"
@@ -36,6 +38,7 @@ struct Sized : Struct {
 struct Release {
   void operator()(tvmr_env* env) const { tvmr_env_release(env); }
   void operator()(tvmr_session* session) const { tvmr_session_release(session); }
+  void operator()(tvmr_generator* generator) const { tvmr_generator_release(generator); }
 };
 
 }  // namespace detail
@@ -46,6 +49,8 @@ using SessionOptions = detail::Sized<tvmr_session_options>;
 using SessionInfo = detail::Sized<tvmr_session_info>;
 using TensorInfo = detail::Sized<tvmr_tensor_info>;
 using AxisInfo = detail::Sized<tvmr_axis_info>;
+using GeneratorInfo = detail::Sized<tvmr_generator_info>;
+using GenerateOptions = detail::Sized<tvmr_generate_options>;
 
 class Env {
  public:
@@ -189,6 +194,87 @@ class Session {
   }
 
   std::unique_ptr<tvmr_session, detail::Release> session_;
+};
+
+using Tokens = std::vector<int32_t>;
+
+class Generator {
+ public:
+  explicit Generator(const Session& loaded) {
+    tvmr_generator* generator = nullptr;
+    detail::Check(tvmr_generator_create(loaded.get(), &generator));
+    generator_.reset(generator);
+  }
+
+  tvmr_generator* get() const { return generator_.get(); }
+
+  GeneratorInfo Info() const {
+    GeneratorInfo info;
+    detail::Check(tvmr_generator_get_info(get(), &info));
+    return info;
+  }
+  std::string_view File(const std::string& name) const {
+    const void* data = nullptr;
+    size_t size = 0;
+    detail::Check(tvmr_generator_file(get(), name.c_str(), &data, &size));
+    return {static_cast<const char*>(data), size};
+  }
+
+  void EncodeTokens(const Tokens& tokens) {
+    detail::Check(tvmr_generator_encode_tokens(get(), tokens.data(), tokens.size()));
+  }
+  void EncodeAudio(const float* samples, size_t count) {
+    detail::Check(tvmr_generator_encode_audio(get(), samples, count));
+  }
+  void Append(const Tokens& tokens) {
+    detail::Check(tvmr_generator_append(get(), tokens.data(), tokens.size()));
+  }
+  std::vector<float> Score(const Tokens& tokens) {
+    std::vector<float> scores(tokens.size());
+    detail::Check(tvmr_generator_score(get(), tokens.data(), tokens.size(), scores.data()));
+    return scores;
+  }
+  // `on_token(int32_t)` returns whether to go on, and what it throws is thrown from here. The
+  // result is a TVMR_END.
+  template <class OnToken>
+  int32_t Generate(const GenerateOptions& options, OnToken on_token) {
+    struct Call {
+      OnToken& on_token;
+      std::exception_ptr failure;
+    } call{on_token, nullptr};
+    const tvmr_token_callback callback = [](void* user_data, int32_t token) -> int32_t {
+      try {
+        return !static_cast<Call*>(user_data)->on_token(token);
+      } catch (...) {
+        static_cast<Call*>(user_data)->failure = std::current_exception();
+        return 1;
+      }
+    };
+    int32_t end = 0;
+    detail::Check(tvmr_generator_generate(get(), &options, callback, &call, &end));
+    if (call.failure) std::rethrow_exception(call.failure);
+    return end;
+  }
+  std::vector<float> Logits() {
+    const float* logits = nullptr;
+    detail::Check(tvmr_generator_logits(get(), &logits));
+    return {logits, logits + Info().vocabulary};
+  }
+  Tokens History() const {
+    const int32_t* tokens = nullptr;
+    size_t count = 0;
+    detail::Check(tvmr_generator_history(get(), &tokens, &count));
+    return {tokens, tokens + count};
+  }
+
+  void Rewind(size_t length) { detail::Check(tvmr_generator_rewind(get(), length)); }
+  void Reset() { detail::Check(tvmr_generator_reset(get())); }
+  void Seed(uint64_t seed) { detail::Check(tvmr_generator_seed(get(), seed)); }
+  void Cancel() const noexcept { tvmr_generator_cancel(get()); }
+  void WithdrawCancel() const noexcept { tvmr_generator_withdraw_cancel(get()); }
+
+ private:
+  std::unique_ptr<tvmr_generator, detail::Release> generator_;
 };
 
 }  // namespace tvmr

@@ -8,6 +8,7 @@ import numpy as np
 
 from tests.devices.arm_chips import CHIPS, midr_files
 from tests.runner import open_packages
+from tests.runner.generating_packages import accumulator, language_model
 from tests.runner.packages import Graph, add_bias, call_counter, three_methods
 from tvmdeploy.package.sealing import seal_file
 
@@ -50,6 +51,10 @@ open_graphs = {
 }
 for name, graph in open_graphs.items():
     graph.build().write_tar(folder / f"{name}.tar")
+
+accumulator().write_tar(folder / "accumulator.tar")
+language_model(stop_tokens=[68], sampling={"top_p": 0.95}).write_tar(folder / "language.tar")
+language_model(source="audio", start_tokens=[3]).write_tar(folder / "speech.tar")
 
 skewed = np.random.default_rng(0).geometric(0.3, (20, 30))
 arrays = {"dynamic": np.asfortranarray(skewed.astype(">i2")), "fixed": np.complex64(1)}

@@ -8,6 +8,7 @@ import pytest
 import tvmdeploy
 from tests import tiny_models
 from tests.android.support import ANDROID, JAVA, Jvm, call, jdk_tool
+from tests.runner.generating_packages import language_model
 from tests.runner.packages import three_methods
 from tvmdeploy.package.sealing import read_key, seal_file
 from tvmdeploy.toolchain.aar import compile_classes, find_jdk
@@ -53,6 +54,9 @@ def files(tmp_path_factory, classifier, classifier_model):
 @pytest.fixture(scope="session")
 def more_packages(files):
     three_methods().write_tar(files / "methods.tar")
+    language_model().write_tar(files / "language.tar")
+    for source in ("audio", "tokens"):
+        language_model(source=source, start_tokens=[3]).write_tar(files / f"{source}.tar")
     tiny_models.compile_open_model(files)
     for name, text, options in (
         ("types", _TYPES, {}),

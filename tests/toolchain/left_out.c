@@ -1,4 +1,4 @@
-/* Asks the minimal library for sealing, OpenCL and npz, and prints what it says to each. */
+/* Asks the minimal library for each part that it lacks, and prints what it says. */
 #include <stdio.h>
 #include <tvm_runner.h>
 
@@ -18,6 +18,9 @@ int main(int argc, char** argv) {
   puts(tvmr_last_error());
   if (tvmr_session_open(env, argv[1], &opencl, &session)) return 3;
   if (tvmr_session_load_inputs(session, "in.npz") != TVMR_ERROR_USAGE) return 4;
+  puts(tvmr_last_error());
+  tvmr_generator* generator;
+  if (tvmr_generator_create(session, &generator) != TVMR_ERROR_USAGE || generator) return 5;
   puts(tvmr_last_error());
   return 0;
 }

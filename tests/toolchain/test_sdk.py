@@ -13,6 +13,7 @@ from elftools.elf.elffile import ELFFile
 import tvmdeploy
 from tests.android.support import call
 from tests.runner.packages import Graph
+from tests.runner.generating_packages import CONTEXT, greedy_after, language_model
 from tests.toolchain.elf import read_elf
 from tvmdeploy.toolchain.builds import NDK_VARIABLE
 from tvmdeploy.toolchain.commands import zig_path
@@ -141,6 +142,8 @@ def test_the_examples_build_against_the_host_sdk(tmp_path):
     # Both C++ runtimes throw here: the library's own, then the application's.
     assert "It has 'x', 'h'" in call(app / "stream", package, "z", "y", "next_h", "h", status=4)
     assert "absent.tar" in call(app / "run_once", "absent.tar", status=4)
+    printed = call(app / "generate", language_model().write_tar(tmp_path / "chat.tar"), input="1 2")
+    assert printed.split() == [str(token) for token in greedy_after([1, 2], CONTEXT - 2)]
 
 
 @pytest.mark.slow
@@ -160,5 +163,6 @@ def test_the_minimal_aarch64_library_is_small_and_works(tmp_path):
         call(*compiler, EXAMPLES / "run_once.c", *libraries)
         assert call(*app) == RUN_ONCE_OUTPUT
     call(*compiler, Path(__file__).with_name("left_out.c"), *static)
-    for line, part in zip(call(*app).splitlines(), ("sealed", "OpenCL", "npz"), strict=True):
+    parts = ("sealed", "OpenCL", "npz", "state and generation")
+    for line, part in zip(call(*app).splitlines(), parts, strict=True):
         assert f"minimal libtvm_runner, which leaves out {part}" in line

@@ -51,6 +51,34 @@ jlongArray ToJava(JNIEnv* jni, const int64_t* values, size_t count) {
   return array;
 }
 
+std::vector<int32_t> FromJava(JNIEnv* jni, jintArray values) {
+  const jsize size = values != nullptr ? jni->GetArrayLength(values) : 0;
+  std::vector<int32_t> copy(size);
+  if (size != 0) jni->GetIntArrayRegion(values, 0, size, copy.data());
+  return copy;
+}
+
+jintArray ToJava(JNIEnv* jni, const std::vector<int32_t>& values) {
+  const auto size = static_cast<jsize>(values.size());
+  jintArray array = RequireMade(jni->NewIntArray(size));
+  if (size != 0) jni->SetIntArrayRegion(array, 0, size, values.data());
+  return array;
+}
+
+std::vector<float> FromJava(JNIEnv* jni, jfloatArray values) {
+  const jsize size = values != nullptr ? jni->GetArrayLength(values) : 0;
+  std::vector<float> copy(size);
+  if (size != 0) jni->GetFloatArrayRegion(values, 0, size, copy.data());
+  return copy;
+}
+
+jfloatArray ToJava(JNIEnv* jni, const std::vector<float>& values) {
+  const auto size = static_cast<jsize>(values.size());
+  jfloatArray array = RequireMade(jni->NewFloatArray(size));
+  if (size != 0) jni->SetFloatArrayRegion(array, 0, size, values.data());
+  return array;
+}
+
 JavaMemory::JavaMemory(JNIEnv* jni, jobject owner, bool is_direct, jlong offset, Access access)
     : jni_(jni),
       array_(is_direct ? nullptr : static_cast<jarray>(owner)),

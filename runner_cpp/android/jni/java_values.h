@@ -9,16 +9,21 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace tvmdeploy::jni {
 
 // Unwinds to the JNI boundary when a Java exception is pending already.
 struct PendingException {};
 
-// A null array gives an empty string.
+// A null array gives an empty result.
 std::string FromJava(JNIEnv* jni, jbyteArray bytes);
+std::vector<int32_t> FromJava(JNIEnv* jni, jintArray values);
+std::vector<float> FromJava(JNIEnv* jni, jfloatArray values);
 jbyteArray ToJava(JNIEnv* jni, std::string_view bytes);
 jlongArray ToJava(JNIEnv* jni, const int64_t* values, size_t count);
+jintArray ToJava(JNIEnv* jni, const std::vector<int32_t>& values);
+jfloatArray ToJava(JNIEnv* jni, const std::vector<float>& values);
 
 // The address of a direct buffer, or of a primitive array that stays pinned while this lives.
 // No JNI function may be called meanwhile. Memory.java has checked the offset.

@@ -7,26 +7,15 @@
 #include <cstring>
 #include <memory>
 #include <new>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "handle.h"
 #include "java_values.h"
-#include "tvm_runner.hpp"
 
 namespace tvmdeploy::jni {
 namespace {
-
-// What a Java session points to.
-struct Handle {
-  const tvmr::Env* env = nullptr;  // Only used to open.
-  tvmr::SessionOptions options;
-  std::string program_cache, opencl_library, opencl_device, method, variant;
-  std::shared_ptr<void> package_copy;
-  std::optional<tvmr::Session> session;  // After the copy, which has to outlive it.
-  std::string warnings;
-};
 
 // Sessions share an environment and so its log, which is called on the thread that has the session.
 thread_local Handle* logging_handle = nullptr;
@@ -67,7 +56,6 @@ class Key {
   uint8_t bytes_[TVMR_KEY_SIZE] = {};
 };
 
-Handle& HandleAt(jlong address) { return *reinterpret_cast<Handle*>(address); }
 tvmr::Session& SessionAt(jlong address) { return *HandleAt(address).session; }
 
 template <class Function>
@@ -90,8 +78,6 @@ const char* OrNull(const std::string& text) { return text.empty() ? nullptr : te
 }  // namespace tvmdeploy::jni
 
 using namespace tvmdeploy::jni;
-
-#define NATIVE(Result, name) extern "C" JNIEXPORT Result JNICALL Java_tvmdeploy_runner_Native_##name
 
 // ---- Opening and closing ----
 

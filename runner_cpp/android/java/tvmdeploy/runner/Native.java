@@ -130,4 +130,50 @@ final class Native {
   static native void bindState(long handle, int output, int input);
 
   static native void resetState(long handle);
+
+  /** A generator's handle, on the package of a session's. The functions below take one. */
+  static native long createGenerator(long handle);
+
+  /** The context, the vocabulary, the TVMR_SOURCE and the longest source. */
+  static native long[] generatorSizes(long handle);
+
+  static native int[] stopTokens(long handle);
+
+  /** Null past the last one. */
+  static native byte[] fileNameAt(long handle, int index);
+
+  /** Returns the number of bytes copied, which is 0 at the file's end. */
+  static native int readFile(long handle, byte[] name, long from, byte[] to, int offset, int size);
+
+  static native void encodeTokens(long handle, int[] tokens);
+
+  static native void encodeAudio(long handle, float[] samples);
+
+  static native void append(long handle, int[] tokens);
+
+  static native float[] score(long handle, int[] tokens);
+
+  /** Returns a TVMR_END. A negative number or a null array stands for the default. */
+  static native int generate(
+      long handle,
+      int maxTokens,
+      double temperature,
+      int topK,
+      double topP,
+      int[] stopTokens,
+      int[] allowedTokens,
+      Generator.Listener listener);
+
+  static native float[] logits(long handle);
+
+  static native int[] history(long handle);
+
+  static native void rewind(long handle, int length);
+
+  static native void reset(long handle);
+
+  static native void seedGenerator(long handle, long seed);
+
+  /** Needs no turn at the generator, only that it is not released meanwhile. */
+  static native void setCancelled(long handle, boolean isCancelled);
 }

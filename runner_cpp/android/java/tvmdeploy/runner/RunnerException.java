@@ -14,7 +14,7 @@ public final class RunnerException extends RuntimeException {
     DEVICE,
     /** The package, its key or a tensor's values. */
     BAD_INPUT,
-    /** Nothing: Session.interrupt ended the run. */
+    /** Nothing: Session.interrupt or Generator.cancel ended the call. */
     INTERRUPTED
   }
 

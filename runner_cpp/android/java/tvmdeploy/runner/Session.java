@@ -134,6 +134,14 @@ public final class Session implements AutoCloseable {
     describe(options);
   }
 
+  /**
+   * Makes a generator of tokens on this session's weights, code and threads. The session may be
+   * closed at once, or make further generators.
+   */
+  public synchronized Generator newGenerator() {
+    return Generator.of(Native.createGenerator(handle()), environment, source);
+  }
+
   private void describe(Options options) {
     logWarnings();
     threads = Native.threads(handle);
