@@ -103,7 +103,9 @@ def test_inner_loops_are_multiply_adds_with_no_spills(workload, instruction_set,
 
 
 @pytest.mark.parametrize("instruction_set", [*INSTRUCTION_SETS, "armv7"])
-@pytest.mark.parametrize("template", ["attention", "grouped_attention"])
+@pytest.mark.parametrize(
+    "template", ["attention", pytest.param("grouped_attention", marks=pytest.mark.slow)]
+)
 def test_attention_spills_in_no_product(template, instruction_set, tmp_path):
     armv7 = (
         "-mtriple=armv7a-linux-gnueabihf",

@@ -89,6 +89,8 @@ def run_between_fences(job, target_text, arguments):
         sizes = [np.int32([evaluate(n, values) for n in needs.sizes])] * bool(needs.sizes)
         for at_end in (False, True):
             tensors = [fenced(dtype, evaluate(n, values), at_end=at_end) for dtype, n in arguments]
+            if getattr(job.kernel.template, "bias", None):  # grouped attention sees every key
+                tensors[5][:] = values["m"]
             function(*map(tvm_ffi.from_dlpack, tensors + sizes))
 
 
