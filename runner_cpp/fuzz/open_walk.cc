@@ -78,7 +78,8 @@ class Walk {
     }
     if (next.step == plan_.steps.size()) return false;
     const size_t step = next.step++;
-    if (plan_.steps[step].is_open && !open_.Prepare(step)) return true;
+    open_.Prepare(step, step + 1);
+    if (open_.IsSkipped(step)) return true;
     for (size_t tensor : plan_.steps[step].arguments) CheckTensor(tensor);
     return true;
   }

@@ -127,8 +127,9 @@ def test_generation_says_why_it_ended(start):
     assert client.ask("generate")["reason"] == "context_full"
 
 
-def test_suppressed_tokens_are_chosen_only_if_they_are_allowed(start):
-    table = np.arange(VOCABULARY, 0, -1, dtype=np.float32)[None]
+@pytest.mark.parametrize("vocabulary", [70, 128])
+def test_suppressed_tokens_are_chosen_only_if_they_are_allowed(start, vocabulary):
+    table = np.arange(vocabulary, 0, -1, dtype=np.float32)[None]
     client = start(table=table, suppressed_tokens=[0], suppressed_first_tokens=[1])
     client.ask("append", tokens=[9])
     assert client.generate(2) + client.generate(1) == [2, 1, 1]
@@ -156,7 +157,7 @@ def probabilities(logits, temperature, top_k=0, top_p=1.0):
         {"temperature": 1, "top_k": 3},
         {"temperature": 2.5, "top_k": 40},
         {"temperature": 1, "top_k": 10**6, "top_p": 0.35},
-        {"temperature": 1.5e0, "top_k": 20, "top_p": 0.8},
+        {"temperature": 1.5, "top_k": 20, "top_p": 0.8},
         {"temperature": 1, "top_p": 0},
         {"temperature": 1e-300},
     ],

@@ -88,20 +88,30 @@ void Sampling::Check() const {
 
 Sampler::Sampler(size_t vocabulary)
     : vocabulary_(vocabulary),
-      scores_(RoundUp(vocabulary, kBlock), -kInfinity),
-      weights_(scores_.size()),
-      maxima_(scores_.size() / kBlock),
+      edited_(RoundUp(vocabulary, kBlock), -kInfinity),
+      weights_(edited_.size()),
+      maxima_(edited_.size() / kBlock),
       sums_(maxima_.size()) {}
 
-void Sampler::Load(const float* logits) { std::copy_n(logits, vocabulary_, scores_.begin()); }
+void Sampler::CopyScores() {
+  if (scores_ != edited_.data()) std::copy_n(scores_, vocabulary_, edited_.begin());
+  scores_ = edited_.data();
+}
+
+void Sampler::Load(const float* logits) {
+  scores_ = logits;
+  if (vocabulary_ % kBlock != 0) CopyScores();
+}
 
 void Sampler::LoadOnly(const float* logits, Tokens allowed) {
-  std::fill(scores_.begin(), scores_.end(), -kInfinity);
-  for (Token token : allowed) scores_[token] = logits[token];
+  std::fill(edited_.begin(), edited_.end(), -kInfinity);
+  for (Token token : allowed) edited_[token] = logits[token];
+  scores_ = edited_.data();
 }
 
 void Sampler::Suppress(Tokens tokens) {
-  for (Token token : tokens) scores_[token] = -kInfinity;
+  if (tokens.size != 0) CopyScores();
+  for (Token token : tokens) edited_[token] = -kInfinity;
 }
 
 float Sampler::FindMaxima() {
@@ -132,8 +142,8 @@ float Sampler::FindMaxima() {
 
 Token Sampler::FirstWith(float score) const {
   const size_t block = std::find(maxima_.begin(), maxima_.end(), score) - maxima_.begin();
-  const float* first = scores_.data();
-  return static_cast<Token>(std::find(first + block * kBlock, first + vocabulary_, score) - first);
+  const float* found = std::find(scores_ + block * kBlock, scores_ + vocabulary_, score);
+  return static_cast<Token>(found - scores_);
 }
 
 float Sampler::KthLargest(size_t k) {

@@ -42,7 +42,7 @@ class Sampler {
 
   void Seed(uint64_t seed) { random_.Seed(seed); }
 
-  // Each choice starts with one of these, which copy the logits that take part.
+  // Each choice starts with one of these, whose logits must stay as they are until it ends.
   void Load(const float* logits);
   void LoadOnly(const float* logits, Tokens allowed);
   void Suppress(Tokens tokens);
@@ -51,6 +51,7 @@ class Sampler {
   float LogProbability(Token token);
 
  private:
+  void CopyScores();
   // Fills `maxima_` and returns the largest.
   float FindMaxima();
   Token FirstWith(float score) const;
@@ -61,8 +62,9 @@ class Sampler {
   Token Draw(double total);
 
   const size_t vocabulary_;
-  // Both are padded to whole blocks. A block whose sum is 0 has undefined weights.
-  std::vector<float> scores_, weights_;
+  // These are padded to whole blocks. A block whose sum is 0 has undefined weights.
+  const float* scores_ = nullptr;  // The logits themselves, or else `edited_`.
+  std::vector<float> edited_, weights_;
   std::vector<float> maxima_, sums_;  // By block.
   RandomBits random_;
 };

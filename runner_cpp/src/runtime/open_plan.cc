@@ -26,6 +26,8 @@ OpenPlan::OpenPlan(const Plan& plan, TensorTable& tensors, KernelContext& contex
       values_(plan.sizes),
       memory_(plan, tensors, context, accelerator, memory_limit),
       steps_(plan.steps.size()),
+      is_skipped_(plan.steps.size()),
+      tensor_masks_(plan.tensors.size()),
       first_steps_(plan.blocks.size()),
       has_idle_memory_(memory_.used() != 0) {
   size_t count = 0;
@@ -37,9 +39,14 @@ OpenPlan::OpenPlan(const Plan& plan, TensorTable& tensors, KernelContext& contex
   int32_t* next = sizes_.data();
   for (size_t index = 0; index < steps_.size(); ++index) {
     Step& step = steps_[index];
+    step.is_open = plan.steps[index].is_open;
+    step.mask = plan.steps[index].mask;
     step.size_count = static_cast<int64_t>(plan.steps[index].sizes.size());
     step.sizes = {next, {kDLCPU, 0}, 1, {kDLInt, 32, 1}, &step.size_count, nullptr, 0};
     next += step.size_count;
+  }
+  for (size_t id = 0; id < tensor_masks_.size(); ++id) {
+    for (const Size size : plan.tensors[id].sizes) tensor_masks_[id] |= plan.sizes.MaskOf(size);
   }
 }
 
@@ -156,14 +163,24 @@ void OpenPlan::CheckCopy(size_t step) const {
   }
 }
 
+void OpenPlan::Prepare(size_t begin, size_t end) {
+  for (size_t index = begin; index < end; ++index) {
+    const Step& step = steps_[index];
+    if (step.is_open && !values_.IsCurrent(step.mask, step.prepared_at)) Resolve(index);
+  }
+}
+
 void OpenPlan::Resolve(size_t index) {
   const Plan::Step& step = plan_.steps[index];
   Step& state = steps_[index];
+  const SizeValues::Time resolved_at = is_skipped_[index] ? 0 : state.prepared_at;
   state.prepared_at = 0;
   try {
-    state.is_skipped = values_.Get(step.results) == 0;
-    if (!state.is_skipped) {
-      for (size_t tensor : step.arguments) ResolveTensor(tensor, index);
+    is_skipped_[index] = values_.Get(step.results) == 0;
+    if (!is_skipped_[index]) {
+      for (size_t tensor : step.arguments) {
+        if (!values_.IsCurrent(tensor_masks_[tensor], resolved_at)) ResolveTensor(tensor, index);
+      }
       auto* sizes = static_cast<int32_t*>(state.sizes.data);
       for (size_t i = 0; i < step.sizes.size(); ++i) {
         const int64_t value = values_.Get(step.sizes[i]);

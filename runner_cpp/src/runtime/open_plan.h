@@ -31,12 +31,10 @@ class OpenPlan {
 
   // Sets the symbols of the inputs.
   void BeginRun();
-  // Readies an open step's arguments. False if the step is to be skipped.
-  bool Prepare(size_t step) {
-    const Step& state = steps_[step];
-    if (!values_.IsCurrent(plan_.steps[step].mask, state.prepared_at)) Resolve(step);
-    return !state.is_skipped;
-  }
+  // Readies the arguments of the steps in [begin, end), between which no control step may lie.
+  void Prepare(size_t begin, size_t end);
+  // For a step that is ready.
+  bool IsSkipped(size_t step) const { return is_skipped_[step]; }
   // For a step that has just run.
   int64_t Flops(size_t step);
   // Runs the control step at `position`, and returns where the run goes on.
@@ -52,8 +50,9 @@ class OpenPlan {
 
  private:
   struct Step {
+    bool is_open = false;  // These two repeat the plan's, which lie much further apart.
+    SymbolMask mask = 0;
     SizeValues::Time prepared_at = 0;
-    bool is_skipped = false;
     int64_t size_count = 0;
     DLTensor sizes = {};
   };
@@ -79,6 +78,8 @@ class OpenPlan {
   OpenMemory memory_;
   RandomBits random_, random_at_start_;
   std::vector<Step> steps_;
+  std::vector<uint8_t> is_skipped_;  // By step.
+  std::vector<SymbolMask> tensor_masks_;
   std::vector<int32_t> sizes_;       // The data of all steps' `sizes`.
   std::vector<size_t> first_steps_;  // By block. Before it, only a loop can have written the block.
   bool has_looped_ = false;

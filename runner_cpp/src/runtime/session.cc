@@ -174,15 +174,25 @@ class Session::Impl {
     if (open_) open_->BeginRun();
     if (accelerator_) accelerator_->BeginRun(costs != nullptr);
     const std::vector<Plan::Control>& controls = plan().controls;
+    size_t prepared_end = 0;
     for (Plan::Position next;;) {
       if (must_stop_.load(std::memory_order_relaxed)) {
         Fail(ErrorKind::kInterrupted, "The run was interrupted.");
       }
-      if (next.control < controls.size() && controls[next.control].step == next.step) {
+      const bool has_control = next.control < controls.size();
+      if (has_control && controls[next.control].step == next.step) {
         next = open_->RunControl(next);
+        prepared_end = 0;
       } else if (next.step < arguments_.size()) {
         const size_t step = next.step++;
-        if (open_ && plan().steps[step].is_open && !open_->Prepare(step)) continue;
+        if (open_ && step >= prepared_end) {
+          // All at once, before kernels push the tables out of the caches. A GPU should not wait.
+          prepared_end = has_control ? controls[next.control].step : arguments_.size();
+          if (accelerator_) prepared_end = next.step;
+          open_->Prepare(step, prepared_end);
+        }
+        if (open_ && open_->IsSkipped(step)) continue;
+        PrefetchArguments(next.step);
         RunStep(step, after_step, costs != nullptr ? &(*costs)[step] : nullptr);
       } else {
         break;
@@ -191,6 +201,13 @@ class Session::Impl {
     if (open_) open_->SizeOutputs();
     if (accelerator_) accelerator_->EndRun(costs);
     if (open_) open_->ReturnOutputs();
+  }
+
+  // A model whose weights pass through all the caches leaves nothing else in them.
+  void PrefetchArguments(size_t step) const {
+    if (step + 1 >= arguments_.size()) return;
+    for (const TVMFFIAny& argument : arguments_[step]) __builtin_prefetch(argument.v_ptr);
+    for (const TVMFFIAny& argument : arguments_[step + 1]) __builtin_prefetch(&argument);
   }
 
   void RunStep(size_t step, const StepHook& after_step, StepCost* cost) {
