@@ -79,7 +79,7 @@ def _rounding_before(
     rows = op("Mul", steps, op("Div", peaks, largest))
     if padding:
         rows = op("Gather", op("Reshape", rows, [-1, depth + padding]), np.arange(depth), axis=1)
-    rounded = op("Reshape", rows, op("Shape", x))
+    rounded = op("Reshape", rows, op("Shape", x), **({"allowzero": 1} if opset >= 14 else {}))
     if opset >= 15:
         product.input[0] = op("CastLike", rounded, x)
     else:  # the scales have the activations' type

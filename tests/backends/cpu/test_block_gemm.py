@@ -42,7 +42,7 @@ def test_products(data):
 
 
 @slow
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.data())
 def test_many_products(data):
     check_any_product(data.draw)

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import tvmdeploy
 from tests.block_weights import BlockNet
@@ -36,10 +37,13 @@ def test_the_report_names_the_types(tmp_path):
     net = BlockNet()
     x = net.input(2, 64)
     outputs = net.product(x, net.matrix(64, 8)), net.product(x, net.matrix(64, 8, 8), 0)
+    levels, scales = net.matrix(64, 8)[0]
+    table = levels.reshape(8, -1), net.feed(np.int64([3])), scales
+    outputs += (net.microsoft("GatherBlockQuantized", *table, block_size=32),)
     report = tmp_path / "report.json"
     tvmdeploy.compile(net.save(tmp_path, *outputs), tmp_path / "n.tar", dump_offloads=report)
     types = [(n["precision"], n["weights"]) for n in json.loads(report.read_text())["nodes"]]
-    assert types == [("int8", "int4"), ("float32", "int8")]
+    assert types == [("int8", "int4"), ("float32", "int8"), ("float32", "int4")]
 
 
 def test_opencl_multiplies_by_expanded_weights(tmp_path):
@@ -49,3 +53,12 @@ def test_opencl_multiplies_by_expanded_weights(tmp_path):
     package = tvmdeploy.compile(model, tmp_path / "n.tar", target="opencl, llvm", verify=False)
     result = tvmdeploy.verify(model, package)
     assert result.passed and (result.device, result.precision) == ("opencl", "float32")
+
+
+@pytest.mark.slow
+def test_block_products_can_be_tuned(tmp_path):
+    net, records = BlockNet(), tmp_path / "records.json"
+    model = net.save(tmp_path, net.product(net.input(40, 256), net.matrix(256, 128)))
+    result = tvmdeploy.tune(model, records, trials=4, threads=1)
+    assert result.trials and not result.failed_trials
+    assert tvmdeploy.compile(model, tmp_path / "n.tar", tuning_records=records)

@@ -71,6 +71,7 @@ def test_an_index_beyond_the_table_is_refused_although_its_panel_is_padded():
         ({"bits": 3}, "only 2, 4 and 8 bits"),
         ({"block_size": 24}, "power of two"),
         ({"N": 9}, "weights have 256 elements, where 288 are needed"),
+        ({"weight_prepacked": 1}, "export the model for the CPU"),
         ({"K": 60}, "K is 60"),
     ],
 )

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tvmdeploy.backends.cpu.block_arithmetic import Arithmetic, Pieces
 from tvmdeploy.backends.cpu.builder import CpuBuilder
+from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import (
     Expr,
@@ -117,6 +118,7 @@ class Panel:
                 def pieces_at(step: Expr, first: Expr) -> Pieces:
                     # The tiles each fetch a share of the next part.
                     self._prefetch(tile, start + count + step, [word])
+                    self._prefetch_rows(tile, (turn + 1) * tile.rows, part * length + step)
                     at = code.let(step * (tile.pieces * width) + first)
                     return lambda vector, number: code.load(kept, at + (number * width + vector))
 
@@ -159,6 +161,13 @@ class Panel:
             self._code.prefetch(levels, tile.word_at(stretch, word))
         for each in by_block:
             self._code.prefetch(each, tile.block_at(stretch))
+
+    def _prefetch_rows(self, tile: Arithmetic, row: Expr, stretch: Expr) -> None:
+        """From the second-level cache to the first, unless the tile is busy with loads already."""
+        if tile.vectors > 1 and tile.left_words * WORD_BYTES > CACHE_LINE_BYTES // 2:
+            start = self._code.let((self._first_row + row) * tile.pitch + stretch * tile.left_words)
+            for below in range(tile.rows):
+                self._code.prefetch(self._left, start + below * tile.pitch, level=1)
 
     def _prefetch_results(self, row: Expr, rows: int) -> None:
         """A panel's results are one cache line of each row, which no CPU foresees."""

@@ -172,10 +172,11 @@ class KernelBuilder(LoopWriter):
         step = tirx.IntImm(dtype, stride) if isinstance(stride, int) else constant(stride, dtype)
         return index if lanes == 1 else tirx.Ramp(index, step, lanes)
 
-    def prefetch(self, buffer: Buffer, index: Expr) -> None:
-        """Start to load a line into the second-level cache. The index may be out of bounds."""
-        address = tirx.address_of(self.load(buffer, index))
-        self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+    def prefetch(self, buffer: Buffer, index: Expr, level: int = 2) -> None:
+        """Start to load a line into the cache of this level. The index may be out of bounds."""
+        address, locality = tirx.address_of(self.load(buffer, index)), 4 - level
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1)
+        self.emit(tirx.Evaluate(call))
 
     def fail_if(self, condition: Expr) -> None:
         """End the kernel with an error status."""

@@ -155,9 +155,8 @@ def _narrowed(node: Node, box: Box) -> Narrowed | None:
             reads = ((x, (*batch, rows, depth)), (right, (*batch, depth, columns)))
             return Narrowed(box, [(value, broadcast_from(b, value.shape)) for value, b in reads])
         case ops.BlockMatmul():
-            rows, weights = box[:-1], [(value, whole(value.shape)) for value in node.inputs[1:]]
-            read = (*rows, Span(0, x.shape[-1]))
-            return Narrowed((*rows, Span(0, node.output.shape[-1])), [(x, read), *weights])
+            box, read = ((*box[:-1], Span(0, value.shape[-1])) for value in (node.output, x))
+            return Narrowed(box, [(x, read), *((v, whole(v.shape)) for v in node.inputs[1:])])
         case ops.Concat(axis):
             return _concat(node, axis, box)
         case ops.Take(axes) if all(index.data is not None for index in node.inputs[1:]):

@@ -19,6 +19,8 @@ def node_precisions(graph: Graph) -> dict[str, dict[str, str]]:
     for name, nodes in parts.items():
         found[name] = {"precision": _precision(nodes)}
         stored = next(filter(None, map(_weight_dtype, nodes)), None)
+        if graph.operators.get(name) == "GatherBlockQuantized":
+            stored = _masked_type(nodes)
         if stored not in (None, found[name]["precision"]):
             found[name]["weights"] = str(stored)
     return found
@@ -46,6 +48,12 @@ def _weight_dtype(node: Node) -> str | None:
     weight = node.inputs[node.op.weight_input]
     is_table = isinstance(node.op, ops.Take) and weight.data is not None and weight.rank > 1
     return node.op.weight_dtype or (_unsigned_as_int8(weight.dtype) if is_table else None)
+
+
+def _masked_type(nodes: Sequence[Node]) -> str | None:
+    """That of the levels which a look-up takes out of packed words."""
+    masks = (node.inputs[1].scalar for node in nodes if function_of(node) == "bitwise_and")
+    return next((f"int{mask.bit_length()}" for mask in masks if mask), None)
 
 
 def _unsigned_as_int8(dtype: str) -> str:

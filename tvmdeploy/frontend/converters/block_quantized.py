@@ -71,6 +71,8 @@ def _matmul_n_bits(graph: GraphBuilder, node: OnnxNode) -> Value:
     depth, columns = node.attribute("K"), node.attribute("N")
     if node.optional(4):
         raise ValueError("a group index is not supported; quantize without reordering the weights")
+    if node.attrs.get("weight_prepacked"):
+        raise ValueError("its weights are laid out for CUDA; export the model for the CPU")
     if min(depth, columns) < 1 or x.dtype != "float32" or node[1].dtype != "uint8":
         raise ValueError("it needs a float input, uint8 weights, and a positive K and N")
     levels, scales, zeros = _constants(node[1], node[2], node.optional(3))
@@ -175,7 +177,7 @@ def _dequantized_columns(graph: GraphBuilder, weights: BlockWeights, column: Val
     shifts = Value.constant(np.arange(0, WORD_BITS, weights.bits), "int32")
     values = graph.apply("shift_right", words, shifts)
     values = graph.cast(graph.apply("bitwise_and", values, (1 << weights.bits) - 1), "float32")
-    for zero in (middle_level(weights.bits), *zeros):
+    for zero in (Value.constant(middle_level(weights.bits), "float32"), *zeros):
         values = graph.apply("subtract", values, zero)
     values = graph.reshape(graph.apply("multiply", values, scales), (count, blocks * weights.block))
     return graph.slice(values, 1, range(weights.depth))
