@@ -122,6 +122,16 @@ def test_no_other_step_touches_a_float16_cache(target):
     assert net.check(result, sizes=SIZES, target=target) == ["grouped_attention"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 30])
+def test_a_constant_mask_over_a_batch(rows):
+    net = OpenNet()
+    q, v = heads(net, (2, rows, 3, 8)), net.input(2, 3, 50, 8)
+    k, seen = transposed(net, net.input(2, 3, 50, 8)), band((2, 1, rows, 50), 7).copy()
+    result = attend(net, q, k, v, lambda x: net.op("Where", seen, x, LOWEST))
+    assert "grouped_attention" in net.check(result)
+
+
 def test_hidden_keys_are_not_read():
     net = OpenNet()
     q, k, v = heads(net, (1, "q", 2, 8)), net.input(1, 2, "k", 8), net.input(1, 2, "k", 8)
