@@ -242,7 +242,7 @@ TVMR_API tvmr_status tvmr_session_bind_output_capacity(tvmr_session* session, si
  * it, and a run that fails leaves it as it was. An open input, such as a cache of keys, needs only
  * the output's dtype and rank. It starts at its smallest shape, and costs a copy for each run. */
 TVMR_API tvmr_status tvmr_session_bind_state(tvmr_session* session, size_t output, size_t input);
-/* Sets every state to zeros. */
+/* Sets every bound state to zeros. */
 TVMR_API tvmr_status tvmr_session_reset_state(tvmr_session* session);
 
 /* Sets every input but the states from an .npz file, and writes the last run's outputs to one. */

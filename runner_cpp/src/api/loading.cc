@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
+#include <cstdlib>
 #include <cstring>
 
 #include "api/app_session.h"
@@ -34,10 +34,10 @@ bool IsSharedFileMapping(ByteSpan bytes) {
   // A line is "start-end permissions offset device inode path".
   for (size_t at = 0, next; (next = maps.find('\n', at)) != std::string::npos; at = next + 1) {
     maps[next] = '\0';
-    const char* last = &maps[next];
-    uintptr_t start = 0, end = 0;
-    const char* rest = std::from_chars(maps.data() + at, last, start, 16).ptr;
-    if (rest != last) rest = std::from_chars(rest + 1, last, end, 16).ptr;
+    // std::from_chars would add 2 KB to the minimal library.
+    char* rest = nullptr;
+    const auto start = static_cast<uintptr_t>(std::strtoll(&maps[at], &rest, 16));
+    const auto end = static_cast<uintptr_t>(*rest == '-' ? std::strtoll(rest + 1, &rest, 16) : 0);
     if (first < start || first + bytes.size > end) continue;
     const std::string_view fields = rest;
     const size_t path = fields.find('/');

@@ -189,11 +189,12 @@ class Json::Parser {
   }
 
   uint32_t ParseCodeUnit() {
-    const std::string_view digits = text_.substr(position_, 4);
     uint32_t unit = 0;
-    const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), unit, 16).ptr;
-    if (end - digits.data() != 4) Reject("four hex digits");
-    position_ += 4;
+    for (int count = 0; count < 4; ++count, ++position_) {
+      const size_t index = std::string_view("0123456789abcdefABCDEF").find(Peek());
+      if (index == std::string_view::npos) Reject("four hex digits");
+      unit = unit << 4 | static_cast<uint32_t>(index < 16 ? index : index - 6);
+    }
     return unit;
   }
 

@@ -1,8 +1,8 @@
 #include "runtime/cpu_quirks.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
+#include <cstdlib>
 #include <iterator>
 
 #include "base/file.h"
@@ -40,9 +40,8 @@ constexpr struct Core {
 uint32_t ReadMidr(const std::string& folder, int cpu) {
   const std::string text =
       ReadSystemFile(Concat(folder, "/cpu", cpu, "/regs/identification/midr_el1"));
-  uint32_t midr = 0;
-  if (StartsWith(text, "0x")) std::from_chars(text.data() + 2, text.data() + text.size(), midr, 16);
-  return midr;
+  return StartsWith(text, "0x") ? static_cast<uint32_t>(std::strtoll(text.c_str(), nullptr, 16))
+                                : 0;
 }
 
 // It pairs the first Cortex-A55 with ARMv8.0 cores, and takes those offline when idle.
