@@ -18,6 +18,13 @@ def test_projections_that_only_views_read_are_one_product():
     assert net.check(*heads, sizes={"n": [1, 19]}).count("int_block_gemm") == 1
 
 
+def test_many_siblings_are_each_multiplied_once():
+    net = BlockNet()
+    x = net.input(1, 32)
+    net.check(*(net.op("Transpose", net.product(x, net.matrix(32, 16))) for _ in range(11)))
+    assert sum(kernel["flops"] for kernel in net.kernels) == 11 * 2 * 32 * 16
+
+
 def test_a_gated_layer_rounds_its_input_once_and_is_only_its_products():
     net = BlockNet()
     x = net.input(5, 64)

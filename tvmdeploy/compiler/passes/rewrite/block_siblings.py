@@ -28,11 +28,12 @@ class _Projection(NamedTuple):
 
 def fuse_block_siblings(graph: Graph) -> None:
     fused: dict[Node, tuple[Value, range]] = {}
+    originals = set(graph.nodes)
 
     def rule(editor: Editor, node: Node) -> Value | None:
         if node not in fused and (own := _projection(editor, node)):
-            readers = editor.readers(node.inputs[0])[:_MAX_READERS]
-            found = filter(None, (_projection(editor, reader) for reader in readers))
+            readers = [each for each in editor.readers(node.inputs[0]) if each in originals]
+            found = filter(None, (_projection(editor, each) for each in readers[:_MAX_READERS]))
             alike = [
                 each for each in found if each.form == own.form and each.nodes[-1] not in fused
             ]
