@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from threadpoolctl import threadpool_limits
+
 from tvmdeploy.frontend.generative.activations import Activations, Input, input_of
 from tvmdeploy.frontend.generative.model import GenerativeModel
 from tvmdeploy.frontend.quantizing.block_model import matrices_of, with_blocks
@@ -37,7 +39,9 @@ def quantize_generative(model: GenerativeModel, quantize: str) -> GenerativeMode
         _log.info("sampling %d tokens to quantize %s", _CALIBRATION_TOKENS, model.origin)
         activations.record(fine, inputs, _CALIBRATION_TOKENS, CALIBRATION_SEED)
         del fine
-        blocks = _fitted(model, matrices, activations, bits)
+        # The products are small and many. On a busy machine BLAS's threads make them far slower.
+        with threadpool_limits(1, "blas"):
+            blocks = _fitted(model, matrices, activations, bits)
     fitted = _with_blocks(model, blocks)
     return replace(fitted, decoder=replace(fitted.decoder, fitted_sha256=_digest(blocks)))
 

@@ -1,7 +1,7 @@
 """Rounds a matrix to a few bits, with a scale for each block of weights that one output reads.
 
-Matrices are [input, output] here. Sums that BLAS computes are float64, so that its order of adding,
-which changes with the number of threads, decides no rounding.
+Matrices are [input, output] here. Sums that BLAS computes are float64, so that its order of adding
+decides no rounding.
 """
 
 from collections.abc import Sequence
