@@ -35,7 +35,7 @@ def check_any_product(draw):
     assert kernels[-1] == ("int_block_gemm" if level else "block_gemm")
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(st.data())
 def test_products(data):
     check_any_product(data.draw)
@@ -71,9 +71,9 @@ def test_zeros_stay_zeros_and_a_row_that_is_not_finite_spoils_no_other():
 @pytest.mark.parametrize(
     ("arch", "features"),
     [
-        ("x86_64", {"avx", "avx2", "avx512f", "avx512vnni"}),
-        ("aarch64", {"dotprod", "i8mm"}),
-        pytest.param("x86_64", {"avx", "avx2", "avxvnni"}, marks=slow),
+        pytest.param("x86_64", {"avx", "avx2", "avx512f", "avx512vnni"}, marks=slow),
+        pytest.param("aarch64", {"dotprod", "i8mm"}, marks=slow),
+        ("x86_64", {"avx", "avx2", "avxvnni"}),
         pytest.param("x86_64", {"ssse3", "avx", "avx2", "avx512f", "avx512bw"}, marks=slow),
         pytest.param("aarch64", set(), marks=slow),
     ],

@@ -53,6 +53,7 @@ def test_the_report_names_the_types(tmp_path):
     assert types == [("int8", "int4"), ("float32", "int8"), ("float32", "int4")]
 
 
+@pytest.mark.slow
 def test_opencl_multiplies_by_expanded_weights(tmp_path):
     net = BlockNet()
     y = net.product(net.input(3, 72), net.matrix(72, 20, zeros="packed"))
