@@ -61,10 +61,11 @@ def test_only_the_blocks_that_might_not_fit_stay_float32(weight, factor, expecte
 @pytest.mark.parametrize(
     "write", [models.genai_decoder, models.optimum_decoder, models.t5, models.whisper]
 )
-def test_only_attention_reads_the_state(write, tmp_path):
+def test_norms_are_one_step_and_only_attention_reads_the_state(write, tmp_path):
     graph, options = decoder_of(write(tmp_path), MIXED), PassOptions(AVX2)
     optimize_graph(graph, options)
     module = plan_variant(graph, options)
+    assert sum(call.label == "layer_norm" for call in module.calls) > 2 * models.LAYERS
     state = set(module.program.state.values())
     readers = {call.label for call in module.calls if state & {each.block for each in call.reads}}
     assert readers == {"grouped_attention"}

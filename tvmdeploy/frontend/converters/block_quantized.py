@@ -162,18 +162,20 @@ def _dequantized_columns(graph: GraphBuilder, weights: BlockWeights, column: Val
     count, blocks = column.size, weights.blocks
     place = [graph.apply(function, column, PANEL) for function in ("divide", "fmod")]
 
-    def looked_up(table: Value, axis: int) -> Value:
+    def looked_up(table: Value, axis: int, others: dict[int, Value]) -> Value:
         """The panels are on `axis`, and their columns on the last one."""
-        shape = [count if at == axis else 1 for at in range(table.rank)]
-        panel, lane = (graph.reshape(each, shape) for each in place)
-        return graph.take(table, {axis: panel, table.rank - 1: lane})
+        panel, lane = (graph.reshape(each, (count, *[1] * (table.rank - 1))) for each in place)
+        return graph.take(table, others | {axis: panel, table.rank - 1: lane})
 
     levels, *by_block = weights.constants
     scales, *zeros = (
-        graph.reshape(graph.cast(looked_up(each, 0), "float32"), (count, blocks, 1, 1, 1))
+        graph.reshape(graph.cast(looked_up(each, 0, {}), "float32"), (count, blocks, 1, 1, 1))
         for each in by_block
     )
-    words = graph.transpose(looked_up(levels, 1), (1, 2, 3, 0, 4))
+    # The streams are looked up last, so the result is row-major. Later layers inherit its order.
+    streams = graph.reshape(graph.positions(levels.shape[0], "uint32"), (1, 1, 1, 1, -1))
+    words = looked_up(levels, 1, {0: streams})
+    words = graph.reshape(words, (count, *words.shape[2:], 1))
     shifts = Value.constant(np.arange(0, WORD_BITS, weights.bits), "int32")
     values = graph.apply("shift_right", words, shifts)
     values = graph.cast(graph.apply("bitwise_and", values, (1 << weights.bits) - 1), "float32")
