@@ -13,7 +13,7 @@ from benchmarks.checks import fail_for
 from benchmarks.generative import transcribers
 from benchmarks.generative.preparation import Conversions
 from benchmarks.generative.sides import Running, Side, package, peers_of, started, take_turns
-from benchmarks.generative.speeds import standings
+from benchmarks.generative.speeds import is_contender, standings
 from benchmarks.tables import print_load, print_table, with_quartiles
 from tvmdeploy.errors import InputError
 from tvmdeploy.generation.audio import RATE, read_audio
@@ -43,15 +43,13 @@ def _sides(options: argparse.Namespace, converted: Conversions, precision: str) 
     quantize = None if precision == "float32" else precision
     ours = package(options, f"speech-{precision}", converted.checkpoint, quantize=quantize)
     yield Side(OURS, transcribers.Tvmdeploy, ours)
-    # float16 is whisper.cpp's usual precision, so it may stand for float32 where it is faster.
-    files = [converted.ggml(each) for each in ([quantize] if quantize else [precision, "float16"])]
     for is_on in (False, True):
         settings: dict[str, object] = {**checkpoint, "precision": precision, "mkl": is_on}
         file = converted.ctranslate2()
         yield Side(CTRANSLATE2, transcribers.CTranslate2, file, settings, peers.python)
         settings = {"library": str(peers.library("whisper")), "flash_attention": is_on}
-        for file in files:
-            yield Side(WHISPER_CPP, transcribers.WhisperCpp, file, settings, peers.python)
+        file = converted.ggml(quantize or "float16")
+        yield Side(WHISPER_CPP, transcribers.WhisperCpp, file, settings, peers.python)
         settings, file = {**checkpoint, "spinning": is_on}, converted.optimum(precision)
         yield Side(ONNX_RUNTIME, transcribers.OnnxRuntime, file, settings, peers.python)
 
@@ -73,11 +71,13 @@ def run(options: argparse.Namespace) -> None:
         for threads in dict.fromkeys(options.threads):
             print(f"Timing {precision} on {threads} thread(s)", file=sys.stderr)
             with started(candidates, threads) as running:
+                first_s = {}
                 for each in running:
-                    _, text = each.do("transcribe", samples=str(samples))
+                    first_s[each.side], text = each.do("transcribe", samples=str(samples))
                     texts[f"{each.side.name} in {precision}", text.strip()] = words(text)
+                timed = [each for each in running if is_contender(each.side, first_s)]
                 turn = functools.partial(_turn, samples=samples)
-                found = standings(take_turns(running, turn, options.rounds))
+                found = standings(take_turns(timed, turn, options.rounds))
             names, speed_up = list(found), found[OURS].speed_up
             times = [round(each.seconds * 1e3) for each in found.values()]
             rows.append([precision, threads, *times, with_quartiles(speed_up)])

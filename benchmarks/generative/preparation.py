@@ -169,7 +169,7 @@ class Conversions:
         return _made(self.folder / ("genai-pruned" if pruned else "genai"), make)
 
     def ggml(self, precision: str) -> Path:
-        """`precision` is float32, float16 or int8."""
+        """`precision` is float16 or int8. whisper.cpp aborts on its converter's float32 files."""
         path = self.folder / f"ggml-{precision}.bin"
         if precision == "int8":
             command = [self._peers.whisper_quantizer(), self.ggml("float16")]
@@ -181,9 +181,8 @@ class Conversions:
             assets = draft.parent / "whisper" / "assets"
             assets.mkdir(parents=True)
             self._run("-c", _MEL_FILTERS, assets / "mel_filters.npz")
-            wide = ["use-f32"] * (precision == "float32")
-            self._run(converter, self.checkpoint, draft.parent, draft.parent, *wide)
-            next(draft.parent.glob("ggml-model*.bin")).rename(draft)
+            self._run(converter, self.checkpoint, draft.parent, draft.parent)
+            draft.with_name("ggml-model.bin").rename(draft)
 
         return _made(path, make)
 

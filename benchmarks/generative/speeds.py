@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from benchmarks.generative.sides import Side
 from tvmdeploy.measure import Estimate, paired_ratio
 
+_HOPELESS = 2.5
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -15,6 +17,13 @@ class Standing:
     side: Side
     seconds: float
     speed_up: Estimate | None
+
+
+def is_contender(side: Side, seconds: Mapping[Side, float]) -> bool:
+    """False for settings that one run shows to be far slower than the same runtime's others."""
+    return seconds[side] <= _HOPELESS * min(
+        s for each, s in seconds.items() if each.name == side.name
+    )
 
 
 def standings(times: Mapping[Side, Sequence[float]]) -> dict[str, Standing]:

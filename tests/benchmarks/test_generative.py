@@ -10,7 +10,7 @@ import pytest
 from benchmarks import generate
 from benchmarks.generative import perplexity, transcribers, writers
 from benchmarks.generative.sides import Side, started
-from benchmarks.generative.speeds import standings
+from benchmarks.generative.speeds import is_contender, standings
 from benchmarks.transcribe import words
 from tests import generative_models
 from tvmdeploy.errors import CheckError, InputError
@@ -30,6 +30,11 @@ def test_the_speed_up_is_over_the_fastest_settings_of_any_peer():
     ]
     assert (found["a"].side, found["a"].speed_up) == (fast, None)
     assert found["ours"].speed_up.median == 2
+
+
+def test_only_a_runtime_s_own_faster_settings_rule_a_side_out():
+    seconds = {side("a", True): 1, side("a", True): 2, side("a", True): 9, side("b", True): 9}
+    assert [is_contender(each, seconds) for each in seconds] == [True, True, False, True]
 
 
 def test_perplexity():

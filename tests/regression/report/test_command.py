@@ -51,6 +51,7 @@ def test_csv_has_a_row_for_each_measurement(cli, history):
         **{"load_ms": "30.0", "first_run_ms": "20.0", "peak_rss_bytes": "67108864"},
         **{"package_bytes": "8388608", "ratio": "1.2", "changed": "compiler"},
         **{"accepted": "true", "accept_reason": "worth it", "package": "abc"},
+        "tokens_per_s": "",
     }
 
 
@@ -62,7 +63,7 @@ def test_json_has_the_samples_and_is_strict(cli, history):
     assert set(found) == {
         *("case", "device", "status", "message", "metrics", "change", "regressions", "since"),
         *("causes", "kernel_changes", "overruns", "conditions", "duration_s", "run", "changed"),
-        *("accepted", "package", "context", "samples_ms", "kernels"),
+        *("accepted", "package", "context", "samples_ms", "kernels", "tokens_per_s"),
     }
     assert found["run"] == {"id": 3, "started": "2026-01-03T02:00:00Z", "label": "n2"}
     assert found["samples_ms"] == [[12, 0.1], [12]]
