@@ -27,6 +27,7 @@ OpenPlan::OpenPlan(const Plan& plan, TensorTable& tensors, KernelContext& contex
       memory_(plan, tensors, context, accelerator, memory_limit),
       steps_(plan.steps.size()),
       is_skipped_(plan.steps.size()),
+      stale_(plan.steps.size()),
       tensor_masks_(plan.tensors.size()),
       first_steps_(plan.blocks.size()),
       has_idle_memory_(memory_.used() != 0) {
@@ -164,10 +165,23 @@ void OpenPlan::CheckCopy(size_t step) const {
 }
 
 void OpenPlan::Prepare(size_t begin, size_t end) {
+  size_t count = 0;
   for (size_t index = begin; index < end; ++index) {
     const Step& step = steps_[index];
-    if (step.is_open && !values_.IsCurrent(step.mask, step.prepared_at)) Resolve(index);
+    if (step.is_open && !values_.IsCurrent(step.mask, step.prepared_at)) stale_[count++] = index;
   }
+  // The last run has pushed the plan out of the caches. These short loops miss them side by side.
+  for (size_t i = 0; i < count; ++i) {
+    __builtin_prefetch(plan_.steps[stale_[i]].arguments.data());
+    __builtin_prefetch(plan_.steps[stale_[i]].sizes.data());
+  }
+  for (size_t i = 0; i < count; ++i) {
+    for (size_t id : plan_.steps[stale_[i]].arguments) {
+      __builtin_prefetch(plan_.tensors[id].sizes.data());
+      __builtin_prefetch(tensors_.shape(id));
+    }
+  }
+  for (size_t i = 0; i < count; ++i) Resolve(stale_[i]);
 }
 
 void OpenPlan::Resolve(size_t index) {

@@ -79,6 +79,7 @@ class OpenPlan {
   RandomBits random_, random_at_start_;
   std::vector<Step> steps_;
   std::vector<uint8_t> is_skipped_;  // By step.
+  std::vector<size_t> stale_;        // Prepare's scratch list of steps.
   std::vector<SymbolMask> tensor_masks_;
   std::vector<int32_t> sizes_;       // The data of all steps' `sizes`.
   std::vector<size_t> first_steps_;  // By block. Before it, only a loop can have written the block.
