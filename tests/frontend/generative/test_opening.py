@@ -211,6 +211,30 @@ def test_a_speech_model_starts_and_suppresses_as_it_says(tmp_path):
         open_generative(tmp_path)
 
 
+def test_genai_describes_speech_in_its_own_way(tmp_path):
+    models.whisper(tmp_path)
+    for name in ("preprocessor_config.json", "generation_config.json"):
+        (tmp_path / name).unlink()
+    sizes = {"chunk_size": 1, "hop_length": 160, "n_fft": 400, "n_mel": models.MELS}
+    steps = [{"operation": {"type": "LogMelSpectrum", "attrs": sizes}}]
+    described = json.dumps({"feature_extraction": {"sequence": steps}})
+    (tmp_path / "audio_processor_config.json").write_text(described)
+    model = open_generative(tmp_path)
+    assert model.encoder.inputs()["source"].shape == (models.SAMPLES,)
+    assert model.generation.start_tokens == (models.SPECIAL["<|startoftranscript|>"],)
+
+
+def test_a_cache_that_slides_is_kept_whole(tmp_path):
+    def slide(graph):
+        for node in (node for node in graph.node if node.op_type == "GroupQueryAttention"):
+            node.attribute.append(helper.make_attribute("sliding_window_cache", 1))
+
+    file = models.genai_decoder(tmp_path, window=3, accuracy_level=0) / "model.onnx"
+    expected = original_logits(file)
+    edit_graph(file, slide)
+    assert_gives(open_generative(tmp_path), expected)
+
+
 def test_a_tokenizer_is_optional(folder):
     assert open_generative(folder).files["chat_template.jinja"] == models.CHAT_TEMPLATE.encode()
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):

@@ -10,7 +10,7 @@ from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.generative.editing import Dims, Editor
 from tvmdeploy.frontend.generative.head import last_logits
 from tvmdeploy.frontend.generative.settings import Settings
-from tvmdeploy.frontend.generative.signature import Role, Signature
+from tvmdeploy.frontend.generative.signature import FLOATS, Role, Signature, caches_of
 from tvmdeploy.package.generation import LOGITS, NEW_TOKENS, PAST_TOKENS, TOKENS
 
 _ONE = helper.make_tensor("value", TensorProto.INT64, [1], [1])
@@ -33,15 +33,17 @@ def _choice(model: Editor) -> int | None:
     return next((at for at in found if model.inputs.keys() & model.nodes[at].input), None)
 
 
-def require_caches(model: Editor, signature: Signature, has_encoder: bool) -> None:
-    if signature.others and not has_encoder:
+def require_caches(model: Editor, has_encoder: bool) -> None:
+    caches = dict(caches_of(model))
+    others = [name for name in model.inputs if model.element(name) in FLOATS and name not in caches]
+    if others and not has_encoder:
         raise InputError(
-            f"the input {signature.others[0]!r} of {model.file} is not a cache that only grows. "
+            f"the input {others[0]!r} of {model.file} is not a cache that only grows. "
             "Recurrent states, caches that drop their oldest tokens and the results of other "
             "models are not supported. If it follows an encoder, put that encoder_model.onnx "
             "beside it. Otherwise use a model whose layers all attend to keys and values."
         )
-    if not signature.caches:
+    if not caches:
         raise InputError(
             f"{model.file} has no cache of keys and values. Export it with one, as with optimum's "
             "--task text-generation-with-past. To compile it as an ordinary model, give its file."

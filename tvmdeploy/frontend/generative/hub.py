@@ -1,7 +1,6 @@
 """Downloads the files of a model on the Hugging Face Hub that compiling needs, and no others."""
 
 import functools
-import glob
 import importlib.util
 import logging
 import os
@@ -9,7 +8,13 @@ from pathlib import Path
 
 from tvmdeploy.errors import Error, InputError, MissingDependencyError
 from tvmdeploy.frontend.formats.extras import CHECKPOINT, install_command, require_extra
-from tvmdeploy.frontend.generative.layout import SETTINGS_FILES, Layout, choose_layout, layout_of
+from tvmdeploy.frontend.generative.layout import (
+    SETTINGS_FILES,
+    Layout,
+    choose_layout,
+    is_described,
+    layout_of,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -38,17 +43,23 @@ def snapshot(name: str) -> Layout:
 
 
 def _download(name: str) -> Layout:
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi, hf_hub_download
 
-    info = HfApi().model_info(name, timeout=30)
-    names = [each.rfilename for each in info.siblings or ()]
-    fetch = functools.partial(snapshot_download, name, revision="main")
-    layout = choose_layout(Path(str(fetch(allow_patterns=list(SETTINGS_FILES)))), names, name)
+    names = [each.rfilename for each in HfApi().model_info(name, timeout=30).siblings or ()]
+    settings = [Path(hf_hub_download(name, file)) for file in SETTINGS_FILES if file in names]
+    if not settings or not is_described(settings[0].parent):
+        raise InputError(
+            f"{name} on the Hugging Face Hub has no config.json at its top. Download the folder or "
+            "the file that you mean, and give its path."
+        )
+    layout = choose_layout(settings[0].parent, names, name)
     if layout.checkpoint:
         require_extra(Path(name), CHECKPOINT)  # before gigabytes are downloaded in vain
-    # Exporters name external data after its graph.
-    graphs = [f"{glob.escape(graph)}*" for graph in layout.graphs.values()]
-    fetch(allow_patterns=[*graphs, *map(glob.escape, layout.checkpoint)])
+    graphs = tuple(layout.graphs.values())
+    for file in names:
+        # Exporters name external data after its graph.
+        if file in layout.checkpoint or file.startswith(graphs):
+            hf_hub_download(name, file)
     return layout
 
 

@@ -13,11 +13,12 @@ from tvmdeploy.frontend.formats.extras import CHECKPOINT, missing_modules
 
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
 GENERATION_CONFIG, PREPROCESSOR_CONFIG = "generation_config.json", "preprocessor_config.json"
+GENAI_AUDIO_CONFIG = "audio_processor_config.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 # What a package carries for the host.
 HOST_FILES = (TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json")
 HOST_FILES += ("chat_template.jinja", "chat_template.json", GENERATION_CONFIG, PREPROCESSOR_CONFIG)
-SETTINGS_FILES = (CONFIG, GENAI_CONFIG, *HOST_FILES)
+SETTINGS_FILES = (CONFIG, GENAI_CONFIG, GENAI_AUDIO_CONFIG, *HOST_FILES)
 # `FIRST` is the decoder that has no cache yet. It computes the keys and values of the source.
 DECODER, FIRST, ENCODER = "decoder", "first", "encoder"
 

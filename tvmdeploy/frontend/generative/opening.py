@@ -30,22 +30,25 @@ def open_generative(
     origin, layout = Path(model), find_layout(model)
     settings = Settings(layout.folder)
     settings.context(context)  # to refuse one before the export, which is slow
-    if layout.checkpoint:
+    if is_exported := bool(layout.checkpoint):
         from tvmdeploy.frontend.formats.conversion import converted_checkpoint
 
         export = converted_checkpoint(origin, layout.folder, layout.files(), accept_conversion)
         settings, layout = Settings(export, layout.folder), layout_of(export)
     _log.info("reading %s of %s", " and ".join(layout.graphs.values()), layout.folder)
-    return _canonical(origin, layout, settings, settings.context(context))
+    return _canonical(origin, layout, settings, settings.context(context), is_exported)
 
 
-def _canonical(origin: Path, layout: Layout, settings: Settings, context: int) -> GenerativeModel:
+def _canonical(
+    origin: Path, layout: Layout, settings: Settings, context: int, is_compared: bool
+) -> GenerativeModel:
+    """A model that `is_compared` with its framework is known to take several tokens."""
     graphs = {role: Editor(layout.folder / name) for role, name in layout.graphs.items()}
     decoder, first = split_branches(graphs[DECODER])
     decoder.reserve(TOKENS, LOGITS)
     decoder.prune()
+    require_caches(decoder, ENCODER in graphs)
     signature = signature_of(decoder)
-    require_caches(decoder, signature, ENCODER in graphs)
     takes_one = decoder.dims(signature.tokens)[-1] == 1
     vocabulary, encoder = vocabulary_of(decoder, signature, settings), None
     if ENCODER in graphs:
@@ -62,7 +65,7 @@ def _canonical(origin: Path, layout: Layout, settings: Settings, context: int) -
     source = decoder.source(origin, dims)
     model = GenerativeModel(origin, source, caches, None, generation, settings.files())
     is_causal = all(each.joined_by == "GroupQueryAttention" for each in signature.caches.values())
-    if takes_one or not (is_causal or takes_several_tokens(model)):
+    if takes_one or not (is_compared or is_causal or takes_several_tokens(model)):
         model = _token_by_token(model, is_slow=encoder is None)
     return replace(model, encoder=encoder.model.source(origin, dims) if encoder else None)
 

@@ -13,6 +13,9 @@ from tvmdeploy.package.generation import Generation, Sampling
 
 MOST_DEFAULT_CONTEXT, MOST_CHUNK = 4096, 256
 _LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_GENAI_FEATURES = {"n_mel": "feature_size", "chunk_size": "chunk_length"}
+_GENAI_FEATURES |= {"n_fft": "n_fft", "hop_length": "hop_length"}
+_SPEECH_START = "<|startoftranscript|>"
 _TOP_K = 50  # what transformers samples with, unless it is told otherwise
 
 
@@ -32,7 +35,7 @@ class Settings:
         self._advice = _merged(
             self._model, section(genai, "search"), self._json(layout.GENERATION_CONFIG)
         )
-        self.preprocessor = self._json(layout.PREPROCESSOR_CONFIG)
+        self.preprocessor = self._json(layout.PREPROCESSOR_CONFIG) or self._genai_features()
 
     def files(self) -> dict[str, bytes]:
         paths = {name: self._path(name) for name in layout.HOST_FILES}
@@ -76,7 +79,7 @@ class Settings:
 
         advice, start = self._advice, tuple[int, ...]()
         if source is not None:
-            start = tokens(advice.get("decoder_start_token_id", advice.get("bos_token_id")))
+            start = tokens(self._start_token(source))
             if not start:
                 raise InputError(
                     f"{self._folders[-1]} does not say which token its decoder starts from. "
@@ -116,12 +119,29 @@ class Settings:
     def _last_token(self) -> int | None:
         """The tokenizer's own end. A chat model's turn may end with it, and its text otherwise."""
         token = self._json(layout.TOKENIZER_CONFIG).get("eos_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        if text is not None:
-            with contextlib.suppress(TypeError, KeyError):
-                added = self._json(layout.TOKENIZER)["added_tokens"]
-                return next((each["id"] for each in added if each["content"] == text), None)
+        return self._special_token(token.get("content") if isinstance(token, dict) else token)
+
+    def _start_token(self, source: str) -> object:
+        # genai's builder leaves it out, and a speech model's bos_token_id is another token.
+        if (token := self._advice.get("decoder_start_token_id")) is not None:
+            return token
+        is_speech = source == "audio"
+        return self._special_token(_SPEECH_START) if is_speech else self._advice.get("bos_token_id")
+
+    def _special_token(self, text: object) -> int | None:
+        with contextlib.suppress(TypeError, KeyError):
+            added = self._json(layout.TOKENIZER)["added_tokens"] if text else ()
+            return next((each["id"] for each in added if each["content"] == text), None)
         return None
+
+    def _genai_features(self) -> dict[str, Any]:
+        """Its description of the log-mel features, in the words of preprocessor_config.json."""
+        with contextlib.suppress(TypeError, KeyError):
+            steps = self._json(layout.GENAI_AUDIO_CONFIG)["feature_extraction"]["sequence"]
+            for operation in (step["operation"] for step in steps):
+                if operation["type"] == "LogMelSpectrum":
+                    return {key: operation["attrs"][own] for own, key in _GENAI_FEATURES.items()}
+        return {}
 
     def _path(self, name: str) -> Path:
         paths = [folder / name for folder in self._folders]

@@ -50,7 +50,7 @@ class Signature:
 
 
 def signature_of(model: Editor) -> Signature:
-    caches = dict(_caches(model))
+    caches = dict(caches_of(model))
     floats = [name for name in model.inputs if model.element(name) in FLOATS]
     logits = _logits(model, {cache.output for cache in caches.values()})
     tokens = find_tokens(model, model.dims(logits)[-1])
@@ -101,7 +101,8 @@ def _uses(
     return found
 
 
-def _caches(model: Editor) -> Iterator[tuple[str, Cache]]:
+def caches_of(model: Editor) -> Iterator[tuple[str, Cache]]:
+    """The inputs that an output extends."""
     producers = model.producers()
 
     def origin(name: str) -> str:

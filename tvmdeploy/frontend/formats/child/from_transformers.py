@@ -3,6 +3,7 @@
 The result is a folder like optimum's, whose encoder gives the cross-attention's keys and values.
 """
 
+import gc
 import json
 import traceback
 from collections.abc import Sequence
@@ -11,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-import onnxscript  # noqa: F401 (torch imports it late, where a fault would look like the model's)
 import torch
 import transformers
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
 
 from tvmdeploy.errors import InputError
 from tvmdeploy.frontend.formats.child.cached_modules import Decoder, Encoder, cache_tensors
@@ -30,6 +33,9 @@ _OWN_FILES = {"local_files_only": True, "trust_remote_code": False}
 
 def convert(folder: Path, shapes: GivenShapes, output: Path) -> Findings:
     torch.set_grad_enabled(False)
+    # Tracing makes millions of objects that stay, and these would look at them again and again.
+    gc.set_threshold(100_000)
+    torch.fx.config.do_not_emit_stack_traces = True
     model = _load(folder)
     limits = _freeze_rotary_embeddings(model)
     source = _source(model, _TRACED_SOURCE)
@@ -167,9 +173,22 @@ def _export(
         output_names=outputs,
         dynamic_shapes=(tuple(inputs.values()),),
         opset_version=_OPSET,
+        optimize=False,
         verbose=False,
     )
+    _simplify(program.model)
     program.save(file, external_data=True)
+
+
+def _simplify(model: Any) -> None:
+    """The exporter's own optimizer has patterns whose time grows with the square of the layers."""
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    rewriter.rewrite(model, [rules.mul_by_1_rule, rules.add_0_rule])
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.DeduplicateInitializersPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+    passes.OutputFixPass()(model)
+    passes.NameFixPass()(model)
 
 
 def _write_tokenizer(folder: Path, destination: Path) -> list[str]:
