@@ -62,7 +62,7 @@ def _fitted(
     siblings: dict[tuple[Input, ...], list[Matrix]] = defaultdict(list)
     for matrix in matrices:
         siblings[tuple(filter(None, (input_of(model, use) for use in matrix)))].append(matrix)
-    blocks = {}
+    blocks: dict[Matrix, Blocks] = {}
     for inputs, group in siblings.items():
         bands = plan_feedback(activations.rows(inputs, group[0][0].shape[0]))
         blocks |= {matrix: round_blocks(matrix[0].read(), bits, bands) for matrix in group}

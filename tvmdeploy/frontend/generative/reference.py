@@ -28,7 +28,7 @@ class Reference:
         """With 0 `threads`, ONNX Runtime chooses. The tensors that are named become outputs too."""
         self.model = model
         self._decoder = _session(model.decoder, decoder_tensors, threads)
-        self._encoder = model.encoder and _session(model.encoder, encoder_tensors, threads)
+        self._encoder = _session(model.encoder, encoder_tensors, threads) if model.encoder else None
         self._axes = cache_axes(model)
         self.caches, self.length = empty_caches(model), 0
         self.encoded: Arrays = {}

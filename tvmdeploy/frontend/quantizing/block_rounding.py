@@ -18,7 +18,7 @@ _PEAK_LEVELS = np.arange(6.75, 9.6, 0.25, dtype=np.float32)
 _MOST_OUTPUTS = 2048  # that are rounded together
 _WIDEST_BAND = 4096  # inputs that pass errors to each other; time would grow with their cube
 _PANEL = 32  # inputs that take the errors of all earlier ones in one product
-_HALF = np.finfo(np.float16)
+_HALF_SCALES = (2.0**-14, 2.0**15)  # float16 has its full precision there, and room to spare
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def round_blocks(weights: np.ndarray, bits: int, bands: Sequence[Band] | None = 
     for band in bands or ():
         costs[band.order] = band.costs
     largest_scale = max(float(weights.max()), -float(weights.min())) / middle
-    fits_half = _HALF.smallest_normal <= largest_scale <= _HALF.max / 2
+    fits_half = _HALF_SCALES[0] <= largest_scale <= _HALF_SCALES[1]
     codes = np.empty((outputs, padded * bits // 8), np.uint8)
     scales = np.empty((outputs, padded // BLOCK), np.float32)
     for start in range(0, outputs, _MOST_OUTPUTS):
