@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tvmdeploy.api.checking.levels import check_compiled, expected_level
-from tvmdeploy.api.importing import import_source, open_source
+from tvmdeploy.api.importing import check_generation_options, import_source, open_source
 from tvmdeploy.api.opencl import fit_to_driver, precompile
 from tvmdeploy.api.request import BuildSettings, Outcome, Request
 from tvmdeploy.compiler.build import Build, Model, build_code, emulate, machine_of, package_target
@@ -20,11 +20,11 @@ from tvmdeploy.compiler.pipeline import PASS_NAMES, Offload, PassOptions
 from tvmdeploy.compiler.recorded_choices import RecordedChoices
 from tvmdeploy.compiler.records import read_records
 from tvmdeploy.compiler.trace import Trace
-from tvmdeploy.errors import UsageError
 from tvmdeploy.execution.access import DeviceAccess
 from tvmdeploy.frontend.generative.model import GenerativeModel
 from tvmdeploy.isolation import one_child
 from tvmdeploy.package import Package, checks
+from tvmdeploy.progress import Step
 
 _MOST_HELD_BYTES = 256 << 20
 
@@ -36,8 +36,6 @@ def build_model(
 ) -> Build:
     """Run the passes, generate the code and fit it to the driver. Tuning starts from this too."""
     target, offload = settings.target, None
-    if target.opencl is not None and any(graph.state for graph in model.graphs.values()):
-        raise UsageError("tokens are generated only on the CPU. Leave opencl out of --target.")
     if target.opencl is not None:
         gpu = describe_gpu(target, settings.gpu)
         offload = Offload(gpu, settings.opencl.pin_cpu, settings.opencl.cpu_fallback)
@@ -60,12 +58,11 @@ def build_package(
     trace.resolve(PASS_NAMES)
     context = pass_context(settings.passes.pass_config or {})
     records = None if request.tuning_records is None else read_records(request.tuning_records)
+    check_generation_options(request.source, settings.target, request.check.min_sqnr)
     with timing("import"):
-        source = open_source(request.source, settings.precision)
-    if isinstance(source, GenerativeModel) and request.check.min_sqnr is not None:
-        raise UsageError(
-            f"{source.origin} generates tokens, so --min-sqnr does not apply. Leave it out."
-        )
+        source = open_source(request.source, settings.precision, access.notify)
+    if isinstance(source, GenerativeModel):
+        access.notify(Step(f"Compiling for a context of {source.generation.context} tokens"))
 
     @functools.cache
     def built() -> tuple[Build, bytes | None]:

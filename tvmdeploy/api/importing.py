@@ -11,6 +11,8 @@ from tvmdeploy.frontend.generative.kinds import is_generative
 from tvmdeploy.frontend.generative.model import GenerativeModel
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import ModelSource
+from tvmdeploy.progress import Progress, Step
+from tvmdeploy.toolchain.target import Target
 
 Source = ModelSource | GenerativeModel
 
@@ -23,13 +25,29 @@ _NOT_FOR_GENERATION = {
 }
 
 
-def open_source(options: ModelOptions, precision: Precision) -> Source:
+def check_generation_options(
+    options: ModelOptions, target: Target, min_sqnr: float | None = None
+) -> None:
+    """Refuses what a model that generates cannot take, before it is exported."""
+    if not is_generative(options.model, options.model_format):
+        return
+    if target.opencl is not None:
+        raise UsageError("tokens are generated only on the CPU. Leave opencl out of --target.")
+    if min_sqnr is not None:
+        raise UsageError(f"{options.model} generates tokens. Leave --min-sqnr out.")
+
+
+def open_source(
+    options: ModelOptions, precision: Precision, notify: Progress = lambda step: None
+) -> Source:
     if is_generative(options.model, options.model_format):
-        return open_for_generation(options, precision.quantize)
+        return open_for_generation(options, precision.quantize, notify)
     return options.open(precision)
 
 
-def open_for_generation(options: ModelOptions, quantize: str | None) -> GenerativeModel:
+def open_for_generation(
+    options: ModelOptions, quantize: str | None, notify: Progress
+) -> GenerativeModel:
     for name, flag in _NOT_FOR_GENERATION.items():
         if getattr(options, name) is not None:
             raise UsageError(
@@ -38,6 +56,7 @@ def open_for_generation(options: ModelOptions, quantize: str | None) -> Generati
             )
     from tvmdeploy.frontend.generative.opening import open_generative
 
+    notify(Step(f"Reading {options.model}. A checkpoint's first export can take minutes"))
     model = open_generative(
         options.model, context=options.context, accept_conversion=options.accept_conversion
     )
@@ -45,6 +64,7 @@ def open_for_generation(options: ModelOptions, quantize: str | None) -> Generati
         return model
     from tvmdeploy.frontend.generative.quantizing import quantize_generative
 
+    notify(Step(f"Quantizing to {quantize}"))
     return quantize_generative(model, quantize)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tvmdeploy.api.building import build_model
-from tvmdeploy.api.importing import import_source, open_source
+from tvmdeploy.api.importing import check_generation_options, import_source, open_source
 from tvmdeploy.api.options import (
     ArraysOrFile,
     ModelOptions,
@@ -265,6 +265,7 @@ def list_tasks(options: TuneOptions) -> list[Task]:
 
 def _import(options: TuneOptions, target: Target) -> tuple[Graph, dict[str, ArrayLike]]:
     """The graph of the method to tune, and those of the given inputs that it reads."""
+    check_generation_options(options.source, target)
     source = open_source(options.model(), options.precision)
     graphs = import_source(source, options.precision, machine_of(target)).graphs
     if (graph := graphs.get(options.method or next(iter(graphs)))) is None:

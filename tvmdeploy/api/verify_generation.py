@@ -15,7 +15,7 @@ from tvmdeploy.frontend.generative.kinds import is_generative
 from tvmdeploy.frontend.generative.model import GenerativeModel
 from tvmdeploy.package import Package
 from tvmdeploy.package.inputs import named_arrays
-from tvmdeploy.progress import Step
+from tvmdeploy.progress import Progress, Step
 from tvmdeploy.verification.generation.judging import judge_trials, precision_name
 from tvmdeploy.verification.generation.trials import given_trials, seeded_trials
 from tvmdeploy.verification.references import ONNX_RUNTIME
@@ -33,7 +33,7 @@ def verify_generation(
     """`prompts` has the arrays of each case, and is empty for seeded ones."""
     given = {name: named_arrays(arrays) for name, arrays in prompts.items()}
     with temporary_conversions(package.seal is not None):
-        model = _paired_model(source, package)
+        model = _paired_model(source, package, access.notify)
         access.notify(Step(f"Running {ONNX_RUNTIME}"))
         trials = given_trials(model, given) if given else seeded_trials(model, fills_context=True)
     precision = precision_name(model, package)
@@ -43,7 +43,7 @@ def verify_generation(
     return Verification(ONNX_RUNTIME, generator.on, package.plans[0], precision, tuple(cases))
 
 
-def _paired_model(source: ModelOptions, package: Package) -> GenerativeModel:
+def _paired_model(source: ModelOptions, package: Package, notify: Progress) -> GenerativeModel:
     """The model with the package's context and quantization."""
     own, quantize = generation_of(package), package.manifest.precision.get("quantize")
     if not is_generative(source.model, source.model_format):
@@ -51,7 +51,7 @@ def _paired_model(source: ModelOptions, package: Package) -> GenerativeModel:
             f"{package.path} generates tokens, and {source.model} is no folder or name of a "
             "language or speech model. Name the one that it was compiled from."
         )
-    model = open_for_generation(replace(source, context=own.context), quantize)
+    model = open_for_generation(replace(source, context=own.context), quantize, notify)
     theirs = model.generation
     if (theirs.vocabulary, theirs.source) != (own.vocabulary, own.source):
         raise InputError(
