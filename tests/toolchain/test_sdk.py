@@ -12,8 +12,8 @@ from elftools.elf.elffile import ELFFile
 
 import tvmdeploy
 from tests.android.support import call
-from tests.runner.packages import Graph
 from tests.runner.generating_packages import CONTEXT, greedy_after, language_model
+from tests.runner.packages import Graph
 from tests.toolchain.elf import read_elf
 from tvmdeploy.toolchain.builds import NDK_VARIABLE
 from tvmdeploy.toolchain.commands import zig_path
