@@ -53,9 +53,10 @@ def test_the_context_ends_where_the_rotary_frequencies_would_change(made):
         open_generative(made("checkpoints") / "phi3", context=49)
 
 
-def test_a_recurrent_model_is_refused(made):
-    with pytest.raises(InputError, match="Recurrent layers"):
-        open_generative(made("checkpoints") / "mamba")
+@pytest.mark.parametrize(("name", "phrase"), [("mamba", "Recurrent"), ("mixtral", "of experts")])
+def test_other_kinds_of_layers_are_refused(made, name, phrase):
+    with pytest.raises(InputError, match=phrase):
+        open_generative(made("checkpoints") / name)
 
 
 def test_a_checkpoints_own_code_is_not_run(made, tmp_path):

@@ -199,6 +199,13 @@ def test_the_authors_advice_is_kept(folder):
         open_generative(folder)
 
 
+def test_advice_that_is_not_followed_is_named(folder, caplog):
+    edit_json(folder / "generation_config.json", repetition_penalty=1.1, num_beams=1)
+    with caplog.at_level(logging.WARNING):
+        open_generative(folder)
+    assert "ask for repetition_penalty, which" in caplog.text
+
+
 def test_a_speech_model_starts_and_suppresses_as_it_says(tmp_path):
     model = open_generative(models.whisper(tmp_path))
     assert model.generation.source == "audio"

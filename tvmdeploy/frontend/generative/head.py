@@ -6,8 +6,14 @@ import onnx
 from tvmdeploy.frontend.generative.editing import Editor
 from tvmdeploy.frontend.onnx_file import read_tensor
 
-_PRODUCTS = ("MatMul", "Gemm", "MatMulNBits", "MatMulInteger", "DynamicQuantizeMatMul")
-_PRODUCTS += ("MatMulIntegerToFloat",)
+_PRODUCTS = (
+    "MatMul",
+    "Gemm",
+    "MatMulNBits",
+    "MatMulInteger",
+    "DynamicQuantizeMatMul",
+    "MatMulIntegerToFloat",
+)
 # What may follow the head, such as a bias or a cap, and works on one row as it does on all.
 _ROW_BY_ROW = ("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Tanh")
 _END = np.iinfo(np.int64).max

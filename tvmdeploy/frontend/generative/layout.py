@@ -16,8 +16,15 @@ GENERATION_CONFIG, PREPROCESSOR_CONFIG = "generation_config.json", "preprocessor
 GENAI_AUDIO_CONFIG = "audio_processor_config.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 # What a package carries for the host.
-HOST_FILES = (TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json")
-HOST_FILES += ("chat_template.jinja", "chat_template.json", GENERATION_CONFIG, PREPROCESSOR_CONFIG)
+HOST_FILES = (
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    GENERATION_CONFIG,
+    PREPROCESSOR_CONFIG,
+)
 SETTINGS_FILES = (CONFIG, GENAI_CONFIG, GENAI_AUDIO_CONFIG, *HOST_FILES)
 # `FIRST` is the decoder that has no cache yet. It computes the keys and values of the source.
 DECODER, FIRST, ENCODER = "decoder", "first", "encoder"

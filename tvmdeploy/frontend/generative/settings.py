@@ -1,6 +1,7 @@
 """What the JSON files beside a model say about generating with it."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,10 @@ _GENAI_FEATURES = {"n_mel": "feature_size", "chunk_size": "chunk_length"}
 _GENAI_FEATURES |= {"n_fft": "n_fft", "hop_length": "hop_length"}
 _SPEECH_START = "<|startoftranscript|>"
 _TOP_K = 50  # what transformers samples with, unless it is told otherwise
+# Settings that the runner lacks, and the value with which each changes nothing.
+_NOT_APPLIED = {"repetition_penalty": 1, "num_beams": 1, "no_repeat_ngram_size": 0}
+_NOT_APPLIED |= {"min_length": 0, "min_new_tokens": 0}
+_log = logging.getLogger(__name__)
 
 
 class Settings:
@@ -86,6 +91,7 @@ class Settings:
                     f"Set decoder_start_token_id in its {layout.GENERATION_CONFIG}."
                 )
             start += tokens(advice.get("forced_bos_token_id"))
+        self._warn_of_unused()
         return Generation(
             context,
             min(context, MOST_CHUNK),
@@ -99,6 +105,16 @@ class Settings:
             suppressed_tokens=tokens(advice.get("suppress_tokens")),
             suppressed_first_tokens=tokens(advice.get("begin_suppress_tokens")),
         )
+
+    def _warn_of_unused(self) -> None:
+        keys = [key for key, idle in _NOT_APPLIED.items() if self._advice.get(key, idle) != idle]
+        keys += [key for key in ("bad_words_ids",) if self._advice.get(key)]
+        if keys:
+            _log.warning(
+                "the model's settings ask for %s, which generating does not apply. Its text may "
+                "differ from that of transformers' generate().",
+                " and ".join(keys),
+            )
 
     def _sampling(self) -> Sampling:
         def number(key: str, default: float, most: float = math.inf) -> float:

@@ -14,8 +14,20 @@ FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _UNCHANGED = ("Identity", "Cast")
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
 # What numbers pass through on their way to a table or to an angle.
-_ON_THE_WAY = (*_UNCHANGED, "Reshape", "Squeeze", "Unsqueeze", "Expand", "Transpose", "Flatten")
-_ON_THE_WAY += ("Slice", "Add", "Mul", "Concat", "Where")
+_ON_THE_WAY = (
+    *_UNCHANGED,
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Expand",
+    "Transpose",
+    "Flatten",
+    "Slice",
+    "Add",
+    "Mul",
+    "Concat",
+    "Where",
+)
 _READ_POSITIONS = ("MatMul", "Einsum", "Sin", "Cos", "RotaryEmbedding", "GroupQueryAttention")
 # For the operators that append to caches, the input that each output extends.
 _APPENDING = {

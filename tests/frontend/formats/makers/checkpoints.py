@@ -28,6 +28,7 @@ CONFIGS = {
     "gpt_neox": _DECODER,
     "bart": _PAIR | {"forced_eos_token_id": None},
     "t5": _COMMON | {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 2, "num_heads": 4},
+    "mixtral": _GROUPED | {"num_local_experts": 2},
     "mamba": _DECODER,
 }
 

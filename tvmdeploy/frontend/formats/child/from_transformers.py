@@ -33,7 +33,7 @@ _OWN_FILES = {"local_files_only": True, "trust_remote_code": False}
 
 def convert(folder: Path, shapes: GivenShapes, output: Path) -> Findings:
     torch.set_grad_enabled(False)
-    # Tracing makes millions of objects that stay, and these would look at them again and again.
+    # Tracing makes millions of objects that stay. Collecting and annotating them only takes time.
     gc.set_threshold(100_000)
     torch.fx.config.do_not_emit_stack_traces = True
     model = _load(folder)
@@ -41,23 +41,15 @@ def convert(folder: Path, shapes: GivenShapes, output: Path) -> Findings:
     source = _source(model, _TRACED_SOURCE)
     own, cross = cache_tensors(_forward(model, _tokens(model, 1), source))
     own = [cache.repeat(1, 1, _TRACED_PAST, 1) for cache in own]
+    is_text = model.main_input_name == _TOKENS  # audio features have a fixed length
     if source is not None:
-        axes = None if source.is_floating_point() else _open(1)
-        names = {model.main_input_name: axes}
-        _export(
-            Encoder(model), (source,), names, _names("cross", cross), output.parent / _ENCODER_FILE
-        )
-    is_open = source is not None and not source.is_floating_point()
+        inputs = {model.main_input_name: _open(1) if is_text else None}
+        file = output.parent / _ENCODER_FILE
+        _export(Encoder(model), (source,), inputs, _names("cross", cross), file)
     inputs = {_TOKENS: _open(1)} | dict.fromkeys(_names("past", own), _open(2))
-    inputs |= dict.fromkeys(_names("cross", cross), _open(2) if is_open else None)
-    outputs = ["logits", *_names("present", own)]
-    _export(
-        Decoder(model, len(own)),
-        (_tokens(model, _TRACED_NEW), *own, *cross),
-        inputs,
-        outputs,
-        output,
-    )
+    inputs |= dict.fromkeys(_names("cross", cross), _open(2) if is_text else None)
+    example = (_tokens(model, _TRACED_NEW), *own, *cross)
+    _export(Decoder(model, len(own)), example, inputs, ["logits", *_names("present", own)], output)
     config = json.loads((folder / "config.json").read_bytes())
     (output.parent / "config.json").write_text(json.dumps(config | limits))
     warnings = _write_tokenizer(folder, output.parent)
@@ -104,6 +96,8 @@ def _load(folder: Path) -> Any:
             f"it lacks weights that generating needs, such as {missing[0]!r}. Give a complete "
             "checkpoint of a model that generates, or export this one to ONNX and give that file."
         )
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        raise InputError("it is a mixture of experts, which is not supported. Use a dense model.")
     return model.eval()
 
 
@@ -155,7 +149,7 @@ def _names(kind: str, tensors: Sequence[torch.Tensor]) -> list[str]:
     return [f"{kind}.{at // 2}.{('key', 'value')[at % 2]}" for at in range(len(tensors))]
 
 
-def _open(axis: int) -> dict[int, Any]:
+def _open(axis: int) -> Any:
     return {axis: torch.export.Dim.DYNAMIC}
 
 
