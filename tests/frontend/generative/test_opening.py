@@ -186,6 +186,35 @@ def test_the_context_is_the_models_limit_up_to_4096(folder):
     assert open_generative(folder, context=10000).decoder.dims["past_tokens"] == range(10000)
 
 
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_the_context_ends_where_longrope_changes_frequencies(folder, key):
+    edit_json(folder / "config.json", original_max_position_embeddings=40)
+    assert open_generative(folder).generation.context == models.LIMIT
+    edit_json(folder / "config.json", **{key: {"short_factor": [1], "long_factor": [4]}})
+    assert open_generative(folder).generation.context == 40
+
+
+def test_the_context_ends_where_the_graph_takes_other_angles(tmp_path):
+    def choose_angles(graph):
+        attention = next(node for node in graph.node if node.op_type == "GroupQueryAttention")
+        total, cos = attention.input[6:8]
+        result = helper.make_tensor_value_info("own", onnx.TensorProto.FLOAT, None)
+        long, short = (
+            helper.make_graph([helper.make_node(op, [cos], ["own"])], op, [], [result])
+            for op in ("Neg", "Identity")
+        )
+        attention.input[7] = "chosen"
+        bound = helper.make_tensor("bound", onnx.TensorProto.INT32, [], [40])
+        choice = helper.make_node("If", ["far"], ["chosen"], then_branch=long, else_branch=short)
+        test = helper.make_node("Greater", [total, "bound"], ["far"])
+        graph.node.extend([helper.make_node("Constant", [], ["bound"], value=bound), test, choice])
+
+    edit_graph(models.genai_decoder(tmp_path) / "model.onnx", choose_angles)
+    assert open_generative(tmp_path).generation.context == 40
+    with pytest.raises(UsageError, match="limit of 40"):
+        open_generative(tmp_path, context=41)
+
+
 def test_the_authors_advice_is_kept(folder):
     advice = folder / "generation_config.json"
     edit_json(advice, eos_token_id=[7, 9, 50256], temperature=0.5, top_p=0.9)

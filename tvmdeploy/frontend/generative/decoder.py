@@ -11,9 +11,11 @@ from tvmdeploy.frontend.generative.editing import Dims, Editor
 from tvmdeploy.frontend.generative.head import last_logits
 from tvmdeploy.frontend.generative.settings import Settings
 from tvmdeploy.frontend.generative.signature import FLOATS, Role, Signature, caches_of
+from tvmdeploy.frontend.onnx_file import read_tensor
 from tvmdeploy.package.generation import LOGITS, NEW_TOKENS, PAST_TOKENS, TOKENS
 
 _ONE = helper.make_tensor("value", TensorProto.INT64, [1], [1])
+_ROTATING = ("GroupQueryAttention", "RotaryEmbedding")
 
 
 def split_branches(model: Editor) -> tuple[Editor, Editor | None]:
@@ -48,6 +50,22 @@ def require_caches(model: Editor, has_encoder: bool) -> None:
             f"{model.file} has no cache of keys and values. Export it with one, as with optimum's "
             "--task text-generation-with-past. To compile it as an ordinary model, give its file."
         )
+
+
+def rotary_limit(model: Editor) -> int | None:
+    """The length past which the graph takes other tables of angles than its cached keys had."""
+    producers = model.producers()
+    read = (name for node in model.nodes if node.op_type in _ROTATING for name in node.input)
+    for choice in (producers[name] for name in read if name in producers):
+        test = producers.get(choice.input[0]) if choice.op_type == "If" else None
+        if test is None or test.op_type != "Greater":
+            continue
+        bound = model.weights.get(test.input[1])
+        if (node := producers.get(test.input[1])) and node.op_type == "Constant":
+            bound = next((each.t for each in node.attribute if each.name == "value"), None)
+        if bound is not None:
+            return int(read_tensor(bound, model.file).max())
+    return None
 
 
 def vocabulary_of(model: Editor, signature: Signature, settings: Settings) -> int:

@@ -8,6 +8,7 @@ from tvmdeploy.files import StrPath
 from tvmdeploy.frontend.generative.decoder import (
     make_canonical,
     require_caches,
+    rotary_limit,
     split_branches,
     vocabulary_of,
 )
@@ -36,11 +37,11 @@ def open_generative(
         export = converted_checkpoint(origin, layout.folder, layout.files(), accept_conversion)
         settings, layout = Settings(export, layout.folder), layout_of(export)
     _log.info("reading %s of %s", " and ".join(layout.graphs.values()), layout.folder)
-    return _canonical(origin, layout, settings, settings.context(context), is_exported)
+    return _canonical(origin, layout, settings, context, is_exported)
 
 
 def _canonical(
-    origin: Path, layout: Layout, settings: Settings, context: int, is_compared: bool
+    origin: Path, layout: Layout, settings: Settings, wanted: int | None, is_compared: bool
 ) -> GenerativeModel:
     """A model that `is_compared` with its framework is known to take several tokens."""
     graphs = {role: Editor(layout.folder / name) for role, name in layout.graphs.items()}
@@ -48,7 +49,7 @@ def _canonical(
     decoder.reserve(TOKENS, LOGITS)
     decoder.prune()
     require_caches(decoder, ENCODER in graphs)
-    signature = signature_of(decoder)
+    signature, context = signature_of(decoder), settings.context(wanted, rotary_limit(decoder))
     takes_one = decoder.dims(signature.tokens)[-1] == 1
     vocabulary, encoder = vocabulary_of(decoder, signature, settings), None
     if ENCODER in graphs:

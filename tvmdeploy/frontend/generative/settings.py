@@ -17,6 +17,7 @@ _LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
 _GENAI_FEATURES = {"n_mel": "feature_size", "chunk_size": "chunk_length"}
 _GENAI_FEATURES |= {"n_fft": "n_fft", "hop_length": "hop_length"}
 _SPEECH_START = "<|startoftranscript|>"
+_SHORT_LENGTH = "original_max_position_embeddings"
 _TOP_K = 50  # what transformers samples with, unless it is told otherwise
 # Settings that the runner lacks, and the value with which each changes nothing.
 _NOT_APPLIED = {"repetition_penalty": 1, "num_beams": 1, "no_repeat_ngram_size": 0}
@@ -58,8 +59,9 @@ class Settings:
         width, heads = self.size("hidden_size", "d_model"), self.size("num_attention_heads")
         return self.size("head_size", "head_dim", "d_kv") or (width and heads and width // heads)
 
-    def context(self, wanted: int | None) -> int:
-        limit = self.size("context_length", "max_target_positions", *_LIMITS)
+    def context(self, wanted: int | None, graph_limit: int | None = None) -> int:
+        stated = self.size("context_length", "max_target_positions", *_LIMITS)
+        limit = min(filter(None, (stated, self._short_rope_limit(), graph_limit)), default=None)
         if wanted is None:
             return min(limit or MOST_DEFAULT_CONTEXT, MOST_DEFAULT_CONTEXT)
         if wanted < 1:
@@ -70,6 +72,12 @@ class Settings:
                 f"Give a --context of at most {limit}."
             )
         return wanted
+
+    def _short_rope_limit(self) -> int | None:
+        """Past this length LongRoPE takes other frequencies, which would spoil the cached keys."""
+        rope = _merged(*(section(self._model, key) for key in ("rope_scaling", "rope_parameters")))
+        length = self.size(_SHORT_LENGTH) or rope.get(_SHORT_LENGTH)
+        return length if "long_factor" in rope and type(length) is int and length > 0 else None
 
     def source_limit(self, context: int) -> int:
         """The most tokens that an encoder takes."""
