@@ -16,7 +16,7 @@ from tvmdeploy.generation.tokenizer import Tokenizer
 
 SPECIALS = ["<unk>", "<s>", "</s>"]
 BOS, EOS = 1, 2
-LETTERS = ["▁", *"abcsu</>:"]
+LETTERS = ["▁", *"abcsu</>:.'nt"]
 TEMPLATE = (
     "{{ bos_token }}{% for each in messages %}{{ each.role[0] }}: {{ each.content | trim }}"
     "{{ eos_token }}{% endfor %}"
@@ -101,6 +101,16 @@ def test_pieces_are_whole_characters_that_add_up_to_the_text(tokenizer, text):
     assert "".join(pieces) == tokenizer.decode(tokens)
     assert "\ufffd" not in "".join(pieces)
     assert pieces[-1] == ""
+
+
+@pytest.mark.parametrize(
+    ("make", "asks", "expected"),
+    [(unigram, True, "a's can't b. n"), (unigram, False, None), (byte_fallback, True, None)],
+)
+def test_spaces_before_punctuation_go_where_transformers_drops_them(make, asks, expected):
+    tokenizer, text = tokenizer_of(make, clean_up_tokenization_spaces=asks), "a 's ca n't b . n"
+    tokens = tokenizer.encode(text)
+    assert "".join(streamed(tokenizer, tokens)) == tokenizer.decode(tokens) == (expected or text)
 
 
 def test_a_continuation_keeps_its_first_space(tokenizer):

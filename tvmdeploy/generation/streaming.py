@@ -3,6 +3,15 @@
 from collections.abc import Callable, Collection, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_LOOSE_STARTS = tuple({each[:end] for each in _LOOSE for end in range(1, len(each))})
+
+
+def tidied(text: str) -> str:
+    """Without the spaces that some vocabularies put before punctuation and contractions."""
+    for each in _LOOSE:
+        text = text.replace(each, each.strip())
+    return text
 
 
 class TextStream:
@@ -17,8 +26,10 @@ class TextStream:
         decode: Callable[[Sequence[int]], str],
         is_silent: Callable[[int], bool],
         before: Collection[int],
+        *,
+        tidies: bool,
     ) -> None:
-        self._decode, self._is_silent = decode, is_silent
+        self._decode, self._is_silent, self._tidies = decode, is_silent, tidies
         self._before = [token for token in before if not is_silent(token)]
         self._held: list[int] = []
 
@@ -30,14 +41,16 @@ class TextStream:
         text = self._held_text()
         if text.endswith(_INCOMPLETE):
             return ""
+        if self._tidies and any(each.endswith(_LOOSE_STARTS) for each in (text, tidied(text))):
+            return ""
         self._before, self._held = self._held, []
-        return text
+        return tidied(text) if self._tidies else text
 
     def flush(self) -> str:
         """What is left at the end: an unfinished character becomes U+FFFD."""
         text = self._held_text() if self._held else ""
         self._held = []
-        return text
+        return tidied(text) if self._tidies else text
 
     def _held_text(self) -> str:
         given, text = self._decode(self._before), self._decode(self._before + self._held)

@@ -10,7 +10,7 @@ import tokenizers
 from tvmdeploy.errors import InputError, UsageError
 from tvmdeploy.generation.files import read_settings, read_text, unusable
 from tvmdeploy.generation.literal import LiteralEncoder, map_strings
-from tvmdeploy.generation.streaming import TextStream
+from tvmdeploy.generation.streaming import TextStream, tidied
 from tvmdeploy.package import Package
 
 Messages = Sequence[Mapping[str, Any]]
@@ -40,6 +40,9 @@ class Tokenizer:
         self._library.no_padding()
 
         config = read_settings(package, _CONFIG_FILE)
+        # Many byte-pair vocabularies ask for this too, and transformers rightly ignores them.
+        is_exact = isinstance(self._library.model, tokenizers.models.BPE)
+        self._tidies = bool(config.get("clean_up_tokenization_spaces")) and not is_exact
         self._named = _named_tokens(read_settings(package, "special_tokens_map.json"))
         self._named |= _named_tokens(config)
         try:
@@ -72,11 +75,12 @@ class Tokenizer:
         return self.encode(render(messages), add_special_tokens=False)
 
     def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        return self._library.decode(list(tokens), skip_special_tokens=skip_special_tokens)
+        text = self._library.decode(list(tokens), skip_special_tokens=skip_special_tokens)
+        return tidied(text) if self._tidies else text
 
     def stream(self, before: Sequence[int] = ()) -> TextStream:
         """For decoding tokens as they come. Their text continues that of `before`."""
-        return TextStream(self.decode, self._is_silent, before)
+        return TextStream(self._library.decode, self._is_silent, before, tidies=self._tidies)
 
     def token_id(self, spelling: str) -> int | None:
         return self._library.token_to_id(spelling)
