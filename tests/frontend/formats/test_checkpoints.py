@@ -13,7 +13,8 @@ from tvmdeploy.frontend.onnx_graph import import_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("conversions")]
 
-_TINY = ("qwen2", "qwen3", "gemma2", "gemma3_text", "phi", "phi3", "opt", "gpt_neox", "bart", "t5")
+_DECODERS = ("qwen2", "qwen3", "gemma2", "gemma3_text", "phi", "phi3", "opt", "gpt_neox", "falcon")
+_TINY = (*_DECODERS, "bart", "t5")
 _PUBLISHED = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 _PUBLISHED += ("google/flan-t5-small", "openai/whisper-tiny")
 

@@ -26,6 +26,7 @@ CONFIGS = {
     "phi3": _GROUPED | {"original_max_position_embeddings": 48, "rope_parameters": _LONG},
     "opt": _DECODER | {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.2},
     "gpt_neox": _DECODER,
+    "falcon": _DECODER | {"alibi": True},
     "bart": _PAIR | {"forced_eos_token_id": None},
     "t5": _COMMON | {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 2, "num_heads": 4},
     "mixtral": _GROUPED | {"num_local_experts": 2},

@@ -5,12 +5,14 @@ The result is a folder like optimum's, whose encoder gives the cross-attention's
 
 import gc
 import json
+import shutil
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 import torch
 import transformers
@@ -29,6 +31,14 @@ _TRACED_NEW, _TRACED_PAST, _TRACED_SOURCE = 3, 5, 7
 # The comparison appends so many tokens in turn, and has a source of another length.
 _STEPS, _COMPARED_SOURCE = (4, 1, 6), 9
 _OWN_FILES = {"local_files_only": True, "trust_remote_code": False}
+# Some models round their ALiBi bias to bfloat16, which ONNX Runtime cannot multiply.
+_WIDEN_BFLOAT16 = rewriter.pattern.RewriteRule(
+    lambda op, x, y: op.Mul(x, y),
+    lambda op, x, y: op.Cast(
+        op.Mul(*(op.Cast(each, to=ir.DataType.FLOAT) for each in (x, y))), to=ir.DataType.BFLOAT16
+    ),
+    lambda _, x, y: ir.DataType.BFLOAT16 in (x.dtype, y.dtype),
+)
 
 
 def convert(folder: Path, shapes: GivenShapes, output: Path) -> Findings:
@@ -37,7 +47,7 @@ def convert(folder: Path, shapes: GivenShapes, output: Path) -> Findings:
     gc.set_threshold(100_000)
     torch.fx.config.do_not_emit_stack_traces = True
     model = _load(folder)
-    limits = _freeze_rotary_embeddings(model)
+    _freeze_rotary_embeddings(model)
     source = _source(model, _TRACED_SOURCE)
     own, cross = cache_tensors(_forward(model, _tokens(model, 1), source))
     own = [cache.repeat(1, 1, _TRACED_PAST, 1) for cache in own]
@@ -50,8 +60,7 @@ def convert(folder: Path, shapes: GivenShapes, output: Path) -> Findings:
     inputs |= dict.fromkeys(_names("cross", cross), _open(2) if is_text else None)
     example = (_tokens(model, _TRACED_NEW), *own, *cross)
     _export(Decoder(model, len(own)), example, inputs, ["logits", *_names("present", own)], output)
-    config = json.loads((folder / "config.json").read_bytes())
-    (output.parent / "config.json").write_text(json.dumps(config | limits))
+    shutil.copyfile(folder / "config.json", output.parent / "config.json")
     warnings = _write_tokenizer(folder, output.parent)
     findings = _compare(model, own, output)
     return Findings(findings.differences, findings.warnings + warnings)
@@ -101,19 +110,11 @@ def _load(folder: Path) -> Any:
     return model.eval()
 
 
-def _freeze_rotary_embeddings(model: Any) -> dict[str, int]:
-    """Some change their frequencies past a length, which would spoil the cached keys.
-
-    They keep those for short texts. The result has the limit that follows, for config.json.
-    """
-    limits = {}
+def _freeze_rotary_embeddings(model: Any) -> None:
+    """Some change their frequencies past a length. The context ends there."""
     for module in model.modules():
-        if (kind := getattr(module, "rope_type", None)) in ("dynamic", "longrope"):
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
             module.rope_type = "default"
-            if kind == "longrope":
-                length = module.config.rope_parameters["original_max_position_embeddings"]
-                limits["context_length"] = length
-    return limits
 
 
 def _tokens(model: Any, count: int) -> torch.Tensor:
@@ -177,7 +178,7 @@ def _export(
 def _simplify(model: Any) -> None:
     """The exporter's own optimizer has patterns whose time grows with the square of the layers."""
     optimizer.fold_constants(model, onnx_shape_inference=True)
-    rewriter.rewrite(model, [rules.mul_by_1_rule, rules.add_0_rule])
+    rewriter.rewrite(model, [rules.mul_by_1_rule, rules.add_0_rule, _WIDEN_BFLOAT16])
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.DeduplicateInitializersPass()(model)
     passes.CommonSubexpressionEliminationPass()(model)
