@@ -107,14 +107,15 @@ def _print_speeds(trials: Sequence[_Trial], bandwidths: dict[int, float]) -> Non
 
 
 def _print_models(sides: Sequence[Side], scores: dict[str, list[float]], floats: Side) -> None:
-    rows = []
-    for side in (*sides, floats):
+    rows: list[list[object]] = []
+    for side in sides:
         cells: list[object] = [None, None]
         if found := scores.get(side.name):
             more, error = perplexity.excess(found, scores[floats.name])
             cells = [f"{perplexity.perplexity(found):.2f}", f"{more:+.1%} ± {error:.1%}"]
-        row = [side.name, f"{_model_bytes(side.file) / 1e6:.1f}", *cells]
-        rows.append([*row[:-1], None] if side is floats else row)
+        rows.append([side.name, f"{_model_bytes(side.file) / 1e6:.1f}", *cells])
+    if scores:
+        rows.append([floats.name, None, f"{perplexity.perplexity(scores[floats.name]):.2f}", None])
     print_table("Size and perplexity", ["Model", "MB", "Perplexity", "Over float32"], rows)
 
 
