@@ -8,7 +8,7 @@ from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
 from tvmdeploy.graph.ir import FLOAT_DTYPES, Graph, Node, Value, is_op, op_of
 from tvmdeploy.package.generation import DECODE, ENCODE, POSITION, SOURCE_LENGTH, TOKENS
-from tvmdeploy.sizes import Check, OpenSize, Size, Span, upper
+from tvmdeploy.sizes import Check, Size, Span, Symbol, is_open, symbols_in, upper
 
 
 def stateful_methods(
@@ -24,28 +24,21 @@ def stateful_methods(
     type of each block of state that is narrower than its tensor.
     """
     given = {name: value for name, value in decoder.inputs.items() if name != TOKENS}
-    blocks = {
-        name: Value(
-            tuple(
-                n if isinstance(n, int) else context if name in caches else int(upper(n))
-                for n in x.shape
-            ),
-            dtypes.get(name, x.dtype),
-            name,
-        )
-        for name, x in given.items()
-    }
+    blocks = {}
+    for name, x in given.items():
+        shape = (context if is_open(n) and name in caches else int(upper(n)) for n in x.shape)
+        blocks[name] = Value(tuple(shape), dtypes.get(name, x.dtype), name)
     methods = {DECODE: _reading_state(decoder, blocks, caches, has_encoder=encoder is not None)}
     _append_in_place(methods[DECODE], given, caches, context)
     if encoder is not None:
-        methods[ENCODE] = _writing_state(
-            encoder, {n: given[n] for n in given if n not in caches}, blocks
-        )
+        encoded = {name: x for name, x in given.items() if name not in caches}
+        methods[ENCODE] = _writing_state(encoder, encoded, blocks)
     return methods
 
 
-def _open_axis(x: Value) -> int | None:
-    return next((axis for axis, n in enumerate(x.shape) if isinstance(n, OpenSize)), None)
+def _length_axis(x: Value) -> int:
+    """Its open axis, if it has one."""
+    return next((axis for axis, n in enumerate(x.shape) if is_open(n)), 0)
 
 
 def _in_use(builder: GraphBuilder, block: Value, like: Value) -> Value:
@@ -64,18 +57,17 @@ def _reading_state(
     graph: Graph, blocks: Mapping[str, Value], caches: Mapping[str, str], *, has_encoder: bool
 ) -> Graph:
     """The former inputs become views of the state, whose lengths come from scalar inputs."""
-    lengths = {
-        name: Value((), "int64", name) for name in (POSITION, SOURCE_LENGTH)[: 1 + has_encoder]
-    }
-    builder, symbols = GraphBuilder(), set()
+    names = (POSITION, SOURCE_LENGTH) if has_encoder else (POSITION,)
+    lengths = {name: Value((), "int64", name) for name in names}
+    builder, symbols = GraphBuilder(), set[Symbol]()
     for name, block in blocks.items():
-        x, builder.sources = graph.inputs[name], (name,)
-        for symbol in {n.symbol for n in x.shape if isinstance(n, OpenSize)} - symbols:
-            assert symbol is not None
+        x = graph.inputs[name]
+        for symbol in symbols_in(x.shape) - symbols:
             symbols.add(symbol)
             length = lengths[POSITION if name in caches else SOURCE_LENGTH]
             builder.sources = (length.name,)
             builder.add(ops.ReadSize(symbol), [length], ())
+        builder.sources = (name,)
         x.producer = Node(ops.Reshape(), [_in_use(builder, block, x)], [x], (name,))
         builder.nodes.append(x.producer)
     inputs = {TOKENS: graph.inputs[TOKENS], **lengths, **blocks}
@@ -91,8 +83,7 @@ def _append_in_place(
     stored: dict[str, Value] = {}
 
     def append(builder: GraphBuilder, name: str, rows: Value) -> Value:
-        axis = _open_axis(given[name])
-        assert axis is not None
+        axis = _length_axis(given[name])
         start = given[name].shape[axis]
         message = f"the tokens do not fit in the context of {context}"
         check = Check(start + rows.shape[axis], "<=", context, message, (POSITION,))
@@ -110,8 +101,7 @@ def _append_in_place(
     builder.nodes = graph.nodes
     # Where the model joins in some other way, its copy is made, and the new rows are taken from it.
     for name in (name for name in caches if name not in stored):
-        axis, builder.sources = _open_axis(given[name]), (caches[name],)
-        assert axis is not None
+        axis, builder.sources = _length_axis(given[name]), (caches[name],)
         start = given[name].shape[axis]
         picks = Span(start, extended[name].shape[axis] - start)
         append(builder, name, builder.slice(extended[name], axis, picks))
@@ -123,7 +113,7 @@ def joining(past: Value, present: Value) -> Node | None:
     """The concatenation of `past` and new rows that gives `present`, if there is one."""
     node = _unchanged(present).producer
     op = op_of(node, ops.Concat)
-    if node is None or op is None or len(node.inputs) != 2 or op.axis != _open_axis(past):
+    if node is None or op is None or len(node.inputs) != 2 or op.axis != _length_axis(past):
         return None
     return node if _unchanged(node.inputs[0], past) is past else None
 
@@ -146,12 +136,12 @@ def _writing_state(graph: Graph, read: Mapping[str, Value], blocks: Mapping[str,
     own = {name: replace(blocks[name]) for name in read}
     length = next(iter(graph.inputs.values())).shape[0]
     for name, block in own.items():
-        rows, axis = graph.outputs[name], _open_axis(read[name])
+        rows, axis = graph.outputs[name], _length_axis(read[name])
         builder.sources = rows.producer.sources if rows.producer else (name,)
         for n, room in zip(rows.shape, block.shape, strict=True):
             builder.require(n, "<=", room, f"its result is too long for the decoder's {name!r}")
-        stored[name] = _store(builder, block, rows, axis or 0, 0)
-        length = length if axis is None else rows.shape[axis]
+        stored[name] = _store(builder, block, rows, axis, 0)
+        length = rows.shape[axis] if is_open(read[name].shape) else length
     builder.sources = (SOURCE_LENGTH,)
     outputs = {SOURCE_LENGTH: builder.sizes(length), **stored}
     result = replace(graph, inputs=graph.inputs | own, outputs=outputs, state=tuple(own))

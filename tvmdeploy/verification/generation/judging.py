@@ -48,16 +48,13 @@ def judge_trials(
     """Without `rtol` and `atol`, logits may differ as far as rounding moves the reference's."""
     cases = []
     for trial in trials:
-        actual, expected = (
-            comparable(x, precision) for x in (_repeat(trial, generator), trial.logits)
-        )
+        actual = comparable(_repeat(trial, generator), precision)
+        expected = comparable(trial.logits, precision)
         allowed = logit_tolerance(expected, precision).overridden(rtol, atol)
         found, note = compare(LOGITS, actual, expected, allowed), ""
         if not found.matches and rtol is None and atol is None:
-            allowed = replace(
-                allowed, atol=allowed.atol + MOVEMENT_MARGIN * _movement(trial, precision)
-            )
-            found = compare(LOGITS, actual, expected, allowed)
+            widened = allowed.atol + MOVEMENT_MARGIN * _movement(trial, precision)
+            found = compare(LOGITS, actual, expected, replace(allowed, atol=widened))
         if len(wrong := found.indices()):
             kept, tokens = trial.turns[wrong[0][0]]
             note = f"The first is after {len(tokens)} new token(s), with {kept} in the cache."
