@@ -56,7 +56,7 @@ def open_for_generation(
             )
     from tvmdeploy.frontend.generative.opening import open_generative
 
-    notify(Step(f"Reading {options.model}. A checkpoint's first export can take minutes"))
+    notify(Step(f"Reading {options.model}, after exporting it if it is a new checkpoint"))
     model = open_generative(
         options.model, context=options.context, accept_conversion=options.accept_conversion
     )
