@@ -4,6 +4,7 @@ ONNX Runtime's own `accuracy_level` 4 rounds only on some CPUs and for some form
 the rounding is spelled out, and the product itself is compared as strictly as any float32 one.
 """
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ _Weights = Mapping[str, np.ndarray]
 
 def rounding_nodes(package: Package) -> set[str]:
     """The model's nodes that the package computes in kernels with rounded activations."""
-    steps = (step for method in package.methods for step in method.variants[0].plan.steps)
+    variants = (v for v in package.manifest.methods[0].variants if not v.unknown_features)
+    steps = (step for variant in itertools.islice(variants, 1) for step in variant.plan.steps)
     kernels = (step.info for step in steps if step.info)
     names = {n for each in kernels if each.template == IntegerBlockGemm.name for n in each.sources}
     return names | {name.rpartition("#")[0] for name in names}  # namesakes are numbered
