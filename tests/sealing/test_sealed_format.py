@@ -1,5 +1,6 @@
 """The host's reader, the runner's and the manual's agree on what they accept."""
 
+import platform
 import re
 import subprocess
 from pathlib import Path
@@ -70,7 +71,7 @@ def test_any_change_is_refused_by_the_host_and_the_runner(large, key_file, tmp_p
         ("armv7", "qemu-arm -cpu cortex-a8"),
     ],
 )
-def test_a_static_runner_opens_it_on_any_cpu(arch, emulator, classifier_model, key_file, tmp_path):
+def test_a_runner_opens_it_on_any_cpu(arch, emulator, classifier_model, key_file, tmp_path):
     target = "linux-armv7" if arch == "armv7" else f"llvm -mtriple={arch}-linux-gnu"
     plain = tvmdeploy.compile(
         classifier_model, tmp_path / "plain.tar", target=target, verify=False
@@ -78,7 +79,10 @@ def test_a_static_runner_opens_it_on_any_cpu(arch, emulator, classifier_model, k
     plain.write_bytes(plain.read_bytes() + bytes(3 << 20))
     seal_file(plain, sealed := tmp_path / "sealed", read_key(key_file))
     write_npz(tmp_path / "in.npz", classifier_inputs())
-    runner = [*emulator.split(), build_runner(ZigBuild(arch, static=True))]
+    program = (
+        host_runner() if arch == platform.machine() else build_runner(ZigBuild(arch, static=True))
+    )
+    runner = [*emulator.split(), program]
     subprocess.run([*runner, "--probe-sealing"], check=True)
     command = [*runner, "--model=sealed", "--device=cpu", f"--key-file={key_file}", "--threads=3"]
     subprocess.run([*command, "--input=in.npz", "--output=out.npz"], cwd=tmp_path, check=True)

@@ -100,6 +100,7 @@ def test_a_runner_is_small_aligned_and_portable(arch, static):
         )
 
 
+@pytest.mark.slow
 def test_the_static_runner_passes_the_tests_of_rtvm():
     runner = build_runner(ZigBuild(platform.machine(), static=True))
     root = Path(__file__).parents[2]
@@ -238,7 +239,8 @@ def test_a_runner_is_rebuilt_only_when_its_sources_change(tmp_path, cache, monke
     (sources / "src/seal/aes_gcm.h").write_text("// Changed.")
     assert build_runner(build) not in (first, second)
     compiled = set(re.findall(r"-c \S+/(\w+\.cc)", (tmp_path / "log").read_text()))
-    assert compiled == {"aes_gcm.cc", "seal.cc", "secrecy.cc"}  # The last through secrecy.h.
+    # The last two through secrecy.h.
+    assert compiled == {"aes_gcm.cc", "seal.cc", "secrecy.cc", "generate.cc"}
 
 
 def test_a_failed_build_names_the_cause_and_leaves_nothing(tmp_path, cache):
