@@ -32,6 +32,15 @@ def _image_model(path, name="x"):
     )
 
 
+def _dense_model(path):
+    weights = ", ".join(map(str, np.random.default_rng(0).normal(size=32 * 16).round(2)))
+    _save(
+        path,
+        f"""net (float[1, 32] x) => (float[1, 16] y) <float[32, 16] w = {{{weights}}}>
+            {{ y = MatMul(x, w) }}""",
+    )
+
+
 def text_model(path):
     _save(
         path,
@@ -129,6 +138,7 @@ _MAKERS = {
     "talk.wav": lambda path: soundfile.write(path, [0.5, -0.5], 16_000),
     "net.onnx": _image_model,
     "model.onnx": functools.partial(_image_model, name="image"),
+    "embedder.onnx": _dense_model,
     "vad.onnx": _audio_model,
     "net_qdq.onnx": _quantized_model,
     "in.npz": _inputs,

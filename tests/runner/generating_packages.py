@@ -47,6 +47,11 @@ def accumulator():
     return with_state(graph.build(), total=vector)
 
 
+def _store(graph, rows, place):
+    graph.kernels.append({"node": len(graph.nodes), "template": "copy", "sources": [], "flops": 0})
+    graph.step("__copy", [rows], [place])
+
+
 def _decoder(table, context, has_source):
     graph = OpenGraph()
     new, past = graph.symbol("new_tokens", 1, CHUNK), graph.symbol("past_tokens")
@@ -59,7 +64,7 @@ def _decoder(table, context, has_source):
         graph.control("__size", [graph.input(length, "int64", [])], symbol=length)
         arguments.append(graph.view(state(graph, "encoded", "int64", [MAX_SOURCE]), [length]))
     cache = state(graph, "cache", "int64", [context])
-    graph.step("__copy", [tokens], [("int64", [new], cache.storage, graph.formula("*", past, 8))])
+    _store(graph, tokens, ("int64", [new], cache.storage, graph.formula("*", past, 8)))
     arguments.append(graph.view(cache, [graph.formula("+", past, new)]))
     results = [("float32", [table.shape[1]]), ("int64", [])]
     logits, is_endless = graph.call("next_logits", arguments, results, ["head"], flops=new)
@@ -79,7 +84,7 @@ def _encoder(source):
     if is_audio:
         _, count = graph.call("to_tokens", [given], [place, ("int64", [])])
     else:
-        graph.step("__copy", [given], [place])
+        _store(graph, given, place)
         (count,) = graph.call("count_elements", [given], [("int64", [])])
     graph.output("source_length", count)
     return graph

@@ -78,6 +78,7 @@ KEYED = {
     "model": ({}, "other.onnx"),
     "input_shapes": ({}, {"x": (1, np.int64(2))}),
     "dims": ({"dims": {"n": "1..8"}}, {"n": range(1, 10)}),
+    "context": ({"context": 64}, 128),
     "input_values": ({"input_values": {"x": np.float32(1)}}, {"x": np.int32(1065353216)}),
     "outputs": ({}, ["sum"]),
     "model_format": ({}, "tflite"),
