@@ -72,7 +72,7 @@ def import_source(source: Source, precision: Precision, cpu: Machine) -> Model:
     if isinstance(source, ModelSource):
         return Model.of(import_model(source))
     decoder = import_model(source.decoder)
-    encoder = source.encoder and import_model(source.encoder)
+    encoder = import_model(source.encoder) if source.encoder else None
     dtypes = cache_dtypes(decoder, encoder, source.caches, precision) if cpu.converts_half else {}
     graphs = stateful_methods(decoder, encoder, source.caches, source.generation.context, dtypes)
     return Model(graphs, source.generation, source.files)

@@ -62,7 +62,7 @@ class ModelOptions:
         # This loads ONNX, which a cache hit does without.
         from tvmdeploy.frontend.source import open_model
 
-        keywords = vars(self) | {"quantize": precision.quantize}
+        keywords: dict[str, Any] = vars(self) | {"quantize": precision.quantize}
         if keywords.pop("context") is not None:
             raise UsageError(
                 f"--context is for the folder or name of a language or speech model, and "

@@ -273,7 +273,7 @@ def _import(options: TuneOptions, target: Target) -> tuple[Graph, dict[str, Arra
             f"{options.source.model} has no method {options.method!r}. "
             f"Choose among {', '.join(graphs)}."
         )
-    given = _cache_lengths(graph) | named_arrays(options.inputs)
+    given = {**_cache_lengths(graph), **named_arrays(options.inputs)}
     return graph, {name: array for name, array in given.items() if name in graph.inputs}
 
 

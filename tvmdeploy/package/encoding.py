@@ -167,7 +167,7 @@ def _lift_format_1(metadata: _Json) -> _Json:
         added = {"method": MAIN, "variant": device, "requires": needs if device == "opencl" else {}}
         plans.setdefault(device, entry | added)
     # Users may add keys to `metadata`, and those are not format 2's.
-    absent = {"state": [], "generation": None}
+    absent: _Json = {"state": [], "generation": None}
     return metadata | absent | {"methods": [{"name": MAIN}], "plans": list(plans.values())}
 
 

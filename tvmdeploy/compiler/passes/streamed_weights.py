@@ -27,8 +27,8 @@ def _float_weight(node: Node) -> np.ndarray | None:
     if not is_op(node, ops.Matmul | ops.Take) or not isinstance(node.op, ops.Weighted):
         return None
     weight = node.inputs[node.op.weight_input]
-    is_wanted = weight.data is not None and weight.dtype == node.output.dtype == "float32"
-    return weight.data if is_wanted and np.size(weight.data) >= _MIN_ELEMENTS else None
+    is_large = weight.data is not None and weight.data.size >= _MIN_ELEMENTS
+    return weight.data if is_large and weight.dtype == node.output.dtype == "float32" else None
 
 
 def _exact_dtype(weight: np.ndarray) -> str | None:

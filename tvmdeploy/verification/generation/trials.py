@@ -63,8 +63,8 @@ def seeded_trials(model: GenerativeModel, *, fills_context: bool) -> list[Trial]
     generation, random = model.generation, np.random.default_rng(COMPARED_SEED)
     longest = max(1, generation.context - _STEPS)
     lengths = [1, min(generation.chunk + _SOME_TOKENS, longest), *[longest] * fills_context]
-    reference, sources, trials = Reference(model), list(_sources(model, random)), []
-    for length, source in zip(dict.fromkeys(lengths), cycle(sources or [None])):
+    reference, sources, trials = Reference(model), _sources(model, random), []
+    for length, source in zip(dict.fromkeys(lengths), cycle(sources)):
         drawn = random.integers(generation.vocabulary, size=length).tolist()
         name = f"a prompt of {length} token{'s' * (length > 1)}"
         prompt = [*generation.start_tokens, *drawn][:length]
@@ -114,9 +114,10 @@ def _trial(name: str, reference: Reference, source: np.ndarray | None, prompt: l
     return Trial(name, source, turns, np.stack(logits), reference)
 
 
-def _sources(model: GenerativeModel, random: np.random.Generator) -> Iterator[np.ndarray]:
+def _sources(model: GenerativeModel, random: np.random.Generator) -> Iterator[np.ndarray | None]:
     """The longer comes first, so that what it leaves in the state would show in the shorter."""
     if model.encoder is None:
+        yield None
         return
     (size,) = model.encoder.inputs()[SOURCE].shape
     is_audio = model.generation.source == "audio"
