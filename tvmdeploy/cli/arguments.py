@@ -6,7 +6,7 @@ import re
 from typing import Any, TypeVar, get_type_hints
 
 from tvmdeploy.extents import Extent, extent_of
-from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TRACKER_PORT
+from tvmdeploy.options import DEFAULT_LOCK_TIMEOUT_S, DEFAULT_TIMEOUT_S, DEFAULT_TRACKER_PORT
 
 # A name runs up to the last colon before its bracket, so it may hold colons, slashes and spaces.
 _SHAPE_ENTRY = re.compile(r"(?P<name>.+?)\s*:\s*\[(?P<dimensions>[^\[\]]*)\][\s,;]*", re.DOTALL)
@@ -44,6 +44,19 @@ def add_place_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_ssh_config_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ssh-config", metavar="FILE", help="instead of ~/.ssh/config")
+
+
+def add_timeout_argument(
+    parser: argparse.ArgumentParser, meaning: str, dest: str = "timeout_s"
+) -> None:
+    parser.add_argument(
+        "--timeout",
+        dest=dest,
+        type=float,
+        default=DEFAULT_TIMEOUT_S,
+        metavar="SECONDS",
+        help=f"{meaning} (default: %(default)g)",
+    )
 
 
 def add_verify_argument(parser: argparse._ActionsContainer) -> None:

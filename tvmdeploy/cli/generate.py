@@ -3,12 +3,12 @@
 import argparse
 import sys
 
-from tvmdeploy import options
 from tvmdeploy.cli.arguments import (
     add_device_arguments,
     add_key_argument,
     add_loading_arguments,
     add_lock_argument,
+    add_timeout_argument,
     positive_int,
     record,
 )
@@ -19,14 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("package", metavar="PKG", help="a package of a language or speech model")
     add_key_argument(parser)
     add_device_arguments(parser)
-    parser.add_argument(
-        "--timeout",
-        dest="timeout_s",
-        type=float,
-        default=options.DEFAULT_TIMEOUT_S,
-        metavar="SECONDS",
-        help="the longest wait for the prompt to be read, or for a token (default: %(default)g)",
-    )
+    add_timeout_argument(parser, "the longest wait for the prompt to be read, or for a token")
     add_loading_arguments(parser)
     add_lock_argument(parser)
 

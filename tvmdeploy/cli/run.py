@@ -12,6 +12,7 @@ from tvmdeploy.cli.arguments import (
     add_key_argument,
     add_loading_arguments,
     add_lock_argument,
+    add_timeout_argument,
     add_tracker_arguments,
     add_verify_argument,
     input_shapes,
@@ -33,14 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=[*options.PROCESSORS, options.EVERY_PLAN],
         help="the plan to run; all times each of them (default: the package's first)",
     )
-    parser.add_argument(
-        "--timeout",
-        dest="timeout_s",
-        type=float,
-        default=options.DEFAULT_TIMEOUT_S,
-        metavar="SECONDS",
-        help="end the runner after this long (default: %(default)g)",
-    )
+    add_timeout_argument(parser, "end the runner after this long")
     add_loading_arguments(parser)
     add_lock_argument(parser)
     add_tracker_arguments(parser)

@@ -11,6 +11,7 @@ from tvmdeploy.cli.arguments import (
     add_key_argument,
     add_lock_argument,
     add_sqnr_argument,
+    add_timeout_argument,
     record,
 )
 from tvmdeploy.cli.model_arguments import input_values
@@ -68,13 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(options.PROCESSORS),
         help="the plan to check (default: the package's first)",
     )
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        default=options.DEFAULT_TIMEOUT_S,
-        metavar="SECONDS",
-        help="end each run after this long (default: %(default)g)",
-    )
+    add_timeout_argument(parser, "end each run after this long", dest="timeout")
     add_lock_argument(parser)
     add_driver_arguments(parser.add_argument_group("OpenCL"))
 
