@@ -22,7 +22,7 @@ from tvmdeploy.frontend.external_data import external_locations
 from tvmdeploy.frontend.formats.choice import format_of
 from tvmdeploy.frontend.formats.contents import model_files
 from tvmdeploy.frontend.formats.extras import CHECKPOINT, converter_versions
-from tvmdeploy.frontend.generative.kinds import find_layout, fingerprint_files, is_generative
+from tvmdeploy.frontend.generative.kinds import find_layout, is_generative
 from tvmdeploy.toolchain.link import CrossCompiler
 from tvmdeploy.toolchain.runner import host_cpu_features, host_runner
 from tvmdeploy.toolchain.sources import kernel_imports
@@ -119,8 +119,9 @@ def _arrays(data: Any) -> object:
 
 def _model(model: Path, model_format: str | None) -> object:
     if is_generative(model, model_format):
-        versions = converter_versions(CHECKPOINT) if find_layout(model).checkpoint else None
-        return [[[path.name, _file(path)] for path in fingerprint_files(model)], versions]
+        layout = find_layout(model)
+        versions = converter_versions(CHECKPOINT) if layout.checkpoint else None
+        return [[[path.name, _file(path)] for path in layout.files()], versions]
     name = format_of(model, model_format)
     if name == "onnx":
         return _onnx_model(model)
