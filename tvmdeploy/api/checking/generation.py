@@ -38,7 +38,7 @@ class GenerationCheck:
         name, trials = plan_name(subject, self._model.origin), self._trials
         with blaming_plan(name, place, excused), subject.generator() as generator:
             cases = judge_trials(trials, generator, precision_name(self._model, subject.package))
-        for case in (case for case in cases if not case.passed):
+        if case := next((each for each in cases if not each.passed), None):
             raise CheckError(
                 f"{name} does not match {ONNX_RUNTIME}{place} on {case.name}. "
                 f"{case.explanation()} Please report this. {NO_VERIFY}"
