@@ -20,7 +20,8 @@ from tvmdeploy.backends.cpu.codegen import compile_kernels
 from tvmdeploy.backends.cpu.dots import CpuDots
 from tvmdeploy.backends.cpu.elementwise import CpuElementwise
 from tvmdeploy.backends.cpu.gemm import CpuGemm, CpuPlanarConv
-from tvmdeploy.backends.cpu.integer import CpuIntegerDepthwise, CpuIntegerGemm, exact_dot
+from tvmdeploy.backends.cpu.integer import CpuIntegerGemm, exact_dot
+from tvmdeploy.backends.cpu.integer_depthwise import CpuIntegerDepthwise
 from tvmdeploy.backends.cpu.integer_lstm import CpuIntegerLstm
 from tvmdeploy.backends.cpu.llvm_target import tvm_target
 from tvmdeploy.backends.cpu.machine import Machine

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -11,13 +10,10 @@ from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
 from tvmdeploy.backends.cpu.integer_dots import (
     DOTS,
-    add_widened,
-    add_word_pairs,
     as_type,
     pairs_cannot_saturate,
 )
 from tvmdeploy.backends.cpu.machine import Machine
-from tvmdeploy.backends.cpu.sliding import CpuDepthwise
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
@@ -26,8 +22,6 @@ from tvmdeploy.backends.tir.expressions import (
     as_index,
     cast,
     constant,
-    constant_like,
-    lanes_of,
 )
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands
@@ -36,7 +30,6 @@ from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.sizes import Size, ceil_div, fixed, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DOT_BYTES, IntegerGemm, TileShape
-from tvmdeploy.workloads.windows import IntegerDepthwise
 
 _NARROWEST = 4
 _MAX_VECTORS = 6
@@ -194,28 +187,3 @@ def _groups(
     """`count` elements, `group` in each lane, with zeros to fill the last."""
     elements = widen(code.load(buffer, at, count, stride), ceil_div(count, group) * group)
     return code.let(as_type(elements, f"int{group * int(elements.ty.dtype.bits)}"))
-
-
-class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
-    # `code` is always a `CpuBuilder` here, which the shared hooks' signatures cannot say.
-
-    def tap_input(self, code: Any, value: Expr) -> Expr:
-        wide = cast(value, "int16" if code.machine.is_arm else "int32")
-        return wide - constant_like(wide, self.zero) if self.zero else wide
-
-    def tap_weight(self, code: Any, weight: Expr) -> Expr:
-        if not _pairs_words(code.machine, lanes_of(weight)):
-            return weight
-        # With its upper half at zero, a lane's second product vanishes.
-        return cast(as_type(weight, "uint16"), "int32")
-
-    def _add_tap(self, code: Any, total: Expr, value: Expr, weight: Expr) -> Expr:
-        if _pairs_words(code.machine, lanes_of(total)):
-            return add_word_pairs(code.machine, total, value, weight)
-        if code.machine.is_arm and lanes_of(total) == 4:
-            return add_widened(code.machine, total, value, weight)
-        return total + cast(value, "int32") * cast(weight, "int32")
-
-
-def _pairs_words(machine: Machine, lanes: int) -> bool:
-    return not machine.is_arm and lanes in (4, 8, 16) and lanes <= machine.integer_lanes
