@@ -104,6 +104,39 @@ class Store:
         offset, stride = self._place(-1, index)
         code.store(self._buffers[-1], offset, spread(stored, lanes), stride)
 
+    def start(self, index: Sequence[Expr], lanes: int) -> Expr:
+        """What the int32 sums from `index` on start from, for a `tile` that is `started`."""
+        return constant(0, "int32", lanes)
+
+    def tile(
+        self,
+        rows: Sequence[Sequence[Expr]],
+        indices: Sequence[Sequence[Expr]],
+        *,
+        started: bool = False,
+    ) -> None:
+        """Finish and store rows of vectors. Each row lies along the last axis, from its index."""
+        for vectors, (*outer, column) in zip(rows, indices, strict=True):
+            for vector in vectors:
+                self(vector, (*outer, column))
+                column = column + lanes_of(vector)
+
+    def evaluate_tile(
+        self,
+        rows: Sequence[Sequence[Expr]],
+        indices: Sequence[Sequence[Expr]],
+        *,
+        started: bool = False,
+    ) -> list[list[Expr]]:
+        """What `tile` would store: for each row, vectors of any lengths, laid end to end."""
+        results: list[list[Expr]] = []
+        for vectors, (*outer, column) in zip(rows, indices, strict=True):
+            results.append([])
+            for vector in vectors:
+                results[-1].append(self.evaluate(vector, (*outer, column), lanes_of(vector)))
+                column = column + lanes_of(vector)
+        return results
+
     def evaluate(
         self,
         result: Expr,
