@@ -200,6 +200,13 @@ def test_what_an_old_kernel_reports_is_corrected(probed, chip):
     assert probed(files).cpu_features == features
 
 
+def test_the_core_is_named_by_its_register_or_else_by_cpuinfo(probed):
+    listed = {"proc/cpuinfo": "processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: 0xd08\n"}
+    assert probed(armv9_phone() | listed).core_name == "cortex-a72"
+    registers = midr_files([0x51DF805E, 0x51DF804E])
+    assert probed(armv9_phone() | listed | registers).core_name == "cortex-a76"
+
+
 def test_32_bit_programs_on_a_64_bit_kernel(probed):
     info = probed(raspberry_pi_with_32_bit_programs())
     assert info.platform == "armv7 linux (glibc 2.31)"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Self
 
 CACHE_LINE_BYTES = 64
 # A default configuration is the fastest on average over these numbers of threads.
@@ -27,6 +28,11 @@ class Processor(ABC):
     @abstractmethod
     def multiplies_by_lane(self) -> bool:
         """Whether one lane of a register is a cheaper factor than a value in memory."""
+
+    @property
+    def for_any_core(self) -> Self:
+        """Without what is known of one model of core. Tuning records hold for both."""
+        return self
 
     def max_keeps_nan(self, dtype: str) -> bool:
         """Whether one instruction gives a maximum or minimum that is NaN if either operand is."""

@@ -42,7 +42,9 @@ class ConfigDecision:
     @cached_property
     def space(self) -> list[Hashable]:
         """Every configuration, the default first."""
-        return list(dict.fromkeys([self.default, *self.template.configs(self.backend.processor)]))
+        processors = dict.fromkeys([self.backend.processor, self.backend.processor.for_any_core])
+        configs = (config for each in processors for config in self.template.configs(each))
+        return list(dict.fromkeys([self.default, *configs]))
 
     @cached_property
     def description(self) -> dict[str, Any]:

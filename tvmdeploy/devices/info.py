@@ -42,6 +42,7 @@ class DeviceInfo:
     memory_bytes: int | None
     available_memory_bytes: int | None
     temperature_c: float | None
+    core_name: str = ""  # of the ARM core that kernels are planned for, if it is a known one
 
     @property
     def platform(self) -> str:

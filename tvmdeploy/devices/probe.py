@@ -9,6 +9,7 @@ from tvmdeploy.devices.cpu_features import cpu_features
 from tvmdeploy.devices.info import Cluster, DeviceInfo, parse_cpus
 from tvmdeploy.devices.link import Completed
 from tvmdeploy.errors import DeviceError
+from tvmdeploy.toolchain.arm_cores import core_to_plan_for
 
 # Every part may fail, and then its section is empty. Small files are read by the shell itself,
 # because starting a program takes milliseconds on a phone.
@@ -123,6 +124,7 @@ def probe(link: Shell, top: str = "") -> DeviceInfo:
         memory_bytes=_kibibytes(status["MemTotal"]),
         available_memory_bytes=_kibibytes(status["MemAvailable"]),
         temperature_c=_temperature(sections["zones"], sections["thermalservice"]),
+        core_name=core_to_plan_for(_core_models(sections["cpus"], cpuinfo)),
     )
 
 
@@ -206,6 +208,14 @@ def _midrs(listing: str) -> list[int | None]:
     """Each ARM core's identification register, which an offline core does not show."""
     texts = re.findall(r"^[0-9]+,.*,(?:0x([0-9a-f]+))?$", listing, re.MULTILINE)
     return [int(text, 16) if text else None for text in texts]
+
+
+def _core_models(listing: str, cpuinfo: dict[str, list[str]]) -> list[int]:
+    """The online cores' MIDRs. A 32-bit kernel gives their parts only in /proc/cpuinfo."""
+    texts = zip(cpuinfo["CPU implementer"], cpuinfo["CPU part"], strict=False)
+    listed = [pair for pair in texts if all(re.fullmatch("0x[0-9a-f]+", text) for text in pair)]
+    parts = [int(maker, 16) << 24 | int(part, 16) << 4 for maker, part in listed]
+    return list(filter(None, _midrs(listing))) or parts
 
 
 def _clusters(cores: dict[int, tuple[int, int]]) -> tuple[Cluster, ...]:

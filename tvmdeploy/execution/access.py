@@ -44,4 +44,6 @@ class DeviceAccess:
         if not self.is_remote:
             return host_target()
         device = (probed or self.probe)()
-        return target_for_device(device.system, device.arch, device.libc, device.cpu_features)
+        return target_for_device(
+            device.system, device.arch, device.libc, device.cpu_features, device.core_name
+        )

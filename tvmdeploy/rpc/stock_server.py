@@ -52,6 +52,7 @@ class StockServer:
             "libc": "glibc" if b"-gnu" in triple else "unknown",
             "libc_version": None,
             "cpu_features": None,
+            "core_name": None,
             "cores": threads,
             "threads": threads,
             "opencl": None,

@@ -59,9 +59,10 @@ class Worker:
         self._shell = _Shell(connection)
 
     def describe(self) -> dict[str, Any]:
-        """The device's `model`, `system`, `arch`, `libc`, `libc_version`, `cpu_features`, the
-        number of its `cores`, the default `threads`, and `opencl`: the selected device's entry in
-        `rtvm --probe-opencl`, or None. What a stock server does not tell is "unknown" or None.
+        """The device's `model`, `system`, `arch`, `libc`, `libc_version`, `cpu_features` and
+        `core_name`, the number of its `cores`, the default `threads`, and `opencl`: the selected
+        device's entry in `rtvm --probe-opencl`, or None. What a stock server does not tell is
+        "unknown" or None.
         """
         if "description" not in self._known:
             self._known["description"] = self._stock.describe() if self.is_stock else self._probe()
@@ -173,6 +174,7 @@ class Worker:
             "libc": info.libc,
             "libc_version": info.libc_version,
             "cpu_features": sorted(info.cpu_features),
+            "core_name": info.core_name,
             "cores": len(info.cores),
             "threads": self._connection.call("tvmdeploy.count_threads"),
             "opencl": self._probe_opencl(),

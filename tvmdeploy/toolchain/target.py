@@ -7,8 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 
 from tvmdeploy.errors import UsageError
+from tvmdeploy.toolchain.arm_cores import CORES
 from tvmdeploy.toolchain.runner import host_cpu_features
-from tvmdeploy.toolchain.target_options import FAST_MATH, OPENCL_LIMITS, OPENCL_TYPES, Options
+from tvmdeploy.toolchain.target_options import (
+    FAST_MATH,
+    OPENCL_LIMITS,
+    OPENCL_TYPES,
+    PORTABLE,
+    Options,
+)
 from tvmdeploy.toolchain.target_syntax import TagFinder, TargetLike, read_kinds
 
 # The extensions that the runner can test for, under LLVM's names.
@@ -30,6 +37,18 @@ _X86_V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
 _X86_V3 = _X86_V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _X86_V4 = _X86_V3 | {"avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl"}
 _X86_LEVELS = {"x86-64-v4": _X86_V4, "x86-64-v3": _X86_V3, "x86-64-v2": _X86_V2}
+# What a portable package holds above its baseline, best first: each level's CPU and extensions.
+_LEVELS = {
+    "aarch64": {
+        "i8mm": ("generic", ("+neon", "+dotprod", "+fullfp16", "+i8mm")),
+        "dotprod": ("generic", ("+neon", "+dotprod", "+fullfp16")),
+    },
+    "x86_64": {"avx512": ("x86-64-v4", ("+avx512vnni",)), "avx2": ("x86-64-v3", ())},
+}
+_BASELINES = (("generic", ("+neon",)), ("x86-64", ()), ("x86-64-v2", ()))
+BASELINE = ""  # the name of the lowest level
+# The levels that most devices have. Weights are stored as their kernels read them.
+_COMMONEST = ("dotprod", "avx2", BASELINE)
 
 _ARCH_NAMES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _ARCH_NAMES |= dict.fromkeys(("arm", "armv7", "armv7a", "armv7l", "armv8a", "armv8l"), "armv7")
@@ -82,6 +101,10 @@ class Target:
     opencl: OpenClTarget | None = None
     # Written `-keys=amd`. It guides the choice of kernels, and asks nothing of the CPU.
     is_amd: bool = False
+    # Likewise written `-keys=cortex-a76`: the ARM core whose caches to plan for, if not `cpu`'s.
+    core: str = ""
+    # Written `-keys=portable`. Its package ships to many devices, so it is small and has `levels`.
+    is_portable: bool = False
 
     @property
     def arch(self) -> str:
@@ -96,18 +119,41 @@ class Target:
         """Whether floats are passed in floating-point registers. The FPU computes either way."""
         return "soft" if self.triple.endswith("eabi") else "hard"
 
+    def levels(self) -> dict[str, "Target"]:
+        """The single CPUs that its package has kernels for, by name, the best first."""
+        own = replace(self, is_portable=False)
+        has_levels = self.is_portable and (self.cpu, self.attributes) in _BASELINES
+        above = _LEVELS.get(self.arch, {}) if has_levels else {}
+        levels = {name: replace(own, cpu=c, attributes=a) for name, (c, a) in above.items()}
+        return levels | {BASELINE: own}
+
+    @property
+    def commonest_level(self) -> str:
+        return next(name for name in _COMMONEST if name in self.levels())
+
     def __str__(self) -> str:
         text = f"llvm -mtriple={self.triple} -mcpu={self.cpu}"
         if self.attributes:
             text += f" -mattr={','.join(self.attributes)}"
         if self.opt_level is not None:
             text += f" -opt-level={self.opt_level}"
-        if self.is_amd:
-            text += " -keys=amd"
+        keys = ["amd"] * self.is_amd + [self.core] * bool(self.core)
+        if keys := keys + [PORTABLE] * self.is_portable:
+            text += f" -keys={','.join(keys)}"
         return f"{self.opencl}, {text}" if self.opencl else text
 
 
-def target_for_device(system: str, arch: str, libc: str, features: frozenset[str]) -> Target:
+def variant_name(device: str, level: str) -> str:
+    return device if level == BASELINE else f"{device}-{level}"
+
+
+def variant_device(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def target_for_device(
+    system: str, arch: str, libc: str, features: frozenset[str], core: str = ""
+) -> Target:
     """Goes by the reported features, not by a CPU's name: a kernel may hide some of a model's."""
     if arch not in CHECKED_FEATURES:
         raise UsageError(
@@ -126,7 +172,7 @@ def target_for_device(system: str, arch: str, libc: str, features: frozenset[str
         return Target(triple, level, attributes, is_amd="sse4a" in features)
     # The kernels are written for NEON's 128 bits, so SVE would only narrow where they run.
     extras = (features & CHECKED_FEATURES[arch]) - {"neon", "sve", "sve2"}
-    return Target(triple, "generic", ("+neon", *(f"+{name}" for name in sorted(extras))))
+    return Target(triple, "generic", ("+neon", *(f"+{name}" for name in sorted(extras))), core=core)
 
 
 def host_target() -> Target:
@@ -173,7 +219,10 @@ def _cpu_target(options: Options, default: Callable[[], Target]) -> Target:
     added = tuple(map(_attribute, options.get("mattr", ())))
     kept = tuple(attribute for attribute in target.attributes if attribute not in added)
     is_amd = target.is_amd or "amd" in options.get("keys", ())
-    return replace(target, attributes=kept + added, opt_level=opt_level, is_amd=is_amd)
+    core = next((key for key in options.get("keys", ()) if key in CORES), target.core)
+    target = replace(target, is_amd=is_amd, core=core)
+    is_portable = PORTABLE in options.get("keys", ())
+    return replace(target, attributes=kept + added, opt_level=opt_level, is_portable=is_portable)
 
 
 def _baseline(triple: str) -> Target:

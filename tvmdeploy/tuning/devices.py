@@ -49,7 +49,8 @@ class FarmDevices:
         device = self._description
         if device["cpu_features"] is not None:
             features = frozenset(device["cpu_features"])
-            return target_for_device(device["system"], device["arch"], device["libc"], features)
+            system, arch, libc = (device[name] for name in ("system", "arch", "libc"))
+            return target_for_device(system, arch, libc, features, device["core_name"])
         if self.farm.is_on_host:
             return host_target()
         raise UsageError(

@@ -1,10 +1,15 @@
 """What the templates need to know about a CPU."""
 
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
 from tvmdeploy.backends.processor import Processor
+from tvmdeploy.toolchain.arm_cores import CORES, USUAL_CORE
+
+# The AArch64 extensions that a kernel is compiled with only if it asks for them.
+ON_REQUEST = frozenset({"fullfp16", "fp16fml", "dotprod", "i8mm", "bf16", "rdm"})
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,7 @@ class Machine(Processor):
     arch: str
     l1_bytes: int
     l2_bytes: int
+    features: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)
     # The best of `integer_dots.DOTS`, and its int32 lanes.
     integer_dot: str = field(default="", kw_only=True)
     integer_lanes: int = field(default=4, kw_only=True)
@@ -22,7 +28,9 @@ class Machine(Processor):
     is_emulated: bool = field(default=False, kw_only=True, repr=False)
 
     @staticmethod
-    def of(arch: str, features: frozenset[str], *, is_amd: bool = False) -> "Machine":
+    def of(
+        arch: str, features: frozenset[str], *, is_amd: bool = False, core: str = ""
+    ) -> "Machine":
         if arch == "x86_64":
             is_vnni = features & {"avx512vnni", "avxvnni"}
             dot = "vnni" if is_vnni else "byte_pairs" if "ssse3" in features else "words"
@@ -31,7 +39,8 @@ class Machine(Processor):
         else:
             dot, lanes = "sdot" if "dotprod" in features else "widening", 4
         return replace(
-            Machine._sized(arch, features),
+            Machine._sized(arch, features, core),
+            features=features,
             integer_dot=dot,
             integer_lanes=lanes,
             has_byte_matrices="i8mm" in features,
@@ -41,15 +50,34 @@ class Machine(Processor):
         )
 
     @staticmethod
-    def _sized(arch: str, features: frozenset[str]) -> "Machine":
-        """Cache sizes are those of the smaller common cores with each instruction set."""
-        if arch == "aarch64":
-            return Machine(16, 32, arch, 32 << 10, 256 << 10)
-        if arch == "armv7":
-            return Machine(16, 16, arch, 32 << 10, 256 << 10)
+    def _sized(arch: str, features: frozenset[str], core: str) -> "Machine":
+        """On x86, cache sizes are those of the smaller common cores with each instruction set."""
+        if arch != "x86_64":
+            known, registers = CORES.get(core, USUAL_CORE), 32 if arch == "aarch64" else 16
+            return Machine(16, registers, arch, known.l1_kib << 10, known.l2_kib << 10)
         if "avx512f" in features:
             return Machine(64, 32, arch, 32 << 10, 1024 << 10)
         return Machine(32 if "avx" in features else 16, 16, arch, 32 << 10, 512 << 10)
+
+    def limited_to(self, extensions: frozenset[str]) -> "Machine":
+        """What a kernel that asks for these is compiled for. Others then serve every core."""
+        if self.arch != "aarch64" or "sve" in self.features:  # SVE builds on the others
+            return self
+        needed = extensions | ({"fullfp16"} if "fp16fml" in extensions else set())
+        plain = Machine.of(self.arch, self.features - (ON_REQUEST - needed))
+        return replace(
+            self,
+            features=plain.features,
+            integer_dot=plain.integer_dot,
+            has_byte_matrices=plain.has_byte_matrices,
+            has_half_arithmetic=plain.has_half_arithmetic,
+        )
+
+    @property
+    def for_any_core(self) -> Self:
+        if not self.is_arm:
+            return self
+        return replace(self, l1_bytes=USUAL_CORE.l1_kib << 10, l2_bytes=USUAL_CORE.l2_kib << 10)
 
     @property
     def is_arm(self) -> bool:

@@ -89,8 +89,8 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
     def estimated_configs(self, machine: Machine) -> list[GemmConfig]:
         plain = super().estimated_configs(machine)
         # On Intel's cores the sums cost more than the product that they save.
-        may_gain = machine.has_spare_adders or machine.is_arm
-        return plain + self._strassen_configs(machine) if may_gain else plain
+        # ARM's add in their multipliers too.
+        return plain + self._strassen_configs(machine) if machine.has_spare_adders else plain
 
     def configs(self, machine: Machine) -> list[GemmConfig]:
         plain = CpuGemm(self.dtype, self.left, self.columns, self.which).configs(machine)
