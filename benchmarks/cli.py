@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.arm.cores import CORES
 from tvmdeploy.cli.arguments import input_shapes, positive_int
 from tvmdeploy.errors import Error, InputError
 
@@ -21,6 +22,7 @@ _OPEN_MODELS = (
     *("detr_open", "wav2vec2", "yolo", "faster_rcnn"),
 )
 _QUANTIZED_MODELS = ("resnet50_qdq", "mobilenetv2_qdq", "minilm_quantized")
+_MODULES = {"peers": "peers.command", "arm": "arm.command", "cycles": "arm.profile"}
 
 
 def _subcommand(
@@ -57,7 +59,7 @@ def _subcommand(
         add("--rounds", "samples of each side", type=positive_int, metavar="N", default=rounds)
     if threads:
         add("--threads", "counts", type=positive_int, nargs="+", metavar="N", default=threads)
-    if name not in ("models", "search"):
+    if name not in ("models", "search", "cycles"):
         add("--folder", "keep the packages and other working files here", type=Path, metavar="DIR")
     return add
 
@@ -106,6 +108,20 @@ def _add_inference_subcommands(verbs: Any) -> None:
 
     text = "Time the OpenCL path against the CPU path and TVM's dlight schedules"
     _subcommand(verbs, "opencl", text, models=_MAIN_MODELS, rounds=3)
+
+
+def _add_arm_subcommands(verbs: Any) -> None:
+    cores = {"nargs": "+", "choices": list(CORES), "default": ["a55", "a76", "x2"]}
+    add = _subcommand(verbs, "cycles", "List the modelled cycles of AArch64 packages' kernels")
+    add("packages", "a package for AArch64", nargs="+", type=Path, metavar="PACKAGE")
+    add("--cores", "the cores to model", **cores)
+    add("--by-kind", "add up the kernels of each kind", action="store_true")
+    add("--assembly", "print the hottest blocks of the kernels that match", metavar="REGEX")
+    add("--blocks", "for each of those kernels", **_count(3))
+    add("--exact", "compute the multiply-adds, if branches depend on them", action="store_true")
+    add("--input", "an npz file (default: random inputs)", type=Path, metavar="FILE")
+    add("--variant", "the one to run (default: the runner's choice)", metavar="NAME")
+    add("--runner", "a static rtvm for AArch64 (default: built)", type=Path, metavar="FILE")
 
 
 def _add_generative_subcommands(verbs: Any) -> None:
@@ -185,6 +201,7 @@ def build_parser() -> argparse.ArgumentParser:
     text = "Download or export models ahead of time, and print their paths"
     _subcommand(verbs, "models", text, models=["resnet18", *_MAIN_MODELS], files=False)
     _add_inference_subcommands(verbs)
+    _add_arm_subcommands(verbs)
     _add_generative_subcommands(verbs)
     _add_overhead_subcommands(verbs)
     _add_tuning_subcommands(verbs)
@@ -194,7 +211,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
-    module = "peers.command" if options.subcommand == "peers" else options.subcommand
+    module = _MODULES.get(options.subcommand, options.subcommand)
     options.keep_files = options.folder is not None
     try:
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as temporary:
