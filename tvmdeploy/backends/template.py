@@ -3,11 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import tvm_ffi
 
+from tvmdeploy.backends.packing import Packed
 from tvmdeploy.backends.processor import Processor
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.store import Store
@@ -62,9 +63,16 @@ class Template(Workload, Generic[_P, _B]):
     def default_cycles(self, machine: _P) -> float:
         return self.estimate(self.default_config(machine), machine)
 
-    def pack(self, config: Any, weight: np.ndarray) -> np.ndarray:
-        """Rearrange the constant weight, which is the last input, for `config`."""
+    def pack(self, config: Any, weight: np.ndarray) -> np.ndarray | Packed:
+        """Rearrange the constant weight, which is the last input, for `config`.
+
+        Variants can share one copy of a weight whose packing is described, as a `Packed`.
+        """
         return weight
+
+    def extensions(self, config: Any) -> frozenset[str]:
+        """The AArch64 extensions that `emit` uses if the CPU has them. It is shown no others."""
+        return frozenset()
 
     def added_weight_bytes(self, config: Any) -> int:
         """How much larger `pack` makes the weight, apart from padding."""
@@ -84,6 +92,13 @@ class Kernel:
     inputs: tuple[Argument, ...]
     epilogue: Epilogue
 
+    @property
+    def extensions(self) -> frozenset[str]:
+        """Those of its template, and half arithmetic if it has such values."""
+        dtypes = {each.dtype for each in self.epilogue.instructions}
+        has_half = "float16" in (getattr(self.template, "dtype", None), *dtypes)
+        return self.template.extensions(self.config) | ({"fullfp16"} if has_half else set())
+
     def write(self, code: KernelBuilder) -> None:
         """The arguments are the inputs, the epilogue's operands, the output, then any scratch."""
         domain = self.template.domain(self.epilogue)
@@ -101,6 +116,8 @@ class ImportedKernel:
 
     function: Any
     unaligned: tuple[int, ...] = ()  # the arguments that are aligned only to their elements
+
+    extensions: ClassVar[frozenset[str]] = frozenset()
 
     def __hash__(self) -> int:
         return int(tvm_ffi.structural_hash(self.function))

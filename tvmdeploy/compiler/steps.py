@@ -63,8 +63,14 @@ class Call:
         return self.backend.name if self.backend else self.writes[0].block.device
 
     def job(self, symbol: str) -> Job:
+        assert self.kernel is not None
+        return Job(symbol, self.kernel, self.generator.processor, self.sources)
+
+    @property
+    def generator(self) -> Backend:
+        """The back end that writes its kernel's code."""
         assert self.kernel is not None and self.backend is not None
-        return Job(symbol, self.kernel, self.backend.processor, self.sources)
+        return self.backend.for_kernel(self.kernel)
 
     def symbol_for(self, number: int) -> str:
         """A name that ends in the checksum of the arguments, which the runner verifies."""
@@ -160,7 +166,7 @@ class Step:
         template, config = decision.template, choices.pick(decision)
         inputs = list(self.inputs)
         if self.weight is not None:
-            inputs.append(Block.holding(template.pack(config, self.weight)).whole)
+            inputs.append(Block.holding(np.asarray(template.pack(config, self.weight))).whole)
         kernel = Kernel(template, config, tuple(r.argument for r in inputs), self.epilogue)
         scratch = [Block(dtype, (count,)).whole for dtype, count in template.scratch(config)]
         return Call(
@@ -245,6 +251,11 @@ class Program:
             if isinstance(first, Step) and isinstance(last, Step)
             if first.output.block is block and last.output.block is not block
         }
+
+
+def cpu_features_of(calls: Sequence[Call]) -> frozenset[str]:
+    """The extensions that their kernels use."""
+    return frozenset().union(*(c.generator.cpu_features for c in calls if c.kernel is not None))
 
 
 def body_ends(calls: Sequence[Call]) -> dict[int, list[int]]:

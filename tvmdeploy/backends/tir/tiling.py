@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from tvm import tirx
 
+from tvmdeploy.backends.packing import Layout, Packed
 from tvmdeploy.backends.processor import Processor
 from tvmdeploy.backends.tir.builder import KernelBuilder
 from tvmdeploy.backends.tir.expressions import (
@@ -203,16 +204,15 @@ class Panels:
         needed = 1 << (self.widths(columns)[-1] - 1).bit_length()
         return min(max(needed, _NARROWEST), self.shape.lanes)
 
-    def pack(self, matrices: np.ndarray) -> np.ndarray:
+    def layout(self, batch: int, depth: int) -> Layout:
+        return Layout((batch, depth, fixed(self.columns)), self.shape.columns, self.shape.lanes)
+
+    def packed(self, matrices: np.ndarray) -> Packed:
         """[batch, depth, columns] to [batch, panel, depth, columns of the panel], flattened."""
-        batch, depth, columns = matrices.shape
-        packed = np.zeros((batch, depth * fixed(self.padded_columns)), matrices.dtype)
-        for start in range(0, columns, self.shape.columns):
-            part = matrices[:, :, start : start + self.shape.columns]
-            stop = start + round_up(part.shape[2], self.shape.lanes)
-            panel = packed[:, start * depth : stop * depth].reshape(batch, depth, -1)
-            panel[:, :, : part.shape[2]] = part
-        return packed.reshape(-1)
+        return Packed.of(matrices, self.layout(*matrices.shape[:2]))
+
+    def pack(self, matrices: np.ndarray) -> np.ndarray:
+        return np.asarray(self.packed(matrices))
 
 
 def cycles_per_depth(tiles: RowTiles, panels: Panels) -> float:
