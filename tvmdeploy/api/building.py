@@ -10,7 +10,7 @@ from tvmdeploy.api.checking.levels import check_compiled, expected_level
 from tvmdeploy.api.importing import check_generation_options, import_source, open_source
 from tvmdeploy.api.opencl import fit_to_driver, precompile
 from tvmdeploy.api.request import BuildSettings, Outcome, Request
-from tvmdeploy.compiler.build import Build, Model, build_code, emulate, machine_of, package_target
+from tvmdeploy.compiler.build import Build, Model, build_code, emulate, machine_of
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.dump import write_dumps
 from tvmdeploy.compiler.opencl_target import describe_gpu, spell_out
@@ -41,7 +41,15 @@ def build_model(
         offload = Offload(gpu, settings.opencl.pin_cpu, settings.opencl.cpu_fallback)
         target = spell_out(target, gpu)
     disabled = frozenset(settings.passes.disabled_pass)
-    options = PassOptions(machine_of(target), offload, settings.precision, choices, disabled, trace)
+    options = PassOptions(
+        machine_of(target),
+        offload,
+        settings.precision,
+        choices,
+        disabled,
+        trace,
+        small_package=target.is_portable,
+    )
     build = build_code(model, target, options, settings.linker)
     if settings.gpu and settings.driver and build.calls_on("opencl"):
         with trace.timing("driver"):
@@ -96,20 +104,21 @@ def build_package(
         with timing("write"):
             return write_build(build, path, programs, checks=levels)
 
-    def write_emulated(copy: Path, without_opencl: bool) -> Package:
+    def write_emulated(copy: Path, names: frozenset[str] | None) -> Package:
         build = built()[0]
         with context:
-            package = write_build(emulate(build, without_opencl=without_opencl), copy)
+            package = write_build(emulate(build, names), copy)
         del build
         release_large_build()
         return package
 
-    plans = list(built()[0].variants)
+    plans = built()[0].cpu_features
     if not request.check.verify:
         write(dict.fromkeys(plans, checks.NONE))
         return Outcome()
     # A draft that fails is discarded, so it can record its check before the check has run.
-    expected = dict.fromkeys(plans, expected_level(package_target(settings.target), access))
+    arch = settings.target.arch
+    expected = {plan: expected_level(arch, needs, access) for plan, needs in plans.items()}
     package = write(expected)
     if checks.EMULATED not in expected.values():
         release_large_build()

@@ -190,6 +190,7 @@ def generate_text(  # noqa: PLR0913 (the public keywords)
     key_file: StrPath | None = None,
     on: str = "local",
     ssh_config: StrPath | None = None,
+    variant: str | None = None,
     threads: int | None = None,
     cpus: str | None = None,
     verify_weights: bool = True,
@@ -223,6 +224,7 @@ def generate_text(  # noqa: PLR0913 (the public keywords)
         profile=profile,
         verify_weights=verify_weights,
         memory_limit=memory_limit,
+        variant=variant,
     )
     options = GenerateOptions(
         package=package,

@@ -122,6 +122,7 @@ def run_package(  # noqa: PLR0913 (the public keywords)
     accept_conversion: bool = False,
     verify_weights: bool = True,
     device: str | None = None,
+    variant: str | None = None,
     threads: int | None = None,
     cpus: str | None = None,
     fill_mode: str | None = None,
@@ -164,6 +165,7 @@ def run_package(  # noqa: PLR0913 (the public keywords)
     `big`, `little` or a list such as `0,4-7`.
 
     `device` is `cpu`, `cl`, or `all` to time each plan; by default the package's first plan runs.
+    `variant` names one, such as `cpu-dotprod`, in place of the best that the device can run.
     `pre_compiled` is a file on this machine for the OpenCL program cache. True keeps the cache on
     the device, and False keeps none.
     """
@@ -181,6 +183,7 @@ def run_package(  # noqa: PLR0913 (the public keywords)
         verify_weights=verify_weights,
         seed=seed,
         memory_limit=memory_limit,
+        variant=variant,
     )
     driver = DriverChoice(opencl_library, opencl_device)
     options = RunOptions(

@@ -23,6 +23,7 @@ from tvmdeploy.api.options import (
     keywords_of,
 )
 from tvmdeploy.api.request import BuildSettings
+from tvmdeploy.backends.cpu.llvm_target import level_for
 from tvmdeploy.compiler.build import Build, Model, machine_of, rebuild, smallest_work_group
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.precision import Precision
@@ -43,7 +44,7 @@ from tvmdeploy.package.dimensions import check_stated, choose_sizes, open_dimens
 from tvmdeploy.package.generation import POSITION, TOKENS
 from tvmdeploy.package.inputs import input_shapes_of, named_arrays
 from tvmdeploy.sizes import upper
-from tvmdeploy.toolchain.target import Target
+from tvmdeploy.toolchain.target import Target, variant_name
 from tvmdeploy.toolchain.target_syntax import TargetLike
 from tvmdeploy.tuning.candidates import CandidateBuilder
 from tvmdeploy.tuning.devices import FarmDevices, NamedDevices, check_same_model, identify
@@ -68,6 +69,7 @@ class TuneOptions:
     method: str | None  # None is the model's first
     precision: Precision
     target: TargetOptions
+    variant: str | None  # None is the best of the target's that the device can run
     opencl: OpenClOptions
     pool: PoolOptions
     access: DeviceAccess  # its `on` is not read, since `pool` names the devices
@@ -88,6 +90,23 @@ class TuneOptions:
         """The given inputs fix their shapes, unless the dimensions are spoken of by name."""
         stays_open = self.at or self.source.dims
         return self.source if stays_open else self.source.with_shapes_of(named_arrays(self.inputs))
+
+    def level(self, devices: NamedDevices | FarmDevices) -> Target:
+        """The one CPU of the target whose kernels are tuned."""
+        target = self.target.resolve(devices.target)
+        device = "cpu" if target.opencl is None else "opencl"
+        levels = {variant_name(device, name): each for name, each in target.levels().items()}
+        if self.variant is None:
+            # A stock server does not say what its CPU has, and runs the baseline.
+            with contextlib.suppress(UsageError):
+                if len(levels) > 1:
+                    return level_for(target, devices.target())
+            return levels[device]
+        if self.variant not in levels:
+            raise UsageError(
+                f"the target has no variant {self.variant!r}. Choose among {', '.join(levels)}."
+            )
+        return levels[self.variant]
 
     def devices(self) -> NamedDevices | FarmDevices:
         if self.tracker.is_given:
@@ -116,6 +135,7 @@ def tune_model(  # noqa: PLR0913 (the public keywords)
     weight_dtype: str | None = None,
     target: TargetLike | None = None,
     target_host: TargetLike | None = None,
+    variant: str | None = None,
     on: str | Sequence[str] | None = None,
     ssh_config: StrPath | None = None,
     rpc_tracker: str | None = None,
@@ -167,6 +187,7 @@ def tune_model(  # noqa: PLR0913 (the public keywords)
         method=method,
         precision=Precision(mixed_precision, weight_dtype, quantize),
         target=TargetOptions(target, target_host, cross_compiler, cross_compiler_options),
+        variant=variant,
         opencl=OpenClOptions(pin_cpu),
         pool=PoolOptions(devices, cpus, parallel, max_temperature),
         access=DeviceAccess(None, ssh_config, driver, lock_timeout_s),
@@ -189,7 +210,7 @@ def tune_with(options: TuneOptions, output: StrPath, progress: Observer | None) 
     options.target.linker()  # refuses a missing one before the model's import, which is slow
 
     notify(Status("Compiling the untuned model"))
-    target = options.target.resolve(devices.target)
+    target = options.level(devices)
     graph, given = _import(options, target)
     inputs = {name: x for name, x in graph.inputs.items() if name not in graph.state}
     if options.inputs is not None and (missing := [n for n in inputs if n not in given]):
@@ -258,7 +279,7 @@ def tune_with(options: TuneOptions, output: StrPath, progress: Observer | None) 
 def list_tasks(options: TuneOptions) -> list[Task]:
     """The tasks that `--tasks` numbers from 0."""
     devices = options.devices()
-    target = options.target.resolve(devices.target)
+    target = options.level(devices)
     build = _untuned_build(_import(options, target)[0], target, options, devices)
     return find_tasks(build.preferred.program)
 

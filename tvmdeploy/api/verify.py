@@ -116,6 +116,7 @@ def verify_package(  # noqa: PLR0913 (the public keywords)
     on: str = "local",
     ssh_config: StrPath | None = None,
     device: str | None = None,
+    variant: str | None = None,
     threads: int | None = None,
     cpus: str | None = None,
     opencl_library: str | None = None,
@@ -149,7 +150,7 @@ def verify_package(  # noqa: PLR0913 (the public keywords)
         inputs=InputOptions(inputs, fill_mode),
         reference=ReferenceOptions(reference, rtol, atol),
         loss=LossOptions(float_model, min_sqnr, per_node),
-        runner=RunnerOptions(device, threads, cpus, timeout_s),
+        runner=RunnerOptions(device, threads, cpus, timeout_s, variant=variant),
         access=DeviceAccess(on, ssh_config, driver, lock_timeout_s, progress),
     )
     return verify_with(options)
@@ -227,7 +228,10 @@ def verify_with(options: VerifyOptions) -> Verification:
     is_integer = paired.is_quantized or paired.lacks_quantization
     precision = "int8" if is_integer else paired.precision.name
     checked = not paired.lacks_quantization
-    return Verification(runtime.runtime, link.name, plan, precision, tuple(cases), checked, files)
+    variant = subject.variant or plan
+    return Verification(
+        runtime.runtime, link.name, plan, precision, tuple(cases), checked, variant, files
+    )
 
 
 def _verify_generation(options: VerifyOptions, package: Package) -> Verification:

@@ -40,7 +40,10 @@ def verify_generation(
     with open_generator(package, access, runner) as generator:
         access.notify(Step("Comparing logits"))
         cases = judge_trials(trials, generator, precision, *tolerances)
-    return Verification(ONNX_RUNTIME, generator.on, package.plans[0], precision, tuple(cases))
+        variant = generator.report().variant
+    return Verification(
+        ONNX_RUNTIME, generator.on, package.plans[0], precision, tuple(cases), variant=variant
+    )
 
 
 def _paired_model(source: ModelOptions, package: Package, notify: Progress) -> GenerativeModel:

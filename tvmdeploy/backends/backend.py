@@ -18,7 +18,7 @@ from tvmdeploy.sizes import Size
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue
-from tvmdeploy.workloads.products import TileShape
+from tvmdeploy.workloads.products import IntegerGemm, TileShape
 from tvmdeploy.workloads.winograd import Convolution, Winograd
 from tvmdeploy.workloads.workload import Workload
 
@@ -99,6 +99,10 @@ class Backend(ABC):
         """For back ends that support `IntegerGemm`: its `dot`."""
         raise NotImplementedError
 
+    def integer_product(self, product: IntegerGemm, weight: np.ndarray) -> IntegerGemm:
+        """The product, with the instructions that suit its shape and its weights."""
+        return replace(product, dot=self.integer_dot(weight, product.left.columns))
+
     def recurrent_tile(self, dtype: str, cell: Cell, batch: Size, hidden: int) -> TileShape:
         """For back ends that support `Recurrent`: its `tile`."""
         raise NotImplementedError
@@ -132,6 +136,15 @@ class Backend(ABC):
 
         Any parameters that it adds to the function are scratch buffers.
         """
+
+    def for_kernel(self, kernel: Kernel | ImportedKernel) -> Self:
+        """Without what this kernel does not use, so that processors which differ share its code."""
+        return self
+
+    @property
+    def cpu_features(self) -> frozenset[str]:
+        """The extensions that its code needs of the package's CPU."""
+        return frozenset()
 
     @staticmethod
     @abstractmethod

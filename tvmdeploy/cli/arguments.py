@@ -140,6 +140,14 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_variant_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--variant",
+        metavar="NAME",
+        help="such as cpu, cpu-dotprod or cpu-avx2 (default: the best that the device can run)",
+    )
+
+
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")

@@ -23,6 +23,8 @@ _UNLIMITED_WIDTH = 1_000_000
 def print_outputs(result: Result) -> None:
     opencl_device = result.report.document.get("opencl_device")
     place = f"{result.on} ({opencl_device})" if opencl_device else result.on
+    if result.report.variant != result.report.device:
+        place += f", as {printable(result.report.variant)},"
     print(f"Ran on {place} in {result.report.first_run_ms:.2f} ms. Save the outputs with -o.")
     if result.dims:
         print_sizes(result.dims)
@@ -32,6 +34,10 @@ def print_outputs(result: Result) -> None:
 
 def print_sizes(dims: Mapping[str, int]) -> None:
     print(f"Sizes: {printable(show_dims(dims))}")
+
+
+def print_variant(name: str) -> None:
+    print(f"Variant: {printable(name)}")
 
 
 def print_times(samples_ms: Sequence[float]) -> None:

@@ -9,6 +9,7 @@ from tvmdeploy.cli.arguments import (
     add_loading_arguments,
     add_lock_argument,
     add_timeout_argument,
+    add_variant_argument,
     positive_int,
     record,
 )
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("package", metavar="PKG", help="a package of a language or speech model")
     add_key_argument(parser)
     add_device_arguments(parser)
+    add_variant_argument(parser)
     add_timeout_argument(parser, "the longest wait for the prompt to be read, or for a token")
     add_loading_arguments(parser)
     add_lock_argument(parser)
@@ -67,6 +69,7 @@ def execute(arguments: argparse.Namespace) -> None:
         profile=arguments.profile,
         verify_weights=not arguments.no_verify_weights,
         memory_limit=arguments.memory_limit,
+        variant=arguments.variant,
     )
     with shown_progress() as progress:
         others = {"runner": runner, "driver": DriverChoice(), "progress": progress}

@@ -14,6 +14,7 @@ from tvmdeploy.cli.arguments import (
     add_lock_argument,
     add_timeout_argument,
     add_tracker_arguments,
+    add_variant_argument,
     add_verify_argument,
     input_shapes,
     positive_int,
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_key_argument(parser)
     add_device_arguments(parser)
+    add_variant_argument(parser)
     parser.add_argument(
         "--device",
         choices=[*options.PROCESSORS, options.EVERY_PLAN],
@@ -151,6 +153,10 @@ def execute(arguments: argparse.Namespace) -> None:
     for name, plan in (result.plans or {"": result}).items():
         if is_comparison and (arguments.profile or arguments.print_time):
             print(f"Plan {name}:")
+        if (
+            arguments.profile or arguments.print_time
+        ) and plan.report.variant != plan.report.device:
+            display.print_variant(plan.report.variant)
         if arguments.profile:
             display.print_profile(plan.report.kernels)
         if arguments.print_time:

@@ -13,6 +13,7 @@ from tvmdeploy.cli.arguments import (
     add_lock_argument,
     add_pin_argument,
     add_ssh_config_argument,
+    add_variant_argument,
     positive_int,
     record,
 )
@@ -67,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_timing_arguments(parser.add_argument_group("timing a candidate"))
     add_precision_arguments(parser)
     add_target_arguments(parser)
+    add_variant_argument(parser)
     add_pin_argument(parser.add_argument_group('OpenCL (with --target "opencl, llvm")'))
     add_old_tune_arguments(parser)
     for flag in _TARGET_HINTS:

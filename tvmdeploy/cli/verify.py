@@ -12,6 +12,7 @@ from tvmdeploy.cli.arguments import (
     add_lock_argument,
     add_sqnr_argument,
     add_timeout_argument,
+    add_variant_argument,
     record,
 )
 from tvmdeploy.cli.model_arguments import input_values
@@ -64,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     loss.add_argument("--per-node", action="store_true", help="show the loss at each node")
 
     add_device_arguments(parser)
+    add_variant_argument(parser)
     parser.add_argument(
         "--device",
         choices=list(options.PROCESSORS),
@@ -84,7 +86,13 @@ def execute(arguments: argparse.Namespace) -> None:
 
     refuse_overwriting([arguments.json, arguments.differences], vars(arguments))
     check_outputs([arguments.json])
-    runner = RunnerOptions(arguments.device, arguments.threads, arguments.cpus, arguments.timeout)
+    runner = RunnerOptions(
+        arguments.device,
+        arguments.threads,
+        arguments.cpus,
+        arguments.timeout,
+        variant=arguments.variant,
+    )
     with shown_progress() as progress:
         recorded = dict.fromkeys(("input_shapes", "outputs", "context"))
         given = {"runner": runner, "progress": progress, **recorded}
@@ -102,7 +110,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
     for case in result.cases:
         print(*case_lines(case, result.kernels_checked), sep="\n")
-    subject = f"{arguments.package} ({result.device} on {result.on})"
+    subject = f"{arguments.package} ({result.variant} on {result.on})"
     if not result.kernels_checked:
         print("Only the loss was judged. To check the kernels too, compile it again, unsealed.")
     if not result.passed:

@@ -1,35 +1,37 @@
 """A model compiled for a target: the variants of its methods, and their code."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvmdeploy.backends.backend import KernelCode
-from tvmdeploy.backends.cpu.llvm_target import required_features, tvm_target
+from tvmdeploy.backends.cpu.llvm_target import features_of
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.opencl.backend import OpenClBackend
 from tvmdeploy.compiler.choices import Choices
 from tvmdeploy.compiler.codegen import build_library, write_program
-from tvmdeploy.compiler.pipeline import Module, PassOptions, optimize_graph, plan_variant
-from tvmdeploy.compiler.steps import Call
+from tvmdeploy.compiler.pipeline import Module, PassOptions, optimize_graph
+from tvmdeploy.compiler.steps import Call, cpu_features_of
 from tvmdeploy.compiler.trace import Trace
+from tvmdeploy.compiler.variants import Variants, plan_methods
 from tvmdeploy.graph.ir import Graph
 from tvmdeploy.package import PackageTarget
 from tvmdeploy.package.generation import Generation
 from tvmdeploy.package.manifest import MAIN, OpenClProgram
 from tvmdeploy.toolchain.link import CrossCompiler
-from tvmdeploy.toolchain.target import Target, host_target
+from tvmdeploy.toolchain.target import BASELINE, Target, host_target
 
 
 def package_target(target: Target) -> PackageTarget:
-    features = required_features(target, tvm_target(target))
-    return PackageTarget(str(target), target.triple, target.arch, tuple(sorted(features)))
+    features = tuple(sorted(features_of(target)))
+    return PackageTarget(str(target), target.triple, target.arch, features)
 
 
 def machine_of(target: Target) -> Machine:
-    features = required_features(target, tvm_target(target))
-    return Machine.of(target.arch, features, is_amd=target.is_amd)
+    """Of a portable target, the level that most devices have."""
+    features = features_of(target.levels()[target.commonest_level])
+    return Machine.of(target.arch, features, is_amd=target.is_amd, core=target.core or target.cpu)
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,6 @@ class Model:
     @staticmethod
     def of(graph: Graph) -> "Model":
         return Model({MAIN: graph})
-
-
-Variants = dict[str, Module]  # in order of preference
 
 
 @dataclass
@@ -73,6 +72,15 @@ class Build:
     def preferred(self) -> Module:
         return next(iter(self.variants.values()))
 
+    @property
+    def cpu_features(self) -> dict[str, frozenset[str]]:
+        """The extensions that each variant uses, in any method."""
+        methods = self.methods.values()
+        return {
+            name: cpu_features_of([call for each in methods for call in each[name].calls])
+            for name in self.variants
+        }
+
     def calls_on(self, device: str) -> list[Call]:
         modules = (module for variants in self.methods.values() for module in variants.values())
         return [call for module in modules for call in module.calls_on(device)]
@@ -84,26 +92,27 @@ def build_code(
     """Run every pass, which changes the model's graphs, then generate and link the code."""
     for graph in model.graphs.values():
         optimize_graph(graph, options)
-    return _with_code(Build(model, target, linker, options, _plan_methods(model, options)))
+    methods = _plan_methods(model, target, options)
+    return _with_code(Build(model, target, linker, options, methods))
 
 
 def rebuild(build: Build, options: PassOptions) -> Build:
     """The same optimized graphs with other choices, or other limits of the GPU."""
-    methods = _plan_methods(build.model, options)
+    methods = _plan_methods(build.model, build.target, options)
     return _with_code(replace(build, options=options, methods=methods))
 
 
-def emulate(build: Build, *, without_opencl: bool = False) -> Build:
-    """The same plans, kernels and packed weights, in code that this machine can run.
+def emulate(build: Build, names: Container[str] | None) -> Build:
+    """The named variants' plans, kernels and packed weights, in code that this machine can run.
 
-    `without_opencl` plans the same graphs for the CPU alone, untuned.
+    Without names, the same graphs are planned for the CPU alone, untuned.
     """
     options, methods = replace(build.options, trace=Trace()), build.methods
-    if without_opencl:
+    if names is None:
         options = replace(options, offload=None, choices=Choices())
-        methods = _plan_methods(build.model, options)
+        methods = plan_methods(build.model.graphs, {BASELINE: options.cpu}, options)
     methods = {
-        method: {name: _emulated(module) for name, module in variants.items()}
+        method: {n: _emulated(each) for n, each in variants.items() if names is None or n in names}
         for method, variants in methods.items()
     }
     return _with_library(
@@ -133,21 +142,9 @@ def smallest_work_group(build: Build) -> int:
     )
 
 
-def _plan_methods(model: Model, options: PassOptions) -> dict[str, Variants]:
-    def plan() -> dict[str, Variants]:
-        return {name: _plan_variants(graph, options) for name, graph in model.graphs.items()}
-
-    methods = plan()
-    return plan() if options.choices.reconsider() else methods
-
-
-def _plan_variants(graph: Graph, options: PassOptions) -> Variants:
-    device, offload = options.preferred.name, options.offload
-    variants = {device: plan_variant(graph, options)}
-    # A model that stays wholly on the CPU should not need a driver to run.
-    if offload and (offload.cpu_fallback or not variants[device].calls_on(device)):
-        variants["cpu"] = plan_variant(graph, replace(options, offload=None))
-    return variants
+def _plan_methods(model: Model, target: Target, options: PassOptions) -> dict[str, Variants]:
+    levels = {name: machine_of(level) for name, level in target.levels().items()}
+    return plan_methods(model.graphs, levels, options)
 
 
 def _with_code(build: Build) -> Build:

@@ -49,7 +49,7 @@ def _generate(
     calls: Sequence[Call], target: Target, known: dict[Hashable, KernelCode]
 ) -> list[KernelCode]:
     """The distinct kernels of one device's calls. Also gives each call its code."""
-    keys = [(call.backend, call.kernel) for call in calls]
+    keys = [(call.generator, call.kernel) for call in calls]
     new: dict[Hashable, Job] = {}
     for key, call in zip(keys, calls, strict=True):
         if key not in known and key not in new:

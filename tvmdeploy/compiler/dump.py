@@ -8,7 +8,7 @@ import tvm
 
 from tvmdeploy.backends.backend import Job
 from tvmdeploy.backends.cpu.codegen import compile_module, lower_kernel
-from tvmdeploy.backends.cpu.llvm_target import tvm_target
+from tvmdeploy.backends.cpu.llvm_target import kernel_target
 from tvmdeploy.backends.failures import blaming, in_child
 from tvmdeploy.compiler.build import Build
 from tvmdeploy.compiler.listing import graph_listing
@@ -55,14 +55,15 @@ def _kernel_texts(build: Build, formats: Sequence[str]) -> dict[str, str]:
     """Each kernel is compiled alone, as it was for the package, so the text is of the same code."""
     if not formats:
         return {}
-    target = tvm_target(build.target)
     first_calls: dict[str, Any] = {}
     for call in build.calls_on("cpu"):
         first_calls.setdefault(call.code.symbol, call)
     parts: dict[str, list[str]] = {name: [] for name in formats}
     for symbol, call in first_calls.items():
+        job = call.job(symbol)
+        target = kernel_target(build.target, job.processor)
         with blaming(call.sources, symbol):
-            codes = in_child(_texts_of, call.job(symbol), str(target), formats)
+            codes = in_child(_texts_of, job, str(target), formats)
         heading = f"kernel {symbol}, for {', '.join(map(repr, call.sources))}"
         for name, code in zip(formats, codes, strict=True):
             parts[name].append(f"{_KERNEL_FORMATS[name]} {heading}\n{code}")

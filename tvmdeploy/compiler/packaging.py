@@ -14,7 +14,7 @@ from tvmdeploy.compiler.passes.placement import placement_report
 from tvmdeploy.compiler.planning.memory import Arenas, plan_arenas
 from tvmdeploy.compiler.planning.plan import make_plan
 from tvmdeploy.compiler.planning.weights import Weights
-from tvmdeploy.compiler.steps import Call, Program
+from tvmdeploy.compiler.steps import Call, Program, cpu_features_of
 from tvmdeploy.compiler.views import Block
 from tvmdeploy.package import Manifest, Method, Package, PackageTarget, TensorSpec, write_package
 from tvmdeploy.package.generation import file_tensor_name
@@ -26,6 +26,7 @@ from tvmdeploy.package.manifest import (
     Variant,
 )
 from tvmdeploy.package.plan import ControlStep
+from tvmdeploy.toolchain.target import variant_device
 
 _MAX_RECORDED_BYTES = 4096
 
@@ -51,9 +52,13 @@ def write_build(
 ) -> Package:
     """`programs` is a device's program cache, to be embedded. `checks` is as in `Manifest`."""
     model, graph = build.model, build.preferred.graph
-    opencl = build.opencl if "opencl" in build.variants else None
+    opencl = build.opencl if "opencl" in map(variant_device, build.variants) else None
+    # What only some variants use is among their own requirements.
+    target, needs = package_target(build.target), build.cpu_features.values()
+    if any(needs):
+        target = replace(target, cpu_features=tuple(sorted(frozenset.intersection(*needs))))
     manifest, weights = _manifest(
-        Code(package_target(build.target), build.library, build.workspace_bytes, opencl),
+        Code(target, build.library, build.workspace_bytes, opencl),
         {
             method: {name: (m.program, m.calls, m.arenas) for name, m in variants.items()}
             for method, variants in build.methods.items()
@@ -98,13 +103,15 @@ def _manifest(code: Code, planned: Mapping[str, _ByDevice]) -> tuple[Manifest, W
 def _method(name: str, by_device: _ByDevice, code: Code, weights: Weights) -> Method:
     opencl, program, variants = code.opencl, next(iter(by_device.values()))[0], []
     symbols = tuple(dict.fromkeys(s for each, _, _ in by_device.values() for s in each.symbols))
-    for device, planned in by_device.items():
+    for variant, planned in by_device.items():
+        device = variant_device(variant)
+        own = tuple(sorted(cpu_features_of(planned[1]).difference(code.target.cpu_features)))
         extensions = opencl.extensions if opencl and device == "opencl" else ()
         plan = make_plan(*planned, weights, code.workspace_bytes)
         has_control = any(isinstance(node, ControlStep) for node in plan.nodes)
         uses = {"symbols": symbols or has_control, "state": program.state}
         features = tuple(feature for feature, is_used in uses.items() if is_used)
-        variants.append(Variant(device, device, plan, Requirements((), extensions, features)))
+        variants.append(Variant(variant, device, plan, Requirements(own, extensions, features)))
     outputs = tuple(TensorSpec.of(each, x.dtype, shape) for each, x, shape in program.outputs)
     return Method(name, _specs(program.inputs), outputs, tuple(variants), symbols)
 

@@ -56,6 +56,7 @@ class PassOptions:
     choices: Choices = field(default_factory=Choices)
     disabled: frozenset[str] = frozenset()  # of `pass_names.OPTIONAL_PASSES`
     trace: Trace = field(default_factory=Trace)
+    small_package: bool = False  # whether weights that kernels want larger are expanded at load
 
     @property
     def host(self) -> Backend:

@@ -47,6 +47,11 @@ class Report:
     document: dict[str, Any] = field(repr=False)
     symbols: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def variant(self) -> str:
+        """The name of the variant that ran."""
+        return str(self.document.get("variant", self.device))
+
 
 @dataclass(frozen=True)
 class Result:

@@ -26,6 +26,7 @@ from tvmdeploy.options import (
 )
 from tvmdeploy.package import PackageTarget
 from tvmdeploy.package.sealing import Seal
+from tvmdeploy.toolchain.target import variant_device
 
 _WARM_UP_RUNS = 3
 _MOST_THREADS = 64
@@ -88,10 +89,15 @@ class RunnerOptions:
     verify_weights: bool = True
     seed: int | None = None
     memory_limit: int | str | None = None  # bytes, or as in "512M"
+    variant: str | None = None  # in place of the first that the device can run
 
     def __post_init__(self) -> None:
         if self.device is not None:
             check_choice("device", self.device, [*PROCESSORS, EVERY_PLAN])
+        if self.variant is not None and not (isinstance(self.variant, str) and self.variant):
+            raise UsageError(f"variant is {self.variant!r}. Give a name that `inspect` lists.")
+        if self.variant and self.device:
+            raise UsageError("--variant and --device both choose what runs. Keep one.")
         if not isinstance(self.pre_compiled, bool | str | os.PathLike) or self.pre_compiled == "":
             raise UsageError(f"pre_compiled is {self.pre_compiled!r}. Give a path, True or False.")
         for name in ("threads", "repeat", "number"):
@@ -117,6 +123,8 @@ class RunnerOptions:
         if self.device in PROCESSORS:
             return [PROCESSORS[self.device]]
         plans = list(dict.fromkeys(available)) or ["cpu"]
+        if self.variant and (named := variant_device(self.variant)) in plans:
+            return [named]
         return plans if self.device == EVERY_PLAN else plans[:1]
 
     def flags(self, device: DeviceInfo, driver: DriverChoice) -> list[str]:
@@ -133,6 +141,8 @@ class RunnerOptions:
             flags.append(f"--seed={self.seed}")
         if self.memory_limit is not None:
             flags.append(f"--memory-limit={self.memory_limit}")
+        if self.variant:
+            flags.append(f"--variant={self.variant}")
         flags += driver.flags()
         cpus = device.choose_cpus(self.cpus) if self.cpus else ()
         if cpus:

@@ -68,9 +68,10 @@ def _run_on_stock_server(
     plan: str,
     options: RunnerOptions,
 ) -> WorkerResult:
-    if options.cpus or options.end_to_end or options.zero_copy or options.memory_limit:
+    lacking = options.cpus, options.end_to_end, options.zero_copy, options.memory_limit
+    if options.variant or any(lacking):
         raise UsageError(
-            f"{worker.name} is a stock TVM server, which has no --cpus, --end-to-end, "
+            f"{worker.name} is a stock TVM server, which has no --variant, --cpus, --end-to-end, "
             "--zero-copy or --memory-limit. Leave them out, or serve the device with "
             "`tvmdeploy serve`."
         )

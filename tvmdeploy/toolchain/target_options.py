@@ -36,6 +36,8 @@ OPTION_TYPES: dict[str, dict[str, type]] = {
 OPENCL_TYPES = ("supports_float16", "supports_int64")
 _ADDED_TYPES: dict[str, dict[str, type]] = {"opencl": dict.fromkeys(OPENCL_TYPES, bool)}
 
+# The key that a preset adds, unless -mcpu or -mattr makes it the target of one CPU.
+PORTABLE = "portable"
 PRESETS: dict[str, Options] = {
     "android-arm64": {"mtriple": "aarch64-linux-android"},
     "android-armv7": {"mtriple": "armv7-linux-androideabi"},

@@ -9,7 +9,13 @@ from typing import Any
 
 from tvmdeploy.errors import InputError, UsageError
 from tvmdeploy.files import read_text
-from tvmdeploy.toolchain.target_options import OPTION_TYPES, PRESETS, Options, typed_option
+from tvmdeploy.toolchain.target_options import (
+    OPTION_TYPES,
+    PORTABLE,
+    PRESETS,
+    Options,
+    typed_option,
+)
 
 TargetLike = str | Path | Mapping[str, Any]
 Kinds = dict[str, Options]
@@ -128,6 +134,8 @@ class _Reader:
             )
         kind = next(iter(kinds))
         kinds[kind] |= {key: typed_option(kind, key, value) for key, value in options.items()}
+        if name in PRESETS and not options.keys() & {"mcpu", "mattr"}:
+            kinds[kind]["keys"] = [*kinds[kind].get("keys", ()), PORTABLE]
         return kinds
 
 

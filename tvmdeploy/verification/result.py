@@ -27,6 +27,7 @@ class Verification:
     precision: str
     cases: tuple[Case, ...]
     kernels_checked: bool = True  # False if only the loss against float32 was judged
+    variant: str = ""  # the one that ran
     _files: dict[str, Path] = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -39,7 +40,7 @@ class Verification:
     @property
     def document(self) -> dict[str, Any]:
         """The JSON report."""
-        names = ("passed", "reference", "on", "device", "precision", "kernels_checked")
+        names = ("passed", "reference", "on", "device", "variant", "precision", "kernels_checked")
         cases = [_case_document(case) for case in self.cases]
         return {"schema": 1, **{name: getattr(self, name) for name in names}, "cases": cases}
 

@@ -39,6 +39,8 @@ class Subject(ABC):
     `symbols` has the value of each of the method's symbols that the last run set.
     """
 
+    forced: str | None = None  # the variant to run, in place of the runner's choice
+
     def __init__(self, package: Package, plan: str, flags: Sequence[str], staging: Path) -> None:
         self.package, self.plan = package, plan
         self._flags = [f"--device={plan}", *flags]
@@ -57,7 +59,7 @@ class Subject(ABC):
                 f"the OpenCL plan did not run. {report.fallback_reason} "
                 "To check the CPU plan, give --device cpu."
             )
-        self.variant, self.symbols = report.document["variant"], report.symbols
+        self.variant, self.symbols = report.variant, report.symbols
         return self._read("outputs.npz")
 
     def dump(self, inputs: Arrays, steps: range) -> dict[str, np.ndarray]:
@@ -96,7 +98,17 @@ class Subject(ABC):
         write_npz(self._staging / "inputs.npz", inputs)
         # The first run has checked the weights.
         again = ["--no-verify-weights"] * (self.variant is not None)
-        self._launch(self._staging / "inputs.npz", self._flags + flags + again, results)
+        self._launch(
+            self._staging / "inputs.npz", self._flags + self._forcing + flags + again, results
+        )
+
+    @property
+    def _forcing(self) -> list[str]:
+        return [f"--variant={self.forced}"] if self.forced else []
+
+    @property
+    def name(self) -> str:
+        return self.forced or self.plan
 
     @abstractmethod
     def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
@@ -117,7 +129,7 @@ class DeployedSubject(Subject):
         self._deployment, self._timeout_s = deployment, timeout_s
 
     def _start_generator(self) -> contextlib.AbstractContextManager[RunnerGenerator]:
-        options = RunnerOptions(self.plan, timeout_s=self._timeout_s)
+        options = RunnerOptions(timeout_s=self._timeout_s, variant=self.forced)
         return start_generator(self._deployment, self.package, options)
 
     def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
@@ -148,7 +160,7 @@ class HostSubject(Subject):
     timeout_s = DEFAULT_TIMEOUT_S
 
     def _start_generator(self) -> contextlib.AbstractContextManager[RunnerGenerator]:
-        return host_generator(self.package, timeout_s=self.timeout_s)
+        return host_generator(self.package, self._forcing, self.timeout_s)
 
     def _launch(self, inputs: Path, flags: list[str], results: dict[str, str]) -> None:
         command = [str(host_runner()), f"--model={self.package.path}", f"--input={inputs}", *flags]

@@ -56,5 +56,5 @@ class GenerationCheck:
                 f"{name} loses too much accuracy. {loss} Use a higher precision. {NO_VERIFY}"
             )
         return PlanCheck(
-            True, f"{summary} {loss}", {"loss": [{"plan": subject.plan, **vars(loss)}]}
+            True, f"{summary} {loss}", {"loss": [{"plan": subject.name, **vars(loss)}]}
         )

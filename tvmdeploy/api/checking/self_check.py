@@ -83,7 +83,7 @@ class ReferenceCheck:
 
 
 def plan_name(subject: Subject, origin: Path) -> str:
-    return f"the {subject.plan} plan compiled from {origin}"
+    return f"the {subject.name} plan compiled from {origin}"
 
 
 @contextlib.contextmanager
@@ -159,7 +159,7 @@ def _check_plan(
         if original is None:
             return PlanCheck(True, summary)
         case = Accuracy(reference.model, Reference(runtime, original), min_sqnr).measure(case)
-        return _with_loss(summary, case, name, subject.plan, bool(given))
+        return _with_loss(summary, case, name, subject.name, bool(given))
     if faults:
         raise CheckError(f"{name} {faults[0]} Please report this. {NO_VERIFY}")
     _log.warning("the package's results were not checked. %s", " ".join(refusals))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from tvmdeploy.backends.backend import Backend, Job, KernelCode
+from tvmdeploy.backends.cpu.arm_integer import ArmIntegerGemm, arm_dot
 from tvmdeploy.backends.cpu.attention import CpuAttention
 from tvmdeploy.backends.cpu.attention_grouped import CpuGroupedAttention
 from tvmdeploy.backends.cpu.block_gemm import CpuBlockGemm, CpuIntegerBlockGemm
@@ -23,7 +24,6 @@ from tvmdeploy.backends.cpu.gemm import CpuGemm, CpuPlanarConv
 from tvmdeploy.backends.cpu.integer import CpuIntegerGemm, exact_dot
 from tvmdeploy.backends.cpu.integer_depthwise import CpuIntegerDepthwise
 from tvmdeploy.backends.cpu.integer_lstm import CpuIntegerLstm
-from tvmdeploy.backends.cpu.llvm_target import tvm_target
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.narrow_groups import CpuNarrowGroups
 from tvmdeploy.backends.cpu.recurrent import CpuRecurrent, recurrent_tile
@@ -37,7 +37,7 @@ from tvmdeploy.backends.cpu.strassen import CpuDenseGemm
 from tvmdeploy.backends.cpu.top_k import CpuTopK
 from tvmdeploy.backends.cpu.winograd import CpuWinograd
 from tvmdeploy.backends.numbers import PositionsTemplate, SizesTemplate
-from tvmdeploy.backends.template import ImportedKernel
+from tvmdeploy.backends.template import ImportedKernel, Kernel, Template
 from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS
 from tvmdeploy.graph.cell import Cell
 from tvmdeploy.sizes import Size, typical
@@ -63,6 +63,7 @@ from tvmdeploy.workloads.regions import RoiAlign
 from tvmdeploy.workloads.sequential import Compact, IntegerLstm, Recurrent, Scatter, Suppress
 from tvmdeploy.workloads.windows import Bottleneck, Depthwise, IntegerDepthwise, Pool
 from tvmdeploy.workloads.winograd import Convolution, Winograd
+from tvmdeploy.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,11 @@ class CpuBackend(Backend):
         Winograd: CpuWinograd,
     }
 
+    def template(self, workload: Workload) -> Template[Any, Any]:
+        if type(workload) is IntegerGemm and self.processor.is_arm:
+            return ArmIntegerGemm.implementing(workload)
+        return super().template(workload)
+
     @property
     def max_half_terms(self) -> float:
         return MAX_HALF_TERMS if self.processor.has_half_arithmetic else 0
@@ -128,6 +134,11 @@ class CpuBackend(Backend):
     def integer_dot(self, weight: np.ndarray, depth: Access) -> str:
         return exact_dot(self.processor, weight, depth)
 
+    def integer_product(self, product: IntegerGemm, weight: np.ndarray) -> IntegerGemm:
+        if self.processor.is_arm:
+            return replace(product, dot=arm_dot(self.processor, product.left, weight))
+        return super().integer_product(product, weight)
+
     def recurrent_tile(self, dtype: str, cell: Cell, batch: Size, hidden: int) -> TileShape:
         return recurrent_tile(self.processor, dtype, cell, batch, hidden)
 
@@ -141,15 +152,23 @@ class CpuBackend(Backend):
         return cycles
 
     def keeps_cached(self, size_bytes: int) -> bool:
-        return size_bytes <= self.processor.l2_bytes
+        # It decides which kernels there are, and so which tuning records apply.
+        return size_bytes <= self.processor.for_any_core.l2_bytes
 
     def imported_kernel(self, function: Any, weights: tuple[int, ...]) -> ImportedKernel:
         return ImportedKernel(function, weights)
 
+    def for_kernel(self, kernel: Kernel | ImportedKernel) -> Self:
+        return replace(self, processor=self.processor.limited_to(kernel.extensions))
+
+    @property
+    def cpu_features(self) -> frozenset[str]:
+        return frozenset() if self.processor.is_emulated else self.processor.features
+
     @staticmethod
     def generate(jobs: Sequence[Job], target: Target) -> list[KernelCode]:
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
-            return compile_kernels(jobs, tvm_target(target), Path(folder))
+            return compile_kernels(jobs, target, Path(folder))
 
     def emulated(self) -> Self:
         return replace(self, processor=replace(self.processor, is_emulated=True))

@@ -82,5 +82,8 @@ class CpuBlockGemm(BlockGemm, CpuTemplate):
 
 
 class CpuIntegerBlockGemm(IntegerBlockGemm, CpuBlockGemm):
+    def extensions(self, config: BlockConfig) -> frozenset[str]:
+        return frozenset({"dotprod", "i8mm"})
+
     def arithmetic(self, machine: Machine, rows: int) -> Arithmetic:
         return IntegerArithmetic(self, machine, rows)

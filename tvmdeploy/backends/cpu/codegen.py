@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,33 +16,41 @@ from tvm import tirx
 from tvmdeploy.backends.backend import Job, KernelCode, with_sizes
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.generic import schedule_generic
+from tvmdeploy.backends.cpu.llvm_target import kernel_target
+from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.failures import TVM_FAILURES, blaming, in_child
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.template import Kernel
 from tvmdeploy.backends.tir.halves import with_fused_halves
 from tvmdeploy.isolation import one_child
 from tvmdeploy.sizes import round_up
+from tvmdeploy.toolchain.target import Target
 
 
-def compile_kernels(jobs: Sequence[Job], target: Any, folder: Path) -> list[KernelCode]:
+def compile_kernels(jobs: Sequence[Job], target: Target, folder: Path) -> list[KernelCode]:
     """`folder` is for LLVM's files. The caller removes it, even if the child process crashes."""
+    texts = {each: str(kernel_target(target, each)) for each in {job.processor for job in jobs}}
     if len(jobs) > 1:
         with contextlib.suppress(*TVM_FAILURES):
-            return in_child(_compile_all, jobs, str(target), folder)
+            return in_child(_compile_all, jobs, texts, folder)
     # Several are compiled at a time, so only one by one shows which of them fails.
     results = []
     with one_child():
         for job in jobs:
             with blaming(job.sources, job.symbol):
-                results += in_child(_compile_all, [job], str(target), folder)
+                results += in_child(_compile_all, [job], texts, folder)
     return results
 
 
-def _compile_all(jobs: Sequence[Job], target_text: str, folder: Path) -> list[KernelCode]:
-    target, started = tvm.target.Target(target_text), []
+def _compile_all(
+    jobs: Sequence[Job], target_texts: Mapping[Machine, str], folder: Path
+) -> list[KernelCode]:
+    targets = {machine: tvm.target.Target(text) for machine, text in target_texts.items()}
+    started = []
     # LLVM runs without the interpreter lock, beside the writing of the next kernels.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for job in jobs:
+            target = targets[job.processor]
             module, needs = lower_kernel(job, target)
             code = pool.submit(_object_code, module, target, folder / f"{job.symbol}.o")
             started.append((needs, code))

@@ -46,6 +46,9 @@ class CpuIntegerLstm(IntegerLstm, CpuTemplate):
     def depth(self) -> int:
         return round_up(self.hidden, DOT_BYTES)
 
+    def extensions(self, config: LstmConfig) -> frozenset[str]:
+        return frozenset({"dotprod"})
+
     def configs(self, machine: Machine) -> list[LstmConfig]:
         return [LstmConfig(machine.integer_lanes, splits) for splits in (False, True)]
 

@@ -1,12 +1,15 @@
 """A target as TVM and LLVM see it."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm.target import codegen
 
+from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.errors import UsageError
-from tvmdeploy.toolchain.target import CHECKED_FEATURES, Target
+from tvmdeploy.toolchain.target import BASELINE, CHECKED_FEATURES, Target
 
 # Extensions that LLVM picks by itself for a named CPU, and that the runner cannot test for. The
 # kernels gain nothing from them, so they are turned off and a package's feature list is complete.
@@ -45,6 +48,28 @@ def tvm_target(target: Target) -> Any:
 def required_features(target: Target, resolved: Any) -> frozenset[str]:
     """The instruction set extensions that LLVM may use for the target."""
     return CHECKED_FEATURES[target.arch] & _enabled_features(resolved)
+
+
+@functools.cache
+def features_of(target: Target) -> frozenset[str]:
+    return required_features(target, tvm_target(target))
+
+
+def level_for(target: Target, cpu: Target) -> Target:
+    """The best of the target's levels that `cpu` can run, or else the baseline."""
+    levels = target.levels()
+    fitting = (each for each in levels.values() if features_of(each) <= features_of(cpu))
+    return next(fitting, levels[BASELINE])
+
+
+def kernel_target(target: Target, machine: Machine) -> Any:
+    """The lowest of the target's levels that has the machine's extensions, without any others."""
+    if machine.is_emulated:
+        return tvm_target(target)
+    levels = reversed(target.levels().values())
+    level = next(each for each in levels if machine.features <= features_of(each))
+    unused = sorted(features_of(level) - machine.features)
+    return tvm_target(replace(level, attributes=(*level.attributes, *(f"-{f}" for f in unused))))
 
 
 def _llvm_triple(target: Target) -> str:
