@@ -103,6 +103,11 @@ class Backend(ABC):
         """The product, with the instructions that suit its shape and its weights."""
         return replace(product, dot=self.integer_dot(weight, product.left.columns))
 
+    @property
+    def gains_from_integer_winograd(self) -> bool:
+        """Whether it multiplies int16 nearly as fast as bytes, as `IntegerWinograd` needs."""
+        return False
+
     def recurrent_tile(self, dtype: str, cell: Cell, batch: Size, hidden: int) -> TileShape:
         """For back ends that support `Recurrent`: its `tile`."""
         raise NotImplementedError

@@ -16,6 +16,7 @@ from tvmdeploy.backends.cpu.block_gemm import CpuBlockGemm, CpuIntegerBlockGemm
 from tvmdeploy.backends.cpu.block_rounding import CpuRoundBlocks
 from tvmdeploy.backends.cpu.border import CpuBorder
 from tvmdeploy.backends.cpu.bottleneck import CpuBottleneck
+from tvmdeploy.backends.cpu.byte_sums import CpuBytePool, CpuByteSum
 from tvmdeploy.backends.cpu.clipped import CpuClippedConv
 from tvmdeploy.backends.cpu.codegen import compile_kernels
 from tvmdeploy.backends.cpu.dots import CpuDots
@@ -24,6 +25,7 @@ from tvmdeploy.backends.cpu.gemm import CpuGemm, CpuPlanarConv
 from tvmdeploy.backends.cpu.integer import CpuIntegerGemm, exact_dot
 from tvmdeploy.backends.cpu.integer_depthwise import CpuIntegerDepthwise
 from tvmdeploy.backends.cpu.integer_lstm import CpuIntegerLstm
+from tvmdeploy.backends.cpu.integer_winograd import CpuIntegerWinograd
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.narrow_groups import CpuNarrowGroups
 from tvmdeploy.backends.cpu.recurrent import CpuRecurrent, recurrent_tile
@@ -48,6 +50,7 @@ from tvmdeploy.workloads.block_products import BlockGemm, IntegerBlockGemm, Roun
 from tvmdeploy.workloads.boxes import typical_spans
 from tvmdeploy.workloads.elementwise import Border, Elementwise, Positions, Sizes
 from tvmdeploy.workloads.grouped_attention import GroupedAttention
+from tvmdeploy.workloads.integer_winograd import IntegerWinograd
 from tvmdeploy.workloads.products import (
     ClippedConv,
     DenseGemm,
@@ -58,10 +61,10 @@ from tvmdeploy.workloads.products import (
     PlanarConv,
     TileShape,
 )
-from tvmdeploy.workloads.reductions import LayerNorm, Moments, Reduce, Scan, Softmax, TopK
+from tvmdeploy.workloads.reductions import ByteSum, LayerNorm, Moments, Reduce, Scan, Softmax, TopK
 from tvmdeploy.workloads.regions import RoiAlign
 from tvmdeploy.workloads.sequential import Compact, IntegerLstm, Recurrent, Scatter, Suppress
-from tvmdeploy.workloads.windows import Bottleneck, Depthwise, IntegerDepthwise, Pool
+from tvmdeploy.workloads.windows import Bottleneck, BytePool, Depthwise, IntegerDepthwise, Pool
 from tvmdeploy.workloads.winograd import Convolution, Winograd
 from tvmdeploy.workloads.workload import Workload
 
@@ -80,6 +83,8 @@ class CpuBackend(Backend):
         BlockGemm: CpuBlockGemm,
         Border: CpuBorder,
         Bottleneck: CpuBottleneck,
+        BytePool: CpuBytePool,
+        ByteSum: CpuByteSum,
         ClippedConv: CpuClippedConv,
         Compact: CpuCompact,
         DenseGemm: CpuDenseGemm,
@@ -92,6 +97,7 @@ class CpuBackend(Backend):
         IntegerDepthwise: CpuIntegerDepthwise,
         IntegerGemm: CpuIntegerGemm,
         IntegerLstm: CpuIntegerLstm,
+        IntegerWinograd: CpuIntegerWinograd,
         LayerNorm: CpuLayerNorm,
         Moments: CpuMoments,
         NarrowGroups: CpuNarrowGroups,
@@ -138,6 +144,10 @@ class CpuBackend(Backend):
         if self.processor.is_arm:
             return replace(product, dot=arm_dot(self.processor, product.left, weight))
         return super().integer_product(product, weight)
+
+    @property
+    def gains_from_integer_winograd(self) -> bool:
+        return self.processor.integer_dot in ("words", "byte_pairs")
 
     def recurrent_tile(self, dtype: str, cell: Cell, batch: Size, hidden: int) -> TileShape:
         return recurrent_tile(self.processor, dtype, cell, batch, hidden)

@@ -67,6 +67,7 @@ class TileOperands:
     parts: Iterable[tuple[Expr, Expr]] | None = None
     left_origin: Expr = 0  # added to every row offset by `CpuGemm.emit_tile`
     input_prefetch: tuple[Buffer, Prefetch] | None = None
+    initial: Sequence[Expr] = ()  # of integer sums, for each vector; none means zeros
 
 
 def sums_dtype(dtype: str, depth: Size | Expr) -> str:

@@ -72,8 +72,8 @@ def integer_product(
     emitter: Emitter, left: Matrices, which: Access, weight: np.ndarray, name: str
 ) -> Gemm:
     """The workload for a constant int8 `weight` of [count, depth, columns]."""
-    dot = emitter.backend.integer_dot(weight, left.columns)
-    return IntegerGemm("int32", left, weight.shape[-1], which, name=f"int_{name}", dot=dot)
+    product = IntegerGemm("int32", left, weight.shape[-1], which, name=f"int_{name}")
+    return emitter.backend.integer_product(product, weight)
 
 
 def _run_dots(
