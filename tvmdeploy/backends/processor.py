@@ -34,6 +34,21 @@ class Processor(ABC):
         """Without what is known of one model of core. Tuning records hold for both."""
         return self
 
+    @property
+    def byte_lanes(self) -> int:
+        """The bytes that one integer instruction takes."""
+        return self.vector_bytes
+
+    @property
+    def has_fma(self) -> bool:
+        """Whether a multiply-add of float32 vectors is sure to round only once."""
+        return False
+
+    @property
+    def truncates_cheaply(self) -> bool:
+        """Whether dropping the upper halves of lanes costs less than saturating them."""
+        return False
+
     def max_keeps_nan(self, dtype: str) -> bool:
         """Whether one instruction gives a maximum or minimum that is NaN if either operand is."""
         return False

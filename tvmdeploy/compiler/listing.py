@@ -115,7 +115,7 @@ def _settings(record: Any) -> Iterable[str]:
     for field in dataclasses.fields(record):
         value = getattr(record, field.name)
         is_name = isinstance(record, ops.Map) and value == record.name
-        if value is not field.default and not is_name:
+        if field.repr and value is not field.default and not is_name:
             yield f"{field.name}={_attribute(value)}"
 
 
@@ -130,6 +130,8 @@ def _with_signature(
         block = region.block
         if block.data is not None:
             return _constant(block.data)
+        if block.is_derived:
+            return f"const {_type(block)}"
         place = f"@{offsets[block]}" if block in offsets else ""
         name = names.setdefault(block, f"${len(names)}{place}")
         part = f"[{region.start}:{region.start + region.count}]"

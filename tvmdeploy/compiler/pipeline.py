@@ -29,7 +29,7 @@ from tvmdeploy.compiler.passes.streamed_weights import shrink_weights
 from tvmdeploy.compiler.planning.memory import Arenas, plan_arenas
 from tvmdeploy.compiler.planning.transfers import add_transfers
 from tvmdeploy.compiler.precision import Precision
-from tvmdeploy.compiler.steps import Call, Program
+from tvmdeploy.compiler.steps import Call, Program, Step, with_derivations
 from tvmdeploy.compiler.trace import Trace
 from tvmdeploy.graph.ir import Graph
 from tvmdeploy.workloads.block_products import BlockGemm
@@ -56,7 +56,8 @@ class PassOptions:
     choices: Choices = field(default_factory=Choices)
     disabled: frozenset[str] = frozenset()  # of `pass_names.OPTIONAL_PASSES`
     trace: Trace = field(default_factory=Trace)
-    small_package: bool = False  # whether weights that kernels want larger are expanded at load
+    # Each weight is stored once, in its plain size. `planning/sharing.py` then finishes the plans.
+    small_package: bool = False
 
     @property
     def host(self) -> Backend:
@@ -82,7 +83,8 @@ class Module:
 
     def calls_on(self, device: str) -> list[Call]:
         """The calls that need code for `device`."""
-        return [call for call in self.calls if call.kernel is not None and call.device == device]
+        calls = with_derivations(self.calls)
+        return [call for call in calls if call.kernel is not None and call.device == device]
 
     def listing(self) -> str:
         """The most lowered form so far, as text."""
@@ -110,7 +112,7 @@ def _integers(module: Module, options: PassOptions) -> None:
     for graph in module.graph.family():
         if not options.preferred.supports(BlockGemm):
             expand_block_weights(graph)
-        use_integers(graph, options.cpu.byte_dtype)
+        use_integers(graph, options.cpu.byte_dtype, has_fma=options.cpu.has_fma)
 
 
 def _attention(module: Module, options: PassOptions) -> None:
@@ -155,7 +157,11 @@ def _fuse(module: Module, options: PassOptions) -> None:
 def _configure(module: Module, options: PassOptions) -> None:
     for step in module.program.in_order():
         with working_on(step.sources):
-            module.calls.append(step.configure(options.choices))
+            if isinstance(step, Step):
+                call = step.configure(options.choices, packs_later=options.small_package and "SHARE" in __import__("os").environ)
+            else:
+                call = step.configure(options.choices)
+        module.calls.append(call)
 
 
 def _transfer(module: Module, options: PassOptions) -> None:

@@ -151,6 +151,18 @@ class Cast(Map):
     implicit: bool = False
 
 
+@dataclass(frozen=True)
+class Table(Map):
+    """Replaces each byte with one of 256 entries, by its bits read as unsigned."""
+
+    function: str = field(default="table", init=False)
+    entries: bytes = field(repr=False)
+
+
+# A float32 near this is whole, and has its distance from it in its low bits.
+ROUNDER = 1.5 * 2**23
+
+
 class Quantize(Op):
     """round(x / scale) + zero of (x, zero, scale), saturated to the type of `zero`."""
 
@@ -206,6 +218,14 @@ class Pool(Op):
     function: PoolFunction
 
 
+@dataclass(frozen=True)
+class BytePool(Op):
+    """A `Pool` that sums bytes less their zero point, in the wider type of the result."""
+
+    window: Window
+    zero: int
+
+
 # Operations along axes.
 
 
@@ -213,6 +233,14 @@ class Pool(Op):
 class Reduce(Op):
     axes: tuple[int, ...]  # in rising order; they stay in the result, with length 1
     function: ReduceFunction
+
+
+@dataclass(frozen=True)
+class ByteSum(Op):
+    """A `Reduce` that sums bytes less their zero point, in the wider type of the result."""
+
+    axes: tuple[int, ...]
+    zero: int
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ class Instruction:
     """One value of an epilogue. `arguments` are the positions of earlier instructions.
 
     Besides the element-wise functions there are "result", the workload's own value; "constant",
-    whose bytes are `literal`; "load", an element of `operand`; and "take", a load whose `lookups`
-    are indexed by the arguments.
+    whose bytes are `literal`; "load", an element of `operand`; "take", a load whose `lookups` are
+    indexed by the arguments; and "table", the entry for a uint8 among the 256 bytes of `operand`.
     """
 
     function: str

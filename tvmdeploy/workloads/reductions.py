@@ -36,6 +36,14 @@ class Reduce(Workload):
 
 
 @dataclass(frozen=True)
+class ByteSum(Reduce):
+    """Sums bytes less their zero point. `dtype` is that of the sums."""
+
+    name = "byte_sum"
+    zero: int
+
+
+@dataclass(frozen=True)
 class Scan(Workload):
     """A running sum or product of [outer, along, columns], whose columns are contiguous."""
 

@@ -82,6 +82,14 @@ class Pool(Sliding):
 
 
 @dataclass(frozen=True)
+class BytePool(Pool):
+    """Sums bytes less their zero point. `dtype` is that of the sums."""
+
+    name = "byte_pool"
+    zero: int
+
+
+@dataclass(frozen=True)
 class Bottleneck(Workload):
     """A convolution, the depthwise one after it and optionally a 1x1 one after that.
 

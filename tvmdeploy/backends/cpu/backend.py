@@ -25,6 +25,7 @@ from tvmdeploy.backends.cpu.gemm import CpuGemm, CpuPlanarConv
 from tvmdeploy.backends.cpu.integer import CpuIntegerGemm, exact_dot
 from tvmdeploy.backends.cpu.integer_depthwise import CpuIntegerDepthwise
 from tvmdeploy.backends.cpu.integer_lstm import CpuIntegerLstm
+from tvmdeploy.backends.cpu.integer_reordered import CpuReorderedGemm, gains_from_reordering
 from tvmdeploy.backends.cpu.integer_winograd import CpuIntegerWinograd
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.narrow_groups import CpuNarrowGroups
@@ -120,6 +121,8 @@ class CpuBackend(Backend):
     def template(self, workload: Workload) -> Template[Any, Any]:
         if type(workload) is IntegerGemm and self.processor.is_arm:
             return ArmIntegerGemm.implementing(workload)
+        if type(workload) is IntegerGemm and workload.reordered:
+            return CpuReorderedGemm.implementing(workload)
         return super().template(workload)
 
     @property
@@ -143,7 +146,8 @@ class CpuBackend(Backend):
     def integer_product(self, product: IntegerGemm, weight: np.ndarray) -> IntegerGemm:
         if self.processor.is_arm:
             return replace(product, dot=arm_dot(self.processor, product.left, weight))
-        return super().integer_product(product, weight)
+        product = super().integer_product(product, weight)
+        return replace(product, reordered=gains_from_reordering(product, weight, self.processor))
 
     @property
     def gains_from_integer_winograd(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
+from tvmdeploy.backends.cpu.elementwise import stored_vectors
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import offset_at
 from tvmdeploy.backends.tir.store import Store
@@ -25,7 +26,7 @@ class CpuBorder(Border, CpuTemplate):
                 with code.parallel((runs.size,), typical(size) / lanes, size) as (run,):
                     start = code.let(corner + offset_at(runs, run))
                     for first, count in ((0, before), (length - after, after)):
-                        for at, width in code.vectors(count * stride, lanes):
+                        for at, width in stored_vectors(code, store, count * stride):
                             store(None, (start + first * stride + at,), width)
             inside.append((length - before - after, stride))
             corner += before * stride

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from tvmdeploy.backends.cpu import byte_tables
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.template import Template
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
@@ -82,6 +83,11 @@ class CpuBuilder(KernelBuilder):
                     done.set(done.get() + lanes)
                 value = rest.get()
             self.store(buffer, index + done.get(), value)
+
+    def look_up(self, table: Buffer, picks: Expr) -> Expr:
+        if lanes_of(picks) == 1:
+            return super().look_up(table, picks)
+        return byte_tables.look_up(self, self.machine, table, picks)
 
     def _run(self, index: Expr, lanes: int, stride: Size) -> Expr:
         if self.machine.arch != "armv7":

@@ -1,5 +1,6 @@
 """Element-wise functions, copies and look-ups: an epilogue with nothing before it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from tvm import tirx
@@ -7,7 +8,7 @@ from tvm import tirx
 from tvmdeploy.backends.cpu import interleave
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.tir.builder import Buffer
-from tvmdeploy.backends.tir.expressions import Expr, as_index, element_type, narrow
+from tvmdeploy.backends.tir.expressions import Expr, as_index, element_type, narrow, quotient
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.transpose import transpose
 from tvmdeploy.sizes import Size, ceil_div, is_open, minimum, product, typical
@@ -47,6 +48,23 @@ def _cycles(code: CpuBuilder, store: Store, shape: list[Size]) -> float:
     return typical(product(shape)) / code.machine.lanes("float32") * (store.cycles + 3)
 
 
+def stored_vectors(
+    code: CpuBuilder, store: Store, count: Size | Expr
+) -> Iterator[tuple[Expr, int]]:
+    """Like `code.vectors`, with as many lanes as suit the epilogue."""
+    lanes, wide = code.machine.lanes("float32"), code.machine.byte_lanes
+    if not store.fills_byte_vectors:
+        yield from code.vectors(count, lanes)
+    elif isinstance(count, int):
+        yield from code.chunks(count, wide)
+    else:  # a partial vector is loaded lane by lane, so it should be short
+        whole = code.let(quotient(code.count(count), wide))
+        with code.loop(whole) as vector:
+            yield vector * wide, wide
+        for at, width in code.vectors(code.let(as_index(count) - whole * wide), lanes):
+            yield whole * wide + at, width
+
+
 def _emit_in_order(code: CpuBuilder, store: Store, shape: list[Size]) -> None:
     *outer, rows, columns = [1, *shape]
     unit_columns = min(columns, _UNIT_ELEMENTS) if isinstance(columns, int) else _UNIT_ELEMENTS
@@ -62,7 +80,7 @@ def _emit_in_order(code: CpuBuilder, store: Store, shape: list[Size]) -> None:
             stop_row = tirx.min(as_index(stop_row), as_index(rows))
         for length in code.piece_length(across, columns, unit_columns):
             with code.loop(stop_row, first_row) as row:
-                for column, lanes in code.vectors(length, code.machine.lanes("float32")):
+                for column, lanes in stored_vectors(code, store, length):
                     store(None, (*index, row, across * unit_columns + column)[1:], lanes)
 
 

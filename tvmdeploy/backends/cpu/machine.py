@@ -87,6 +87,18 @@ class Machine(Processor):
     def multiplies_by_lane(self) -> bool:
         return self.is_arm
 
+    @property
+    def byte_lanes(self) -> int:
+        return 4 * self.integer_lanes
+
+    @property
+    def has_fma(self) -> bool:
+        return not self.is_emulated and (self.arch == "aarch64" or "fma" in self.features)
+
+    @property
+    def truncates_cheaply(self) -> bool:
+        return self.is_arm
+
     def max_keeps_nan(self, dtype: str) -> bool:
         """ARMv7 has none for float64, and LLVM aborts when it is asked for one."""
         return self.arch == "aarch64" or (self.is_arm and dtype != "float64")

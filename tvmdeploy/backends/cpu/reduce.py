@@ -21,7 +21,7 @@ _MIN_PIECE_TERMS = 16
 _MIN_SPLIT_SIZE = 1 << 16
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """`length` of the `terms`, from the `first` on."""
 
     source: Buffer
@@ -50,10 +50,18 @@ class CpuReduce(Reduce, CpuTemplate):
         else:
             self._emit_one_by_one(code, buffers[0], store)
 
+    def lanes(self, code: CpuBuilder) -> int:
+        """The results that a vector holds side by side."""
+        return code.machine.lanes(self.dtype)
+
+    def terms(self, code: CpuBuilder, source: Buffer, at: Expr, lanes: int, stride: Size) -> Expr:
+        """A vector of the terms of one result."""
+        return code.load(source, at, lanes, stride)
+
     def _emit_side_by_side(self, code: CpuBuilder, buffers: list[Buffer], store: Store) -> None:
         """Each lane reduces to a result of its own."""
         source, terms, rows = buffers[0], self.reduced, self.kept.size // self.columns
-        starts, lanes = self.kept, code.machine.lanes(self.dtype)
+        starts, lanes = self.kept, self.lanes(code)
         units = ceil_div(self.columns, lanes * _VECTORS_PER_UNIT)
         if self._pieces > 1:
             length = ceil_div(terms.size, self._pieces)
@@ -63,30 +71,28 @@ class CpuReduce(Reduce, CpuTemplate):
                 base = code.let(offset_at(starts, row * self.columns))
                 place = code.let((piece * rows + row) * self.columns)
                 for count in code.piece_length(piece, terms.size, length):
-                    run = _Run(source, base, terms, piece * length, count)
+                    run = Run(source, base, terms, piece * length, count)
                     for column, total in self._totals(code, run, unit):
                         code.store(buffers[1], place + column, total)
             source, terms = buffers[1], Access.of([(self._pieces, self.kept.size)])
             starts = Access.of([(self.kept.size, 1)])
         size = self.kept.size * terms.size
         with code.parallel((rows, units), 2 * typical(size) / lanes, size) as (row, unit):
-            run = _Run(
-                source, code.let(offset_at(starts, row * self.columns)), terms, 0, terms.size
-            )
+            run = Run(source, code.let(offset_at(starts, row * self.columns)), terms, 0, terms.size)
             for column, total in self._totals(code, run, unit):
                 store(finish_reduction(self, total), (row, column))
 
-    def _totals(self, code: CpuBuilder, run: _Run, unit: Expr) -> Iterator[tuple[Expr, Expr]]:
+    def _totals(self, code: CpuBuilder, run: Run, unit: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Yield the first column and the total of each vector in the numbered unit of columns."""
-        lanes = code.machine.lanes(self.dtype)
+        lanes = self.lanes(code)
         first = code.let(unit * (lanes * _VECTORS_PER_UNIT))
         for columns in code.piece_length(unit, self.columns, lanes * _VECTORS_PER_UNIT):
             for vectors in code.vector_groups(columns, lanes, _VECTORS_PER_UNIT):
-                totals = self._walk(code, run, first, vectors)
+                totals = self.walk(code, run, first, vectors)
                 yield from ((first + at, t) for (at, _), t in zip(vectors, totals, strict=True))
 
-    def _walk(
-        self, code: CpuBuilder, run: _Run, first: Expr, vectors: list[tuple[Expr, int]]
+    def walk(
+        self, code: CpuBuilder, run: Run, first: Expr, vectors: list[tuple[Expr, int]]
     ) -> list[Expr]:
         """The total of each (start, lanes), counted from the column `first`."""
         empty = [identity(self.function, self.dtype, width) for _, width in vectors]
@@ -117,7 +123,7 @@ class CpuReduce(Reduce, CpuTemplate):
                     self.function,
                     self.dtype,
                     length,
-                    lambda at, lanes: code.load(source, start + at * stride, lanes, stride),
+                    lambda at, lanes: self.terms(code, source, start + at * stride, lanes, stride),
                 )
                 total.set(combine(code, self.function, total.get(), partial))
             store(finish_reduction(self, total.get()), (row, 0))

@@ -86,6 +86,10 @@ class OpenClBackend(Backend):
             return "there is no OpenCL kernel for sorting"
         if isinstance(node.op, ops.IntegerProduct):
             return "the kernels for 8-bit products are the CPU's"
+        if isinstance(node.op, ops.ByteSum | ops.BytePool):
+            return "the kernels for 8-bit sums are the CPU's"
+        if node.op == ops.Map("fused_multiply_add"):
+            return "it requantizes integers with a multiply-add that OpenCL may round twice"
         if isinstance(node.op, ops.Attend | ops.RoiAlign | ops.Scatter):
             return "it has no OpenCL kernel"
         if isinstance(node.op, ops.Sequential):

@@ -172,6 +172,12 @@ class KernelBuilder(LoopWriter):
         step = tirx.IntImm(dtype, stride) if isinstance(stride, int) else constant(stride, dtype)
         return index if lanes == 1 else tirx.Ramp(index, step, lanes)
 
+    def look_up(self, table: Buffer, picks: Expr) -> Expr:
+        """The entry for each of the uint8 `picks`, in a table of 256 bytes."""
+        lanes = range(lanes_of(picks))
+        places = (cast(shuffle([picks], [lane]), "int32") for lane in lanes)
+        return shuffle([self.let(self.load(table, place)) for place in places], lanes)
+
     def prefetch(self, buffer: Buffer, index: Expr, level: int = 2) -> None:
         """Start to load a line into the cache of this level. The index may be out of bounds."""
         address, locality = tirx.address_of(self.load(buffer, index)), 4 - level

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from tvm import tirx
 
 from tvmdeploy.backends.tir import activations, vector_math
@@ -18,6 +19,7 @@ from tvmdeploy.backends.tir.expressions import (
     shuffle,
     spread,
 )
+from tvmdeploy.graph.ops import ROUNDER
 from tvmdeploy.workloads.epilogue import Epilogue
 
 # TVM's node classes, not its operators, which would fold x * 0 and refuse x / 0.
@@ -69,6 +71,8 @@ def _cycles(function: str) -> float:
         return 200
     if function in _WAVES:
         return 20
+    if function == "table":
+        return 2
     if function in _ACTIVATIONS:
         return _ACTIVATIONS[function][1]
     return (
@@ -107,6 +111,12 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             return reinterpret(x, dtype)
         case "cast":
             return cast(x, dtype)
+        case "saturate":
+            return _saturate(code, x, dtype)
+        case "widening_multiply":
+            return tirx.Mul(*(cast(factor, dtype) for factor in arguments))
+        case "fused_multiply_add":
+            return _fused_multiply_add(code, arguments)
         case "max" | "min":
             return extreme(code, function, *arguments)
         case "abs" if is_float:
@@ -130,6 +140,26 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             one = constant_like(x, 1)
             return one / (one + _libm("exp", [code.let(constant_like(x, 0) - x)]))
     return _libm(function, arguments)
+
+
+def _saturate(code: KernelBuilder, x: Expr, dtype: str) -> Expr:
+    """The nearest byte to an int16, or to the int16 that a float32 holds on top of `ROUNDER`."""
+    if element_type(x) == "float32":
+        bits = code.let(reinterpret(x, "int32"))
+        base = constant_like(bits, int(np.float32(ROUNDER).view(np.int32)))
+        x = code.let(cast(bits, "int16") if code.machine.truncates_cheaply else bits - base)
+    # LLVM knows this for its saturating narrowings.
+    limits = np.iinfo(dtype)
+    x = tirx.Min(tirx.Max(x, constant_like(x, limits.min)), constant_like(x, limits.max))
+    return cast(x, dtype)
+
+
+def _fused_multiply_add(code: KernelBuilder, arguments: list[Expr]) -> Expr:
+    """Of float32, whose product is not rounded."""
+    if code.machine.has_fma:
+        return intrinsic("fma", *arguments)
+    left, right, addend = (cast(each, "float64") for each in arguments)
+    return cast(left * right + addend, "float32")
 
 
 def _double_expm1(code: KernelBuilder, x: Expr) -> Expr:

@@ -1,7 +1,9 @@
 """Writes the code of an epilogue, through which every kernel stores its results."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import tirx
@@ -9,6 +11,7 @@ from tvm import tirx
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir import functions
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
+from tvmdeploy.backends.tir.byte_groups import Piece, byte_groups, cut, joined, single_vectors
 from tvmdeploy.backends.tir.expressions import (
     Expr,
     cast,
@@ -26,6 +29,23 @@ from tvmdeploy.workloads.epilogue import Epilogue, Instruction, Lookup
 
 # What a processor with float16 arithmetic does without widening.
 _HALF_FUNCTIONS = ("add", "subtract", "multiply", "multiply_add", "max", "min", "abs")
+
+_Rows = Sequence[Sequence[Expr]]
+
+
+class _Lanes(NamedTuple):
+    """A vector of results: `width` from each of the `indices` on."""
+
+    result: Expr
+    indices: _Rows
+    width: int
+    given: Mapping[int, Expr]
+    started: bool = False
+
+
+def _moved(indices: _Rows, piece: Piece) -> list[Expr]:
+    *outer, column = indices[piece.row]
+    return [*outer, column + piece.start]
 
 
 class Store:
@@ -94,48 +114,83 @@ class Store:
 
         `given` holds the values of any operands that the template has loaded itself.
         """
-        code = self._code
         lanes = lanes or lanes_of(result)
-        stored = self.evaluate(result, index, lanes, given)
-        if self._operands[-1].dtype == "bool":
-            stored = cast(stored, "uint8")
-        elif self._operands[-1].dtype in HALF_DTYPES and element_type(stored) == "float32":
-            stored = rounded(code, stored, self._operands[-1].dtype)
+        self._write(self.evaluate(result, index, lanes, given), index, lanes)
+
+    def _write(self, value: Expr, index: Sequence[Expr], lanes: int) -> None:
+        code, dtype = self._code, self._operands[-1].dtype
+        if dtype == "bool":
+            value = cast(value, "uint8")
+        elif dtype in HALF_DTYPES and element_type(value) == "float32":
+            value = rounded(code, value, dtype)
         offset, stride = self._place(-1, index)
-        code.store(self._buffers[-1], offset, spread(stored, lanes), stride)
+        code.store(self._buffers[-1], offset, spread(value, lanes), stride)
 
     def start(self, index: Sequence[Expr], lanes: int) -> Expr:
-        """What the int32 sums from `index` on start from, for a `tile` that is `started`."""
-        return constant(0, "int32", lanes)
+        """What the int32 sums from `index` on start from, for a `tile` that is `started`.
 
-    def tile(
-        self,
-        rows: Sequence[Sequence[Expr]],
-        indices: Sequence[Sequence[Expr]],
-        *,
-        started: bool = False,
-    ) -> None:
+        It depends on the last coordinate alone. Sums have to wrap around.
+        """
+        if self._bias is None:
+            return constant(0, "int32", lanes)
+        addend = self._instructions[self._instructions[self._bias].arguments[1]]
+        return spread(self._value(addend, [], _Lanes(None, [index], lanes, {})), lanes)
+
+    @cached_property
+    def _bias(self) -> int | None:
+        """The position of the int32 result's only use, if that adds a number for each column."""
+        uses = [at for at, each in enumerate(self._instructions) if 0 in each.arguments]
+        if self._instructions[0] != Instruction("result", "int32") or len(uses) != 1:
+            return None
+        use = self._instructions[uses[0]]
+        addend = self._instructions[use.arguments[-1]]
+        if use.function != "add" or addend.function not in ("constant", "load"):
+            return None
+        outer = [] if addend.operand is None else self.axes[addend.operand][:-1]
+        return None if any(stride for axis in outer for _, stride in axis.dims) else uses[0]
+
+    def tile(self, rows: _Rows, indices: _Rows, *, started: bool = False) -> None:
         """Finish and store rows of vectors. Each row lies along the last axis, from its index."""
-        for vectors, (*outer, column) in zip(rows, indices, strict=True):
-            for vector in vectors:
-                self(vector, (*outer, column))
-                column = column + lanes_of(vector)
+        for piece, value in self._finished(rows, indices, started):
+            self._write(value, _moved(indices, piece), piece.lanes)
 
     def evaluate_tile(
-        self,
-        rows: Sequence[Sequence[Expr]],
-        indices: Sequence[Sequence[Expr]],
-        *,
-        started: bool = False,
+        self, rows: _Rows, indices: _Rows, *, started: bool = False
     ) -> list[list[Expr]]:
         """What `tile` would store: for each row, vectors of any lengths, laid end to end."""
-        results: list[list[Expr]] = []
-        for vectors, (*outer, column) in zip(rows, indices, strict=True):
-            results.append([])
-            for vector in vectors:
-                results[-1].append(self.evaluate(vector, (*outer, column), lanes_of(vector)))
-                column = column + lanes_of(vector)
+        results: list[list[Expr]] = [[] for _ in rows]
+        for piece, value in sorted(self._finished(rows, indices, started), key=itemgetter(0)):
+            results[piece.row].append(value)
         return results
+
+    @property
+    def fills_byte_vectors(self) -> bool:
+        """Whether it is cheapest to hand it as many results at once as a vector has bytes."""
+        is_linear = all(
+            axes[-1].is_linear and axes[-1].inner_stride in (0, 1) for axes in self.axes
+        )
+        is_bytes = self._operands[-1].dtype in ("int8", "uint8")
+        return is_bytes and is_linear and self._code.targets_llvm and not self.has_lookups
+
+    def _finished(self, rows: _Rows, indices: _Rows, started: bool) -> Iterator[tuple[Piece, Expr]]:
+        code = self._code
+        is_grouped = self.fills_byte_vectors and code.active is None
+        groups = byte_groups(rows, code.machine.byte_lanes) if is_grouped else single_vectors(rows)
+        # A table takes many registers, so all groups are narrowed to bytes before it is read.
+        tables = [at for at, each in enumerate(self._instructions) if each.function == "table"]
+        states: list[tuple[_Lanes, list[Expr]]] = []
+        for group in groups:
+            result = joined([cut(rows[piece.row], piece.start, piece.lanes) for piece in group])
+            places = [_moved(indices, piece) for piece in group]
+            states.append((_Lanes(result, places, group[0].lanes, {}, started), []))
+        for stop in tables:
+            for lanes, values in states:
+                self._extend(values, stop, lanes)
+        for group, (lanes, values) in zip(groups, states, strict=True):
+            self._extend(values, len(self._instructions), lanes)
+            value = spread(values[-1], lanes_of(lanes.result))
+            for at, piece in enumerate(group):
+                yield piece, cut([value], at * piece.lanes, piece.lanes)
 
     def evaluate(
         self,
@@ -145,34 +200,44 @@ class Store:
         given: Mapping[int, Expr] | None = None,
     ) -> Expr:
         """The value of the last instruction."""
-        code = self._code
+        values: list[Expr] = []
+        self._extend(values, len(self._instructions), _Lanes(result, [index], lanes, given or {}))
+        return values[-1]
+
+    def _extend(self, values: list[Expr], stop: int, lanes: _Lanes) -> None:
+        """Add the values of the instructions before `stop`."""
         # A value that is the same in every lane stays scalar until it meets a vector.
         # One of a 16-bit float type may be held as float32, and is rounded when it is stored.
-        values: list[Expr] = []
-        for instruction in self._instructions:
-            arguments = [values[position] for position in instruction.arguments]
-            if instruction.function == "result":
-                value = result
-            elif instruction.function == "constant":
-                number = np.frombuffer(instruction.literal, instruction.dtype).item()
-                is_wide = instruction.dtype == "bfloat16" or (
-                    instruction.dtype == "float16" and not self._has_half
-                )
-                value = constant(number, "float32" if is_wide else instruction.dtype)
-            elif instruction.operand is not None:
-                value = (given or {}).get(instruction.operand)
-                if value is None:
-                    value = self._read(instruction, instruction.operand, arguments, index, lanes)
-                if instruction.dtype not in HALF_DTYPES:
-                    value = cast(value, instruction.dtype)
+        for position, instruction in enumerate(self._instructions[len(values) : stop], len(values)):
+            arguments = [values[each] for each in instruction.arguments]
+            if lanes.started and position == self._bias:
+                values.append(arguments[0])
             else:
-                value = self._apply(instruction, arguments)
-                if instruction.dtype != "bool":
-                    # TVM's simplifier expands named values into each use, which is exponential
-                    # along a chain. It does not look into memory.
-                    value = code.variable(value).get()
-            values.append(code.let(value))
-        return values[-1]
+                values.append(self._code.let(self._value(instruction, arguments, lanes)))
+
+    def _value(self, instruction: Instruction, arguments: list[Expr], lanes: _Lanes) -> Expr:
+        code, operand = self._code, instruction.operand
+        if instruction.function == "result":
+            return lanes.result
+        if instruction.function == "constant":
+            number = np.frombuffer(instruction.literal, instruction.dtype).item()
+            is_wide = instruction.dtype == "bfloat16" or (
+                instruction.dtype == "float16" and not self._has_half
+            )
+            return constant(number, "float32" if is_wide else instruction.dtype)
+        if operand is None:
+            value = self._apply(instruction, arguments)
+            # TVM's simplifier expands named values into each use, which is exponential along a
+            # chain. It does not look into memory.
+            return value if instruction.dtype == "bool" else code.variable(value).get()
+        if instruction.function == "table":
+            return code.look_up(self._buffers[operand], *arguments)
+        value = lanes.given.get(operand)
+        if value is None:
+            count = lanes.width
+            parts = [self._read(instruction, operand, arguments, at, count) for at in lanes.indices]
+            value = joined([spread(part, count) for part in parts]) if parts[1:] else parts[0]
+        return value if instruction.dtype in HALF_DTYPES else cast(value, instruction.dtype)
 
     @property
     def _has_half(self) -> bool:

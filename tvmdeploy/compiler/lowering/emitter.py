@@ -61,6 +61,14 @@ class Emitter:
         self._elementwise(tensors, output, Instruction(function, dtype, tuple(range(len(tensors)))))
         return output
 
+    def table(self, picks: View, entries: np.ndarray) -> View:
+        """The entries are an operand, so that layers with other tables share their kernel."""
+        output = View.new(entries.dtype.name, picks.shape, _leading_order([picks], picks.shape))
+        data = self.view(entries.reshape(*[1] * (len(picks.shape) - 1), -1))
+        last = Instruction("table", output.dtype, (0,))
+        self._elementwise([picks], output, last, (data, [len(data.shape) - 1]))
+        return output
+
     def take(self, data: Tensor, indices: dict[int, Tensor], shape: Shape) -> View:
         data = self.view(data)
         output = View.new(data.dtype, shape, data.memory_order())

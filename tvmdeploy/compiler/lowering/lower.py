@@ -21,6 +21,7 @@ from tvmdeploy.compiler.lowering.nested import lower_nested
 from tvmdeploy.compiler.lowering.output_order import lookups_into_outputs
 from tvmdeploy.compiler.lowering.products import lower_matmul, lower_table_matmul
 from tvmdeploy.compiler.lowering.reductions import (
+    lower_byte_sum,
     lower_normalize,
     lower_reduce,
     lower_scan,
@@ -31,7 +32,12 @@ from tvmdeploy.compiler.lowering.regions import lower_roi_align
 from tvmdeploy.compiler.lowering.regrouping import Regrouping
 from tvmdeploy.compiler.lowering.sequential import lower_sequential
 from tvmdeploy.compiler.lowering.sizing import Sizing, lower_numbers, lower_slice
-from tvmdeploy.compiler.lowering.windows import lower_conv, lower_integer_conv, lower_pool
+from tvmdeploy.compiler.lowering.windows import (
+    lower_byte_pool,
+    lower_conv,
+    lower_integer_conv,
+    lower_pool,
+)
 from tvmdeploy.compiler.steps import Head, ImportedStep, NestedStep, Program
 from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph import ops
@@ -145,6 +151,8 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
         case ops.Pad(widths, fill):
             x = emitter.view(x)
             return emitter.pad(x, widths, fill, x.memory_order())
+        case ops.Table():
+            return emitter.table(emitter.view(x), np.frombuffer(node.op.entries, dtype))
         case ops.Map(function):
             return emitter.map(function, operands, shape, dtype)
         case ops.Take(axes):
@@ -163,6 +171,10 @@ def _lower_node(emitter: Emitter, node: Node, operands: list[Tensor]) -> View:
             return lower_pool(emitter, x, window, function, shape)
         case ops.Reduce(axes, function):
             return lower_reduce(emitter, emitter.forward(x), axes, function)
+        case ops.BytePool():
+            return lower_byte_pool(emitter, emitter.forward(x), node.op, shape, dtype)
+        case ops.ByteSum():
+            return lower_byte_sum(emitter, emitter.forward(x), node.op, shape, dtype)
         case ops.Scan(axis, function):
             return lower_scan(emitter, emitter.forward(x), axis, function)
         case ops.Softmax(axes, log):

@@ -8,8 +8,9 @@ import numpy as np
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lowering.products import can_use
 from tvmdeploy.compiler.views import View
+from tvmdeploy.graph import ops
 from tvmdeploy.sizes import Shape
-from tvmdeploy.workloads.reductions import LayerNorm, Moments, Reduce, Scan, Softmax, TopK
+from tvmdeploy.workloads.reductions import ByteSum, LayerNorm, Moments, Reduce, Scan, Softmax, TopK
 
 
 def _partition(x: View, axes: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -31,6 +32,12 @@ def lower_reduce(emitter: Emitter, x: View, axes: Sequence[int], function: str) 
     shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
     workload = Reduce(x.dtype, function, x.access(kept), x.access(reduced))
     return emitter.run(workload, [x], View.new(x.dtype, shape, x.memory_order()), kept)
+
+
+def lower_byte_sum(emitter: Emitter, x: View, op: ops.ByteSum, shape: Shape, dtype: str) -> View:
+    kept, reduced = _partition(x, op.axes)
+    workload = ByteSum(dtype, "sum", x.access(kept), x.access(reduced), op.zero)
+    return emitter.run(workload, [x], View.new(dtype, shape, x.memory_order()), kept)
 
 
 def lower_scan(emitter: Emitter, x: View, axis: int, function: str) -> View:

@@ -15,10 +15,11 @@ from tvmdeploy.compiler.lowering.image_layout import (
 from tvmdeploy.compiler.lowering.reductions import lower_reduce
 from tvmdeploy.compiler.lowering.winograd import lower_winograd, pick_winograd
 from tvmdeploy.compiler.views import View
+from tvmdeploy.graph import ops
 from tvmdeploy.graph.window import Window
 from tvmdeploy.sizes import Shape, at_most
 from tvmdeploy.workloads.products import DOT_BYTES
-from tvmdeploy.workloads.windows import Depthwise, IntegerDepthwise, Pool
+from tvmdeploy.workloads.windows import BytePool, Depthwise, IntegerDepthwise, Pool
 
 _MIN_VECTOR_CHANNELS = 4
 
@@ -35,6 +36,12 @@ def lower_pool(emitter: Emitter, x: Tensor, window: Window, function: str, shape
     order = channels_last(len(shape))
     workload = Pool(x.dtype, shape[0], window, shape[1], outer_strides(x), function)
     return emitter.run(workload, [x], View.new(x.dtype, shape, order), order)
+
+
+def lower_byte_pool(emitter: Emitter, x: View, op: ops.BytePool, shape: Shape, dtype: str) -> View:
+    x, order = with_channels_last(emitter, x), channels_last(len(shape))
+    workload = BytePool(dtype, shape[0], op.window, shape[1], outer_strides(x), "sum", op.zero)
+    return emitter.run(workload, [x], View.new(dtype, shape, order), order)
 
 
 def _pool_along_rows(emitter: Emitter, x: View, window: Window, function: str) -> View:

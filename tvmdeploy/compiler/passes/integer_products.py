@@ -23,6 +23,7 @@ class Product:
     sums: Value
     zero: np.ndarray
     scale: np.ndarray
+    reach: tuple[np.ndarray, np.ndarray]  # the least and the most that sums - zero can be
 
 
 def integer_product(graph: GraphBuilder, node: Node, x: Value, zero: Value) -> Product | None:
@@ -48,21 +49,32 @@ def integer_product(graph: GraphBuilder, node: Node, x: Value, zero: Value) -> P
     if node.output.dtype != "int32" and _can_overflow(centred, depth):
         return None
     scale, nothing = by_filter(weights.scale).astype(np.float64), np.zeros((), np.int64)
+    totals = by_filter(centred.sum(depth, np.int64, keepdims=True))
+    positive = by_filter(np.maximum(centred, 0).sum(depth, np.int64, keepdims=True))
+    reach = _reach(positive, totals - positive, zero)
     if conv and conv.groups > 1 and centred.shape[1] == 1:
         if zero.scalar is None:
             x = graph.apply("subtract", graph.cast(x, "int16"), graph.cast(zero, "int16"))
         depthwise = ops.IntegerConv(conv.window, conv.groups, zero.scalar or 0)
-        return Product(graph.integer_product(depthwise, x, centred), nothing, scale)
+        return Product(graph.integer_product(depthwise, x, centred), nothing, scale, reach)
 
     sums, excess = _dense(graph, conv, x, zero, weights, centred)
     if excess is not None:
         input_sums, weight_zero = excess[0], Value.constant(by_filter(excess[1]), "int32")
         sums = graph.apply("subtract", sums, graph.apply("multiply", input_sums, weight_zero))
-    totals = by_filter(centred.sum(depth, np.int64, keepdims=True))
     if zero.scalar is not None:
-        return Product(sums, totals * zero.scalar, scale)
-    share = graph.apply("multiply", graph.cast(zero, "int32"), Value.constant(totals, "int32"))
-    return Product(graph.apply("subtract", sums, share), nothing, scale)
+        return Product(sums, totals * zero.scalar, scale, reach)
+    share = graph.apply("multiply", graph.cast(zero, "int32"), Value.constant(-totals, "int32"))
+    return Product(graph.apply("add", sums, share), nothing, scale, reach)
+
+
+def _reach(
+    positive: np.ndarray, negative: np.ndarray, zero: Value
+) -> tuple[np.ndarray, np.ndarray]:
+    """The extreme sums of filters whose weights of each sign add up to this much."""
+    limits, point = np.iinfo(zero.dtype), zero.scalar
+    low, high = (-255, 255) if point is None else (limits.min - point, limits.max - point)
+    return low * positive + high * negative, high * positive + low * negative
 
 
 def _can_overflow(weights: np.ndarray, depth: tuple[int, ...]) -> bool:

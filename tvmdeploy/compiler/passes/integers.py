@@ -9,12 +9,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvmdeploy.compiler.passes.affine import Affine, Term, rounded
+from tvmdeploy.compiler.passes import integer_sums
+from tvmdeploy.compiler.passes.affine import Affine, Term
 from tvmdeploy.compiler.passes.integer_products import BYTE_DTYPES, integer_product, padded_with
+from tvmdeploy.compiler.passes.integer_rounding import clamped, requantized, rounded
+from tvmdeploy.compiler.passes.integer_tables import tabulate
 from tvmdeploy.compiler.passes.rewrite.editor import adopt
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.builder import GraphBuilder
-from tvmdeploy.graph.ir import Graph, Node, Value, merge_sources
+from tvmdeploy.graph.ir import Graph, Node, Value, is_op, merge_sources
 from tvmdeploy.graph.quantized import compacted
 from tvmdeploy.sizes import is_open
 
@@ -23,13 +26,14 @@ _MAX_TERMS = 4
 _Operand = tuple[Value, Value, Value | None]  # integers, their zero, and their scale
 
 
-def use_integers(graph: Graph, byte_dtype: str) -> None:
+def use_integers(graph: Graph, byte_dtype: str, *, has_fma: bool = True) -> None:
     """`byte_dtype` is the 8-bit type that the machine's products take."""
     if any(
         isinstance(node.op, ops.Quantize | ops.Dequantize) or any(v.quantized for v in node.inputs)
         for node in graph.nodes
     ):
-        rewriter = _Rewriter(byte_dtype)
+        tabulate(graph)
+        rewriter = _Rewriter(byte_dtype, has_fma)
         for node in graph.nodes:
             rewriter.visit(node)
         graph.outputs = {
@@ -38,10 +42,14 @@ def use_integers(graph: Graph, byte_dtype: str) -> None:
         adopt(graph, rewriter.graph)
 
 
+def _is_max_pool(op: ops.Op) -> bool:
+    return isinstance(op, ops.Pool) and op.function == "max"
+
+
 class _Rewriter:
-    def __init__(self, byte_dtype: str) -> None:
+    def __init__(self, byte_dtype: str, has_fma: bool) -> None:
         self.graph = GraphBuilder()
-        self._byte_dtype = byte_dtype
+        self._byte_dtype, self._has_fma = byte_dtype, has_fma
         self._formulas: dict[Value, Affine] = {}
         self._replaced: dict[Value, Value] = {}
         self._operands: dict[Value, _Operand] = {}
@@ -67,18 +75,22 @@ class _Rewriter:
         """The node's result as a formula or as a new value, or None if the node stays."""
         match node.op:
             case ops.Quantize():
-                return self._quantized(node.inputs[0], *map(self.materialized, node.inputs[1:]))
+                return self._quantize(node)
+            case ops.Table(entries=entries):
+                return self._table(node, np.frombuffer(entries, node.output.dtype))
             case ops.Dequantize():
                 return self._dequantize(node)
             case ops.Product():
                 return self._product(node)
             case ops.Map(function):
                 return self._arithmetic(node, function)
+            case ops.Reduce(function="sum" | "mean") | ops.Pool(function="sum"):
+                return self._sum(node)
             case ops.Take(axes) if node.inputs[0].quantized:
                 return self._look_up(node, axes)
             case ops.Pad() | ops.Respell() if node.inputs[0] in self._operands:
                 self._move_operand(node)
-        return self._move(node)
+        return self._move(node) or self._move_flipped(node)
 
     def _replace(self, old: Value, new: Value) -> None:
         self._replaced[old] = new
@@ -97,14 +109,14 @@ class _Rewriter:
             self._replaced[value] = result
         return result
 
-    def _in_byte_dtype(self, values: Value, zero: Value) -> tuple[Value, Value]:
-        """The same numbers, with the top bit flipped if the machine wants the other signedness."""
-        if values.dtype not in BYTE_DTYPES or values.dtype == self._byte_dtype:
-            return values, zero
-        if values not in self._flipped:
-            self._flipped[values] = self._flip(values, self._byte_dtype)
-            self._flipped[values].name = values.name  # `verify` compares either signedness
-        return self._flipped[values], self._flip(zero, self._byte_dtype)
+    def _own(self, x: Value) -> Value:
+        """`x`, with the top bit flipped if it is bytes and the machine wants the other kind."""
+        if x.dtype not in BYTE_DTYPES or x.dtype == self._byte_dtype:
+            return x
+        if x not in self._flipped:
+            self._flipped[x] = self._flip(x, self._byte_dtype)
+            self._flipped[x].name = x.name  # `verify` compares either signedness
+        return self._flipped[x]
 
     def _flip(self, x: Value, dtype: str) -> Value:
         """The bytes `x` with their top bit flipped, as `dtype`."""
@@ -113,9 +125,17 @@ class _Rewriter:
             return Value.constant(np.asarray(x.data ^ top).view(dtype))
         return self.graph.bit_cast(self.graph.apply("bitwise_xor", x, Value.constant(top)), dtype)
 
+    def _as_declared(self, own: Value, declared: Value) -> Value:
+        """The bytes `own` in the model's type. Readers that can take `own` leave the flip dead."""
+        if own.dtype == declared.dtype:
+            return own
+        result = self._flip(own, declared.dtype)
+        self._flipped[result], own.name = own, own.name or declared.name
+        return result
+
     def _dequantize(self, node: Node) -> Affine | Value:
         values, zero, *scales = (self.materialized(value) for value in node.inputs)
-        values, zero = self._in_byte_dtype(values, zero)
+        values, zero = self._own(values), self._own(zero)
         scale = scales[0] if scales else None
         if scale and all(v.data is not None and np.isfinite(v.data).all() for v in (zero, scale)):
             term = Term(values, np.asarray(zero.data, np.int64), np.asarray(scale.data, np.float64))
@@ -125,6 +145,11 @@ class _Rewriter:
         wide = "float32" if values.dtype == "float32" else "int32"  # 8-bit floats come widened
         result = graph.apply("subtract", graph.cast(values, wide), graph.cast(zero, wide))
         return graph.apply("multiply", graph.cast(result, "float32"), scale) if scale else result
+
+    def _quantize(self, node: Node) -> Value:
+        zero, scale = map(self.materialized, node.inputs[1:])
+        own = self._quantized(node.inputs[0], self._own(zero), scale)
+        return self._as_declared(own, node.output)
 
     def _quantized(self, x: Value, zero: Value, scale: Value) -> Value:
         graph, formula = self.graph, self._formulas.get(x)
@@ -136,24 +161,25 @@ class _Rewriter:
         if not is_uniform or formula is None:
             return rounded(graph, graph.apply("divide", self.materialized(x), scale), zero)
         graph.sources = merge_sources(formula.sources, graph.sources)
-        if (term := formula.narrow_term) and term.scale.item() == scale.scalar:
-            same = self._same_bytes(term, zero)
-            if same is not None:
-                return same
-        return formula.quantized(graph, scale.scalar, zero.scalar, zero.dtype)
+        if term := formula.narrow_term:
+            grid = term.values.dtype, term.zero.item(), term.scale.item()
+            if grid == (zero.dtype, zero.scalar, scale.scalar):
+                return term.values
+        return requantized(graph, formula, scale.scalar, zero, has_fma=self._has_fma)
 
-    def _same_bytes(self, term: Term, zero: Value) -> Value | None:
-        """The term's own integers, if quantizing it again would give them back."""
-        values, distance = term.values, term.zero.item() - zero.scalar
-        if values.dtype == zero.dtype:
-            return None if distance else values
-        if {values.dtype, zero.dtype} != set(BYTE_DTYPES):
-            return None
-        if distance != np.iinfo(values.dtype).min - np.iinfo(zero.dtype).min:
-            return None
-        result = self._flip(values, zero.dtype)
-        self._flipped[result] = values
-        return result
+    def _table(self, node: Node, entries: np.ndarray) -> Value:
+        """From and to the machine's kind of bytes. One that only clamps needs no look-up."""
+        graph, x, dtype = self.graph, self.materialized(node.inputs[0]), self._byte_dtype
+        if x.dtype != dtype:
+            x, entries = self._own(x), np.roll(entries, 128)
+        if entries.dtype != dtype:
+            entries = (entries.view(np.uint8) ^ 0x80).view(dtype)
+        low, high = entries.min(), entries.max()
+        if (entries == np.arange(256, dtype=np.uint8).view(dtype).clip(low, high)).all():
+            return self._as_declared(clamped(graph, x, low, high), node.output)
+        picks = x if dtype == "uint8" else graph.bit_cast(x, "uint8")
+        found = graph.add(ops.Table(entries.tobytes()), [picks], x.shape, dtype)
+        return self._as_declared(found, node.output)
 
     def _operand(self, value: Value) -> _Operand | None:
         formula = self._formulas.get(value)
@@ -173,7 +199,8 @@ class _Rewriter:
         if product is None:
             return None
         if scale and scale.scalar is not None and np.isfinite(product.scale * scale.scalar).all():
-            return Affine((Term(product.sums, product.zero, product.scale * scale.scalar),), ())
+            term = Term(product.sums, product.zero, product.scale * scale.scalar, product.reach)
+            return Affine((term,), ())
         sums = product.sums
         if product.zero.any():
             sums = graph.apply("subtract", sums, Value.constant(product.zero.astype(np.int32)))
@@ -185,21 +212,18 @@ class _Rewriter:
         return graph.apply("multiply", graph.cast(sums, "float32"), factor)
 
     def _arithmetic(self, node: Node, function: str) -> Affine | None:
-        if function not in ("add", "multiply", "max", "min"):
+        if function not in ("add", "subtract", "multiply", "divide", "max", "min"):
             return None
         first, second = sorted(node.inputs, key=lambda value: value not in self._formulas)
         formula, other = self._formulas.get(first), self._formulas.get(second)
         if formula is None or first in self._replaced:
             return None
+        if function in ("subtract", "divide") and first is not node.inputs[0]:
+            return None
         if formula.may_round or (other and other.may_round):
             return None
         if other is not None:
-            terms = formula.terms + other.terms
-            is_clamped = formula.is_clamped or other.is_clamped
-            if function != "add" or is_clamped or len(terms) > _MAX_TERMS:
-                return None
-            sources = merge_sources(formula.sources, other.sources)
-            return Affine(terms, sources, formula.shift + other.shift)
+            return self._of_two(function, formula, other)
         number = second.data
         if number is None or first.shape != node.output.shape or not np.isfinite(number).all():
             return None
@@ -211,9 +235,38 @@ class _Rewriter:
             return replace(formula, low=low, high=high)
         if formula.is_clamped:
             return None
-        if function == "add":
-            return replace(formula, shift=formula.shift + number)
-        return formula.times(number.astype(np.float64))
+        if function in ("add", "subtract"):
+            return replace(
+                formula, shift=formula.shift + (number if function == "add" else -number)
+            )
+        if function == "multiply":
+            return formula.times(number.astype(np.float64))
+        # An average pool's counts. Other quotients may be meant to be exact.
+        is_pool = is_op(first.producer, ops.Pool) and number.all()
+        return formula.times(1 / number.astype(np.float64)) if is_pool else None
+
+    def _of_two(self, function: str, first: Affine, second: Affine) -> Affine | None:
+        sources = merge_sources(first.sources, second.sources)
+        if function == "multiply" and first.byte_term and second.byte_term:
+            term = integer_sums.multiplied(self.graph, first.byte_term, second.byte_term)
+            return Affine((term,), sources)
+        if function == "subtract" and not second.is_clamped:
+            function, second = "add", second.times(np.array(-1.0))
+        terms = first.terms + second.terms
+        if function != "add" or first.is_clamped or second.is_clamped or len(terms) > _MAX_TERMS:
+            return None
+        return Affine(terms, sources, first.shift + second.shift)
+
+    def _sum(self, node: Node) -> Affine | Value | None:
+        formula = self._formulas.get(node.inputs[0])
+        if not formula or not (term := formula.byte_term):
+            return None
+        self.graph.sources = merge_sources(formula.sources, node.sources)
+        if isinstance(node.op, ops.Reduce):
+            return integer_sums.reduced(self.graph, term, node.op, node.output.shape)
+        assert isinstance(node.op, ops.Pool)
+        sums = integer_sums.pooled(self.graph, term, node.op, node.output.shape)
+        return sums and Affine((sums,), formula.sources)
 
     def _move(self, node: Node) -> Affine | Value | None:
         """Apply an operation that commutes with dequantizing to the integers instead."""
@@ -222,7 +275,7 @@ class _Rewriter:
         if not formula or not term:
             return None
         op = node.op
-        keeps_maximum = isinstance(op, ops.Pool) and op.function == "max" and term.scale.item() > 0
+        keeps_maximum = _is_max_pool(op) and term.scale.item() > 0
         if isinstance(op, ops.Pad) and op.fill == 0:
             op = replace(op, fill=term.zero.item())
         elif not keeps_maximum and not isinstance(op, ops.View | ops.Take):
@@ -231,6 +284,15 @@ class _Rewriter:
         moved = self.graph.add(op, inputs, node.output.shape)
         term = Term(moved, term.zero.reshape(()), term.scale.reshape(()))
         return Affine((term,), formula.sources)
+
+    def _move_flipped(self, node: Node) -> Value | None:
+        """Move the machine's own kind of bytes, where the model moves the other."""
+        if not (isinstance(node.op, ops.View) or _is_max_pool(node.op)):
+            return None
+        x = self._replaced.get(node.inputs[0])
+        if x is None or (own := self._flipped.get(x)) is None:
+            return None
+        return self._as_declared(self.graph.add(node.op, [own], node.output.shape), node.output)
 
     def _move_operand(self, node: Node) -> None:
         """Keep the bytes for a product whose input had to be fitted to open sizes."""

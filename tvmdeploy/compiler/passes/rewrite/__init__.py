@@ -59,4 +59,6 @@ def _is_quantized(graph: Graph) -> bool:
     """Whether the graph quantizes floats or multiplies bytes, so rewrites must keep rounding."""
     bit_casts = (node for node in graph.nodes if function_of(node) == "bit_cast")
     quantizes = any(node.output.dtype == "int32" != node.inputs[0].dtype for node in bit_casts)
-    return quantizes or any(isinstance(node.op, ops.IntegerProduct) for node in graph.nodes)
+    quantizes |= any(function_of(node) in ("saturate", "table") for node in graph.nodes)
+    on_bytes = ops.IntegerProduct | ops.ByteSum | ops.BytePool
+    return quantizes or any(isinstance(node.op, on_bytes) for node in graph.nodes)
