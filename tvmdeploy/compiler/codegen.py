@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from tvmdeploy.backends.backend import Job, KernelCode
+from tvmdeploy.backends.cpu.codegen import support_code
 from tvmdeploy.backends.opencl.program import program_of
 from tvmdeploy.compiler.steps import Call
 from tvmdeploy.compiler.trace import Trace
@@ -32,6 +33,8 @@ def build_library(
     with timing("generate"):
         kernels = _generate(calls, target, {} if known is None else known)
     with timing("link"), tempfile.TemporaryDirectory(prefix="tvmdeploy-") as name:
+        machines = {call.job("").processor for call in calls}
+        kernels += support_code(machines, target, Path(name))
         objects = {Path(name, f"{each.symbol}.o"): each.object_file for each in kernels}
         for path, content in objects.items():
             path.write_bytes(content)

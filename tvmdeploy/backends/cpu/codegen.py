@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +15,9 @@ from tvm import tirx
 
 from tvmdeploy.backends.backend import Job, KernelCode, with_sizes
 from tvmdeploy.backends.cpu.builder import CpuBuilder
+from tvmdeploy.backends.cpu.emulated_dots import compile_dots
 from tvmdeploy.backends.cpu.generic import schedule_generic
-from tvmdeploy.backends.cpu.llvm_target import kernel_target
+from tvmdeploy.backends.cpu.llvm_target import kernel_target, tvm_target
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.failures import TVM_FAILURES, blaming, in_child
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
@@ -40,6 +41,13 @@ def compile_kernels(jobs: Sequence[Job], target: Target, folder: Path) -> list[K
             with blaming(job.sources, job.symbol):
                 results += in_child(_compile_all, [job], texts, folder)
     return results
+
+
+def support_code(machines: Iterable[Machine], target: Target, folder: Path) -> list[KernelCode]:
+    """What the kernels of these machines call, beyond the C library."""
+    if not any(machine.is_emulated for machine in machines):
+        return []
+    return [KernelCode("dots", in_child(compile_dots, str(tvm_target(target)), folder))]
 
 
 def _compile_all(

@@ -3,8 +3,6 @@
 Each is exact. `prepare_row` and `prepare_weights` do what the tile's rows and vectors can share.
 """
 
-import functools
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -12,6 +10,7 @@ import numpy as np
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
+from tvmdeploy.backends.cpu.emulated_dots import emulated_dot
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.tir.expressions import (
     Expr,
@@ -37,21 +36,13 @@ def _call(dtype: str, lanes: int, name: str, *arguments: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), f"llvm.{name}", *arguments)
 
 
-def _emulated_dot(left: Expr, right: Expr, lanes: int) -> Expr:
-    """Each of the int32 lanes sums its share of the products, with no instruction of one CPU."""
-    products = cast(left, "int32") * cast(right, "int32")
-    group = lanes_of(products) // lanes
-    parts = (shuffle([products], range(at, group * lanes, group)) for at in range(group))
-    return functools.reduce(operator.add, parts)
-
-
 def add_word_pairs(machine: Machine, total: Expr, left: Expr, right: Expr) -> Expr:
     """x86's pmaddwd: each lane gains the products of its two int16 halves."""
     lanes = lanes_of(total)
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
     words = [as_type(each, "int16") for each in (left, right)]
     if machine.is_emulated:
-        return total + _emulated_dot(words[0], words[1], lanes)
+        return total + emulated_dot(words[0], words[1], lanes)
     if machine.integer_dot == "vnni":
         return _call("int32", lanes, f"x86.avx512.vpdpwssd.{32 * lanes}", total, *words)
     return total + _call("int32", lanes, f"x86.{name}", *words)
@@ -70,11 +61,28 @@ def byte_pair_products(code: CpuBuilder, unsigned: Expr, signed: Expr) -> Expr:
     left, right = as_type(unsigned, "int8"), as_type(signed, "int8")
     lanes = lanes_of(left) // 2
     if code.machine.is_emulated:
-        sums = _emulated_dot(as_type(unsigned, "uint8"), right, lanes)
+        products = cast(as_type(unsigned, "uint8"), "int32") * cast(right, "int32")
+        even, odd = (shuffle([products], range(at, 2 * lanes, 2)) for at in range(2))
         low, high = (constant(end, "int32", lanes) for end in (-(2**15), 2**15 - 1))
-        return code.let(cast(tirx.Min(tirx.Max(sums, low), high), "int16"))
+        return code.let(cast(tirx.Min(tirx.Max(even + odd, low), high), "int16"))
     name = {8: "ssse3.pmadd.ub.sw.128", 16: "avx2.pmadd.ub.sw", 32: "avx512.pmaddubs.w.512"}[lanes]
     return _call("int16", lanes, f"x86.{name}", left, right)
+
+
+def shuffle_bytes(code: CpuBuilder, value: Expr, order: Expr) -> Expr:
+    """x86's pshufb, as int32: each 16 bytes are picked from by the same 16 of `order`."""
+    value, lanes = as_type(value, "uint8"), lanes_of(order)
+    if not code.machine.is_emulated:
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b"}[lanes]
+        return code.let(as_type(_call("uint8", lanes, f"x86.{name}", value, order), "int32"))
+    given, picks = (code.stack_array("uint8", lanes) for _ in range(2))
+    code.store(given, 0, value)
+    code.store(picks, 0, order)
+    with code.loop(lanes) as lane:
+        code.store(
+            picks, lane, code.load(given, (lane & 16) + cast(code.load(picks, lane), "int32"))
+        )
+    return code.let(as_type(code.load(picks, 0, lanes), "int32"))
 
 
 def add_byte_matrices(machine: Machine, total: Expr, rows: Expr, columns: Expr) -> Expr:
@@ -83,7 +91,7 @@ def add_byte_matrices(machine: Machine, total: Expr, rows: Expr, columns: Expr) 
         factors = (as_type(each, "int8") for each in (rows, columns))
         return _call("int32", 4, "aarch64.neon.smmla", total, *factors)
     left = as_type(shuffle([rows], [0, 1, 0, 1, 2, 3, 2, 3]), "int8")
-    return total + _emulated_dot(left, as_type(shuffle([columns], [0, 1, 2, 3] * 2), "int8"), 4)
+    return total + emulated_dot(left, as_type(shuffle([columns], [0, 1, 2, 3] * 2), "int8"), 4)
 
 
 class Dot(ABC):
@@ -122,9 +130,7 @@ class _Vnni(Dot):
         lanes = lanes_of(total)
         if code.machine.is_emulated:
             unsigned = as_type(narrow(row[0], lanes), "uint8")
-            return total + _emulated_dot(
-                unsigned, as_type(narrow(weights[0], lanes), "int8"), lanes
-            )
+            return total + emulated_dot(unsigned, as_type(narrow(weights[0], lanes), "int8"), lanes)
         factors = (as_type(narrow(each[0], lanes), "int8") for each in (row, weights))
         return _call("int32", lanes, f"x86.avx512.vpdpbusd.{32 * lanes}", total, *factors)
 
@@ -177,7 +183,7 @@ class _Sdot(Dot):
     ) -> Expr:
         factors = [as_type(each[0], "int8") for each in (weights, row)]
         if code.machine.is_emulated:
-            return total + _emulated_dot(factors[0], factors[1], 4)
+            return total + emulated_dot(factors[0], factors[1], 4)
         return _call("int32", 4, "aarch64.neon.sdot", total, *factors)
 
 
