@@ -90,6 +90,8 @@ class IntegerGemm(Gemm):
     """A product of 8-bit tensors and constant int8 weights, summed exactly in int32."""
 
     dot: str = ""  # the back end's name for instructions that are exact with these weights
+    # Whether they suit an order of the depth in which faster instructions are exact too.
+    reordered: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,15 @@ import numpy as np
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
-from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
+from tvmdeploy.backends.cpu.gemm import GemmConfig
 from tvmdeploy.backends.cpu.integer_dots import (
     DOTS,
     as_type,
     pairs_cannot_saturate,
 )
+from tvmdeploy.backends.cpu.integer_tiles import TiledIntegerGemm
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.backends.packing import Layout, Packed
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
@@ -22,14 +24,15 @@ from tvmdeploy.backends.tir.expressions import (
     as_index,
     cast,
     constant,
+    lanes_of,
 )
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands
-from tvmdeploy.backends.tir.tiling import MAX_ROWS, Panels, capped
+from tvmdeploy.backends.tir.tiling import MAX_ROWS, capped
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import Size, ceil_div, fixed, typical
+from tvmdeploy.sizes import Size, ceil_div, fixed, round_up, typical
 from tvmdeploy.workloads.access import Access
-from tvmdeploy.workloads.products import DOT_BYTES, IntegerGemm, TileShape
+from tvmdeploy.workloads.products import DOT_BYTES, TileShape
 
 _NARROWEST = 4
 _MAX_VECTORS = 6
@@ -37,7 +40,7 @@ _MAX_VECTORS = 6
 _MAX_VNNI_SUMS = 20
 _MIN_USES_TO_WIDEN = 48
 _WIDENED_PIECE = 1024
-_UNROLLED_GROUPS = {"vnni": 4, "sdot": 4, "widening": 1, "byte_pairs": 2, "words": 1}
+_UNROLLED_GROUPS = {"vnni": 4, "byte_pairs": 2, "words": 1}
 
 
 def _innermost(depth: Access) -> tuple[int, Size]:
@@ -60,17 +63,11 @@ def exact_dot(machine: Machine, weight: np.ndarray, depth: Access) -> str:
     return machine.integer_dot
 
 
-class CpuIntegerGemm(IntegerGemm, CpuGemm):
-    """A step of its depth is four bytes, so it is blocked like a float32 product of that depth."""
-
+class CpuIntegerGemm(TiledIntegerGemm):
     @property
     def depth(self) -> int:
         run, _ = _innermost(self.left.columns)
         return fixed(self.left.columns.size) // run * ceil_div(run, DOT_BYTES)
-
-    @property
-    def flops(self) -> Size:
-        return super().flops // self.depth * self.left.columns.size
 
     @property
     def narrows_last_vector(self) -> bool:
@@ -94,13 +91,15 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
         cost = DOTS[self.dot].cost * (1.1 if spills else 1)
         return super().estimate(config, machine) * cost + 4 * results / machine.integer_lanes
 
-    def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray:
-        dot = DOTS[self.dot]
-        groups = _in_groups(weight, self.left.columns).view(f"i{dot.group}").swapaxes(2, 3)
-        packed = Panels(self.columns, config.tile).pack(
-            groups.reshape(len(weight), -1, weight.shape[2])
-        )
-        return dot.arrange(packed.view(np.int32), config.tile.lanes)
+    def pack(self, config: GemmConfig, weight: np.ndarray) -> Packed:
+        (batch, depth, columns), tile = weight.shape, config.tile
+        (run, _), group = _innermost(self.left.columns), DOTS[self.dot].group
+        if round_up(run, group) % DOT_BYTES:  # a run of words is padded to whole steps too
+            runs = np.pad(weight.reshape(-1, run, columns), [(0, 0), (0, -run % DOT_BYTES), (0, 0)])
+            weight, run = runs.reshape(batch, -1, columns), runs.shape[1]
+            depth = weight.shape[1]
+        layout = Layout((batch, depth, columns), tile.columns, tile.lanes, group, run)
+        return Packed.of(weight, layout, "int32")
 
     @property
     def _widened(self) -> Size:
@@ -136,9 +135,9 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
     def multiply(
         self, code: CpuBuilder, operands: TileOperands, vectors: int, lanes: int
     ) -> list[list[Expr]]:
-        dot, widths = DOTS[self.dot], [*[lanes] * (vectors - 1), operands.last_lanes or lanes]
-        zeros = [constant(0, "int32", width) for width in widths]
-        sums = [[code.variable(zero) for zero in zeros] for _ in operands.row_offsets]
+        initial = operands.initial or [constant(0, "int32", lanes)] * vectors
+        dot, widths = DOTS[self.dot], list(map(lanes_of, initial))
+        sums = [[code.variable(first) for first in initial] for _ in operands.row_offsets]
         run, stride = _innermost(operands.depth)
         pitch = lanes * dot.group // DOT_BYTES
         with ExitStack() as loops:
@@ -155,8 +154,6 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
                     for extra in range(0, fetched, CACHE_LINE_BYTES // DOT_BYTES):
                         code.prefetch(operands.packed, ahead.start + depth * ahead.step + extra)
                 starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
-                by_lane = code.machine.multiplies_by_lane and stride == 1 and count == 4 * DOT_BYTES
-                held = [_groups(code, operands.left, at, count, 1) for at in starts if by_lane]
                 panel = code.let(operands.panel_offset + depth * (vectors * lanes))
                 for step in range(steps):
                     loaded = (
@@ -165,13 +162,10 @@ class CpuIntegerGemm(IntegerGemm, CpuGemm):
                     )
                     weights = [dot.prepare_weights(code, each) for each in loaded]
                     for row, totals in enumerate(sums):
-                        if by_lane:
-                            left = dot.prepare_row(code, held[row], step, lanes)
-                        else:
-                            at = starts[row] + step * dot.group * stride
-                            size = min(dot.group, count - step * dot.group)
-                            group = _groups(code, operands.left, at, size, stride, dot.group)
-                            left = dot.prepare_row(code, group, 0, lanes)
+                        at = starts[row] + step * dot.group * stride
+                        size = min(dot.group, count - step * dot.group)
+                        group = _groups(code, operands.left, at, size, stride, dot.group)
+                        left = dot.prepare_row(code, group, 0, lanes)
                         for total, right in zip(totals, weights, strict=True):
                             total.set(dot.add(code, total.get(), left, right))
         return [[code.let(total.get()) for total in totals] for totals in sums]

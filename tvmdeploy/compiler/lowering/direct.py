@@ -23,7 +23,9 @@ from tvmdeploy.graph.window import Window, WindowAxis
 from tvmdeploy.sizes import Size, at_most, fixed, is_open, maximum, product, typical, upper
 from tvmdeploy.workloads.access import Access, pitch
 from tvmdeploy.workloads.boxes import run_count
+from tvmdeploy.workloads.integer_winograd import TAPS, IntegerWinograd, largest_patch
 from tvmdeploy.workloads.products import (
+    DOT_BYTES,
     ClippedConv,
     Dots,
     Gemm,
@@ -115,6 +117,8 @@ def lower_direct(
         x, weight, window = _without_idle_taps(x, weight, window)
         if _run_clipped(emitter, _Windows(x, window, groups), weight, output):
             return output
+    if zero is not None and groups == 1 and isinstance(weight, np.ndarray):
+        weight, window = _with_whole_dots(weight, window)
     windows = _Windows(_padded(emitter, x, window, zero or 0), window, groups)
     x, left, which = windows.x, windows.left, Access.of([(groups, 1)])
     if not isinstance(weight, np.ndarray):
@@ -127,7 +131,8 @@ def lower_direct(
     matrices = windows.matrices(weight)
     if zero is not None:
         workload = integer_product(emitter, left, which, matrices, "conv")
-        return _run_by_group(emitter, workload, [x], output, matrices)
+        fast = _integer_winograd(emitter, windows, matrices, workload, output)
+        return fast or _run_by_group(emitter, workload, [x], output, matrices)
     workload = product_with(emitter, x.dtype, left, which, matrices, "conv")
     return (
         _narrow_groups(emitter, windows, weight, output)
@@ -156,7 +161,20 @@ def _padded(emitter: Emitter, x: View, window: Window, fill: int) -> View:
     widths = pad_widths(window)
     if not any(before or after for before, after in widths):
         return x if planar else with_channels_last(emitter, x)
-    return emitter.pad(x, widths, fill, x.memory_order() if planar else channels_last(len(x.shape)))
+    # Bytes are multiplied in groups, which a line of pixels fills better than a line of a plane.
+    keeps_order = planar and np.dtype(x.dtype).itemsize > 1
+    order = x.memory_order() if keeps_order else channels_last(len(x.shape))
+    return emitter.pad(x, widths, fill, order)
+
+
+def _with_whole_dots(weight: np.ndarray, window: Window) -> tuple[np.ndarray, Window]:
+    """Add taps of zeros, where they exactly fill the last lane of a line of 8-bit pixels."""
+    (*outer, last), channels = window, weight.shape[1]
+    spare, rest = divmod(-last.taps * channels % DOT_BYTES, channels)
+    if rest or not spare or last.dilation > 1 or last.taps == 1:
+        return weight, window
+    weight = np.pad(weight, [*[(0, 0)] * (weight.ndim - 1), (0, spare)])
+    return weight, (*outer, replace(last, taps=last.taps + spare))
 
 
 def _without_idle_taps(
@@ -207,6 +225,27 @@ def _run_clipped(emitter: Emitter, windows: _Windows, weight: np.ndarray, output
     matrices = weight.transpose(order).reshape(groups, filters, -1).swapaxes(1, 2)
     _run_by_group(emitter, clipped, [with_channels_last(emitter, x)], output, matrices)
     return True
+
+
+def _integer_winograd(
+    emitter: Emitter, windows: _Windows, matrices: np.ndarray, usual: Gemm, output: View
+) -> View | None:
+    x, channels, filters = windows.x, fixed(windows.channels), matrices.shape[2]
+    if not (
+        emitter.backend.gains_from_integer_winograd
+        and [(a.taps, a.stride, a.dilation) for a in windows.window] == [(TAPS, 1, 1)] * 2
+        and windows.groups == 1
+        and channels % 2 == 0
+        and windows.order == [1, 2, 0]
+        and x.is_contiguous_on(1)
+    ):
+        return None
+    images, _, height, width = output.shape
+    patch = largest_patch(matrices[0])
+    workload = IntegerWinograd(images, height, width, channels, filters, outer_strides(x), patch)
+    if not (patch and prefers(emitter, workload, usual)):
+        return None
+    return emitter.run(workload, [x], output, channels_last(len(output.shape)), matrices)
 
 
 def _narrow_groups(

@@ -1,0 +1,46 @@
+"""A 3x3 convolution of bytes by Winograd's algorithm, whose sums are as exact as direct ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvmdeploy.sizes import Shape, Size
+from tvmdeploy.workloads.epilogue import Epilogue
+from tvmdeploy.workloads.workload import Workload
+
+TAPS = 3
+# For each side of a patch: the transforms multiply a sum by 2 to this power, which int32 has to hold.
+SCALE_BITS = {2: 2, 4: 6}
+
+
+def largest_patch(weight: np.ndarray) -> int:
+    """The largest that is exact with int8 [depth, filters] and any unsigned bytes, or else 0."""
+    total = weight.sum(0, dtype=np.int64)
+    positive = np.maximum(weight, 0).sum(0, dtype=np.int64)
+    reach = 255 * int(np.maximum(positive, positive - total).max())
+    return max((side for side, bits in SCALE_BITS.items() if reach << bits < 2**31), default=0)
+
+
+@dataclass(frozen=True)
+class IntegerWinograd(Workload):
+    """Its input is padded, with contiguous channels. The weight is [1, taps and channels, filters]."""
+
+    images: Size
+    height: Size  # of the result
+    width: Size
+    channels: int  # an even number
+    filters: int
+    strides: Shape  # of the input's images, lines and pixels
+    largest_patch: int
+    name: str = "int_winograd"
+
+    def domain(self, epilogue: Epilogue) -> Shape:
+        return (self.images, self.height, self.width, self.filters)
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.images * self.height * self.width * self.filters * TAPS**2 * self.channels
+
+    @property
+    def details(self) -> str:
+        return f"channels {self.channels}"
