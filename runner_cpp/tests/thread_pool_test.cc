@@ -90,6 +90,39 @@ TEST(TasksOfAStalledThreadAreStolen) {
   CHECK(done == kTasks && done_by_worker < kTasks / 2);
 }
 
+// Each of the slow thread's chunks lasts until all the other tasks are done.
+int LargestChunkOfSlowThread(ThreadPool& pool, int slow_thread) {
+  std::atomic<int> done{0}, largest{0};
+  CHECK(RunLoop(pool, [&](Chunk chunk) {
+    const int size = chunk.end - chunk.begin;
+    if (chunk.thread == slow_thread) {
+      largest = size;
+      while (done + size != kTasks) std::this_thread::yield();
+    } else {
+      // A worker may have slept through the launch, and is then left out of it.
+      for (int waits = 0; largest == 0 && waits < 20; ++waits) SleepMs(1);
+    }
+    done += size;
+    return true;
+  }));
+  return largest;
+}
+
+TEST(SlowThreadComesToTakeSingleTasksAndRecovers) {
+  for (int slow_thread : {0, 1}) {
+    ThreadPool pool(2, AllowedCpus());
+    const auto next = [&](int thread) {
+      int largest = 0;
+      while (largest == 0) largest = LargestChunkOfSlowThread(pool, thread);
+      return largest;
+    };
+    for (int launch = 0; launch < 20; ++launch) next(slow_thread);
+    CHECK(next(slow_thread) == 1);
+    for (int launch = 0; launch < 5; ++launch) next(1 - slow_thread);
+    CHECK(next(slow_thread) == kTasks / 8);
+  }
+}
+
 TEST(FailureIsReportedAndThenForgotten) {
   ThreadPool pool(3, AllowedCpus());
   CHECK(!RunLoop(pool, [](Chunk chunk) { return chunk.end != kTasks; }));

@@ -1,7 +1,8 @@
 // Each thread has a queue: a contiguous range of tasks, the same in every launch, so that it meets
 // the data it wrote in the previous kernel. It takes chunks from the front of its own queue, then
 // from the back of the others'. A launch ends when its tasks are done, so it never waits for a
-// worker that is asleep or was descheduled before it took any.
+// worker that is asleep or was descheduled before it took any. A thread that has been getting few
+// tasks done, as on a little core, takes smaller chunks, so that the others do not wait for it.
 #include "tvmdeploy/thread_pool.h"
 
 #include <linux/futex.h>
@@ -64,6 +65,7 @@ class ThreadPool::Impl {
   Impl(int threads, const std::vector<int>& cpus)
       : cpus_(cpus), oversubscribed_(static_cast<size_t>(threads) > cpus.size()), queues_(threads) {
     workers_.reserve(threads - 1);  // Each worker keeps a pointer to its entry.
+    for (Queue& queue : queues_) queue.pace = kPaceUnit * kTaskCount / threads;
     for (int thread = 1; thread < threads; ++thread) StartWorker(thread);
   }
 
@@ -103,6 +105,8 @@ class ThreadPool::Impl {
     // Read only after a claim, which holds the launch open, so they cannot be stale.
     ChunkFunction function = nullptr;
     void* context = nullptr;
+    // Its own thread's alone: a moving average of the tasks that it does in a launch.
+    uint32_t pace = 0;
   };
 
   struct Worker {
@@ -111,6 +115,7 @@ class ThreadPool::Impl {
     pthread_t handle;
   };
 
+  static constexpr uint32_t kPaceUnit = 16;  // What one task counts for in `pace`.
   // progress_ holds the number of unfinished tasks and two flags.
   static constexpr uint32_t kUnfinishedMask = 0xffff;
   static constexpr uint32_t kCallerAsleep = 1 << 16;
@@ -195,27 +200,30 @@ class ThreadPool::Impl {
 
   void Work(int thread) {
     const int count = threads();
+    uint32_t& pace = queues_[thread].pace;
+    const int most = static_cast<int>(std::max(1u, (pace + kPaceUnit) / (4 * kPaceUnit)));
     uint32_t finished = 0;
     for (int distance = 0; distance < count; ++distance) {
       Queue& queue = queues_[(thread + distance) % count];
       Chunk chunk{thread, 0, 0, kTaskCount};
-      while (Claim(queue, /*from_front=*/distance == 0, chunk)) {
+      while (Claim(queue, /*from_front=*/distance == 0, most, chunk)) {
         if (!queue.function(queue.context, chunk)) progress_.fetch_or(kFailed);
         finished += chunk.end - chunk.begin;
       }
     }
     if (finished == 0) return;
+    pace = (3 * pace + kPaceUnit * finished) / 4;
     const uint32_t progress = progress_.fetch_sub(finished) - finished;
     if ((progress & ~kFailed) == kCallerAsleep) WakeAll(progress_);
   }
 
   // Takes a quarter of what is left: few atomic operations at first, fine balance at the end.
-  static bool Claim(Queue& queue, bool from_front, Chunk& chunk) {
+  static bool Claim(Queue& queue, bool from_front, int most, Chunk& chunk) {
     uint32_t range = queue.range.load(std::memory_order_relaxed);
     while (!IsEmpty(range)) {
       const int begin = BeginOf(range);
       const int end = EndOf(range);
-      const int size = (end - begin + 3) / 4;
+      const int size = std::min((end - begin + 3) / 4, most);
       const uint32_t rest = from_front ? Range(begin + size, end) : Range(begin, end - size);
       if (queue.range.compare_exchange_weak(range, rest, std::memory_order_acquire,
                                             std::memory_order_relaxed)) {
