@@ -1,6 +1,7 @@
 """The records file, as `compile` and `tune` read it."""
 
 import json
+import re
 
 import pytest
 
@@ -54,11 +55,11 @@ def write(path, *documents):
 def compile_product(tmp_path, records):
     """Compiles the kernel of `RELEASED` with these records; gives what was found, and the code."""
 
-    def compile_with(*documents):
+    def compile_with(*documents, target=RELEASED["target"]):
         net = Net()
         model = net.save(tmp_path, net.op("MatMul", net.input(6, 8), net.random(8, 16)))
         write(records, *documents)
-        options = {"target": RELEASED["target"], "tuning_records": records}
+        options = {"target": target, "tuning_records": records}
         package = tvmdeploy.compile(model, tmp_path / "net.tar", **options)
         return package.graph["metadata"]["tuning"], package.sha256("mod.so")
 
@@ -162,3 +163,30 @@ def test_later_records_of_another_model_and_device_hide_nothing(finished_records
     records.write_bytes(finished_records + json.dumps(other).encode() + b"\n")
     package = tvmdeploy.compile(model, records.with_suffix(".tar"), tuning_records=records)
     assert package.graph["metadata"]["tuning"]["found"] == 2
+
+
+@pytest.mark.parametrize(
+    "tuned_for",
+    [
+        "llvm -mtriple=aarch64-linux-gnu -mcpu=generic -mattr=+neon",
+        "llvm -mtriple=aarch64-linux-gnu -mcpu=generic -mattr=+neon,+dotprod,+fullfp16,+rdm",
+        RELEASED["target"],
+    ],
+)
+def test_a_preset_takes_the_records_of_any_cpu_that_it_runs_on(compile_product, tuned_for):
+    found, code = compile_product(RELEASED | {"target": tuned_for}, target="linux-arm64")
+    assert found["found"] == found["kernels"] == 1
+    assert code != compile_product(target="linux-arm64")[1]
+
+
+def test_each_level_of_a_preset_is_tuned_by_itself(model, records, tune, tmp_path):
+    with pytest.raises(tvmdeploy.UsageError, match="Choose among cpu-avx512, cpu-avx2, cpu"):
+        tune(target="linux-x86-64", variant="cpu-i8mm")
+    baseline = tune(target="linux-x86-64", variant="cpu", tasks="0", trials=1)
+    assert baseline.target == "llvm -mtriple=x86_64-linux-gnu -mcpu=x86-64"
+    best = tune(target="linux-x86-64", tasks="0", trials=1)
+    assert re.search("-mcpu=x86-64-v[34]", best.target)
+    options = {"target": "linux-x86-64", "tuning_records": records, "verify": False}
+    tuning = tvmdeploy.compile(model, tmp_path / "n.tar", **options).manifest.tuning
+    kernels = [r for r in read_lines(records, "choice") if "epilogue" in r["workload"]]
+    assert tuning["found"] == len(kernels) >= 2
