@@ -1,41 +1,34 @@
 """Products of 8-bit tensors and constant weights on ARM, summed exactly in int32."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
-from tvm import tirx
 
 from tvmdeploy.backends.cpu.arm_tiles import ARM_TILES, LANES, ArmTile, ZippedSmmla, innermost_run
 from tvmdeploy.backends.cpu.blocks import prepared_panels
 from tvmdeploy.backends.cpu.builder import CpuBuilder
-from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
-from tvmdeploy.backends.cpu.gemm_tiles import Place
+from tvmdeploy.backends.cpu.gemm import GemmConfig
+from tvmdeploy.backends.cpu.integer_tiles import TiledIntegerGemm
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.packing import Layout, Packed
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import (
     Expr,
     as_index,
-    narrow,
     offset_at,
     piece_size,
-    quotient,
 )
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import TileOperands, hold_tile
+from tvmdeploy.backends.tir.tile import TileOperands
 from tvmdeploy.backends.tir.tiling import MAX_ROWS, Cover, Panels, RowTiles, capped
-from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import Size, at_most, ceil_div, fixed, product, typical
-from tvmdeploy.workloads.products import DOT_BYTES, IntegerGemm, Matrices, TileShape
+from tvmdeploy.sizes import at_most, ceil_div, fixed, typical
+from tvmdeploy.workloads.products import DOT_BYTES, Matrices, TileShape
 
 _MAX_VECTORS = 6
 _USUAL_VECTORS = 4
 _MAX_ZIPPED_TILES = 32
-# A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
-_MAX_UNROLLED_EPILOGUE_CYCLES = 6
 
 
 def arm_dot(machine: Machine, left: Matrices, weight: np.ndarray) -> str:
@@ -56,7 +49,7 @@ class ArmConfig(GemmConfig):
 
 
 class _WholeTiles(RowTiles):
-    """Fixed rows as whole tiles and a rest, so that only the rest can have an odd height."""
+    """Fixed rows as whole tiles and a rest, since only the tallest keep the units busy."""
 
     @property
     def runs(self) -> list[tuple[int, int]]:
@@ -67,9 +60,7 @@ class _WholeTiles(RowTiles):
         return tile * self.limit
 
 
-class ArmIntegerGemm(IntegerGemm, CpuGemm):
-    """A step of its depth is four bytes, so it is blocked like a float32 product of that depth."""
-
+class ArmIntegerGemm(TiledIntegerGemm):
     version = 2
 
     @property
@@ -80,16 +71,12 @@ class ArmIntegerGemm(IntegerGemm, CpuGemm):
     def depth(self) -> int:
         return self._kind.words(self.left.columns)
 
-    @property
-    def flops(self) -> Size:
-        return super().flops // self.depth * self.left.columns.size
-
     def extensions(self, config: GemmConfig) -> frozenset[str]:
         return self._kind.extensions
 
     def row_tiles(self, tile: TileShape) -> RowTiles:
         rows = self.left.rows.size
-        if isinstance(rows, int) and self._kind.rows_together > 1:
+        if isinstance(rows, int):
             return _WholeTiles(rows, tile.rows)
         return super().row_tiles(tile)
 
@@ -121,8 +108,7 @@ class ArmIntegerGemm(IntegerGemm, CpuGemm):
         configs = [ArmConfig(**vars(each)) for each in self._packed_configs(machine)]
         if self.dot == "smmla" or machine.arch != "aarch64":
             return [*configs, *self._zipped_configs(machine)]
-        vectors = ceil_div(fixed(self.columns), LANES)
-        shared = ceil_div(vectors, ceil_div(vectors, _USUAL_VECTORS))
+        shared = min(ceil_div(fixed(self.columns), LANES), _USUAL_VECTORS)
         return [config for config in configs if config.tile.vectors == shared]
 
     def configs(self, machine: Machine) -> list[GemmConfig]:
@@ -147,8 +133,8 @@ class ArmIntegerGemm(IntegerGemm, CpuGemm):
             tiles.at_typical.runs, panels.runs
         ):
             vectors = ceil_div(columns, LANES)
-            # A row's results are narrowed and stored sixteen at a time.
-            results = height * (vectors + 3 * ceil_div(vectors, _USUAL_VECTORS))
+            # A row's results are narrowed and stored by 16, 8 and 4.
+            results = height * (2 * vectors + 3 * (vectors // 4 + (vectors % 4).bit_count()))
             each = steps * kind.cycles(height, vectors) + start_up + results
             total += count * typical(panel_count) * each
         # A second height doubles the code.
@@ -165,33 +151,8 @@ class ArmIntegerGemm(IntegerGemm, CpuGemm):
         return self._kind.multiply(code, operands, vectors)
 
     def _distant_row_pitch(self, machine: Machine) -> int | None:
+        """Its loops have no slot to spare for prefetching rows, which lie in one run anyway."""
         return None
-
-    def _each_tile(
-        self, code: CpuBuilder, config: GemmConfig, tiles: Size, panels: Size
-    ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """A short tile takes few cycles, so the innermost axis is a loop that divides nothing."""
-        blocks, parts = ceil_div(tiles, config.block_tiles), max(config.column_parts, 1)
-        length = self._block(config)
-        groups = self.left.batch.size if self._batches_share_rows(code.machine) else 1
-        grid = [self.left.batch.size // groups, parts, blocks, groups, panels // parts, length]
-        axis = max((at for at, n in enumerate(grid) if n != 1), default=0)
-        inner, outer = grid[axis], [1 if at == axis else n for at, n in enumerate(grid)]
-        cycles = self.estimate(config, code.machine) if config.column_parts else 0
-        with code.shares(product(grid), cycles, self.flops) as bounds:
-            start, stop = (code.let(as_index(each)) for each in bounds)
-            lines = quotient(stop - 1, inner) + 1, quotient(start, inner)
-            with code.when(start < stop), code.loop(*lines) as line:
-                place = code.unravel(line, outer)
-                first = tirx.max(start - line * inner, 0)
-                last = tirx.min(stop - line * inner, as_index(inner))
-                if axis == len(grid) - 1:
-                    last = tirx.min(last, as_index(tiles - place[2] * length))
-                with code.loop(code.let(last), first) as counter:
-                    place[axis] = counter
-                    batch, part, block, group, panel, turn = place
-                    tile, panel = block * length + turn, part * (panels // parts) + panel
-                    yield batch + group, code.let(tile), code.let(panel), turn
 
     def emit(
         self, code: CpuBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
@@ -213,15 +174,14 @@ class ArmIntegerGemm(IntegerGemm, CpuGemm):
         def tiles_of(unit: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
             """The batch, the tile and its turn in the block."""
             batch, block = code.unravel(unit, (batches, blocks))
-            with code.loop(code.let(piece_size(block, tiles.count, length))) as turn:
+            with code.loop(code.let(piece_size(block, tiles.count, code.rolled(length)))) as turn:
                 yield batch, code.let(block * length + turn), turn
 
         def zip_block(unit: Expr, zipped: Buffer) -> None:
             for batch, tile, turn in tiles_of(unit):
-                first = code.let(tiles.first_row(tile))
-                height = code.let(tirx.min(as_index(tiles.rows - first), shape.rows))
+                height = code.let(as_index(tiles.rows - tiles.first_row(tile)))
                 cover = Cover(height, min(tiles.possible_heights), shape.rows)
-                rows = cover.rows(code, self._row_offsets(code, tiles, batch, first, shape.rows))
+                rows = self._covered_rows(code, shape, (batch, tile, 0), cover)
                 kind.zip_rows(code, replace(operands, row_offsets=rows), zipped, turn * words)
 
         grid = (batches * blocks, panels.count)
@@ -237,41 +197,6 @@ class ArmIntegerGemm(IntegerGemm, CpuGemm):
                     own = replace(own, row_offsets=[turn * words] * cover.most, initial=initial)
                     finish(kind.multiply(code, own, len(initial)))
 
-    def emit_tile(
-        self,
-        code: CpuBuilder,
-        shape: TileShape,
-        operands: TileOperands,
-        store: Store,
-        place: Place,
-        *,
-        unpacked: bool = False,
-    ) -> None:
-        (batch, tile, _), tiles = place, self.row_tiles(shape)
-        for cover, initial, finish in self._cases(code, shape, store, place):
-            first = code.let(tiles.first_row(tile))
-            rows = cover.rows(code, self._row_offsets(code, tiles, batch, first, cover.most))
-            own = replace(operands, row_offsets=rows, initial=initial)
-            finish(self._kind.multiply(code, own, len(initial)))
-
-    def _cases(
-        self, code: CpuBuilder, shape: TileShape, store: Store, place: Place
-    ) -> Iterator[tuple[Cover, list[Expr], Callable[[list[list[Expr]]], None]]]:
-        """Branch on a tile's size. Yield its rows, what its sums start from, and what stores them."""
-        batch, tile, panel = place
-        tiles, panels = self.row_tiles(shape), Panels(self.columns, shape)
-        first_row, column = code.let(tiles.first_row(tile)), panel * shape.columns
-        for columns in code.cases(panel, panels.runs):
-            widths = panels.widths(columns)
-            for cover in tiles.covers(code, tile, single=True):
-                initial = [
-                    widen(store.start((batch, first_row, column + at * LANES), width), LANES)
-                    for at, width in enumerate(widths)
-                ]
-                is_usual = tiles.is_fixed or cover.most == tiles.possible_heights[0]
-                corner = (batch, first_row, column)
-                yield cover, initial, partial(_finish, code, store, cover, corner, widths, is_usual)
-
 
 def _zips(config: GemmConfig) -> bool:
     return isinstance(config, ArmConfig) and config.zips
@@ -279,35 +204,3 @@ def _zips(config: GemmConfig) -> bool:
 
 def _fits(kind: ArmTile, tile: TileShape, machine: Machine) -> bool:
     return kind.registers(tile.rows, tile.vectors) <= machine.registers
-
-
-def _finish(
-    code: CpuBuilder,
-    store: Store,
-    cover: Cover,
-    corner: Place,
-    widths: Sequence[int],
-    is_usual: bool,
-    sums: list[list[Expr]],
-) -> None:
-    """From the registers, or else row by row from the stack, in less code."""
-    is_direct = is_usual and store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES
-    is_whole = cover.least == cover.most or cover.height == cover.most
-    for from_registers in code.either(is_direct and is_whole):
-        if from_registers:
-            _store_rows(store, sums, corner, widths)
-            continue
-        pitch = len(widths) * LANES
-        held = code.stack_array("int32", cover.most * pitch)
-        hold_tile(code, held, 0, pitch, sums)
-        with code.loop(cover.height) as row:
-            loads = (code.load(held, row * pitch + at, LANES) for at in range(0, pitch, LANES))
-            index = (corner[0], corner[1] + row, corner[2])
-            _store_rows(store, [list(map(code.let, loads))], index, widths)
-
-
-def _store_rows(store: Store, sums: list[list[Expr]], corner: Place, widths: Sequence[int]) -> None:
-    batch, first_row, column = corner
-    rows = [[narrow(*each) for each in zip(row, widths, strict=True)] for row in sums]
-    indices = [(batch, first_row + row, column) for row in range(len(rows))]
-    store.tile(rows, indices, started=True)

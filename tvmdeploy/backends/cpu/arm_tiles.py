@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
+from tvmdeploy.backends.cpu.emulated_dots import emulated_dot
 from tvmdeploy.backends.cpu.integer_dots import DOTS, add_byte_matrices, as_type
 from tvmdeploy.backends.tir.builder import Buffer, Variable
 from tvmdeploy.backends.tir.expressions import (
@@ -22,7 +23,6 @@ from tvmdeploy.backends.tir.expressions import (
     intrinsic,
     lanes_of,
     shuffle,
-    spread,
 )
 from tvmdeploy.backends.tir.tile import TileOperands
 from tvmdeploy.backends.tir.transpose import widen
@@ -66,16 +66,14 @@ class ArmTile(ABC):
         sums = [list(map(code.variable, first)) for _ in range(0, rows, self.rows_together)]
         pitch = words * vectors * LANES
         for group, lefts in self._walk(code, operands):
-            streams = [(operands.packed, operands.prefetch), operands.input_prefetch]
-            for buffer, ahead in filter(None, streams):
-                if ahead:
-                    ahead.emit(code, buffer, group * words, len(lefts) * words)
-            panel = code.let(operands.panel_offset + group * pitch)
+            panel = operands.panel_offset + group * pitch
             weights = [
                 [code.load(operands.packed, panel + at, LANES) for at in range(g, g + pitch, LANES)]
                 for g in range(0, len(lefts) * pitch, pitch)
             ]
             self._add(code, sums, lefts, weights)
+            if operands.prefetch:  # last, since LLVM moves no load past it
+                operands.prefetch.emit(code, operands.packed, group * words, len(lefts) * words)
         totals = [[code.let(total.get()) for total in own] for own in sums]
         return [[code.let(vector) for vector in row] for row in self._by_row(code, totals)[:rows]]
 
@@ -84,48 +82,47 @@ class ArmTile(ABC):
     ) -> Iterator[tuple[Expr, list[list[Expr]]]]:
         """Inside loops over the depth, yield a group's number, and the left factors from that
         group on, as [group][row]."""
-        run, stride = innermost_run(operands.depth)
-        with ExitStack() as loops:
-            offset: Expr = 0
-            runs: Expr = 0
-            for length, outer_stride in operands.depth.dims[:-1]:
-                counter = loops.enter_context(code.loop(length))
-                offset, runs = offset + counter * outer_stride, runs * length + counter
-            for group, count in self._pieces(code, run):
-                start = offset + group * self.group * stride
-                starts = [code.let(row + start) for row in operands.row_offsets]
-                rows = [code.let(self._load(code, operands, at, count)) for at in starts]
-                lefts = [self._factors(code, rows, g) for g in range(ceil_div(count, self.group))]
-                yield code.let(runs * ceil_div(run, self.group) + group), lefts
+        for group, offset, count in self._pieces(code, operands.depth):
+            starts = [row + offset for row in operands.row_offsets]
+            rows = [code.let(self._load(code, operands, at, count)) for at in starts]
+            yield group, [self._factors(code, rows, g) for g in range(ceil_div(count, self.group))]
 
-    def _pieces(self, code: CpuBuilder, run: int) -> Iterator[tuple[Expr, int]]:
-        """The first group and the bytes of each load from a run, inside a loop."""
-        if run >= self.step:
-            with code.loop(run // self.step) as turn:
-                yield turn * (self.step // self.group), self.step
-        done = run - run % self.step
-        for count in (2 * DOT_BYTES, DOT_BYTES):
-            if self.group <= count <= run - done:
-                yield done // self.group, count
-                done += count
-        if done < run:
-            yield done // self.group, run - done
+    def _pieces(self, code: CpuBuilder, depth: Access) -> Iterator[tuple[Expr, Expr, int]]:
+        """The first group, the offset and the bytes of each load from a row, inside loops.
+
+        Each size of load has a loop, even for one turn. LLVM spills the sums if it schedules
+        several together, or if it loads a short panel once for all tiles.
+        """
+        (run, stride), outer, done = innermost_run(depth), depth.dims[:-1], 0
+        for count in (self.step, 2 * DOT_BYTES, self.group, run % self.group):
+            if not count or not (turns := (run - done) // count):
+                continue
+            with ExitStack() as loops:
+                offset: Expr = 0
+                runs: Expr = 0
+                for length, outer_stride in outer:
+                    counter = loops.enter_context(code.loop(code.rolled(length)))
+                    offset, runs = offset + counter * outer_stride, runs * length + counter
+                with code.loop(1 if outer and turns == 1 else code.rolled(turns)) as turn:
+                    group = done // self.group + turn * ceil_div(count, self.group)
+                    offset = offset + (done + turn * count) * stride
+                    yield runs * ceil_div(run, self.group) + group, offset, count
+            done += turns * count
 
     def _load(self, code: CpuBuilder, operands: TileOperands, at: Expr, count: int) -> Expr:
         """Some bytes of a row, with a group in each lane."""
         (run, stride), missing = innermost_run(operands.depth), -count % self.group
         dtype = f"uint{8 * self.group}"
-        if count & (count - 1) and stride == 1 and run > self.group:
+        if missing and stride == 1 and run > self.group:
             # It starts early and is shifted, rather than put together from several loads.
             early = code.let(as_type(code.load(operands.left, at - missing, self.group), dtype))
             return early >> constant_like(early, 8 * missing)
         return as_type(widen(code.load(operands.left, at, count, stride), count + missing), dtype)
 
     def _factors(self, code: CpuBuilder, rows: list[Expr], group: int) -> list[Expr]:
-        return [
-            code.let(spread(row, LANES) if lanes_of(row) == 1 else shuffle([row], [group] * LANES))
-            for row in rows
-        ]
+        if lanes_of(rows[0]) == 1:  # a load that repeats it would keep a vector unit busy
+            rows = [_fenced(widen(as_type(row, "float32"), LANES)) for row in rows]
+        return [code.let(shuffle([code.let(as_type(x, "int32"))], [group] * LANES)) for x in rows]
 
     def _first_sums(self, code: CpuBuilder, initial: Sequence[Expr]) -> Sequence[Expr]:
         return initial
@@ -201,14 +198,14 @@ class ZippedSmmla(_Smmla):
 
     def cycles(self, rows: int, vectors: int) -> float:
         pairs = ceil_div(rows, 2)
-        return max(2 * pairs * vectors, (pairs * (4 * vectors + 2) + 4 * vectors + 4) / 3)
+        return max(2 * pairs * vectors, (pairs * (4 * vectors + 2) + 4 * vectors + 8) / 3)
 
     def tile_words(self, depth: Access) -> int:
         return self.words(depth) // 2 * self._pitch
 
     def zip_rows(self, code: CpuBuilder, operands: TileOperands, to: Buffer, start: Expr) -> None:
         for group, lefts in super()._walk(code, operands):
-            at = code.let(start + group * self._pitch)
+            at = start + group * self._pitch
             for place, vector in enumerate(itertools.chain(*lefts)):
                 code.store(to, at + place * LANES, as_type(vector, "float32"))
 
@@ -217,11 +214,13 @@ class ZippedSmmla(_Smmla):
     ) -> Iterator[tuple[Expr, list[list[Expr]]]]:
         """Each of the `row_offsets` is the tile's start in what `zip_rows` wrote."""
         pairs = range(ceil_div(len(operands.row_offsets), 2))
-        for group, count in code.chunks(self.words(operands.depth) // 2, self.step // self.group):
-            at = code.let(operands.row_offsets[0] + group * self._pitch)
+        in_line = Access.of([(self.words(operands.depth) * DOT_BYTES, 1)])
+        for group, _, length in self._pieces(code, in_line):
+            count = length // self.group
+            at = operands.row_offsets[0] + group * self._pitch
             places = ([at + (g * self._pitch + p * LANES) for p in pairs] for g in range(count))
             loads = ([code.load(operands.left, p, LANES) for p in own] for own in places)
-            yield code.let(group), [[code.let(as_type(x, "int32")) for x in own] for own in loads]
+            yield group, [[code.let(as_type(x, "int32")) for x in own] for own in loads]
 
 
 class _Widening(ArmTile):
@@ -270,11 +269,16 @@ class _Widening(ArmTile):
         ]
 
 
+def _fenced(floats: Expr) -> Expr:
+    """The same value, which LLVM cannot see through."""
+    return intrinsic("arithmetic.fence", floats)
+
+
 def _halves(code: CpuBuilder, pair: Sequence[Expr], half: int) -> Expr:
     """The same 64 bits of each. Without the fences, LLVM takes two instructions for the first."""
-    fenced = [code.let(intrinsic("arithmetic.fence", as_type(each, "float64"))) for each in pair]
+    fenced = [code.let(_fenced(as_type(each, "float64"))) for each in pair]
     zipped = shuffle(fenced, [half, lanes_of(fenced[0]) + half])
-    return code.let(as_type(intrinsic("arithmetic.fence", zipped), "int32"))
+    return code.let(as_type(_fenced(zipped), "int32"))
 
 
 def _wide_products(code: CpuBuilder, left: Expr, right: Expr, half: int) -> Expr:
@@ -290,8 +294,7 @@ def _wide_products(code: CpuBuilder, left: Expr, right: Expr, half: int) -> Expr
 def _add_neighbours(code: CpuBuilder, total: Expr, words: Expr) -> Expr:
     """sadalp: each int32 lane gains two int16 ones."""
     if code.machine.is_emulated:
-        even, odd = (cast(shuffle([words], range(at, 8, 2)), "int32") for at in (0, 1))
-        return total + even + odd
+        return total + emulated_dot(words, constant_like(words, 1), LANES)
     if code.machine.arch == "aarch64":
         return total + tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.saddlp", words)
     return tirx.call_llvm_pure_intrin("int32x4", "llvm.arm.neon.vpadals", total, words)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tvmdeploy.backends.cpu import byte_tables
+from tvmdeploy.backends.cpu import byte_packs, byte_tables
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.template import Template
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
@@ -18,6 +18,7 @@ from tvmdeploy.backends.tir.expressions import (
     cast,
     constant,
     element_type,
+    intrinsic,
     lanes_of,
     narrow,
     quotient,
@@ -84,6 +85,12 @@ class CpuBuilder(KernelBuilder):
                 value = rest.get()
             self.store(buffer, index + done.get(), value)
 
+    def saturated(self, x: Expr, dtype: str) -> Expr:
+        has_packs = self.machine.arch == "x86_64" and not self.machine.is_emulated
+        if has_packs and element_type(x) == "int32" and lanes_of(x) > 1:
+            return byte_packs.packed(self, x, dtype)
+        return super().saturated(x, dtype)
+
     def look_up(self, table: Buffer, picks: Expr) -> Expr:
         if lanes_of(picks) == 1:
             return super().look_up(table, picks)
@@ -92,7 +99,16 @@ class CpuBuilder(KernelBuilder):
     def _run(self, index: Expr, lanes: int, stride: Size) -> Expr:
         if self.machine.arch != "armv7":
             index = _as_address(as_index(index))
+        if self.machine.arch == "aarch64":
+            index = _displaced(index)
         return super()._run(index, lanes, stride)
+
+    def rolled(self, turns: Size) -> Size | Expr:
+        """A loop's length of at least 1, which LLVM cannot see, so that it keeps the loop."""
+        if not isinstance(turns, int):
+            return turns
+        hidden = intrinsic("arithmetic.fence", constant(turns, "float64"))
+        return tirx.max(cast(hidden, "int32"), 1)
 
     def finish(self) -> Any:
         """The values of any open sizes come as a last argument."""
@@ -115,14 +131,17 @@ class CpuBuilder(KernelBuilder):
 
     @contextmanager
     def shares(
-        self, units: Size, cycles: float, work: Size | None = None
+        self, units: Size, cycles: float, work: Size | None = None, *, joined: bool = False
     ) -> Iterator[tuple[Expr, Expr]]:
-        """The (start, stop) of each share of `parallel`'s units. A share may be empty."""
+        """The (start, stop) of each share of `parallel`'s units. A share may be empty.
+
+        If `joined`, the shares that a thread takes together are one.
+        """
         work = units if work is None else work
         enough = MIN_PARALLEL_CYCLES * max(typical(work), 1) / cycles if cycles > 0 else math.inf
         if upper(units) <= 1 or upper(work) < enough or math.isinf(enough):
             yield 0, units
-        elif isinstance(units, int) and lower(work) >= enough:
+        elif isinstance(units, int) and lower(work) >= enough and not joined:
             with self._tasks() as task:
                 yield _first_unit(task, units), _first_unit(task + 1, units)
         else:
@@ -187,6 +206,26 @@ CpuTemplate = Template[Machine, CpuBuilder]
 
 def _first_unit(task: Expr, units: Size) -> Expr:
     return cast(quotient(cast(task, "int64") * constant(units, "int64"), PARALLEL_TASKS), "int32")
+
+
+def _displaced(index: Expr) -> Expr:
+    """The sum with its constant terms last. Neighbouring accesses then share one base register,
+    where LLVM would keep a register for each row and each column."""
+    rest, number = _without_constant(index)
+    return index if rest is None or not number else tirx.Add(rest, tirx.IntImm("int64", number))
+
+
+def _without_constant(index: Expr) -> tuple[Expr | None, int]:
+    if isinstance(index, tirx.IntImm):
+        return None, index.value
+    if isinstance(index, tirx.Add):
+        (left, first), (right, second) = _without_constant(index.a), _without_constant(index.b)
+        is_alone = left is None or right is None
+        return (right if left is None else left) if is_alone else left + right, first + second
+    if isinstance(index, tirx.Mul) and isinstance(factor := index.b, tirx.IntImm):
+        rest, number = _without_constant(index.a)
+        return None if rest is None else rest * factor, number * factor.value
+    return index, 0
 
 
 def _as_address(index: Expr) -> Expr:

@@ -19,6 +19,8 @@ from tvmdeploy.workloads.products import IntegerGemm, TileShape
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
 _MAX_UNROLLED_EPILOGUE_CYCLES = 6
+# So does that of a height which at most one of this many tiles has.
+_RARE = 16
 
 Sums = list[list[Expr]]
 
@@ -81,7 +83,7 @@ class TiledIntegerGemm(IntegerGemm, CpuGemm):
     def _cases(
         self, code: CpuBuilder, shape: TileShape, store: Store, place: Place
     ) -> Iterator[tuple[Cover, list[Expr], Callable[[Sums], None]]]:
-        """Branch on a tile's size. Yield its rows, what its sums start from, and what stores them."""
+        """Branch on a tile's size. Yield its rows, its first sums, and what stores the last."""
         (batch, tile, panel), lanes = place, shape.lanes
         tiles, panels = self.row_tiles(shape), Panels(self.columns, shape)
         first_row, column = code.let(tiles.first_row(tile)), panel * shape.columns
@@ -94,7 +96,9 @@ class TiledIntegerGemm(IntegerGemm, CpuGemm):
                     widen(store.start((batch, first_row, column + at * lanes), width), register)
                     for at, (width, register) in enumerate(zip(widths, registers, strict=True))
                 ]
-                is_usual = tiles.is_fixed or cover.most == tiles.possible_heights[0]
+                is_usual = cover.most == tiles.possible_heights[0] or (
+                    tiles.is_fixed and _RARE * tiles.runs[-1][0] > tiles.count
+                )
                 corner = (batch, first_row, column)
                 if is_usual and not code.machine.is_arm:
                     for row in range(cover.most):
