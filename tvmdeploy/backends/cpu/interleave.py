@@ -19,10 +19,17 @@ from tvmdeploy.workloads.access import pitch
 _MAX_SHORT = 8
 _MAX_ROW = 48
 _UNIT_ELEMENTS = 1024
+# Byte shuffles do not cross 128 bits.
+_SHUFFLED_BYTES = 16
 
 
 def _strides(store: Store, operand: int) -> list[Size]:
     return [axis.inner_stride for axis in store.axes[operand]]
+
+
+def _lanes(code: CpuBuilder, store: Store) -> int:
+    lanes = code.machine.lanes("float32")
+    return max(lanes, _SHUFFLED_BYTES) if store.stores_bytes else lanes
 
 
 def axis_of_short_rows(store: Store, shape: Sequence[Size], lanes: int) -> int | None:
@@ -63,8 +70,7 @@ def emit_short_rows(
     code: CpuBuilder, store: Store, shape: Sequence[Size], axis: int, cycles: float
 ) -> None:
     """Vectors run on from each row into the next."""
-    lanes = code.machine.lanes("float32")
-    rows, inner = shape[axis], fixed_shape(shape[axis + 1 :])
+    lanes, rows, inner = _lanes(code, store), shape[axis], fixed_shape(shape[axis + 1 :])
     unit_rows = _UNIT_ELEMENTS // _MAX_SHORT
     # Longer rows take only as many at once as end on a whole vector, to bound the code.
     together = (
@@ -101,7 +107,7 @@ def _runs_of_rows(code: CpuBuilder, height: Expr, together: int) -> Iterator[tup
 def emit_short_strides(
     code: CpuBuilder, store: Store, shape: Sequence[Size], cycles: float
 ) -> None:
-    lanes = code.machine.lanes("float32")
+    lanes = _lanes(code, store)
     steps = {operand: fixed(_strides(store, operand)[-1]) for operand in store.loaded_operands}
     steps = {operand: step for operand, step in steps.items() if step not in (0, 1)}
     grid = [*shape[:-1], ceil_div(shape[-1], _UNIT_ELEMENTS)]
@@ -134,7 +140,7 @@ def _gather_runs(
         base = next((base for base in runs if isinstance(offset - base, int)), offset)
         places.append((base, len(runs.setdefault(base, []))))
         runs[base].append(fixed(offset - base))
-    lanes, vectors = code.machine.lanes("float32"), []
+    lanes, vectors = _lanes(code, store), []
     for base, own in runs.items():
         vector = code.let(_gather(code, store, operand, index, own, base))
         vectors.append(code.let(widen(spread(vector, len(own)), lanes)))
@@ -153,7 +159,7 @@ def _gather(
     low, high = min(offsets), max(offsets)
     if low == high:
         return store.load(operand, index, 1, base + low)
-    lanes = code.machine.lanes("float32")
+    lanes = _lanes(code, store)
     width = min(lanes, high - low + 1)
     starts: list[int] = []
     for offset in sorted(offsets):

@@ -13,6 +13,7 @@ from tvmdeploy.backends.tir.expressions import (
     as_index,
     cast,
     constant,
+    constant_like,
     element_type,
     kernel_divider,
     lanes_of,
@@ -171,6 +172,11 @@ class KernelBuilder(LoopWriter):
         dtype = str(index.ty.dtype)
         step = tirx.IntImm(dtype, stride) if isinstance(stride, int) else constant(stride, dtype)
         return index if lanes == 1 else tirx.Ramp(index, step, lanes)
+
+    def saturated(self, x: Expr, dtype: str) -> Expr:
+        """The nearest integers of a narrower type."""
+        low, high = (constant_like(x, end) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+        return cast(tirx.Min(tirx.Max(x, low), high), dtype)
 
     def look_up(self, table: Buffer, picks: Expr) -> Expr:
         """The entry for each of the uint8 `picks`, in a table of 256 bytes."""

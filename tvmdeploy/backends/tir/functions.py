@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from tvm import tirx
 
-from tvmdeploy.backends.tir import activations, vector_math
+from tvmdeploy.backends.tir import activations, quantizing, vector_math
 from tvmdeploy.backends.tir.builder import KernelBuilder
 from tvmdeploy.backends.tir.expressions import (
     Expr,
@@ -19,8 +18,7 @@ from tvmdeploy.backends.tir.expressions import (
     shuffle,
     spread,
 )
-from tvmdeploy.graph.ops import ROUNDER
-from tvmdeploy.workloads.epilogue import Epilogue
+from tvmdeploy.workloads.epilogue import Epilogue, Instruction
 
 # TVM's node classes, not its operators, which would fold x * 0 and refuse x / 0.
 _ARITHMETIC = {"add": tirx.Add, "subtract": tirx.Sub, "multiply": tirx.Mul}
@@ -59,11 +57,21 @@ _WAVES = {"sin": vector_math.sin, "cos": vector_math.cos}
 _LIBM = frozenset(
     {"pow", "fmod", "tan", "asin", "acos", "atan"} | {"sinh", "cosh", "asinh", "acosh", "atanh"}
 )
+# How many vectors of float32 results one vector of these types serves.
+_PACKING = {"int8": 4, "uint8": 4, "int16": 2}
 
 
 def epilogue_cycles(epilogue: Epilogue) -> float:
     """A rough cost per vector."""
-    return sum(_cycles(instruction.function) for instruction in epilogue.instructions)
+    steps = epilogue.instructions
+    if any(each.function in ("saturate", "table") for each in steps):  # a tile shares constants
+        steps = tuple(each for each in steps if each.arguments and each.function != "bit_cast")
+    return sum(_cycles(each.function) / _PACKING.get(each.dtype, 1) for each in steps)
+
+
+def is_long_chain(instruction: Instruction) -> bool:
+    """Whether it takes many operations, each of which waits for the one before."""
+    return instruction.function in _ACTIVATIONS or instruction.function in _VECTOR_MATH
 
 
 def _cycles(function: str) -> float:
@@ -71,8 +79,8 @@ def _cycles(function: str) -> float:
         return 200
     if function in _WAVES:
         return 20
-    if function == "table":
-        return 2
+    if function in ("table", "steps"):
+        return 10
     if function in _ACTIVATIONS:
         return _ACTIVATIONS[function][1]
     return (
@@ -81,6 +89,8 @@ def _cycles(function: str) -> float:
 
 
 def apply(code: KernelBuilder, function: str, arguments: Sequence[Expr], dtype: str) -> Expr:
+    if function == "steps":  # which gains from scalars
+        return quantizing.steps(code, *arguments)
     lanes = max(lanes_of(argument) for argument in arguments)
     arguments = [spread(argument, lanes) for argument in arguments]
     result = _expression(code, function, arguments, dtype)
@@ -112,11 +122,11 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
         case "cast":
             return cast(x, dtype)
         case "saturate":
-            return _saturate(code, x, dtype)
+            return quantizing.saturate(code, x, dtype)
         case "widening_multiply":
-            return tirx.Mul(*(cast(factor, dtype) for factor in arguments))
+            return quantizing.widening_multiply(code, arguments, dtype)
         case "fused_multiply_add":
-            return _fused_multiply_add(code, arguments)
+            return quantizing.fused_multiply_add(code, arguments)
         case "max" | "min":
             return extreme(code, function, *arguments)
         case "abs" if is_float:
@@ -140,26 +150,6 @@ def _expression(code: KernelBuilder, function: str, arguments: list[Expr], dtype
             one = constant_like(x, 1)
             return one / (one + _libm("exp", [code.let(constant_like(x, 0) - x)]))
     return _libm(function, arguments)
-
-
-def _saturate(code: KernelBuilder, x: Expr, dtype: str) -> Expr:
-    """The nearest byte to an int16, or to the int16 that a float32 holds on top of `ROUNDER`."""
-    if element_type(x) == "float32":
-        bits = code.let(reinterpret(x, "int32"))
-        base = constant_like(bits, int(np.float32(ROUNDER).view(np.int32)))
-        x = code.let(cast(bits, "int16") if code.machine.truncates_cheaply else bits - base)
-    # LLVM knows this for its saturating narrowings.
-    limits = np.iinfo(dtype)
-    x = tirx.Min(tirx.Max(x, constant_like(x, limits.min)), constant_like(x, limits.max))
-    return cast(x, dtype)
-
-
-def _fused_multiply_add(code: KernelBuilder, arguments: list[Expr]) -> Expr:
-    """Of float32, whose product is not rounded."""
-    if code.machine.has_fma:
-        return intrinsic("fma", *arguments)
-    left, right, addend = (cast(each, "float64") for each in arguments)
-    return cast(left * right + addend, "float32")
 
 
 def _double_expm1(code: KernelBuilder, x: Expr) -> Expr:

@@ -1,9 +1,11 @@
 """Writes the code of an epilogue, through which every kernel stores its results."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from tvm import tirx
@@ -22,13 +24,20 @@ from tvmdeploy.backends.tir.expressions import (
     shuffle,
     spread,
 )
+from tvmdeploy.backends.tir.half_activations import HALF_GATES, gated
 from tvmdeploy.backends.tir.halves import HALF_DTYPES, rounded, widened
-from tvmdeploy.sizes import Size, typical
+from tvmdeploy.sizes import Size, ceil_div, typical
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue, Instruction, Lookup
 
 # What a processor with float16 arithmetic does without widening.
 _HALF_FUNCTIONS = ("add", "subtract", "multiply", "multiply_add", "max", "min", "abs")
+# What may follow a float bias that sums start from. Others can magnify the change in rounding.
+_SMOOTH_FUNCTIONS = (
+    *("result", "load", "constant", "add", "multiply", "multiply_add", "max", "min", "cast"),
+    *("sigmoid", "tanh", "silu", "quick_gelu", "tanh_gelu", "gelu", "mish"),
+)
+_MAX_INTERLEAVED_CYCLES = 30
 
 _Rows = Sequence[Sequence[Expr]]
 
@@ -51,6 +60,8 @@ def _moved(indices: _Rows, piece: Piece) -> list[Expr]:
 class Store:
     """The callback through which a template hands over each vector of results."""
 
+    is_started = False  # all sums that it gets began at `start`
+
     def __init__(
         self,
         code: KernelBuilder,
@@ -63,6 +74,7 @@ class Store:
         self._code = code
         self._instructions = epilogue.instructions
         self._operands = (*epilogue.operands, epilogue.output)
+        self._has_output = buffers is None
         if buffers is None:
             buffers = [code.parameter(o.dtype, o.count) for o in self._operands]
         self._buffers = buffers
@@ -96,7 +108,8 @@ class Store:
 
     def prefetch(self, index: Sequence[Expr], count: int, cache_bytes: int) -> None:
         """Start to load `count` elements from `index` on, of the operands that crowd the cache."""
-        for position in self.loaded_operands:
+        output = [-1] * (self._has_output and self._code.machine.prefetches_outputs)
+        for position in self.loaded_operands + output:
             operand, (offset, stride) = self._operands[position], self._place(position, index)
             size = np.dtype(operand.dtype).itemsize
             if stride == 1 and typical(operand.count) * size > cache_bytes // 2:
@@ -117,6 +130,30 @@ class Store:
         lanes = lanes or lanes_of(result)
         self._write(self.evaluate(result, index, lanes, given), index, lanes)
 
+    @property
+    def together(self) -> int:
+        """How many vectors `several` works on at a time, so that their long chains overlap."""
+        is_long = any(functions.is_long_chain(each) for each in self._instructions)
+        is_plain = all(each.dtype == "float32" for each in self._instructions)
+        is_short_code = self.cycles <= _MAX_INTERLEAVED_CYCLES and not self.has_lookups
+        return self._code.machine.interleaved_chains if is_long and is_plain and is_short_code else 1
+
+    def several(self, results: Sequence[Expr], indices: _Rows) -> None:
+        """Finish and store each vector at its index."""
+        lanes, groups = lanes_of(results[0]), ceil_div(len(results), self.together)
+        is_even = self._code.active is None and all(lanes_of(each) == lanes for each in results)
+        if groups == len(results) or not is_even:
+            for result, index in zip(results, indices, strict=True):
+                self(result, index)
+            return
+        # LLVM splits each operation on a long vector into neighbouring instructions.
+        for start, stop in pairwise(len(results) * n // groups for n in range(groups + 1)):
+            whole, values = joined(results[start:stop]), list[Expr]()
+            own = _Lanes(whole, indices[start:stop], lanes, {})
+            self._extend(values, len(self._instructions), own)
+            for at, index in enumerate(own.indices):
+                self._write(cut([spread(values[-1], lanes_of(whole))], at * lanes, lanes), index, lanes)
+
     def _write(self, value: Expr, index: Sequence[Expr], lanes: int) -> None:
         code, dtype = self._code, self._operands[-1].dtype
         if dtype == "bool":
@@ -127,20 +164,41 @@ class Store:
         code.store(self._buffers[-1], offset, spread(value, lanes), stride)
 
     def start(self, index: Sequence[Expr], lanes: int) -> Expr:
-        """What the int32 sums from `index` on start from, for a `tile` that is `started`.
+        """What the sums from `index` on start from, for a `tile` that is `started`.
 
-        It depends on the last coordinate alone. Sums have to wrap around.
+        It depends on the last coordinate alone. Integer sums have to wrap around.
         """
         if self._bias is None:
             return constant(0, "int32", lanes)
         addend = self._instructions[self._instructions[self._bias].arguments[1]]
         return spread(self._value(addend, [], _Lanes(None, [index], lanes, {})), lanes)
 
+    def from_bias(self) -> Self:
+        """For float sums that begin at `start` if the result `is_started`, which saves an add."""
+        own, steps = copy.copy(self), self._instructions
+        if self._bias is None or not self._code.machine.starts_from_bias:
+            return own
+
+        def varies(position: int, axes: slice) -> bool:
+            if (operand := steps[position].operand) is None:
+                return steps[position].function != "constant"
+            return any(stride for axis in self.axes[operand][axes] for _, stride in axis.dims)
+
+        # A model may round by adding a huge number, and taking it away again.
+        sums = [each for each in steps[self._bias + 1 :] if each.function == "add"]
+        shifts = [at for each in sums if self._bias in each.arguments for at in each.arguments]
+        own.is_started = (
+            all(each.function in _SMOOTH_FUNCTIONS and "float" in each.dtype for each in steps)
+            and varies(steps[self._bias].arguments[1], slice(-1, None))
+            and all(varies(at, slice(-1)) for at in shifts)
+        )
+        return own
+
     @cached_property
     def _bias(self) -> int | None:
-        """The position of the int32 result's only use, if that adds a number for each column."""
+        """The position of the result's only use, if that adds a number for each column."""
         uses = [at for at, each in enumerate(self._instructions) if 0 in each.arguments]
-        if self._instructions[0] != Instruction("result", "int32") or len(uses) != 1:
+        if self._instructions[0].function != "result" or len(uses) != 1:
             return None
         use = self._instructions[uses[0]]
         addend = self._instructions[use.arguments[-1]]
@@ -164,28 +222,30 @@ class Store:
         return results
 
     @property
+    def stores_bytes(self) -> bool:
+        return self._operands[-1].dtype in ("int8", "uint8")
+
+    @property
     def fills_byte_vectors(self) -> bool:
         """Whether it is cheapest to hand it as many results at once as a vector has bytes."""
         is_linear = all(
             axes[-1].is_linear and axes[-1].inner_stride in (0, 1) for axes in self.axes
         )
-        is_bytes = self._operands[-1].dtype in ("int8", "uint8")
-        return is_bytes and is_linear and self._code.targets_llvm and not self.has_lookups
+        return self.stores_bytes and is_linear and self._code.targets_llvm and not self.has_lookups
 
     def _finished(self, rows: _Rows, indices: _Rows, started: bool) -> Iterator[tuple[Piece, Expr]]:
         code = self._code
         is_grouped = self.fills_byte_vectors and code.active is None
         groups = byte_groups(rows, code.machine.byte_lanes) if is_grouped else single_vectors(rows)
-        # A table takes many registers, so all groups are narrowed to bytes before it is read.
-        tables = [at for at, each in enumerate(self._instructions) if each.function == "table"]
         states: list[tuple[_Lanes, list[Expr]]] = []
         for group in groups:
             result = joined([cut(rows[piece.row], piece.start, piece.lanes) for piece in group])
             places = [_moved(indices, piece) for piece in group]
             states.append((_Lanes(result, places, group[0].lanes, {}, started), []))
-        for stop in tables:
-            for lanes, values in states:
-                self._extend(values, stop, lanes)
+        # Narrowing all groups first frees the registers that a table or a second sum takes.
+        names = [each.function for each in self._instructions]
+        for lanes, values in states if "saturate" in names else ():
+            self._extend(values, names.index("saturate") + 1, lanes)
         for group, (lanes, values) in zip(groups, states, strict=True):
             self._extend(values, len(self._instructions), lanes)
             value = spread(values[-1], lanes_of(lanes.result))
@@ -210,7 +270,7 @@ class Store:
         # One of a 16-bit float type may be held as float32, and is rounded when it is stored.
         for position, instruction in enumerate(self._instructions[len(values) : stop], len(values)):
             arguments = [values[each] for each in instruction.arguments]
-            if lanes.started and position == self._bias:
+            if (lanes.started or self.is_started) and position == self._bias:
                 values.append(arguments[0])
             else:
                 values.append(self._code.let(self._value(instruction, arguments, lanes)))
@@ -254,6 +314,8 @@ class Store:
         is_narrow = all(element_type(argument) == "float16" for argument in arguments)
         if is_narrow and self._has_half and function in _HALF_FUNCTIONS:
             return functions.apply(code, function, arguments, dtype)
+        if is_narrow and self._has_half and function in HALF_GATES and code.targets_llvm:
+            return gated(code, function, *arguments)
         arguments = [
             code.let(widened(code, argument)) if own in HALF_DTYPES else argument
             for argument, own in zip(arguments, types, strict=True)

@@ -1,7 +1,5 @@
 """The code that rounds a formula over integers back to a quantized tensor."""
 
-import math
-
 import numpy as np
 
 from tvmdeploy.compiler.passes.affine import Affine, Term, constant
@@ -32,8 +30,11 @@ def requantized(
         if result is not None:
             return clamped(graph, result, *(np.round([low, high]) + zero.scalar))
     if formula.may_round or not _can_fold(steps):
-        return rounded(graph, graph.apply("divide", formula.as_float(graph), scale), zero)
-    return rounded(graph, _folded(graph, steps), zero, low, high)
+        return quantized(graph, formula.as_float(graph), constant(np.array(scale)), zero)
+    limits = np.iinfo(zero.dtype)
+    low, high = np.clip([low, high], limits.min - zero.scalar, limits.max - zero.scalar)
+    total = graph.apply("min", graph.apply("max", _folded(graph, steps), low), high)
+    return _rounded(graph, total, zero)
 
 
 def clamped(graph: GraphBuilder, x: Value, low: float, high: float) -> Value:
@@ -45,18 +46,19 @@ def clamped(graph: GraphBuilder, x: Value, low: float, high: float) -> Value:
     return x
 
 
-def rounded(
-    graph: GraphBuilder, steps: Value, zero: Value, low: float = -math.inf, high: float = math.inf
-) -> Value:
-    """round(steps) + zero, with ties to even, saturated to the type of `zero`."""
-    limits, offset = np.iinfo(zero.dtype), zero.scalar
-    if offset is None:
-        wide = graph.cast(zero, "float32")
+def quantized(graph: GraphBuilder, x: Value, scale: Value, zero: Value) -> Value:
+    """round(x / scale) + zero, with ties to even, saturated to the type of `zero`."""
+    limits, wide = np.iinfo(zero.dtype), graph.cast(zero, "float32")
+    if wide.data is None:
         bounds = [graph.apply("subtract", limit, wide) for limit in (limits.min, limits.max)]
     else:
-        ends = np.clip([low, high], limits.min - offset, limits.max - offset)
-        bounds = [constant(end) for end in ends]
-    steps = graph.apply("min", graph.apply("max", steps, bounds[0]), bounds[1])
+        bounds = [constant(limit - wide.data) for limit in (limits.min, limits.max)]
+    return _rounded(graph, graph.apply("steps", x, scale, *bounds), zero)
+
+
+def _rounded(graph: GraphBuilder, steps: Value, zero: Value) -> Value:
+    """round(steps) + zero, which has to fit the type of `zero`."""
+    offset = zero.scalar
     # An even zero point changes no tie, so it can be added as part of the rounding constant.
     is_carried = offset is not None and offset % 2 == 0
     bits = graph.bit_cast(

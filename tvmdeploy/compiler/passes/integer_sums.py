@@ -17,8 +17,13 @@ _MAX_INT16_TERMS = (2**15 - 1) // 255
 def reduced(graph: GraphBuilder, term: Term, op: ops.Reduce, shape: Shape) -> Value:
     """The float32 sum or mean."""
     count = product(term.values.shape[axis] for axis in op.axes)
-    dtype = "int32" if upper(count) <= _MAX_INT32_TERMS else "float32"
-    sums = graph.add(ops.ByteSum(op.axes, term.zero.item()), [term.values], shape, dtype)
+    zero = term.zero.item()
+    if isinstance(count, int) and count <= _MAX_INT32_TERMS:  # layers then share their kernel
+        sums = graph.add(ops.ByteSum(op.axes, 0), [term.values], shape, "int32")
+        sums = graph.apply("subtract", sums, zero * count)
+    else:
+        dtype = "int32" if upper(count) <= _MAX_INT32_TERMS else "float32"
+        sums = graph.add(ops.ByteSum(op.axes, zero), [term.values], shape, dtype)
     total = graph.apply("multiply", graph.cast(sums, "float32"), constant(term.scale.reshape(())))
     return graph.apply("divide", total, maximum(count, 1)) if op.function == "mean" else total
 

@@ -12,7 +12,7 @@ import numpy as np
 from tvmdeploy.compiler.passes import integer_sums
 from tvmdeploy.compiler.passes.affine import Affine, Term
 from tvmdeploy.compiler.passes.integer_products import BYTE_DTYPES, integer_product, padded_with
-from tvmdeploy.compiler.passes.integer_rounding import clamped, requantized, rounded
+from tvmdeploy.compiler.passes.integer_rounding import clamped, quantized, requantized
 from tvmdeploy.compiler.passes.integer_tables import tabulate
 from tvmdeploy.compiler.passes.rewrite.editor import adopt
 from tvmdeploy.graph import ops
@@ -159,7 +159,7 @@ class _Rewriter:
             if all(part.data is None for part in parts):
                 return graph.concat([self._quantized(part, zero, scale) for part in parts], axis)
         if not is_uniform or formula is None:
-            return rounded(graph, graph.apply("divide", self.materialized(x), scale), zero)
+            return quantized(graph, self.materialized(x), scale, zero)
         graph.sources = merge_sources(formula.sources, graph.sources)
         if term := formula.narrow_term:
             grid = term.values.dtype, term.zero.item(), term.scale.item()

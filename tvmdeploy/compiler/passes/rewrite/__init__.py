@@ -2,7 +2,7 @@
 
 from tvmdeploy.compiler.analysis.counts import exact_counts
 from tvmdeploy.compiler.passes.rewrite import linear, norms, scales, windows
-from tvmdeploy.compiler.passes.rewrite.activations import recognise_activation
+from tvmdeploy.compiler.passes.rewrite.activations import recognise_activation, recognise_gelu
 from tvmdeploy.compiler.passes.rewrite.block_siblings import fuse_block_siblings
 from tvmdeploy.compiler.passes.rewrite.concatenations import extend_concatenations
 from tvmdeploy.compiler.passes.rewrite.division import avoid_division
@@ -36,7 +36,7 @@ def _simplify(graph: Graph, for_gpu: bool) -> None:
     extend_concatenations(graph)
     editor = Editor(graph, exact_counts(graph))
     if _is_quantized(graph):
-        editor.walk(norms.recognise_layer_norm, windows.absorb_padding)
+        editor.walk(norms.recognise_layer_norm, recognise_gelu, windows.absorb_padding)
         editor.walk(scales.fold_backwards)
         editor.walk(avoid_division)
         return

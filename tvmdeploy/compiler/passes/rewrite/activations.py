@@ -138,7 +138,12 @@ class _Match:
         return line[1], line[0], top
 
 
-def recognise_activation(editor: Editor, node: Node) -> Value | None:
+def recognise_gelu(editor: Editor, node: Node) -> Value | None:
+    """For quantized graphs. It is as accurate as the spelled-out form, and needs no division."""
+    return recognise_activation(editor, node, only="gelu")
+
+
+def recognise_activation(editor: Editor, node: Node, only: str | None = None) -> Value | None:
     result = node.output
     if result.dtype != "float32" or not (function_of(node) == "multiply" or _scaling(node)):
         return None
@@ -152,12 +157,12 @@ def recognise_activation(editor: Editor, node: Node) -> Value | None:
         if editor.reader_count(gate) > 1:
             continue
         match = _Match(editor)
-        if smooth := match.smooth(x, gate):
+        if (smooth := match.smooth(x, gate)) and only in (None, smooth[0]):
             editor.absorb(*match.nodes, *product.nodes)
             value, number = editor.apply(smooth[0], x), number * smooth[1]
             return value if _is_close(number, 1) else editor.apply("multiply", value, number)
         match = _Match(editor)
-        if number > 0 and (ramp := match.ramp(x, gate)):
+        if not only and number > 0 and (ramp := match.ramp(x, gate)):
             editor.absorb(*match.nodes, *product.nodes)
             slope, intercept, top = (number * each for each in ramp)
             line = editor.apply("multiply_add", x, slope, intercept)
