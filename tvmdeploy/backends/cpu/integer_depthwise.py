@@ -1,15 +1,121 @@
 """Depthwise convolution of an 8-bit tensor, summed exactly in int32."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from tvmdeploy.backends.cpu.builder import CpuBuilder
+from tvmdeploy.backends.cpu.depthwise_cells import Cells
+from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, cell_size
+from tvmdeploy.backends.cpu.depthwise_loops import CellLoops, Filtering, Lines
 from tvmdeploy.backends.cpu.integer_dots import add_widened, add_word_pairs, as_type
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.sliding import CpuDepthwise
-from tvmdeploy.backends.tir.expressions import Expr, cast, constant_like, lanes_of
+from tvmdeploy.backends.processor import CACHE_LINE_BYTES
+from tvmdeploy.backends.tir.builder import Buffer
+from tvmdeploy.backends.tir.expressions import (
+    Expr,
+    cast,
+    constant_like,
+    element_type,
+    lanes_of,
+    quotient,
+)
+from tvmdeploy.backends.tir.store import Store
+from tvmdeploy.sizes import ceil_div, fixed, is_open, lower, round_up, typical
 from tvmdeploy.workloads.windows import IntegerDepthwise
+
+_MAX_TAPS = 16
+_MAX_DEEP_SUMS = 8
+_UNITS = 8  # for the threads, if the image is large enough
+_MIN_STRIP_OUTPUTS = 400  # each strip interleaves its weights, and its first lines, again
 
 
 class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
+    """Images take dot products over cells. Anything else is multiplied tap by tap."""
+
+    def extensions(self, config: int) -> frozenset[str]:
+        return frozenset({"dotprod"} if self.is_image else ())
+
+    def pack(self, config: int, weight: np.ndarray) -> np.ndarray:
+        narrow = weight.astype(np.int8)
+        return super().pack(config, narrow if np.array_equal(narrow, weight) else weight)
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.window) == 2 and all(
+            axis.taps <= _MAX_TAPS and axis.pad_before >= 0 and lower(axis.inputs) > 0
+            for axis in self.window
+        )
+
+    def cells(self, machine: Machine, *, has_bytes: bool = True) -> Cells:
+        y, x = self.window
+        return Cells.best(y, x, cell_size(machine, has_bytes=has_bytes))
+
+    def estimate(self, config: int, machine: Machine) -> float:
+        if not self.is_image:
+            return super().estimate(config, machine)
+        cells, lanes = self.cells(machine), machine.integer_lanes
+        x, vectors = cells.x, _tile_channels(config, machine) // lanes
+
+        def tile(outputs: int) -> float:
+            loads = (outputs - 1) * x.stride / cells.width + 2 * cells.columns
+            products = max(outputs, 4 / vectors) * cells.columns
+            spills = max(outputs - machine.registers / 2 / vectors, 0)
+            return cells.rows * ((products + loads) / 2 + 2 * spills) + 2 * outputs + 4 / vectors
+
+        whole, rest = divmod(typical(x.outputs), config)
+        line = whole * tile(config) + (1 + tile(rest) if rest else 0)
+        if is_open(x):
+            line = typical(x.outputs) / config * tile(config) + tile(1) * (config - 1).bit_length()
+        lines = typical(self.batch * cells.y.outputs)
+        return line * lines * ceil_div(fixed(self.channels), lanes)
+
+    def plan(self, code: CpuBuilder, outputs: int, source: Buffer, taps: Buffer) -> Filtering:
+        """For one panel of all the channels."""
+        machine, channels = code.machine, fixed(self.channels)
+        dtypes = [element_type(code.load(buffer, 0)) for buffer in (source, taps)]
+        cells = self.cells(machine, has_bytes=dtypes == [machine.byte_dtype, "int8"])
+        panel, deep = round_up(channels, BLOCK), _tile_channels(outputs, machine)
+        return Filtering(cells, channels, self.zero, panel, outputs, deep)
+
+    def emit(self, code: CpuBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
+        if not self.is_image:
+            super().emit(code, config, buffers, store)
+            return
+        machine, (source, taps) = code.machine, buffers
+        plan = self.plan(code, config, source, taps)
+        cells, is_streamed = plan.cells, self._is_streamed(plan.cells, machine)
+        if not is_streamed and plan.panel >= 2 * CACHE_LINE_BYTES:
+            plan = replace(plan, panel=CACHE_LINE_BYTES)
+        panels = ceil_div(plan.channels, plan.panel)
+        strips, cycles = self._strips(cells, panels), 2 * self.estimate(config, machine)
+        with code.parallel((self.batch, strips, panels), cycles, self.flops) as unit:
+            image, strip, panel = unit
+            loops = CellLoops(code, plan, code.let(panel * plan.panel))
+            loops.prepare(taps, store)
+            top, bottom = (code.let(quotient(n * cells.steps, strips)) for n in (strip, strip + 1))
+            lines = Lines(source, partial(self._line_offset, image), self.strides[2], is_streamed)
+            with code.loop(bottom, top) as step:
+                loops.step(lines, store, image, step, top)
+
+    def _line_offset(self, image: Expr, line: Expr) -> Expr:
+        return image * self.strides[0] + line * self.strides[1]
+
+    def _is_streamed(self, cells: Cells, machine: Machine) -> bool:
+        """Whether the image is too large for the cache, but a step of all its channels is not."""
+        line = cells.x.inputs * self.channels
+        step = typical(line) * (cells.lines + 4 * cells.rows // cells.width)
+        is_large = typical(line * cells.y.inputs) > machine.l2_bytes
+        return is_large and step <= machine.l2_bytes and self.strides[1:] == (line, self.channels)
+
+    def _strips(self, cells: Cells, panels: int) -> int:
+        most = typical(cells.y.outputs * cells.x.outputs) // _MIN_STRIP_OUTPUTS
+        wanted = min(ceil_div(_UNITS, panels * typical(self.batch)), most, typical(cells.steps))
+        return 1 << max(wanted - 1, 0).bit_length()
+
     # `code` is always a `CpuBuilder` here, which the shared hooks' signatures cannot say.
 
     def tap_input(self, code: Any, value: Expr) -> Expr:
@@ -17,6 +123,7 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         return wide - constant_like(wide, self.zero) if self.zero else wide
 
     def tap_weight(self, code: Any, weight: Expr) -> Expr:
+        weight = cast(weight, "int16")
         if not _pairs_words(code.machine, lanes_of(weight)):
             return weight
         # With its upper half at zero, a lane's second product vanishes.
@@ -28,6 +135,12 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         if code.machine.is_arm and lanes_of(total) == 4:
             return add_widened(code.machine, total, value, weight)
         return total + cast(value, "int32") * cast(weight, "int32")
+
+
+def _tile_channels(outputs: int, machine: Machine) -> int:
+    """A long tile is half a block deep, so that its weights stay in registers too."""
+    lanes = machine.integer_lanes
+    return BLOCK if outputs * BLOCK // lanes <= _MAX_DEEP_SUMS else max(BLOCK // 2, lanes)
 
 
 def _pairs_words(machine: Machine, lanes: int) -> bool:
