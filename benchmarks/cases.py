@@ -1,6 +1,7 @@
 """A model with its inputs, and the outputs that every side has to give."""
 
 import argparse
+import dataclasses
 import functools
 import math
 import shutil
@@ -19,6 +20,7 @@ from google.protobuf.message import DecodeError
 import tvmdeploy
 from benchmarks import models
 from tvmdeploy.errors import InputError
+from tvmdeploy.frontend.formats import onnx_file_of
 from tvmdeploy.frontend.onnx_inputs import declared_shape, model_inputs
 from tvmdeploy.frontend.onnx_order import weight_names
 from tvmdeploy.package.npz import write_npz
@@ -31,7 +33,10 @@ TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Case:
-    """`folder` is the case's own, for its packages and other working files."""
+    """`folder` is the case's own, for its packages and other working files.
+
+    `model` is always ONNX. For a `tflite` file, it is the conversion that `compile` makes of it.
+    """
 
     name: str
     model: Path
@@ -39,6 +44,7 @@ class Case:
     folder: Path
     tolerance: float = TOLERANCE
     distance: Callable[[Outputs, Outputs], float] | None = None  # if not `relative_error`
+    tflite: Path | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -77,7 +83,10 @@ def make_case(name: str, model: Path, inputs: Arrays, parent: Path) -> Case:
 def find_case(model: str, options: argparse.Namespace) -> Case:
     if model in models.MODELS:
         path = models.prepare(model, options.model_folder)
-        return make_case(model, path, models.example_inputs(model), options.folder)
+        case = make_case(model, path, models.example_inputs(model), options.folder)
+        if model not in models.TFLITE_MODELS:
+            return case
+        return dataclasses.replace(case, model=onnx_file_of(path, None, {}), tflite=path)
     if not (path := Path(model)).is_file():
         raise InputError(
             f"{model!r} is not a file. Give an ONNX file or one of {', '.join(models.MODELS)}."
@@ -104,7 +113,7 @@ def with_fixed_shapes(case: Case) -> Case:
     if not _fix_shapes(model.graph, case.inputs):
         return case
     onnx.save(model, path := case.folder / "model.onnx")
-    return Case(case.name, path, case.inputs, case.folder)
+    return dataclasses.replace(case, model=path)
 
 
 def read_arrays(path: Path) -> Arrays:

@@ -21,8 +21,12 @@ _OPEN_MODELS = (
     *("minilm", "minilm_quantized", "piper", "kokoro", "kokoro_quantized", "resnet50_open"),
     *("detr_open", "wav2vec2", "yolo", "faster_rcnn"),
 )
-_QUANTIZED_MODELS = ("resnet50_qdq", "mobilenetv2_qdq", "minilm_quantized")
-_MODULES = {"peers": "peers.command", "arm": "arm.command", "cycles": "arm.profile"}
+_KERAS = ("keras_mobilenetv2", "keras_mobilenetv3", "keras_efficientnetv2", "keras_resnet50")
+_KERAS_INT8 = tuple(f"{name}_int8" for name in _KERAS)
+_QUANTIZED_MODELS = ("resnet50_qdq", "mobilenetv2_qdq", "minilm_quantized", *_KERAS_INT8)
+_PRESET_MODELS = ("mobilenetv2", "resnet50", "detr", "resnet50_qdq", "keras_efficientnetv2_int8")
+_ARM_MODELS = (*_KERAS, "minilm", *_KERAS_INT8, "minilm_quantized")
+MODULES = {"peers": "peers.command", "arm": "arm.command", "cycles": "arm.profile"}
 
 
 def _subcommand(
@@ -69,9 +73,9 @@ def _count(default: int) -> dict[str, Any]:
 
 
 def _add_inference_subcommands(verbs: Any) -> None:
-    text = "Time float32 inference against ONNX Runtime, OpenVINO and MNN"
+    text = "Time float32 inference against ONNX Runtime, OpenVINO, MNN and LiteRT"
     add = _subcommand(verbs, "peers", text, models=PEER_MODELS, rounds=12, threads=[1, 2])
-    peers = ["onnxruntime", "openvino", "mnn"]
+    peers = ["onnxruntime", "openvino", "mnn", "litert"]
     add("--peers", "the runtimes to time", nargs="*", choices=peers, default=peers)
     add("--skip", "parts to leave out", nargs="+", choices=["growth", "roofline"], default=[])
     add("--all-kernels", "list every kernel, not only the worst", action="store_true")
@@ -99,6 +103,12 @@ def _add_inference_subcommands(verbs: Any) -> None:
     text = "Time the start to the first result against ONNX Runtime, and measure the footprint"
     _subcommand(verbs, "startup", text, models=_MAIN_MODELS, rounds=7, threads=[1, 2])
 
+    text = "Measure the size, load time, speed and compile time of the presets' packages"
+    add = _subcommand(verbs, "presets", text, models=_PRESET_MODELS, rounds=8, threads=[1, 2])
+    text = "the interpreter of the installation that compiles one variant (default: this one)"
+    add("--against", text, metavar="PYTHON")
+    add("--compile-rounds", "compilations of each kind", **_count(1))
+
     text = "Measure quantized models' speed and error, and the size of each kind of package"
     add = _subcommand(
         verbs, "precision", text, models=_QUANTIZED_MODELS, files=False, rounds=5, threads=[1, 2]
@@ -112,6 +122,15 @@ def _add_inference_subcommands(verbs: Any) -> None:
 
 def _add_arm_subcommands(verbs: Any) -> None:
     cores = {"nargs": "+", "choices": list(CORES), "default": ["a55", "a76", "x2"]}
+    text = "Count modelled cycles on ARM cores, against LiteRT, MNN and ONNX Runtime"
+    add = _subcommand(verbs, "arm", text, models=_ARM_MODELS)
+    add("--half", "models to count in float16 too", nargs="*", metavar="MODEL", default=_KERAS[:3])
+    add("--cores", "the cores to model", **cores)
+    peers = ["litert", "mnn", "onnxruntime"]
+    add("--peers", "the runtimes to count", nargs="*", choices=peers, default=peers)
+    add("--target", "of our packages", default="android-arm64")
+    add("--prepare", "count only the peers, whose counts are kept", action="store_true")
+
     add = _subcommand(verbs, "cycles", "List the modelled cycles of AArch64 packages' kernels")
     add("packages", "a package for AArch64", nargs="+", type=Path, metavar="PACKAGE")
     add("--cores", "the cores to model", **cores)
@@ -211,7 +230,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
-    module = _MODULES.get(options.subcommand, options.subcommand)
+    module = MODULES.get(options.subcommand, options.subcommand)
     options.keep_files = options.folder is not None
     try:
         with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as temporary:

@@ -3,11 +3,12 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,21 @@ def run_command(
             raise CheckError(f"{shlex.join(words)} ended with status {code}:\n{said}")
         cpu_s = usage.ru_utime + usage.ru_stime
         return Finished(wall_s, cpu_s, usage.ru_maxrss * 1024, stdout.read(), stderr.read())
+
+
+def made(path: Path, make: Callable[[Path], object]) -> Path:
+    """`make` writes a draft, so that an interrupted step is done again."""
+    if not path.exists():
+        print(f"Making {path}", file=sys.stderr)
+        drafts = path.with_name(f"{path.name}.drafts")
+        shutil.rmtree(drafts, ignore_errors=True)
+        drafts.mkdir(parents=True)
+        try:
+            make(drafts / path.name)
+            (drafts / path.name).rename(path)
+        finally:
+            shutil.rmtree(drafts)
+    return path
 
 
 def run_tvmdeploy(

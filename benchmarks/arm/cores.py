@@ -1,5 +1,6 @@
 """The modelled cores."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _V8 = "fp asimd aes pmull sha1 sha2 crc32 cpuid"
@@ -15,6 +16,10 @@ class Core:
     model: str
     part: int
     features: str
+
+    @property
+    def has_float16(self) -> bool:
+        return "asimdhp" in self.features
 
     def cpuinfo(self, count: int) -> str:
         fields = f"Features\t: {self.features}\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
@@ -35,3 +40,11 @@ CORES = {
         ),
     )
 }
+
+
+def by_extensions(cores: Iterable[Core]) -> list[list[Core]]:
+    """Cores with the same extensions run the same code of a package, so one run serves them."""
+    groups: dict[str, list[Core]] = {}
+    for core in cores:
+        groups.setdefault(core.emulated, []).append(core)
+    return list(groups.values())

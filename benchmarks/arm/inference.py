@@ -44,6 +44,10 @@ class Inference:
         return total
 
 
+def static_runner() -> Path:
+    return build_runner(ZigBuild("aarch64", static=True))
+
+
 def count_inference(
     path: Path, core: Core, flags: Sequence[str] = (), *, exact: bool, runner: Path | None = None
 ) -> Inference:
@@ -56,10 +60,12 @@ def count_inference(
     entries, originals = _entries(library), None
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         if not exact:
-            library, originals = hollow(library)
+            (library,), originals = hollow([library])
             _unpack_with(package, library, path := Path(folder))
-        command = [runner or build_runner(ZigBuild("aarch64", static=True)), f"--model={path}"]
+        command = [runner or static_runner(), f"--model={path}"]
         command += ["--device=cpu", "--threads=1", "--no-verify-weights", "--quiet", "--json=-"]
+        # The peers, too, have their inputs in place before they are counted.
+        command += ["--zero-copy"]
         spans, report = trace(core, [*command, *flags], CLOCK_GETTIME, entries)
     # The runner reads the clock around its inference, and may have called kernels while loading.
     if not (with_kernels := [span for span in spans if len(span) > 1]):

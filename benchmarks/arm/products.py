@@ -7,7 +7,7 @@ on the sums.
 
 import io
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from elftools.elf.elffile import ELFFile
@@ -38,17 +38,22 @@ def count_products(runs: Mapping[bytes, int]) -> Counter[str]:
     return +Counter({name: int(weights[_is_in(name, words)].sum()) for name in _FAMILIES})
 
 
-def hollow(library: bytes) -> tuple[bytes, np.ndarray]:
-    """The hollow library, and the instructions that its prefetches stand for."""
+def hollow(libraries: Sequence[bytes]) -> tuple[list[bytes], np.ndarray]:
+    """The hollow libraries, and the instructions that their prefetches stand for."""
+    copies = [bytearray(library) for library in libraries]
+    texts = [_text(copy) for copy in copies]
+    places = [np.any([_is_in(name, words) for name in _FAMILIES], axis=0) for words in texts]
+    originals = np.unique(np.concatenate([w[p] for w, p in zip(texts, places, strict=True)]))
+    for words, is_product in zip(texts, places, strict=True):
+        words[is_product] = _PREFETCH | np.searchsorted(originals, words[is_product])
+    return [bytes(copy) for copy in copies], originals
+
+
+def _text(library: bytearray) -> np.ndarray:
+    """A view of the instructions."""
     text = ELFFile(io.BytesIO(library)).get_section_by_name(".text")
-    if text is None:
-        return library, np.empty(0, "<u4")
-    copy = bytearray(library)
-    words = np.frombuffer(copy, "<u4", text["sh_size"] // 4, text["sh_offset"])
-    is_product = np.any([_is_in(family, words) for family in _FAMILIES], axis=0)
-    originals, indices = np.unique(words[is_product], return_inverse=True)
-    words[is_product] = _PREFETCH | indices
-    return bytes(copy), originals
+    size, offset = (text["sh_size"], text["sh_offset"]) if text else (0, 0)
+    return np.frombuffer(library, "<u4", size // 4, offset)
 
 
 def restore(code: bytes, originals: np.ndarray) -> bytes:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.arm.cores import CORES, Core
+from benchmarks.arm.cores import CORES, Core, by_extensions
 from benchmarks.arm.emulation import Runs, count_instructions
 from benchmarks.arm.inference import Inference, count_inference
 from benchmarks.arm.pricing import Prices, disassemble, price
@@ -66,10 +66,6 @@ def _profile(package: Path, cores: list[Core], options: argparse.Namespace) -> N
 
 
 def run(options: argparse.Namespace) -> None:
-    # Cores with the same extensions run the same code, so one run serves them all.
-    alike: dict[str, list[Core]] = {}
-    for name in options.cores:
-        alike.setdefault(CORES[name].emulated, []).append(CORES[name])
     for package in options.packages:
-        for cores in alike.values():
+        for cores in by_extensions(CORES[name] for name in options.cores):
             _profile(package, cores, options)

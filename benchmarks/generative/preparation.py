@@ -7,12 +7,11 @@ import os
 import shutil
 import sys
 import tarfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from benchmarks.processes import run_command
+from benchmarks.processes import made, run_command
 from tvmdeploy.errors import MissingDependencyError
 
 _HERE = Path(__file__).parent
@@ -58,19 +57,6 @@ _OPTIMUM_PACKAGES = (
 _OPTIMUM_PARTS = ("encoder_model", "decoder_model", "decoder_with_past_model")
 
 
-def _made(path: Path, make: Callable[[Path], object]) -> Path:
-    """`make` writes a draft, so that an interrupted step is done again."""
-    if not path.exists():
-        print(f"Making {path}", file=sys.stderr)
-        drafts = path.parent / "drafts"
-        shutil.rmtree(drafts, ignore_errors=True)
-        drafts.mkdir(parents=True)
-        make(drafts / path.name)
-        (drafts / path.name).rename(path)
-        shutil.rmtree(drafts)
-    return path
-
-
 class Peers:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
@@ -89,7 +75,7 @@ class Peers:
     def optimum(self) -> Path:
         """A folder for PYTHONPATH."""
         install = [self.python, "-m", "pip", "install", "--no-deps", *_OPTIMUM_PACKAGES, "--target"]
-        return _made(self.folder / "optimum", lambda draft: run_command([*install, draft]))
+        return made(self.folder / "optimum", lambda draft: run_command([*install, draft]))
 
     def source(self, name: str) -> Path:
         source, python = SOURCES[name], self.python
@@ -100,7 +86,7 @@ class Peers:
             with tarfile.open(f"{draft}.tar.gz") as archive:
                 archive.extractall(draft.parent, filter="data")
 
-        return _made(self.folder / f"{source.package}-{source.version}", download) / source.folder
+        return made(self.folder / f"{source.package}-{source.version}", download) / source.folder
 
     def library(self, name: str) -> Path:
         """The project of that name, behind the calls of the C file of that name."""
@@ -116,14 +102,14 @@ class Peers:
             calls = [_HERE / f"{name}.c", "-shared", "-fPIC", "-w"]
             run_command(["cc", *calls, "-o", draft, *self._link_flags(name), f"-l{name}"])
 
-        return _made(self.folder / f"{name}.so", make)
+        return made(self.folder / f"{name}.so", make)
 
     def whisper_quantizer(self) -> Path:
         self.library("whisper")
         examples = self.source("whisper") / "examples"
         files = [examples / name for name in ("quantize/quantize.cpp", "common-ggml.cpp")]
         flags = [f"-I{examples}", *self._link_flags("whisper"), "-lggml", "-lggml-base"]
-        return _made(
+        return made(
             self.folder / "whisper-quantize",
             lambda draft: run_command(["c++", *files, "-o", draft, *flags]),
         )
@@ -142,7 +128,7 @@ class Conversions:
     def __init__(self, peers: Peers, name: str) -> None:
         self._peers, self._python = peers, peers.python
         self.folder = peers.folder / "models" / name.replace("/", "--")
-        self.checkpoint = _made(
+        self.checkpoint = made(
             self.folder / "checkpoint", lambda draft: self._run("-c", _DOWNLOAD, name, draft)
         )
 
@@ -155,7 +141,7 @@ class Conversions:
             self._run(converter, self.checkpoint, "--outtype", "f32", "--outfile", floats)
             self._run("-c", _QUANTIZE_GGUF, library, floats, draft)
 
-        return _made(self.folder / "q4_0.gguf", make)
+        return made(self.folder / "q4_0.gguf", make)
 
     def genai(self, *, pruned: bool) -> Path:
         """A pruned model computes only the last position's logits, which is not the default."""
@@ -166,14 +152,14 @@ class Conversions:
             module = "onnxruntime_genai.models.builder"
             self._run("-m", module, *paths, "-p", "int4", "-e", "cpu", *extra)
 
-        return _made(self.folder / ("genai-pruned" if pruned else "genai"), make)
+        return made(self.folder / ("genai-pruned" if pruned else "genai"), make)
 
     def ggml(self, precision: str) -> Path:
         """`precision` is float16 or int8. whisper.cpp aborts on its converter's float32 files."""
         path = self.folder / f"ggml-{precision}.bin"
         if precision == "int8":
             command = [self._peers.whisper_quantizer(), self.ggml("float16")]
-            return _made(path, lambda draft: run_command([*command, draft, "q8_0"]))
+            return made(path, lambda draft: run_command([*command, draft, "q8_0"]))
         converter = self._peers.source("whisper") / "models" / "convert-h5-to-ggml.py"
 
         def make(draft: Path) -> None:
@@ -184,12 +170,12 @@ class Conversions:
             self._run(converter, self.checkpoint, draft.parent, draft.parent)
             draft.with_name("ggml-model.bin").rename(draft)
 
-        return _made(path, make)
+        return made(path, make)
 
     def ctranslate2(self) -> Path:
         """In float32. CTranslate2 quantizes it while loading."""
         command = ["-m", "ctranslate2.converters.transformers", "--model", self.checkpoint]
-        return _made(
+        return made(
             self.folder / "ctranslate2", lambda draft: self._run(*command, "--output_dir", draft)
         )
 
@@ -200,7 +186,7 @@ class Conversions:
             command = ["-m", "optimum.exporters.onnx", "-m", self.checkpoint]
             command += ["--task", "automatic-speech-recognition-with-past"]
             packages = str(self._peers.optimum())
-            return _made(path, lambda draft: self._run(*command, draft, PYTHONPATH=packages))
+            return made(path, lambda draft: self._run(*command, draft, PYTHONPATH=packages))
         floats = self.optimum("float32")
 
         def make(draft: Path) -> None:
@@ -208,7 +194,7 @@ class Conversions:
             for part in _OPTIMUM_PARTS:
                 self._run("-c", _QUANTIZE_ONNX, floats / f"{part}.onnx", draft / f"{part}.onnx")
 
-        return _made(path, make)
+        return made(path, make)
 
     def _run(self, *arguments: object, **variables: str) -> None:
         environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", **variables}

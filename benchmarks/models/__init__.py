@@ -1,4 +1,4 @@
-"""The benchmark models, as ONNX files in a folder outside the checkout.
+"""The benchmark models, as ONNX or TFLite files in a folder outside the checkout.
 
 The ResNets and the transformers have their published weights, and the others seeded ones. The QDQ
 models are quantized here by ONNX Runtime, on seeded inputs.
@@ -8,13 +8,13 @@ import argparse
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-from benchmarks.models import light
+from benchmarks.models import keras_applications, light
 from benchmarks.models.open_sized import OPEN_MODELS, text
 from tvmdeploy.demo.builder import seeded_parameters
 from tvmdeploy.demo.networks import IMAGENET_SHAPE, mobilenet_v2, resnet
@@ -28,10 +28,12 @@ ORIGINALS = {
     "resnet50_qdq": "resnet50",
     "mobilenetv2_qdq": "mobilenetv2",
     "minilm_quantized": "minilm",
+    **{f"{name}_int8": name for name in keras_applications.APPLICATIONS},
 }
 # Far from the seeds that accuracy is measured on.
-_CALIBRATION_SEEDS = range(1000, 1016)
+_FIRST_CALIBRATION_SEED = 1000
 
+_KERAS_INPUT = "serving_default_input:0"
 _PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 
@@ -64,6 +66,15 @@ _BUILDERS |= {
     "kokoro": lambda: _download(_KOKORO, "onnx/model.onnx").read_bytes(),
     "kokoro_quantized": lambda: _download(_KOKORO, "onnx/model_quantized.onnx").read_bytes(),
 }
+
+
+def _keras(name: str) -> bytes:
+    samples = (inputs[_KERAS_INPUT] for inputs in calibration_inputs(name, 4))
+    return keras_applications.tflite(ORIGINALS.get(name, name), samples, int8=name in ORIGINALS)
+
+
+TFLITE_MODELS = tuple(n + end for end in ("", "_int8") for n in keras_applications.APPLICATIONS)
+_BUILDERS |= {name: functools.partial(_keras, name) for name in TFLITE_MODELS}
 MODELS = tuple({**_BUILDERS, **ORIGINALS})
 
 _FLOAT_INPUTS = {
@@ -86,14 +97,16 @@ def default_folder() -> Path:
 
 
 def prepare(name: str, folder: Path | None = None) -> Path:
-    """The model's ONNX file, made now unless it is in the folder."""
+    """The model's file, made now unless it is in the folder."""
     _check_name(name)
-    path = (folder or default_folder()) / f"{name}.onnx"
+    suffix = "tflite" if name in TFLITE_MODELS else "onnx"
+    path = (folder or default_folder()) / f"{name}.{suffix}"
     if not path.exists():
         try:
             content = _BUILDERS[name]() if name in _BUILDERS else _qdq(ORIGINALS[name], folder)
         except ModuleNotFoundError as error:
             extras = "models,exporters" if name in _EXPORTED else "models"
+            extras = "keras" if name in TFLITE_MODELS else extras
             raise MissingDependencyError(
                 f"{path} does not exist, and making it needs {error.name}. "
                 f"Run: pip install -e '.[{extras}]'"
@@ -108,6 +121,8 @@ def example_inputs(name: str, seed: int = 0) -> dict[str, np.ndarray]:
     """Seeded inputs. Their shapes are the ones to compile for."""
     _check_name(name)
     name, random = ORIGINALS.get(name, name), np.random.default_rng(seed)
+    if name in TFLITE_MODELS:
+        return {_KERAS_INPUT: keras_applications.picture(random)}
     if name in OPEN_MODELS and name not in _TEXT_INPUTS:
         return OPEN_MODELS[name].inputs(OPEN_MODELS[name].sizes[1], seed)
     if name not in _TEXT_INPUTS:
@@ -117,6 +132,10 @@ def example_inputs(name: str, seed: int = 0) -> dict[str, np.ndarray]:
         return {key: random.standard_normal(shape, np.float32)}
     inputs = text(random, MINILM_SHAPE)
     return {key: inputs[key] for key in _TEXT_INPUTS[name]}
+
+
+def calibration_inputs(name: str, count: int) -> Iterator[dict[str, np.ndarray]]:
+    return (example_inputs(name, _FIRST_CALIBRATION_SEED + index) for index in range(count))
 
 
 def _check_name(name: str) -> None:
@@ -135,7 +154,7 @@ def _qdq(name: str, folder: Path | None) -> bytes:
     """Unsigned activations and signed weights, which ONNX Runtime runs fastest on x86."""
     from onnxruntime import quantization
 
-    samples = (example_inputs(name, seed) for seed in _CALIBRATION_SEEDS)
+    samples = calibration_inputs(name, 16)
     with tempfile.TemporaryDirectory() as scratch:
         prepared, quantized = Path(scratch, "prepared.onnx"), Path(scratch, "quantized.onnx")
         quantization.quant_pre_process(prepare(name, folder), prepared, skip_symbolic_shape=True)

@@ -14,12 +14,9 @@ from benchmarks.peers import conversion, machine, roofline
 from benchmarks.peers.growth import growths
 from benchmarks.peers.report import report
 from benchmarks.peers.results import ModelResult, Results, load_results
-from benchmarks.peers.runtimes import ALTERNATIVES, MNN, ONNX_RUNTIME, OPENVINO, OURS, PEERS, TUNED
+from benchmarks.peers.runtimes import ALTERNATIVES, LITERT, MNN, OURS, PEERS, TUNED, flag_of
 from benchmarks.peers.timing import Candidate, time_candidates
 from tvmdeploy.files import atomic_write, check_writable
-
-# Each peer's Python module. Its value for --peers is the same in lower case.
-_MODULES = {ONNX_RUNTIME: "onnxruntime", OPENVINO: "openvino", MNN: "MNN"}
 
 
 def _candidates(
@@ -30,24 +27,28 @@ def _candidates(
         records = conversion.tuning_records(case, folder, threads, options.tune)
         return conversion.package(case, records)
 
-    mnn_folder = (options.model_folder or models.default_folder()) / "mnn"
-    mnn = functools.partial(conversion.mnn_model, case, mnn_folder)
+    cache = options.model_folder or models.default_folder()
+    converters: dict[str, Callable[[], Path]] = {
+        MNN: functools.partial(conversion.mnn_model, case.name, case.model, cache),
+        LITERT: functools.partial(conversion.litert_model, case, cache),
+    }
     for threads in options.threads:
         yield Candidate(OURS, threads, case, untuned)
         if options.tune or options.records:
             yield Candidate(TUNED, threads, case, functools.partial(tuned, threads))
         for peer in peers:
-            file = mnn if peer == MNN else lambda: case.model
+            file = converters.get(peer, lambda: case.model)
             yield Candidate(peer, threads, case, file)
             if threads > 1 and peer in ALTERNATIVES:
                 yield Candidate(peer, threads, case, file, ALTERNATIVES[peer])
 
 
 def _measure(options: argparse.Namespace) -> Results:
-    peers = [peer for peer, module in _MODULES.items() if module.lower() in options.peers]
+    peers = [peer for peer in PEERS if flag_of(peer) in options.peers]
     for peer in peers:
-        remedy = f"Run `pip install --no-deps {_MODULES[peer]}`, or leave it out of --peers."
-        require_module(_MODULES[peer], f"timing {peer}", remedy)
+        conversion.require_peer(peer, "leave it out of --peers")
+    if LITERT in peers and set(options.models) - set(models.TFLITE_MODELS):
+        conversion.require_onnx2tf()
     options.threads = sorted(set(options.threads))
     results = Results(machine.description(), options.threads, options.rounds)
     start, others = time.monotonic(), machine.others_cpu_seconds()

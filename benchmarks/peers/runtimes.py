@@ -5,6 +5,7 @@ Calling a runtime's function imports it, and gives its version and the function 
 """
 
 import importlib
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 OURS, TUNED = "tvmdeploy", "tvmdeploy tuned"
-ONNX_RUNTIME, OPENVINO, MNN = PEERS = ("ONNX Runtime", "OpenVINO", "MNN")
+ONNX_RUNTIME, OPENVINO, MNN, LITERT = PEERS = ("ONNX Runtime", "OpenVINO", "MNN", "LiteRT")
 
 Feeds = dict[str, np.ndarray]
 Run = Callable[[], Sequence[np.ndarray]]
@@ -23,6 +24,11 @@ ALTERNATIVES: dict[str, dict[str, Any]] = {
     ONNX_RUNTIME: {"session.dynamic_block_base": "4"},
     MNN: {"rearrange": True},
 }
+
+
+def flag_of(peer: str) -> str:
+    """Its value for --peers."""
+    return peer.lower().replace(" ", "")
 
 
 def _tvmdeploy() -> tuple[str, Load]:
@@ -45,14 +51,18 @@ def _onnx_runtime() -> tuple[str, Load]:
         for key, value in extra.items():
             options.add_session_config_entry(key, value)
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        results, binding = session.run(outputs, feeds), session.io_binding()
+        binding = session.io_binding()
         for name, array in feeds.items():
             binding.bind_cpu_input(name, array)
-        for name, array in zip(outputs, results, strict=True):
-            binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        results: list[np.ndarray] = []
 
         def run() -> Sequence[np.ndarray]:
-            session.run_with_iobinding(binding)
+            if results:
+                session.run_with_iobinding(binding)
+                return results
+            results.extend(session.run(outputs, feeds))
+            for name, array in zip(outputs, results, strict=True):
+                binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
             return results
 
         return run
@@ -98,6 +108,8 @@ def _mnn() -> tuple[str, Load]:
 
     def load(path: str, feeds: Feeds, outputs: list[str], threads: int, **extra: Any) -> Run:
         settings = {"backend": "CPU", "numThread": threads, "precision": "high"}
+        settings |= extra.pop("settings", {})
+        layout = getattr(expr, extra.pop("layout", "NCHW"))
         # MNN computes on 32-bit integers only.
         arrays = [a.astype(np.int32) if a.dtype.kind in "ib" else a for a in feeds.values()]
         manager = mnn.nn.create_runtime_manager((settings,))
@@ -105,17 +117,56 @@ def _mnn() -> tuple[str, Load]:
             path, list(feeds), outputs, runtime_manager=manager, shape_mutable=False, **extra
         )
         types = {"f": expr.float, "i": expr.int, "u": expr.uint8}
-        inputs = [expr.const(a, list(a.shape), expr.NCHW, types[a.dtype.kind]) for a in arrays]
+        inputs = [expr.const(a, list(a.shape), layout, types[a.dtype.kind]) for a in arrays]
         held: list[Any] = []
 
         def run() -> Sequence[np.ndarray]:
             # The arrays are views of these variables.
-            held[:] = [expr.convert(each, expr.NCHW) for each in module.forward(inputs)]
+            held[:] = [expr.convert(each, layout) for each in module.forward(inputs)]
             return [each.read() for each in held]
 
         return run
 
     return mnn.version(), load
+
+
+def _litert() -> tuple[str, Load]:
+    litert: Any = importlib.import_module("ai_edge_litert.compiled_model")
+
+    def load(path: str, feeds: Feeds, outputs: list[str], threads: int, **extra: Any) -> Run:
+        cpu = importlib.import_module("ai_edge_litert.cpu_options").CpuOptions(threads, **extra)
+        model = litert.CompiledModel.from_file(path, options=litert.Options(cpu_options=cpu))
+        key = model.get_signature_by_index(0)["key"]
+        wanted = _in_order(model.get_input_tensor_details(key), list(feeds))
+        given = _in_order(model.get_output_tensor_details(key), outputs)
+        inputs = {name: model.create_input_buffer_by_name(key, name) for name in wanted}
+        results = {name: model.create_output_buffer_by_name(key, name) for name in given}
+        # A model that was converted from ONNX has its channels last. Moving them is not timed.
+        moved_ranks = set()
+        for (name, details), array in zip(wanted.items(), feeds.values(), strict=True):
+            if array.shape != tuple(details["shape"]):
+                moved_ranks.add(array.ndim)
+                array = np.moveaxis(array, 1, -1)
+            inputs[name].write(array.astype(details["dtype"]))
+
+        def read(name: str) -> np.ndarray:
+            shape = given[name]["shape"]
+            array = results[name].read(math.prod(shape), np.dtype(given[name]["dtype"]).type)
+            array = array.reshape(shape)
+            return np.moveaxis(array, -1, 1) if array.ndim in moved_ranks else array
+
+        def run() -> Sequence[np.ndarray]:
+            model.run_by_name(key, inputs, results)
+            return [read(name) for name in given]
+
+        return run
+
+    return importlib.import_module("ai_edge_litert").__version__, load
+
+
+def _in_order(tensors: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """By the ONNX model's names, if LiteRT has the same ones."""
+    return {name: tensors[name] for name in names} if set(names) == set(tensors) else tensors
 
 
 RUNTIMES = {
@@ -124,4 +175,5 @@ RUNTIMES = {
     ONNX_RUNTIME: _onnx_runtime,
     OPENVINO: _openvino,
     MNN: _mnn,
+    LITERT: _litert,
 }

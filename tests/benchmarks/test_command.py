@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks.cli import build_parser, main
+from benchmarks.cli import MODULES, build_parser, main
 from benchmarks.compare import find_installation, verdict
 from tests.docs import manual
 from tvmdeploy.measure import estimate_median
@@ -26,8 +26,7 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize("name", SUBCOMMANDS)
 def test_every_subcommand_has_a_module(name):
-    module = "peers.command" if name == "peers" else name
-    assert callable(importlib.import_module(f"benchmarks.{module}").run)
+    assert callable(importlib.import_module(f"benchmarks.{MODULES.get(name, name)}").run)
 
 
 def test_the_manual_s_benchmark_commands_parse():
@@ -43,6 +42,8 @@ def test_the_manual_s_benchmark_commands_parse():
         (["precision", "resnet50"], "", 4, "not one of the models resnet50_qdq"),
         (["models", "resnet18"], "safetensors.numpy", 5, "pip install -e '.[models]'"),
         (["peers", "--peers", "mnn"], "MNN", 5, "pip install --no-deps MNN"),
+        (["precision"], "ai_edge_litert", 5, "pip install --no-deps ai_edge_litert"),
+        (["cycles", "absent.tar"], "", 4, "absent.tar does not exist"),
         (["peers", "--chart=chart.svg"], "matplotlib", 5, "pip install -e '.[benchmarks]'"),
         (["compare", "--against=absent"], "", 4, "absent is not a program"),
         (["compare", "--against=false"], "", 4, "cannot import tvmdeploy"),
@@ -86,6 +87,7 @@ def test_a_slowdown_is_judged_by_its_confidence_interval(ratios, expected):
     [
         (f"compare NET {SHAPES} --against=PYTHON --rounds=2 --compile-rounds=1", "| net | 2 | 0 |"),
         (f"startup NET {SHAPES} --rounds=1", "| net | 2 |"),
+        (f"presets NET {SHAPES} --rounds=1", "| net | android-arm64 |"),
         (f"opencl NET {SHAPES} --rounds=1", "| net | generic |"),
         ("scaling --graphs chain --nodes=20", "| chain |"),
         ("detection --identical=1 --rebuilt=0 --slower=1 --rounds=1 --conditions busy", " of 1 |"),

@@ -1,0 +1,95 @@
+"""A model in one precision, and how each side gets to run it."""
+
+import argparse
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import models
+from benchmarks.cases import Case, find_case, with_fixed_shapes
+from benchmarks.peers import conversion
+from benchmarks.peers.runtimes import LITERT, MNN
+
+FLOAT32, INT8, FLOAT16 = "float32", "int8", "float16"
+# The most that a side's outputs may be from the float32 model's, as a relative RMS error.
+_TOLERANCES = {FLOAT32: 0.01, FLOAT16: 0.05, INT8: 0.5}
+# Signed and unsigned int8 operators, as by default, and float16 throughout.
+_XNNPACK_FLOAT16 = 0x1 | 0x2 | 0x4
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a peer loads, and its settings."""
+
+    file: Path
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`original` is the float32 model. `cache` holds the peers' conversions."""
+
+    case: Case
+    original: Case
+    precision: str
+    cache: Path
+
+    @property
+    def tolerance(self) -> float:
+        return _TOLERANCES[self.precision]
+
+    def error(self, outputs: Sequence[np.ndarray]) -> float:
+        """The RMS difference from the float32 model's outputs, over their RMS."""
+        expected = list(self.original.expected.values())
+        if [each.shape for each in outputs] != [each.shape for each in expected]:
+            return math.inf
+        found, wanted = (
+            np.concatenate([each.ravel() for each in side], dtype=np.float64)
+            for side in (outputs, expected)
+        )
+        error = float(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1))
+        return math.inf if math.isnan(error) else error
+
+    def job(self, peer: str) -> Job:
+        """Converts the model if need be. A peer quantizes it itself if it cannot read the file."""
+        if peer == LITERT:
+            return self._litert_job()
+        return self._mnn_job() if peer == MNN else Job(self._fixed.model)
+
+    @functools.cached_property
+    def _fixed(self) -> Case:
+        return with_fixed_shapes(self.case)
+
+    def _litert_job(self) -> Job:
+        if self.precision == INT8 and not self.case.tflite:
+            original = with_fixed_shapes(self.original)
+            return Job(conversion.litert_model(original, self.cache, dynamic_int8=True))
+        extra = {"xnnpack_flags": _XNNPACK_FLOAT16} if self.precision == FLOAT16 else {}
+        return Job(conversion.litert_model(self._fixed, self.cache), extra)
+
+    def _mnn_job(self) -> Job:
+        name, tflite = self.original.name, self.original.tflite
+        # "low" makes float16 of whatever is not in int8.
+        settings = {} if self.precision == FLOAT32 else {"precision": "low"}
+        if tflite:
+            file = conversion.mnn_model(name, tflite, self.cache)
+            if self.precision == INT8:
+                file = conversion.mnn_int8_model(name, file, self.cache)
+            return Job(file, {"settings": settings, "layout": "NHWC"})
+        flags = ["--weightQuantBits", "8"] if self.precision == INT8 else []
+        # With low memory, MNN quantizes the activations of such weights as it runs.
+        settings |= {"memory": "low"} if flags else {}
+        model = with_fixed_shapes(self.original).model
+        return Job(conversion.mnn_model(name, model, self.cache, *flags), {"settings": settings})
+
+
+def find_subject(model: str, half: bool, options: argparse.Namespace) -> Subject:
+    case, cache = find_case(model, options), options.model_folder or models.default_folder()
+    if model in models.ORIGINALS:
+        return Subject(case, find_case(models.ORIGINALS[model], options), INT8, cache)
+    return Subject(case, case, FLOAT16 if half else FLOAT32, cache)
