@@ -30,6 +30,21 @@ class Processor(ABC):
         """Whether one lane of a register is a cheaper factor than a value in memory."""
 
     @property
+    def prefetches_outputs(self) -> bool:
+        """Whether a store reads its line first, and holds up all later ones until that arrives."""
+        return False
+
+    @property
+    def interleaved_chains(self) -> int:
+        """The vectors to work on in step, in code whose operations each wait for the last."""
+        return 1
+
+    @property
+    def starts_from_bias(self) -> bool:
+        """Whether float sums begin at their bias, rather than have it added in the end."""
+        return False
+
+    @property
     def for_any_core(self) -> Self:
         """Without what is known of one model of core. Tuning records hold for both."""
         return self

@@ -88,7 +88,7 @@ class AlgorithmDecision:
             "template": "conv_algorithm",
             "template_version": templates[Gemm].version + templates[Winograd].version - 1,
             "runs_on": self.runs_on,
-            "shape": _plain(self.convolution) | {"dtype": "float32"},
+            "shape": _plain(self.convolution) | {"dtype": self.winograd.dtype},
         }
 
     def knobs(self, config: Any) -> Knobs:
@@ -98,7 +98,9 @@ class AlgorithmDecision:
 @lru_cache(maxsize=1024)
 def _prefers_winograd(decision: AlgorithmDecision) -> bool:
     backend = decision.backend
-    return backend.cycles(decision.winograd) < backend.direct_cycles(decision.convolution)
+    # `direct_cycles` is for float32. A register holds twice as many halves.
+    gain = 2 if decision.winograd.dtype == "float16" else 1
+    return backend.cycles(decision.winograd) < backend.direct_cycles(decision.convolution) / gain
 
 
 Decision = ConfigDecision | AlgorithmDecision
@@ -116,6 +118,10 @@ class Choices:
     def pick(self, decision: Decision) -> Any:
         config = self._configs.get(decision)
         return decision.default if config is None else config
+
+    def has(self, decision: Decision) -> bool:
+        """Whether `pick` gave a configuration that was chosen for it, and not just the default."""
+        return decision in self._configs
 
     def reconsider(self) -> bool:
         """Called once the whole model has been seen. True if it has to be planned again."""
@@ -135,6 +141,9 @@ class WithoutWinograd(Choices):
 
     def pick(self, decision: Decision) -> Any:
         return False if isinstance(decision, AlgorithmDecision) else self._others.pick(decision)
+
+    def has(self, decision: Decision) -> bool:
+        return self._others.has(decision)
 
 
 def canonical(document: Any) -> str:

@@ -105,6 +105,10 @@ class Bottleneck(Workload):
     project: Gemm | None = None
 
     @property
+    def dtype(self) -> str:
+        return self.expand.dtype
+
+    @property
     def products(self) -> list[Gemm]:
         return [self.expand, self.project] if self.project else [self.expand]
 

@@ -19,6 +19,7 @@ from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.sliding import CpuDepthwise
+from tvmdeploy.backends.packing import Packed
 from tvmdeploy.backends.processor import USUAL_THREADS
 from tvmdeploy.backends.size_range import at_typical_sizes
 from tvmdeploy.backends.tir.builder import Buffer
@@ -40,6 +41,10 @@ class CpuBottleneck(BottleneckParts, CpuTemplate):
             project=workload.project and CpuGemm.implementing(workload.project),
         )
 
+    @property
+    def _item_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
     def configs(self, machine: Machine) -> list[BottleneckConfig]:
         return self._configs(machine, is_tuned=True)
 
@@ -51,8 +56,8 @@ class CpuBottleneck(BottleneckParts, CpuTemplate):
         height, columns, depth = typical(y.outputs), fixed(self.expand.columns), self.expand.depth
         tiles = _best_tiles(self.expand, machine)
         endings = _best_tiles(self.project, machine)[: 1 + is_tuned] if self.project else []
-        line_bytes = 4 * typical(x.outputs * columns + y.stride * x.inputs * depth)
-        is_large = 4 * fixed(depth) * columns > machine.l1_bytes
+        line_bytes = self._item_bytes * typical(x.outputs * columns + y.stride * x.inputs * depth)
+        is_large = self._item_bytes * fixed(depth) * columns > machine.l1_bytes
         configs = []
         for tile, strips in itertools.product(tiles[:_TILES_TRIED], (1, 2, 3, 4, 6, 8, 16)):
             if strips > height:
@@ -77,14 +82,14 @@ class CpuBottleneck(BottleneckParts, CpuTemplate):
         # Each strip works out the lines that it shares with its neighbours again.
         repeats = 1 + (config.strips - 1) * max(y.span - y.stride, 0) / height
         filtering = 2 * depthwise.default_cycles(machine)
-        if 4 * y.span * width * config.tile.columns > machine.l1_bytes:
+        if self._item_bytes * y.span * width * config.tile.columns > machine.l1_bytes:
             filtering *= 1.2
         total = _cycles(self.expand, config.tile, machine) * repeats + filtering
         if self.project:
             total += _cycles(self.project, config.project_tile, machine)
         # Each group reads the whole input, and each band all the weights.
-        image_bytes = 4 * height * width * fixed(self.expand.depth)
-        weight_bytes = sum(4 * fixed(each.depth * each.columns) for each in self.products)
+        image_bytes = self._item_bytes * height * width * fixed(self.expand.depth)
+        weight_bytes = self._item_bytes * sum(fixed(p.depth * p.columns) for p in self.products)
         traffic = ceil_div(fixed(y.outputs), config.band) * weight_bytes / 8
         traffic += config.groups * image_bytes * (image_bytes > machine.l2_bytes // 2)
         total += fixed(depthwise.batch) * traffic / 16
@@ -98,14 +103,14 @@ class CpuBottleneck(BottleneckParts, CpuTemplate):
         shares = [largest * round_up(units, n) / units if n > 1 else 1 for n in USUAL_THREADS]
         return sum(shares) / len(shares)
 
-    def pack(self, config: BottleneckConfig, weight: np.ndarray) -> np.ndarray:
+    def pack(self, config: BottleneckConfig, weight: np.ndarray) -> Packed:
         first = fixed(self.expand.depth * self.expand.columns)
         matrix = weight[:first].reshape(1, fixed(self.expand.depth), -1)
-        packed = [Panels(self.expand.columns, config.tile).pack(matrix)]
+        packed = Panels(self.expand.columns, config.tile).packed(matrix)
         if self.project:
             matrix = weight[first:].reshape(1, fixed(self.project.depth), -1)
-            packed.append(Panels(self.project.columns, config.project_tile).pack(matrix))
-        return np.concatenate(packed)
+            packed += Panels(self.project.columns, config.project_tile).packed(matrix)
+        return packed
 
     def emit(
         self, code: CpuBuilder, config: BottleneckConfig, buffers: list[Buffer], store: Store

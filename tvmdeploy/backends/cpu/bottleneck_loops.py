@@ -1,6 +1,7 @@
 """The loops of the bottleneck template."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,11 +12,28 @@ from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm
 from tvmdeploy.backends.cpu.sliding import CpuDepthwise
 from tvmdeploy.backends.tir.builder import Buffer
-from tvmdeploy.backends.tir.expressions import Expr, as_index, lanes_of, quotient, remainder, spread
+from tvmdeploy.backends.tir.expressions import (
+    Expr,
+    as_index,
+    cast,
+    element_type,
+    quotient,
+    remainder,
+    spread,
+)
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands, odd_lines
 from tvmdeploy.backends.tir.tiling import Panels
-from tvmdeploy.sizes import Shape, Size, ceil_div, fixed, is_open, maximum, minimum, typical
+from tvmdeploy.sizes import (
+    Shape,
+    Size,
+    ceil_div,
+    fixed,
+    is_open,
+    maximum,
+    minimum,
+    typical,
+)
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import TileShape
 from tvmdeploy.workloads.windows import Bottleneck
@@ -63,15 +81,8 @@ class _Held(Store):
         super().__init__(code, epilogue, domain, operands)
         self._target, self._place_held = target, place
 
-    def __call__(
-        self,
-        result: Expr,
-        index: Sequence[Expr],
-        lanes: int | None = None,
-        given: Mapping[int, Expr] | None = None,
-    ) -> None:
-        lanes = lanes or lanes_of(result)
-        value = spread(self.evaluate(result, index, lanes, given), lanes)
+    def _write(self, value: Expr, index: Sequence[Expr], lanes: int) -> None:
+        value = spread(cast(value, element_type(self._code.load(self._target, 0))), lanes)
         self._code.store(self._target, self._place_held(*index), value)
 
 
@@ -101,17 +112,16 @@ class BottleneckLoops:
 
     def emit(self, cycles: float) -> None:
         template, code, config, y = self._template, self._code, self._config, self._y
-        grid = (template.depthwise.batch, config.strips, config.groups)
-        bands = ceil_div(ceil_div(y.outputs, config.strips), self._band)
+        is_one_band = ceil_div(y.outputs, self._band) == 1
         # A ring that no later band needs can serve every panel.
         ring_size = y.span * self._line_pitch
-        rings = ceil_div(fixed(self._panels.count), config.groups) if bands != 1 else 1
-        with code.parallel(grid, cycles, template.flops) as (image, strip, group):
-            ring, held = code.workspace("float32", rings * ring_size), None
+        rings = ceil_div(fixed(self._panels.count), config.groups) if not is_one_band else 1
+        with self._strips(cycles) as (image, group, top, bottom):
+            ring, held = code.workspace(template.dtype, rings * ring_size), None
             if template.project:
-                held = code.workspace("float32", self._band * self._held_pitch)
-            top, bottom = self._share(strip, config.strips, y.outputs)
+                held = code.workspace(template.dtype, self._band * self._held_pitch)
             first_panel, last_panel = self._share(group, config.groups, self._panels.count)
+            bands = 1 if is_one_band else quotient(bottom - top + (self._band - 1), self._band)
             with code.loop(bands) as band:
                 start = code.let(top + band * self._band)
                 stop = code.let(tirx.min(as_index(start + self._band), bottom))
@@ -123,6 +133,24 @@ class BottleneckLoops:
                         self._filter(where, ring, origin, self._filtered(held, start))
                 if template.project:
                     self._project(template.project, held, image, (start, stop))
+
+    @contextmanager
+    def _strips(self, cycles: float) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+        """Loop over the image, the group, and the range of lines. The strips that a thread takes
+        together are one, so that it does not expand the lines between them twice."""
+        template, code, strips = self._template, self._code, self._config.strips
+        grid = (template.depthwise.batch, self._config.groups)
+        units = grid[0] * grid[1] * strips
+        with code.shares(units, cycles, template.flops, joined=strips > 1) as (start, stop):
+            first, last = quotient(start, strips), quotient(stop + (strips - 1), strips)
+            with code.loop(last, first) as unit:
+                top, bottom = 0, self._y.outputs
+                if strips > 1:
+                    edges = (as_index(edge - unit * strips) for edge in (start, stop))
+                    inside = (tirx.max(tirx.min(edge, strips), 0) for edge in edges)
+                    top, bottom = (code.let(quotient(n * self._y.outputs, strips)) for n in inside)
+                image, group = code.unravel(unit, grid)
+                yield image, group, top, bottom
 
     @property
     def _held_pitch(self) -> Size:
@@ -243,7 +271,7 @@ class BottleneckLoops:
                 sides, turn = (fixed(product.depth), shape.columns), turns[0] * tiles + tile
                 prefetch = share_of_panel(code, start + size, sides, turn, turns[1] * tiles)
             operands = TileOperands(
-                "float32", sources[0], (), product.left.columns, self._weights, start, prefetch
+                product.dtype, sources[0], (), product.left.columns, self._weights, start, prefetch
             )
             operands = replace(operands, left_origin=left_origin)
             product.emit_tile(code, shape, operands, store, (line, tile, panel))

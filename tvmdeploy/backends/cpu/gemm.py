@@ -12,6 +12,8 @@ from tvmdeploy.backends.cpu.gemm_tiles import TiledGemm
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.matrices import emit_packing, packing_cycles
 from tvmdeploy.backends.cpu.unpacked import as_dots, has_rows_in_line
+from tvmdeploy.backends.packing import Packed
+from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.size_range import fastest_over_range
 from tvmdeploy.backends.template import ADDED_KNOB, Argument
 from tvmdeploy.backends.tir.builder import Buffer
@@ -19,7 +21,7 @@ from tvmdeploy.backends.tir.expressions import Expr, as_index, offset_at
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import Prefetch, TileOperands
 from tvmdeploy.backends.tir.tiling import Panels, capped, cycles_per_depth, tile_shapes
-from tvmdeploy.sizes import Size, at_most, ceil_div, is_open, minimum, typical
+from tvmdeploy.sizes import Size, at_most, ceil_div, fixed, is_open, minimum, typical
 from tvmdeploy.workloads.access import pitch
 from tvmdeploy.workloads.products import PlanarConv, TileShape
 
@@ -29,6 +31,7 @@ _MAX_SERIAL_CYCLES = 50_000
 _MAX_UNPACKED_ROWS = 16
 # A single tile prefetches this many elements ahead of itself.
 _SINGLE_TILE_LEAD = 1024
+_MAX_LINES_AT_ONCE = 24
 
 
 @dataclass(frozen=True)
@@ -130,14 +133,14 @@ class CpuGemm(TiledGemm, CpuTemplate):
         panel_bytes = depth * config.tile.columns * np.dtype(self.dtype).itemsize
         # A panel and the next one, which is being prefetched, should both fit in the cache.
         spills = typical(tiles.count) > 1 and 2 * panel_bytes > machine.l2_bytes
-        work = depth * cycles_per_depth(tiles, panels) * (1.1 if spills else 1)
+        work = depth * cycles_per_depth(tiles, panels, machine) * (1.1 if spills else 1)
         start_up = 20 if self._rows_are_evenly_spaced(tiles) else 20 + 4 * config.tile.rows
         work += typical(tiles.count) * typical(panels.count) * start_up
         packing = packing_cycles(self.right, panels) if self.right and not config.unpacked else 0
         return typical(self.left.batch.size) * work + packing
 
-    def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray:
-        return Panels(self.columns, config.tile).pack(weight)
+    def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray | Packed:
+        return Panels(self.columns, config.tile).packed(weight)
 
     def scratch(self, config: GemmConfig) -> list[Argument]:
         if self.right is None or config.unpacked:
@@ -175,9 +178,16 @@ class CpuGemm(TiledGemm, CpuTemplate):
                 # All the tiles of a block share the prefetching of the next block's rows.
                 step = ceil_div(shape.rows * row, panels.count * self.depth)
                 next_block = tiles.first_row(tile - turn + self._block(config)) * row
-                share = (panel * self._block(config) + turn) * (step * self.depth)
-                ahead = Prefetch(code.let(next_block + share), step)
-                operands = replace(operands, input_prefetch=(left, ahead))
+                line = CACHE_LINE_BYTES // np.dtype(self.dtype).itemsize
+                lines = ceil_div(shape.rows * row, fixed(panels.count) * line)
+                # ARM's loop has no issue slots to spare, so a short share comes before it.
+                is_short = code.machine.is_arm and lines <= _MAX_LINES_AT_ONCE
+                size = lines * line if is_short else step * self.depth
+                start = code.let(next_block + (panel * self._block(config) + turn) * size)
+                if is_short:
+                    Prefetch(start, line).emit(code, left, 0, lines)
+                else:
+                    operands = replace(operands, input_prefetch=(left, Prefetch(start, step)))
             place = (batch, tile, panel)
             self.emit_tile(code, shape, operands, store, place, unpacked=config.unpacked)
 

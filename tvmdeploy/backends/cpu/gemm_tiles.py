@@ -6,14 +6,17 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
+from tvmdeploy.backends.cpu.streams import in_streams
 from tvmdeploy.backends.cpu.unpacked import over_unpacked
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, element_type, narrow, offset_at
+from tvmdeploy.backends.tir.half_sums import sums_dtype
+from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.backends.tir.tile import TileOperands, hold_tile, multiply_tile, sums_dtype
+from tvmdeploy.backends.tir.tile import TileOperands, hold_tile, multiply_tile
 from tvmdeploy.backends.tir.tiling import Panels, RowTiles
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import exact_quotient, is_open
+from tvmdeploy.sizes import at_most, exact_quotient, is_open
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Gemm, TileShape
 
@@ -50,6 +53,14 @@ class TiledGemm(Gemm):
         batch, tile, panel = place
         tiles, panels = self.row_tiles(shape), Panels(self.columns, shape)
         first_row = code.let(tiles.first_row(tile))
+        # A single row's residual would pass for a bias.
+        is_layer = self.right is None and self.left.rows.size != 1 and not is_open(self.columns)
+        if is_layer and (self.dtype != "float16" or at_most(self.depth, MAX_HALF_TERMS)):
+            store = store.from_bias()
+
+        pitch = self.left.rows.inner_stride
+        if tiles.is_fixed and isinstance(pitch, int) and self._rows_are_evenly_spaced(tiles):
+            operands = replace(operands, row_pitch=pitch)
 
         def rows(height: int) -> list[Expr]:
             offsets = self._row_offsets(code, tiles, batch, first_row, height)
@@ -59,9 +70,18 @@ class TiledGemm(Gemm):
             widths = panels.widths(columns)
             last = panels.last_lanes(columns) if self.narrows_last_vector else None
             own = replace(operands, row_offsets=rows, last_lanes=last)
+            if store.is_started:
+                column, initial = panel * shape.columns + start, []
+                for at, lanes in enumerate(own.widths(len(widths), shape.lanes)):
+                    bias = store.start((batch, 0, column + at * shape.lanes), widths[at])
+                    initial.append(code.let(widen(bias, lanes)))
+                own = replace(own, initial=initial)
             if self.right and unpacked:
                 own = replace(own, last_lanes=widths[-1], panel_offset=own.panel_offset + start)
                 own = over_unpacked(code, own, self.right)
+            is_alone = tiles.count == 1 or (len(rows) == 1 < shape.rows and not tiles.is_fixed)
+            if is_alone and self.right is None and self.left.batch.size == 1:
+                own = in_streams(code, own, len(widths) * shape.lanes)
             for row in range(len(rows) if tiles.is_fixed or len(rows) == shape.rows else 0):
                 index = (batch, first_row + row, panel * shape.columns + start)
                 store.prefetch(index, columns, code.machine.l2_bytes)
@@ -104,7 +124,8 @@ class TiledGemm(Gemm):
         (tile, columns), tiles, lanes = extent, self.row_tiles(shape), shape.lanes
         height, (tallest, *others) = code.let(tiles.height(tile)), tiles.possible_heights
         is_direct = isinstance(columns, int) and store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES
-        held = code.stack_array(sums_dtype(self.dtype, self.depth), tallest * shape.columns)
+        dtype = sums_dtype(self.dtype, self.left.columns.dims or [(1, 1)])
+        held = code.stack_array(dtype, tallest * shape.columns)
         for cover in tiles.covers(code, tile, single=True):
             sums = multiply(cover.rows(code, rows))
             if is_direct and cover.most == tallest:
@@ -147,21 +168,23 @@ class TiledGemm(Gemm):
     ) -> None:
         batch, first_row, first_column = corner
 
-        def store_row(row: Expr, vectors: list[Expr]) -> None:
-            for position, (vector, width) in enumerate(zip(vectors, widths, strict=True)):
-                store(
-                    narrow(vector, width), (batch, first_row + row, first_column + position * lanes)
-                )
+        def store_rows(first: Expr, rows: list[list[Expr]]) -> None:
+            results = [narrow(v, n) for row in rows for v, n in zip(row, widths, strict=True)]
+            places = itertools.product(range(len(rows)), range(len(widths)))
+            indices = [(batch, first + row, first_column + at * lanes) for row, at in places]
+            store.several(results, indices)
 
         if store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES:
-            for row, vectors in enumerate(sums):
-                store_row(row, vectors)
+            store_rows(first_row, sums)
             return
         held = code.stack_array(element_type(sums[0][0]), len(sums) * len(widths), lanes)
         for position, vector in enumerate(itertools.chain(*sums)):
             code.store(held, position, widen(vector, lanes))
-        with code.loop(len(sums)) as row:
-            store_row(row, [code.load(held, row * len(widths) + v) for v in range(len(widths))])
+        across = len(widths)
+        for first, height in code.chunks(len(sums), max(store.together // across, 1)):
+            starts = [(first + row) * across for row in range(height)]
+            rows = [[code.load(held, start + v) for v in range(across)] for start in starts]
+            store_rows(first_row + first, rows)
 
 
 @lru_cache(maxsize=256)

@@ -84,6 +84,19 @@ class Machine(Processor):
         return self.arch in ("aarch64", "armv7")
 
     @property
+    def prefetches_outputs(self) -> bool:
+        return not self.is_arm
+
+    @property
+    def interleaved_chains(self) -> int:
+        """x86 then also loads each constant once for all of them."""
+        return 1 if self.is_arm else 4
+
+    @property
+    def starts_from_bias(self) -> bool:
+        return self.is_arm
+
+    @property
     def multiplies_by_lane(self) -> bool:
         return self.is_arm
 

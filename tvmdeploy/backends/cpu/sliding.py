@@ -20,7 +20,11 @@ class _CpuSliding(SlidingLoops, CpuTemplate):
         return range(1, capped(self.window[-1].outputs, 14 if machine.registers > 16 else 8) + 1)
 
     def estimate(self, config: int, machine: Machine) -> float:
-        return self.tiled_cycles(config, machine)
+        x = self.window[-1]
+        inputs = min((config - 1) * x.stride + x.span, config * x.taps)
+        # For in-order cores, LLVM loads all of a row's inputs first.
+        spills = machine.arch == "aarch64" and config + inputs > machine.registers
+        return self.tiled_cycles(config, machine) * (1.3 if spills else 1)
 
     def default_config(self, machine: Machine) -> int:
         return fastest_over_range(self, machine)

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from math import gcd
 
 import numpy as np
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.blocks import even_block, prepared_panels, share_of_panel
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
+from tvmdeploy.backends.cpu.left_panels import LeftPanels
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.backends.cpu.winograd_prefetch import PatchPrefetch
+from tvmdeploy.backends.packing import Packed
+from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.size_range import fastest_over_range
 from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
@@ -27,10 +32,8 @@ from tvmdeploy.backends.tir.tiling import (
 from tvmdeploy.backends.tir.winograd_patches import PatchedWinograd, clamped
 from tvmdeploy.graph.window import WindowAxis
 from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, round_up
-from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import TileShape
 
-_FLOAT_BYTES = 4
 # What one core can draw from main memory and from a shared cache.
 MEMORY_BYTES_PER_CYCLE = 8
 _SHARED_CACHE_BYTES_PER_CYCLE = 20
@@ -72,7 +75,19 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
 
     def _plane(self, config: WinogradConfig) -> int:
         """Floats between a block's patch positions."""
-        return odd_lines(config.block * self.channels)
+        return odd_lines(round_up(config.block, config.tile.rows) * self.channels)
+
+    def _left(self, config: WinogradConfig, machine: Machine) -> LeftPanels:
+        part = gcd(self.depth, self.channels // (self.z.taps if self.z else 1))
+        # A transform writes to many planes at once, so it should fill whole lines.
+        line = CACHE_LINE_BYTES // np.dtype(self.dtype).itemsize
+        return LeftPanels.of(machine, config.tile.rows, self.channels, line, part)
+
+    def _tiles(self, code: CpuBuilder, config: WinogradConfig, block: Expr) -> RowTiles:
+        count = self.patches(config.step).count
+        length = self._block(config, count)
+        rows = code.let(piece_size(block, count, length)) if self._is_open else length
+        return RowTiles(rows, config.tile.rows)
 
     def configs(self, machine: Machine) -> list[WinogradConfig]:
         return self._configs(machine, 0)
@@ -95,7 +110,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         for step in self.steps:
             patches = self.patches(step).count
             most = capped(patches, MAX_ROWS * max(_OPEN_BLOCKS))
-            tiles = list(tile_shapes(machine, "float32", most, self.filters // self.groups))
+            tiles = list(tile_shapes(machine, self.dtype, most, self.filters // self.groups))
             if self.groups > 1:  # a panel lies within one group
                 tiles = [t for t in tiles if self.filters // self.groups % t.columns == 0]
             least = least_share * max(tile.rows * tile.vectors for tile in tiles)
@@ -120,17 +135,18 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             ceil_div(count, config.block),
             min(fixed(self._block(config, count)), count),
         )
-        positions, lanes = patches.positions, machine.lanes("float32")
+        positions, lanes = patches.positions, machine.lanes(self.dtype)
         tiles, panels = RowTiles(block, config.tile.rows), Panels(self.filters, config.tile)
         panel_count = fixed(panels.count)
-        per_position = self.depth * cycles_per_depth(tiles, panels)
+        per_position = self.depth * cycles_per_depth(tiles, panels, machine)
         # A fixed last block is filled up.
         filled = count / block if self._is_open else blocks
         products = filled * positions * (per_position + 20 * fixed(tiles.count) * panel_count)
 
-        weight_bytes = patches.weights * self.depth * fixed(panels.padded_columns) * _FLOAT_BYTES
-        input_bytes = positions * odd_lines(block * self.channels) * _FLOAT_BYTES
-        held_bytes = input_bytes + positions * block * config.tile.columns * _FLOAT_BYTES
+        size = np.dtype(self.dtype).itemsize
+        weight_bytes = patches.weights * self.depth * fixed(panels.padded_columns) * size
+        input_bytes = positions * odd_lines(block * self.channels) * size
+        held_bytes = input_bytes + positions * block * config.tile.columns * size
         traffic = weight_bytes / MEMORY_BYTES_PER_CYCLE
         if weight_bytes + held_bytes > machine.l2_bytes:
             traffic += (blocks - 1) * weight_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
@@ -147,7 +163,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             * positions
             * vectors
             * (1 if positions <= 36 else 1.35)
-            * (0.8 + lanes / 20)
+            * (0.8 + machine.vector_bytes / 80)
         )
         total = max(products, traffic) + 0.2 * min(products, traffic) + transforms
         total += 2 * spilled_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
@@ -160,14 +176,15 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         added += 2 * max(added - _MANY_ADDED_BYTES, 0) + 1.5 * streamed
         return total + added * machine.weight_price * _LANE_CYCLES_PER_ADDED_BYTE / lanes
 
-    def pack(self, config: WinogradConfig, weight: np.ndarray) -> np.ndarray:
+    def pack(self, config: WinogradConfig, weight: np.ndarray) -> Packed:
         """[panel, position, channel, columns of the panel]: the order in which it is read."""
-        transformed = self.transformed(config.step, weight).reshape(1, -1, self.filters)
-        return Panels(self.filters, config.tile).pack(transformed)
+        panels = Panels(self.filters // self.groups, config.tile)
+        layout = panels.layout(self.groups, self.y.taps * self.x.taps * self.depth)
+        return self.packed(config.step, weight, layout)
 
     def scratch(self, config: WinogradConfig) -> list[Argument]:
         count = self._blocks(config) * self.patches(config.step).positions * self._plane(config)
-        return [("float32", count)] if config.shared else []
+        return [(self.dtype, count)] if config.shared else []
 
     def emit(
         self, code: CpuBuilder, config: WinogradConfig, buffers: list[Buffer], store: Store
@@ -178,41 +195,54 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         cycles = self.estimate(config, code.machine)
         if config.shared:
             factors = buffers[2]
-            with code.parallel((blocks, config.block), cycles / 8) as (block, row):
-                place = block * block_size + row * self.channels
-                patch = block * config.block + row
-                self._transform_input(code, config, buffers[0], patch, factors, place)
+            grid = (blocks, ceil_div(config.block, config.tile.rows))
+            with code.parallel(grid, cycles / 8) as (block, tile):
+                self._transform_tile(
+                    code, config, buffers[0], (factors, block * block_size), block, tile
+                )
             with code.parallel((blocks, panels.count), cycles) as (block, panel):
                 origin = code.let(block * block_size)
-                self._finish_panel(code, config, (factors, origin), buffers[1], block, panel, store)
+                self._finish_panel(code, config, (factors, origin), buffers, block, panel, store)
             return
         if self._is_open:
             self._emit_open(code, config, buffers, store)
             return
         with code.parallel((blocks,), cycles) as (block,):
-            factors = code.workspace("float32", block_size)
-            with code.loop(config.block) as row:
-                patch = block * config.block + row
-                self._transform_input(code, config, buffers[0], patch, factors, row * self.channels)
+            factors = code.workspace(self.dtype, block_size)
+            self._transform_block(code, config, buffers[0], block, factors)
             with code.loop(panels.count) as panel:
-                self._finish_panel(code, config, (factors, 0), buffers[1], block, panel, store)
+                self._finish_panel(code, config, (factors, 0), buffers, block, panel, store)
 
     def _emit_open(
         self, code: CpuBuilder, config: WinogradConfig, buffers: list[Buffer], store: Store
     ) -> None:
         patches = self.patches(config.step)
-        length = self._block(config, patches.count)
-
-        def transform(block: Expr, factors: Buffer) -> None:
-            with code.loop(piece_size(block, patches.count, length)) as row:
-                patch = block * length + row
-                self._transform_input(code, config, buffers[0], patch, factors, row * self.channels)
-
+        transform = partial(self._transform_block, code, config, buffers[0])
         grid = (self._blocks(config), Panels(self.filters, config.tile).count)
         cost = (self.estimate(config, code.machine), patches.count)
         floats = patches.positions * self._plane(config)
         for block, panel, factors in prepared_panels(code, grid, cost, floats, transform):
-            self._finish_panel(code, config, (factors, 0), buffers[1], block, panel, store)
+            self._finish_panel(code, config, (factors, 0), buffers, block, panel, store)
+
+    def _transform_block(
+        self, code: CpuBuilder, config: WinogradConfig, source: Buffer, block: Expr, factors: Buffer
+    ) -> None:
+        with code.loop(self._tiles(code, config, block).count) as tile:
+            self._transform_tile(code, config, source, (factors, 0), block, tile)
+
+    def _transform_tile(
+        self,
+        code: CpuBuilder,
+        config: WinogradConfig,
+        source: Buffer,
+        transformed: tuple[Buffer, Expr],
+        block: Expr,
+        tile: Expr,
+    ) -> None:
+        (factors, origin), tiles = transformed, self._tiles(code, config, block)
+        first = block * self._block(config, self.patches(config.step).count)
+        for row, place in self._left(config, code.machine).each_row(code, tiles, tile):
+            self._transform_input(code, config, source, first + row, factors, origin + place)
 
     def _transform_input(
         self,
@@ -230,24 +260,24 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         z = self.z or WindowAxis(1, 1, 1)
         volume, layer = code.unravel(where[0], (self.batch // z.outputs, z.outputs))
         rows = patches.rows(code, (volume, *where[1:]), self.strides)
-        run = self.channels // z.taps
+        run, layout = self.channels // z.taps, self._left(config, code.machine)
         with code.loop(z.taps) as tap:
             origin, inside = 0, None
             if self.z:
                 at, inside = clamped(code, z.position(layer, tap), z.inputs)
                 origin = code.let(at * self.strides[3])
-            for channel, lanes in code.chunks(run, code.machine.lanes("float32")):
+            for channel, lanes in code.chunks(run, code.machine.lanes(self.dtype)):
                 inputs = _vectors(code, source, origin + channel, 1, lanes)
+                target = code.let(place + layout.along(tap * run + channel))
                 for position, factor in patches.factors(code, inputs, rows, where, self.strides):
-                    target = place + tap * run + channel + position * plane
-                    code.store(factors, target, masked(factor, inside))
+                    code.store(factors, target + position * plane, masked(factor, inside))
 
     def _finish_panel(
         self,
         code: CpuBuilder,
         config: WinogradConfig,
         transformed: tuple[Buffer, Expr],
-        weights: Buffer,
+        buffers: list[Buffer],
         block: Expr,
         panel: Expr,
         store: Store,
@@ -256,30 +286,33 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         (factors, origin), patches, shape = transformed, self.patches(config.step), config.tile
         length, panels = self._block(config, patches.count), Panels(self.filters, shape)
         count = piece_size(block, patches.count, length)
-        tiles = RowTiles(code.let(count) if self._is_open else length, shape.rows)
+        tiles, layout = self._tiles(code, config, block), self._left(config, code.machine)
         # Each tile fetches its share of the next position's weights.
         turns = code.let(tiles.count)
         pitch = odd_lines(patches.positions * shape.columns)
-        products = code.workspace("float32", config.block * pitch)
+        products = code.workspace(self.dtype, config.block * pitch)
+        source = None if config.shared or self.z else buffers[0]
+        pixels = PatchPrefetch(code, self, patches, panels, source, store)
         if self.groups > 1:
             group = quotient(panel, panels.count // self.groups)
-            origin = code.let(origin + group * self.depth)
+            origin = code.let(origin + layout.along(group * self.depth))
         for columns in code.cases(panel, panels.runs):
             width = round_up(columns, shape.lanes)
             with code.loop(patches.positions) as position, code.loop(turns) as tile:
+                pixels.emit(block * length, length, panel, position * turns + tile)
                 first = code.let(tiles.first_row(tile))
-                left = code.let(origin + position * self._plane(config) + first * self.channels)
+                left = code.let(origin + position * self._plane(config) + layout.row(tile, 0))
                 right = panel * (patches.weights * shape.columns)
                 right = code.let((right + patches.weight_at(position) * width) * self.depth)
                 ahead = share_of_panel(
                     code, right + width * self.depth, (self.depth, width), tile, turns
                 )
-                depth, last = Access.of([(self.depth, 1)]), panels.last_lanes(columns)
+                depth, last = layout.walk(self.depth), panels.last_lanes(columns)
                 # A cover's spare rows are overwritten by the next tile, or never read.
                 for cover in tiles.covers(code, tile):
-                    rows = cover.rows(code, [left + n * self.channels for n in range(cover.most)])
+                    rows = cover.rows(code, [left + n * layout.run for n in range(cover.most)])
                     operands = TileOperands(
-                        "float32", factors, rows, depth, weights, right, ahead, last_lanes=last
+                        self.dtype, factors, rows, depth, buffers[1], right, ahead, last_lanes=last
                     )
                     sums = multiply_tile(code, operands, width // shape.lanes, shape.lanes)
                     hold_tile(code, products, first * pitch + position * shape.columns, pitch, sums)

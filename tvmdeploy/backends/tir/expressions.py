@@ -101,10 +101,12 @@ def when_true(condition: Expr) -> Expr:
 
 
 def masked(value: Expr, mask: Expr | None) -> Expr:
-    """The float32 `value` or zeros, by a scalar of all ones or none. Without one, the value."""
+    """The float `value` or zeros, by a scalar of all ones or none. Without one, the value."""
     if mask is None:
         return value
-    return reinterpret(reinterpret(value, "int32") & spread(mask, lanes_of(value)), "float32")
+    dtype = element_type(value)
+    bits = dtype.replace("float", "int")
+    return reinterpret(reinterpret(value, bits) & spread(cast(mask, bits), lanes_of(value)), dtype)
 
 
 def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:

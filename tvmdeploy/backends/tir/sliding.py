@@ -50,6 +50,9 @@ class SlidingLoops(Sliding):
     def _add_tap(self, code: KernelBuilder, total: Expr, value: Expr, weight: Expr) -> Expr:
         """The total with one more tap."""
 
+    def _started(self, store: Store) -> Store:
+        return store
+
     def tap_input(self, code: KernelBuilder, value: Expr) -> Expr:
         """What is done once to a loaded input, however many outputs it serves."""
         return value
@@ -122,7 +125,7 @@ class SlidingLoops(Sliding):
         `line_offset` moves the inputs at each position on the first spatial axis.
         """
         image, *row, tile = index
-        first = [*row, code.let(tile * width)]
+        first, store = [*row, code.let(tile * width)], self._started(store)
         ranges = [_taps_inside(code, axis, at) for axis, at in zip(self.window, row, strict=False)]
         corner = image * self.strides[0]
         for axis, at, stride in zip(self.window, first, self.strides[1:], strict=True):
@@ -131,7 +134,9 @@ class SlidingLoops(Sliding):
         for taps, is_unrolled, is_tested in self._tile_cases(code, width, tile):
             edge = code.let(as_index(self.window[-1].position(first[-1], 0))) if is_tested else None
             for channel, lanes in channels():
-                totals = [code.variable(self._empty(lanes)) for _ in taps]
+                place = (image, *first, channel)
+                empty = store.start(place, lanes) if store.is_started else self._empty(lanes)
+                totals = [code.variable(empty) for _ in taps]
                 with self._tap_loops(code, ranges) as (offset, tap, outermost):
                     offset = offset + line_offset(self.window[0].position(first[0], outermost))
                     starts = [corner + offset + channel, tap * self.channels + channel]
@@ -140,6 +145,10 @@ class SlidingLoops(Sliding):
                         self._add_row(code, buffers, totals, taps, starts, lanes, edge)
                     else:
                         self._add_long_row(code, buffers, totals, first[-1], starts, lanes)
+                if store.together > 1 and not is_tested:
+                    places = [(image, *row, first[-1] + n, channel) for n in range(len(totals))]
+                    store.several([total.get() for total in totals], places)
+                    continue
                 for output, total in enumerate(totals):
                     column, end = first[-1] + output, self.window[-1].outputs
                     with code.when(not (is_tested and output) or as_index(column) < as_index(end)):
@@ -235,6 +244,9 @@ class DepthwiseLoops(Depthwise, SlidingLoops):
 
     def _empty(self, lanes: int) -> Expr:
         return identity("sum", self.dtype, lanes)
+
+    def _started(self, store: Store) -> Store:
+        return store.from_bias()
 
     def _add_tap(self, code: KernelBuilder, total: Expr, value: Expr, weight: Expr) -> Expr:
         return multiply_add(value, weight, total)

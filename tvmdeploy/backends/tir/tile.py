@@ -1,39 +1,31 @@
 """The code of one register tile, shared by GEMM, Winograd convolution and attention."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-from tvm import tirx
 
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.expressions import (
     Expr,
-    as_index,
     cast,
     constant,
     element_type,
     lanes_of,
     multiply_add,
     narrow,
-    quotient,
     shuffle,
 )
-from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS, load_as
-from tvmdeploy.sizes import (
-    OpenSize,
-    Size,
-    at_most,
-    product,
-    round_up,
-)
+from tvmdeploy.backends.tir.half_sums import Dims, HalfSums, steps_of
+from tvmdeploy.backends.tir.halves import load_as
+from tvmdeploy.sizes import Size, round_up
 from tvmdeploy.workloads.access import Access
 
 _DEPTH_UNROLL = 4
+_TALL_ROWS = 4
 
-_Dims = Sequence[tuple[Expr, Size]]  # (length, stride)
 _Size = TypeVar("_Size", int, Size)
 
 
@@ -45,9 +37,13 @@ class Prefetch:
     step: Expr
     longest: int = 0  # the most that `step` is, if only a run knows it
 
-    def emit(self, code: KernelBuilder, buffer: Buffer, depth: Expr, steps: int) -> None:
+    def emit(
+        self, code: KernelBuilder, buffer: Buffer, depth: Expr, steps: int, *, sparing: bool = False
+    ) -> None:
+        """If `sparing`, a step that only a run knows is taken to need a single line."""
         line = CACHE_LINE_BYTES // np.dtype(element_type(code.load(buffer, 0))).itemsize
-        for extra in range(0, (self.longest or self.step) * steps, line):
+        span = line if sparing and self.longest else (self.longest or self.step) * steps
+        for extra in range(0, span, line):
             code.prefetch(buffer, self.start + depth * self.step + extra)
 
 
@@ -67,13 +63,11 @@ class TileOperands:
     parts: Iterable[tuple[Expr, Expr]] | None = None
     left_origin: Expr = 0  # added to every row offset by `CpuGemm.emit_tile`
     input_prefetch: tuple[Buffer, Prefetch] | None = None
-    initial: Sequence[Expr] = ()  # of integer sums, for each vector; none means zeros
+    initial: Sequence[Expr] = ()  # of the sums, for each vector; none means zeros
+    row_pitch: int | None = None  # between all of `row_offsets`, if it is known
 
-
-def sums_dtype(dtype: str, depth: Size | Expr) -> str:
-    """The type of the products that `multiply_tile` gives."""
-    is_short = isinstance(depth, int | OpenSize) and at_most(depth, MAX_HALF_TERMS)
-    return "float32" if dtype == "float16" and not is_short else dtype
+    def widths(self, vectors: int, lanes: int) -> list[int]:
+        return [*[lanes] * (vectors - 1), self.last_lanes or lanes]
 
 
 def multiply_tile(
@@ -88,14 +82,17 @@ def multiply_tile(
     A float16 product that may be long comes back as float32.
     """
     is_half = operands.dtype == "float16"
-    widths = [*[lanes] * (vectors - 1), operands.last_lanes or lanes]
-    zeros = [constant(0, operands.dtype, width) for width in widths]
-    sums = [[code.variable(zero) for zero in zeros] for _ in operands.row_offsets]
+    widths = operands.widths(vectors, lanes)
+    initial = operands.initial or [constant(0, operands.dtype, width) for width in widths]
+    sums = [[code.variable(each) for each in initial] for _ in operands.row_offsets]
     *outer, (length, stride) = operands.depth.dims or ((1, 1),)
     streams = [(operands.packed, operands.prefetch), *filter(None, [operands.input_prefetch])]
     pitch = vectors * lanes if operands.pitch is None else operands.pitch
     # Shorter runs are unrolled whole. A float16 register holds the factors of eight steps.
     short, unroll = 2 * unroll, max(unroll, lanes) if is_half else unroll
+
+    # A tall tile on ARM has no issue slots to spare, and there are usually many to share the work.
+    is_crowded = code.machine.multiplies_by_lane and len(sums) >= _TALL_ROWS
 
     part_offset: Expr = 0
 
@@ -115,87 +112,73 @@ def multiply_tile(
             depth = code.let(done + start)
             for buffer, ahead in streams:
                 if ahead:
-                    ahead.emit(code, buffer, depth, steps)
+                    ahead.emit(code, buffer, depth, steps, sparing=is_crowded)
             starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
-            by_lane = code.machine.multiplies_by_lane and stride == 1 and steps == lanes
-            held = [code.let(code.load(operands.left, s, steps)) for s in starts if by_lane]
+            factor = _factors(code, operands, starts, (steps, stride), lanes)
             for step in range(steps):
                 right = [
                     load_right(depth, step * pitch + v * lanes, width)
                     for v, width in enumerate(widths)
                 ]
                 for row, row_sums in enumerate(sums):
-                    left = code.let(
-                        shuffle([held[row]], [step] * lanes)
-                        if by_lane
-                        else code.load(operands.left, starts[row] + step * stride, lanes, stride=0)
-                    )
+                    left = code.let(factor(row, step))
                     for total, column, width in zip(row_sums, right, widths, strict=True):
                         total.set(multiply_add(narrow(left, width), column, total.get()))
 
-    def walk(dims: _Dims, offset: Expr, done: Expr) -> None:
+    def walk(dims: Dims, offset: Expr, done: Expr) -> None:
         if len(dims) == 1:
             add_run(offset, done, dims[0][0])
             return
         with code.loop(dims[0][0]) as counter:
-            walk(dims[1:], offset + counter * dims[0][1], done + counter * _size(dims[1:]))
+            walk(dims[1:], offset + counter * dims[0][1], done + counter * steps_of(dims[1:]))
 
     dims = [*outer, (length, stride)]
-    if sums_dtype(operands.dtype, _size(dims)) == operands.dtype:
-        for offset, part_offset in operands.parts or [(0, 0)]:  # noqa: B007
-            walk(dims, offset, 0)
-        return [[code.let(total.get()) for total in row_sums] for row_sums in sums]
+    if is_half and not (halves := HalfSums.of(dims)).is_short:
+        totals = iter(halves.emit(code, [total for each in sums for total in each], walk))
+        return [[code.let(next(totals)) for _ in row_sums] for row_sums in sums]
+    for offset, part_offset in operands.parts or [(0, 0)]:  # noqa: B007
+        walk(dims, offset, 0)
+    return [[code.let(total.get()) for total in row_sums] for row_sums in sums]
 
-    # The float32 totals are kept in memory, since the float16 sums fill the registers.
-    totals = [total for row_sums in sums for total in row_sums]
-    wide = code.stack_array("float32", len(totals), lanes)
-    with code.loop(len(totals)) as position:
-        code.store(wide, position, constant(0, "float32", lanes))
-    for part, offset, done in _short_parts(code, dims, 0, 0):
-        walk(part, offset, done)
-        for position, total in enumerate(totals):
-            code.store(wide, position, code.load(wide, position) + cast(total.get(), "float32"))
-            total.set(zeros[0])
-    return [
-        [code.load(wide, row * vectors + v) for v in range(vectors)] for row in range(len(sums))
-    ]
+
+def _factors(
+    code: KernelBuilder,
+    operands: TileOperands,
+    starts: Sequence[Expr],
+    run: tuple[int, Size],
+    lanes: int,
+) -> Callable[[int, int], Expr]:
+    """Gives a row's element at a step of the run, which is a (length, stride), in every lane."""
+    (steps, stride), pitch = run, operands.row_pitch or 0
+    by_lane = code.machine.multiplies_by_lane and stride == 1
+    if by_lane and steps == lanes:
+        held = [code.let(code.load(operands.left, start, lanes)) for start in starts]
+        return lambda row, step: shuffle([held[row]], [step] * lanes)
+    span = (len(starts) - 1) * pitch + steps
+    if by_lane and 0 < pitch <= lanes <= span <= len(starts) * lanes:
+        # The rows overlap or nearly so, as in a first layer, and a few vectors hold them all.
+        places = [min(at, span - lanes) for at in range(0, span, lanes)]
+        held = [code.let(code.load(operands.left, starts[0] + at, lanes)) for at in places]
+
+        def pick(row: int, step: int) -> Expr:
+            at = row * pitch + step
+            return shuffle([held[at // lanes]], [at - places[at // lanes]] * lanes)
+
+        return pick
+    return lambda row, step: code.load(operands.left, starts[row] + step * stride, lanes, stride=0)
 
 
 def hold_tile(
     code: KernelBuilder, buffer: Buffer, corner: Expr, pitch: int, sums: list[list[Expr]]
 ) -> None:
-    corner = code.let(corner)
+    corner, dtype = code.let(corner), element_type(code.load(buffer, 0))
     for row, vectors in enumerate(sums):
         for v, vector in enumerate(vectors):
-            code.store(buffer, corner + (row * pitch + v * lanes_of(vectors[0])), vector)
+            place = corner + (row * pitch + v * lanes_of(vectors[0]))
+            code.store(buffer, place, cast(vector, dtype))
 
 
 def odd_lines(floats: _Size) -> _Size:
     """A pitch of at least so many floats, at which rows use all of a cache's sets."""
     line = CACHE_LINE_BYTES // 4
     return round_up(floats, 2 * line) + line
-
-
-def _size(dims: _Dims) -> Expr:
-    return product(length for length, _ in dims)
-
-
-def _short_parts(
-    code: KernelBuilder, dims: _Dims, offset: Expr, done: Expr
-) -> Iterator[tuple[_Dims, Expr, Expr]]:
-    """Loop over parts of the depth that float16 can sum: their axes, offset and first step."""
-    (length, stride), *inner = dims
-    size = _size(inner)
-    if not isinstance(size, int) or size > MAX_HALF_TERMS:
-        with code.loop(length) as at:
-            yield from _short_parts(code, inner, offset + at * stride, done + at * size)
-        return
-    most = MAX_HALF_TERMS // size
-    if isinstance(length, int):
-        for start, count in code.chunks(length, most):
-            yield [(count, stride), *inner], offset + start * stride, done + start * size
-        return
-    with code.loop(quotient(length + (most - 1), most)) as part:
-        start = code.let(part * most)
-        rest = code.let(tirx.min(as_index(length - start), most))
-        yield [(rest, stride), *inner], offset + start * stride, done + start * size

@@ -215,15 +215,21 @@ class Panels:
         return np.asarray(self.packed(matrices))
 
 
-def cycles_per_depth(tiles: RowTiles, panels: Panels) -> float:
+def cycles_per_depth(tiles: RowTiles, panels: Panels, machine: Processor | None = None) -> float:
     """Cycles for one step of the depth, on a core with two FMA units and two load ports."""
     total = 0.0
     for tile_count, height in tiles.at_typical.runs:
         for panel_count, columns in panels.runs:
             vectors = len(panels.widths(columns))
-            loads = height + vectors
             # Eight independent accumulators hide the FMA latency. Panels stream from the
             # second-level cache, so their loads cost more than those of the rows.
-            busiest = max(height * vectors / 2, loads / 2, vectors * 1.5, 4)
-            total += tile_count * typical(panel_count) * (busiest + 0.06 * height + 0.1 * vectors)
+            busiest = max(height * vectors / 2, vectors * 1.5, 4)
+            if machine and machine.multiplies_by_lane:
+                # One load serves a row for several steps, but these cores issue few instructions
+                # at a time, and the in-order ones wait for each load of the panel.
+                issued = (height + 1.5) * vectors + (2 * height + 7) / panels.shape.lanes
+                cycles = max(busiest, issued / 2.9) + 0.05 * vectors
+            else:
+                cycles = max(busiest, (height + vectors) / 2) + 0.06 * height + 0.1 * vectors
+            total += tile_count * typical(panel_count) * cycles
     return total

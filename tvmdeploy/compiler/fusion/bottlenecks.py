@@ -17,6 +17,7 @@ from tvmdeploy.workloads.windows import Bottleneck, Depthwise
 # A fused product works line by line, and short lines leave its tiles few rows.
 # Fusion is skipped if that makes the product slower by more than this factor.
 _MAX_SLOWDOWN = 1.2
+_DTYPES = ("float32", "float16")
 
 
 def fuse_bottlenecks(program: Program) -> None:
@@ -51,9 +52,9 @@ def _with_expansion(first: Step, middle: Step) -> Step | None:
     if (
         expand is None
         or first.weight is None
-        or expand.columns != channels
+        or (expand.columns, expand.dtype) != (channels, depthwise.dtype)
         or first.backend != middle.backend
-        or not _hands_over(first, middle, Access.of([*pixels, (channels, 1)]))
+        or not _hands_over(first, middle, Access.of([*pixels, (channels, 1)]), expand.dtype)
         or not expand.accepts(first.epilogue)
     ):
         return None
@@ -81,8 +82,10 @@ def _with_projection(fused: Step, last: Step) -> Step | None:
         or last.weight is None
         or last.weight.dtype != fused.weight.dtype
         or last.backend != fused.backend
-        or project.depth != channels
-        or not _hands_over(fused, last, Access.concat([product.left.rows, product.left.columns]))
+        or (project.depth, project.dtype) != (channels, workload.dtype)
+        or not _hands_over(
+            fused, last, Access.concat([product.left.rows, product.left.columns]), project.dtype
+        )
         or not project.accepts(last.epilogue)
     ):
         return None
@@ -99,13 +102,14 @@ def _with_projection(fused: Step, last: Step) -> Step | None:
 
 
 def _stays_cached(depthwise: Depthwise, backend: Backend) -> bool:
-    return backend.keeps_cached(4 * math.prod(map(typical, depthwise.domain())))
+    elements = math.prod(map(typical, depthwise.domain()))
+    return backend.keeps_cached(np.dtype(depthwise.dtype).itemsize * elements)
 
 
 def _by_lines(step: Step, lines: Size, width: Size) -> Gemm | None:
     """The step's product with a batch for each line, if it is a plain one over these pixels."""
     product = step.workload
-    if type(product) is not Gemm or product.right or product.dtype != "float32":
+    if type(product) is not Gemm or product.right or product.dtype not in _DTYPES:
         return None
     left = product.left
     if (left.batch.size, left.rows.size) != (1, lines * width):
@@ -118,8 +122,8 @@ def _by_lines(step: Step, lines: Size, width: Size) -> Gemm | None:
     return by_lines if after <= _MAX_SLOWDOWN * before else None
 
 
-def _hands_over(writer: Step, reader: Step, read: Access) -> bool:
+def _hands_over(writer: Step, reader: Step, read: Access, dtype: str) -> bool:
     """Whether each result is read at the index that it was written at."""
     output = writer.epilogue.output
     is_same = writer.output == reader.inputs[0] and output.access == read
-    return is_same and output.origin == 0 and output.dtype == "float32"
+    return is_same and output.origin == 0 and output.dtype == dtype
