@@ -56,6 +56,16 @@ KERNEL(tanh_and_erf) {
   return 0;
 }
 
+// Derives a weight: each byte of the input, plus a size and the number of earlier calls.
+KERNEL(add_to_bytes) {
+  static uint8_t calls;
+  const int32_t addend = *(const int32_t*)Data(args, 2) + calls++;
+  for (int64_t i = 0; i < Count(args, 0); ++i) {
+    ((uint8_t*)Data(args, 1))[i] = (uint8_t)(((const uint8_t*)Data(args, 0))[i] + addend);
+  }
+  return addend > 255;
+}
+
 // Writes how many times it has been called.
 KERNEL(count_calls) {
   static int64_t calls;

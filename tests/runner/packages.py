@@ -110,6 +110,19 @@ class Graph:
         node = {"op": "null", "name": name, "inputs": []}
         return self._add_node(node, [(array.dtype.name, array.shape)])[0]
 
+    def derived(self, name, shape, source, addends):
+        """A weight of bytes: `source`, passed through `add_to_bytes` once for each addend."""
+        function = f"add_to_bytes_{zlib.crc32(b'uint8:?,uint8:?,int32:1'):08x}"
+        self.symbols[function] = "add_to_bytes"
+        steps = [
+            {"func_name": function, "inputs": [""], "sizes": [n], "scratch_bytes": math.prod(shape)}
+            for n in addends
+        ]
+        steps[0]["inputs"] = [source]
+        del steps[-1]["scratch_bytes"]
+        node = {"op": "null", "name": name, "inputs": [], "derive": steps}
+        return self._add_node(node, [("uint8", shape)])[0]
+
     def call(self, kernel, inputs, results, sources=()):
         """Adds a step that calls a function of kernels.c."""
         types = [(x.dtype, x.shape) for x in inputs] + [result[:2] for result in results]

@@ -30,6 +30,12 @@ _NDK_TARGETS = {
     "armv7": "armv7a-linux-androideabi",
     "x86_64": "x86_64-linux-android",
 }
+# Sources that a load passes through once, and in which it spends no time to speak of.
+_RUN_ONCE = {
+    "api": "loading metadata npz_files",
+    "package": "manifest package params plan signature sizes steps tar",
+    "runtime": "cpu_topology deriver elf_file program step_errors tensor_table variants",
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,9 @@ class Build(abc.ABC):
     @abc.abstractmethod
     def compiler(self) -> Command:
         """For the runner's own sources."""
+
+    def compiler_for(self, source: Path) -> Command:
+        return self.compiler()
 
     def runtime(self) -> list[Unit]:
         """What the system lacks of a C++ runtime."""
@@ -109,10 +118,19 @@ class ZigBuild(Build):
     def compiler(self) -> Command:
         return [*self._cxx(), *USE_PRECOMPILED]
 
+    @property
+    def _is_kept_small(self) -> bool:
+        """The minimal AArch64 library has a limit on its size."""
+        return self.arch == "aarch64" and not self.static
+
+    def compiler_for(self, source: Path) -> Command:
+        runs_once = source.stem in _RUN_ONCE.get(source.parent.name, "").split()
+        # The precompiled header serves only its own level of optimisation.
+        return [*self._cxx(), "-Os"] if runs_once and self._is_kept_small else self.compiler()
+
     def runtime(self) -> list[Unit]:
         # The C++ runtime mostly handles failures, and -Os takes 3 KB off the AArch64 library.
-        for_size = ["-Os"] * (self.arch == "aarch64" and not self.static)
-        return cxx_runtime_units([*self._zig("c++"), *for_size])
+        return cxx_runtime_units([*self._zig("c++"), *["-Os"] * self._is_kept_small])
 
     def prepare(self, folder: Path) -> list[Command]:
         # zig builds the C library at its first link. An empty program starts that early.
@@ -137,9 +155,11 @@ class ZigBuild(Build):
         if not (self.static or self.musl):
             target = ".".join([zig_target(self.arch, "gnu"), *map(str, OLDEST_GLIBC)])
         flags = ["-target", target, "-mcpu=baseline", *OPTIMISE, *["-fPIC"] * (not self.static)]
-        if driver == "c++" and self.arch == "aarch64" and not self.static:
+        if driver == "c++" and self._is_kept_small:
             # Exceptions need unwind tables only at calls, which takes 9 KB off the library.
             flags += ["-fno-asynchronous-unwind-tables", "-funwind-tables"]
+            # free needs no size, and working it out for every string and vector takes 5 KB.
+            flags += ["-fno-sized-deallocation"]
         return [zig_path(), driver, *flags]
 
 

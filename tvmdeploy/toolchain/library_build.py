@@ -31,7 +31,7 @@ def build_libraries(target: Target, *, minimal: bool, progress: Progress | None 
         linker = build.library_linker(LIBRARY_NAME, runner_sources() / "src/api/exports.map")
         if minimal and build == ZigBuild("aarch64", static=False):
             # Only dead code needs zig's compiler-rt, whose 36 KB would replace parts of glibc.
-            linker = [*linker, "-rtlib=none"]
+            linker = [*linker, "-rtlib=none", "-Wl,--hash-style=gnu"]
         run_commands([[*linker, *objects, "-o", LIBRARY_NAME]], folder)
         members = [Path(shutil.copy(path, folder)) for path in objects]
         sdk_symbols.make_private(members, has_cxx_runtime=bool(build.runtime()))

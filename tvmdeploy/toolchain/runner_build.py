@@ -55,7 +55,8 @@ def build_product(
         support = build.runtime()
         if any(source.parent.name == "seal" for source in sources):
             support += cipher_units(build.arch, build.cipher_target)
-        own = [*units(build.compiler(), sources), *(more_units() if more_units else [])]
+        own = [unit for each in sources for unit in units(build.compiler_for(each), [each])]
+        own += more_units() if more_units else []
         preparation = build.prepare(folder)
         first, second = cache.lacking(support), cache.lacking(own)
         # The largest first, so that no core is left with one at the end.

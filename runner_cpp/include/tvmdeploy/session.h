@@ -59,7 +59,7 @@ struct LoadTimes {
   double module_ms = 0;       // Checking and loading mod.so.
   double graph_ms = 0;        // Reading mod.json, reserving memory and preparing the calls.
   double params_read_ms = 0;  // Checking and indexing mod.params.
-  double params_set_ms = 0;   // Matching the weights to the plan, and uploading them.
+  double params_set_ms = 0;   // Matching the weights to the plan, deriving and uploading them.
   double program_ms = 0;      // Opening OpenCL, and building the program or loading its binary.
 };
 

@@ -11,7 +11,6 @@ namespace cl {
 BuiltPlan::BuiltPlan(std::shared_ptr<SharedDevice> device, const Package& package, const Plan& plan,
                      const std::string& cache_path, SessionStatus& status)
     : device_(std::move(device)),
-      package_(package),
       plan_(plan),
       waits_(plan.is_open ? std::vector<bool>() : PlanWaits(plan)),
       weight_buffers_(plan.blocks.size()) {
@@ -37,22 +36,17 @@ void BuiltPlan::CheckDeviceLimits() const {
   }
 }
 
-void BuiltPlan::UploadWeights(const Params& params) {
-  // A driver for the CPU can read the mapped file in place. A GPU's may not take such memory.
-  const bool is_cpu = context().device().type == "cpu";
-  for (const Plan::Named& weight : plan_.weights) {
-    if (!plan_.IsOnOpenCl(weight.tensor)) continue;
-    Owned<MemoryId>& buffer =
-        device_->weights.try_emplace(weight.name, nullptr, nullptr).first->second;
-    if (!buffer) {
-      const ByteSpan data = params.at(weight.name).data;
-      const uint64_t source = is_cpu && IsAligned(data.data) ? kMemUseHostPtr : kMemCopyHostPtr;
-      buffer = context().CreateBuffer(kMemReadOnly | source, data.size, data.data);
-      package_.ReleasePages(data);  // At once, so that at most one weight is resident twice.
-    }
-    weight_buffers_[plan_.tensors[weight.tensor].block] = buffer.get();
+void BuiltPlan::UploadWeight(const Plan::Named& weight, ByteSpan data) {
+  Owned<MemoryId>& buffer =
+      device_->weights.try_emplace(weight.name, nullptr, nullptr).first->second;
+  if (!buffer) {
+    // A driver for the CPU can read the mapped file in place. A GPU's may not take such memory.
+    const bool is_in_place =
+        context().device().type == "cpu" && weight.derivations.empty() && IsAligned(data.data);
+    const uint64_t source = is_in_place ? kMemUseHostPtr : kMemCopyHostPtr;
+    buffer = context().CreateBuffer(kMemReadOnly | source, data.size, data.data);
   }
-  package_.ReleasePages(package_.params);  // The pages that two weights share are still resident.
+  weight_buffers_[plan_.tensors[weight.tensor].block] = buffer.get();
 }
 
 void BuiltPlan::SaveProgramCache(SessionStatus& status) const {

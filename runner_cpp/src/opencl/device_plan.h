@@ -28,7 +28,7 @@ class BuiltPlan final : public DevicePlan {
   BuiltPlan(std::shared_ptr<SharedDevice> device, const Package& package, const Plan& plan,
             const std::string& cache_path, SessionStatus& status);
 
-  void UploadWeights(const Params& params) override;
+  void UploadWeight(const Plan::Named& weight, ByteSpan data) override;
   std::unique_ptr<Accelerator> NewAccelerator(const TensorTable& tensors) const override;
   const std::string& device_name() const override { return context().device().name; }
   void SaveProgramCache(SessionStatus& status) const override;
@@ -46,7 +46,6 @@ class BuiltPlan final : public DevicePlan {
   void CheckDeviceLimits() const;
 
   const std::shared_ptr<SharedDevice> device_;
-  const Package& package_;
   const Plan& plan_;
   const std::vector<bool> waits_;
   std::optional<CachedProgram> program_;  // None if the plan only copies.

@@ -200,6 +200,13 @@ Plan ManifestReader::ReadPlan(const Manifest& manifest, size_t index) const {
                             ? metadata.Find("state")
                             : nullptr;
     Plan plan = DecodePlan(signature, method, state, entry, index == 0 ? root_ : entry["graph"]);
+    for (const Plan::Named& weight : plan.weights) {
+      if (!weight.derivations.empty() &&
+          !Contains(variant.requirements.runner_features, kDerivedFeature)) {
+        Malformed("a plan that derives ", Quote(weight.name), " must require the runner feature ",
+                  kDerivedFeature);
+      }
+    }
     if (plan.device == Device::kOpenCl) {
       const Json* own = entry.Find("opencl");
       plan.opencl = ReadOpenClProgram(own ? *own : metadata["opencl"], variant.requirements);

@@ -14,6 +14,7 @@ namespace tvmdeploy {
 inline constexpr int kFormatVersion = 2;
 inline constexpr char kSymbolsFeature[] = "symbols";
 inline constexpr char kStateFeature[] = "state";
+inline constexpr char kDerivedFeature[] = "derived_weights";
 
 struct Checksum {
   // These throw FormatError on a mismatch.

@@ -182,7 +182,7 @@ class PlanReader {
       if (nodes_[node]["op"].AsString() != "null") continue;
       const std::string_view name = nodes_[node]["name"].AsString();
       if (OutputCount(node) != 1) Malformed("node ", Quote(name), " must have one output");
-      if (!null_nodes.emplace(name, rows_[node]).second) {
+      if (!null_nodes.emplace(name, node).second) {
         Malformed("two inputs or weights are named ", Quote(name));
       }
     }
@@ -190,24 +190,27 @@ class PlanReader {
     for (const TensorInfo& info : plan_.input_infos) {
       const auto found = null_nodes.find(info.name);
       if (found == null_nodes.end()) Malformed("the input ", Quote(info.name), " has no node");
-      RequireType(found->second, info, signature_["inputs"].children()[plan_.inputs.size()]);
-      ClaimBlock(found->second, Role::kInput, info.name, info.is_open());
-      for (const Size size : plan_.tensors[found->second].sizes) {
+      const size_t tensor = rows_[found->second];
+      RequireType(tensor, info, signature_["inputs"].children()[plan_.inputs.size()]);
+      ClaimBlock(tensor, Role::kInput, info.name, info.is_open());
+      for (const Size size : plan_.tensors[tensor].sizes) {
         if (size.is_number()) continue;
         if (size.term >= is_input_symbol_.size()) {
           Malformed("the input ", Quote(info.name), " has a formula for an axis");
         }
         is_input_symbol_[size.term] = true;
       }
-      plan_.inputs.push_back(found->second);
-      is_input[found->second] = true;
+      plan_.inputs.push_back(tensor);
+      is_input[tensor] = true;
     }
-    for (const auto& [name, tensor] : null_nodes) {
+    for (const auto& [name, node] : null_nodes) {
+      const size_t tensor = rows_[node];
       if (is_input[tensor]) continue;
       const bool is_state = state_ != nullptr && IsState(*state_, name, plan_, tensor);
       std::vector<Plan::Named>& list = is_state ? plan_.states : plan_.weights;
       list.push_back({std::string(name), tensor});
       ClaimBlock(tensor, is_state ? Role::kState : Role::kWeight, list.back().name);
+      if (!is_state) list.back().derivations = ReadDerivations(nodes_[node]);
     }
   }
 

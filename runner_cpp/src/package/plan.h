@@ -34,10 +34,21 @@ struct Plan {
     std::vector<Size> sizes = {};  // The axes, then the offset. Empty if all are numbers.
   };
 
+  // A call of a kernel of mod.so that helps to compute a weight at load.
+  struct Derivation {
+    static constexpr size_t kMaxInputs = 6;
+
+    std::string kernel;
+    std::vector<std::string> inputs;  // In mod.params. An empty name stands for the scratch block.
+    std::vector<int32_t> sizes;
+    size_t scratch_bytes = 0;  // If not 0, it writes the scratch block and not the weight.
+  };
+
   // A weight, or a block of state.
   struct Named {
     std::string name;
     size_t tensor;
+    std::vector<Derivation> derivations = {};  // Empty unless it is a derived weight.
   };
 
   // Holds the true extent of an output's axis.

@@ -8,6 +8,16 @@ namespace {
 
 using Kind = Plan::Step::Kind;
 
+// Kernels trust their arguments, so this is all that keeps them inside their tensors.
+void RequireSignature(std::string_view name, const std::string& kernel, std::string signature,
+                      size_t sizes) {
+  if (sizes != 0) signature += Concat(signature.empty() ? "" : ",", "int32:", sizes);
+  if (!EndsWith(kernel, Concat("_", Crc32Text(AsBytes(signature))))) {
+    Malformed("step ", Quote(name), " passes ", Quote(signature),
+              ", which is not the signature of kernel ", Quote(kernel));
+  }
+}
+
 class StepReader {
  public:
   StepReader(const Plan& plan, const SizeReader& sizes) : plan_(plan), sizes_(sizes) {}
@@ -107,25 +117,18 @@ class StepReader {
     }
   }
 
-  // Kernels trust their arguments, so this is all that keeps them inside their tensors.
   void CheckSignature(const Plan::Step& step, std::string_view name) const {
     std::string signature;
-    const auto add = [&](DType dtype, TextPiece count) {
-      signature += Concat(signature.empty() ? "" : ",", dtype.name(), ":", count);
-    };
     for (size_t id : step.arguments) {
       const Plan::Tensor& tensor = plan_.tensors[id];
       bool has_open_axis = false;
       for (size_t axis = 0; axis + 1 < tensor.sizes.size(); ++axis) {
         has_open_axis |= !tensor.sizes[axis].is_number();
       }
-      add(tensor.type.dtype, has_open_axis ? TextPiece("?") : tensor.type.element_count());
+      signature += Concat(signature.empty() ? "" : ",", tensor.type.dtype.name(), ":",
+                          has_open_axis ? TextPiece("?") : tensor.type.element_count());
     }
-    if (!step.sizes.empty()) add({DType::kInt, 4}, step.sizes.size());
-    if (!EndsWith(step.kernel, "_" + Crc32Text(AsBytes(signature)))) {
-      Malformed("step ", Quote(name), " passes ", Quote(signature),
-                ", which is not the signature of kernel ", Quote(step.kernel));
-    }
+    RequireSignature(name, step.kernel, std::move(signature), step.sizes.size());
   }
 
   const Plan& plan_;
@@ -137,6 +140,38 @@ class StepReader {
 StepInfo CompleteStep(const Plan& plan, const SizeReader& sizes, std::string_view name,
                       const Json* description, Plan::Step& step) {
   return StepReader(plan, sizes).Complete(name, description, step);
+}
+
+[[gnu::cold]] std::vector<Plan::Derivation> ReadDerivations(const Json& node) {
+  const Json* list = node.Find("derive");
+  if (list == nullptr) return {};
+  const std::string_view name = node["name"].AsString();
+  std::vector<Plan::Derivation> steps(list->AsArray().size());
+  bool is_scratch_filled = false, is_valid = !steps.empty();
+  for (size_t index = 0; index < steps.size(); ++index) {
+    const Json& entry = list->children()[index];
+    Plan::Derivation& step = steps[index];
+    step.kernel = entry["func_name"].AsString();
+    step.inputs = entry["inputs"].AsStrings();
+    const Json::List sizes = entry["sizes"].AsArray();
+    step.sizes = std::vector<int32_t>(sizes.size());
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      step.sizes[i] = static_cast<int32_t>(sizes[i].AsIndex(size_t{INT32_MAX} + 1, "size"));
+    }
+    if (const Json* bytes = entry.Find("scratch_bytes")) {
+      step.scratch_bytes = bytes->AsIndex(kMaxTensorBytes, "scratch_bytes");
+    }
+    const bool writes_scratch = step.scratch_bytes != 0;
+    is_valid &= step.inputs.size() <= Plan::Derivation::kMaxInputs &&
+                Contains(step.inputs, "") == is_scratch_filled &&
+                !(writes_scratch && is_scratch_filled);
+    is_scratch_filled = writes_scratch;
+    std::string signature = "uint8:?";
+    for (size_t i = 0; i < step.inputs.size(); ++i) signature += ",uint8:?";
+    RequireSignature(name, step.kernel, std::move(signature), sizes.size());
+  }
+  if (!is_valid || is_scratch_filled) Malformed("the steps of ", Quote(name), " do not derive it");
+  return steps;
 }
 
 }  // namespace tvmdeploy

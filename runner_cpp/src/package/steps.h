@@ -10,6 +10,9 @@ namespace tvmdeploy {
 StepInfo CompleteStep(const Plan& plan, const SizeReader& sizes, std::string_view name,
                       const Json* description, Plan::Step& step);
 
+// The steps that compute the weight of this "null" node, or none if it is stored.
+std::vector<Plan::Derivation> ReadDerivations(const Json& node);
+
 }  // namespace tvmdeploy
 
 #endif  // TVMDEPLOY_PACKAGE_STEPS_H_

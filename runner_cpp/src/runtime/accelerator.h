@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "package/params.h"
 #include "package/plan.h"
 #include "runtime/size_values.h"
 #include "runtime/tensor_table.h"
@@ -51,8 +50,9 @@ class DevicePlan {
  public:
   virtual ~DevicePlan() = default;
 
-  // Called once, before any session uses the plan. `params` has been checked against the plan.
-  virtual void UploadWeights(const Params& params) = 0;
+  // Called for each weight on the device, before any session uses the plan. The `data` of a stored
+  // weight outlives the plan, and that of a derived one only this call.
+  virtual void UploadWeight(const Plan::Named& weight, ByteSpan data) = 0;
 
   // This object and `tensors` must outlive the result. Throws Error, or FormatError if mod.json is
   // at fault.

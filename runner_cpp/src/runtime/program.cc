@@ -9,6 +9,7 @@
 #include "package/package_error.h"
 #include "package/weights_crc.h"
 #include "runtime/cpu_features.h"
+#include "runtime/deriver.h"
 
 namespace tvmdeploy {
 
@@ -18,6 +19,7 @@ Program::Program(Package package, ThreadPool& pool, const ProgramOptions& option
   reader_ = std::make_unique<ManifestReader>(package_);
   manifest_ = reader_->ReadManifest();
   variants_ = decltype(variants_)(manifest_.variants.size());
+  derived_memory_ = std::vector<Buffer>(variants_.size());
   RequireCpu(package_.name, manifest_.arch, manifest_.cpu_features);
   times_.graph_ms = stopwatch.LapMs();
   LoadCode();
@@ -50,8 +52,8 @@ void Program::IndexWeights(ThreadPool& pool) {
   aligned_copies_ = std::vector<Buffer>(params_.size());
 }
 
-std::shared_ptr<const LoadedVariant> Program::Load(size_t index, SessionStatus& status,
-                                                   LoadTimes& times) const {
+std::shared_ptr<const LoadedVariant> Program::Load(size_t index, ThreadPool& pool,
+                                                   SessionStatus& status, LoadTimes& times) const {
   const ScopedLock lock(mutex_);
   if (auto shared = variants_[index].lock()) return shared;
 
@@ -63,11 +65,20 @@ std::shared_ptr<const LoadedVariant> Program::Load(size_t index, SessionStatus& 
   ReadPackageFile(package_.name, "mod.params", [&] { FindWeights(*variant); });
   times.params_set_ms += stopwatch.LapMs();
   if (variant->plan.device == Device::kOpenCl) {
-    variant->device_plan = LoadDevicePlan(variant->plan, status, times);
+    variant->device_plan = BuildOnDevice(variant->plan, status);
+    times.program_ms += stopwatch.LapMs();
   }
-  if (!IsAligned(package_.params.data, manifest_.weight_alignment)) {
-    package_.ReleasePages(package_.params);  // Every weight in use has been copied.
+  ReadPackageFile(package_.name, "mod.json", [&] {
+    Deriver deriver(*this, *library_, pool);
+    DeriveWeights(*variant, deriver, derived_memory_[index]);
+    if (variant->device_plan) UploadWeights(*variant, deriver);
+  });
+  // This frees the pages that two weights share too. Those that kernels read in place come back.
+  if (variant->device_plan || derived_memory_[index].size() != 0 ||
+      !IsAligned(package_.params.data, manifest_.weight_alignment)) {
+    package_.ReleasePages(package_.params);
   }
+  times.params_set_ms += stopwatch.LapMs();
   variants_[index] = variant;
   return variant;
 }
@@ -93,9 +104,13 @@ void Program::FindWeights(LoadedVariant& variant) const {
   variant.weights = std::vector<const uint8_t*>(plan.weights.size());
   for (size_t index = 0; index < plan.weights.size(); ++index) {
     const Plan::Named& weight = plan.weights[index];
-    const auto found = params_.find(weight.name);
-    if (found == params_.end()) Malformed("it lacks the weight ", Quote(weight.name));
-    const Param& param = found->second;
+    for (const Plan::Derivation& step : weight.derivations) {
+      for (const std::string& input : step.inputs) {
+        if (!input.empty()) FindParam(input);
+      }
+    }
+    if (!weight.derivations.empty()) continue;
+    const Param& param = FindParam(weight.name);
     const TensorType& expected = plan.tensors[weight.tensor].type;
     if (param.type != expected) {
       Malformed("the weight ", Quote(weight.name), " is ", param.type.text(),
@@ -105,12 +120,20 @@ void Program::FindWeights(LoadedVariant& variant) const {
   }
 }
 
-// mod.params aligns its weights, but a caller may hand the package over at any address.
+const Param& Program::FindParam(const std::string& name) const {
+  const auto found = params_.find(name);
+  if (found == params_.end()) Malformed("it lacks the weight ", Quote(name));
+  return found->second;
+}
+
+bool Program::IsUsableInPlace(const Param& param) const {
+  const uint8_t* data = param.data.data;
+  return IsAligned(data, manifest_.weight_alignment) && IsAligned(data, param.type.dtype.bytes);
+}
+
 const uint8_t* Program::AlignedData(const Param& param) const {
   const uint8_t* data = param.data.data;
-  if (IsAligned(data, manifest_.weight_alignment) && IsAligned(data, param.type.dtype.bytes)) {
-    return data;
-  }
+  if (IsUsableInPlace(param)) return data;
   Buffer& copy = aligned_copies_[param.index];
   if (copy.data() == nullptr) {
     copy = Buffer(param.data.size);
@@ -119,19 +142,60 @@ const uint8_t* Program::AlignedData(const Param& param) const {
   return copy.data();
 }
 
-std::unique_ptr<DevicePlan> Program::LoadDevicePlan(const Plan& plan, SessionStatus& status,
-                                                    LoadTimes& times) const {
+// They share one block of `memory`, which therefore gets huge pages.
+void Program::DeriveWeights(LoadedVariant& variant, Deriver& deriver, Buffer& memory) const {
+  const Plan& plan = variant.plan;
+  const auto is_wanted = [&](const Plan::Named& weight) {
+    return !weight.derivations.empty() && !plan.IsOnOpenCl(weight.tensor);
+  };
+  size_t total = 0;
+  for (const Plan::Named& weight : plan.weights) {
+    if (!is_wanted(weight) || derived_[weight.name].data != nullptr) continue;
+    const size_t size = RoundUp(plan.tensors[weight.tensor].type.byte_count(), kAlignment);
+    if (__builtin_add_overflow(total, size, &total)) FailToReserve(SIZE_MAX);
+  }
+  if (total != 0 && memory.data() == nullptr) memory = Buffer(total);
+  // A load that failed halfway has filled the start of it.
+  const uint8_t* next = memory.data() + memory.size() - total;
+  for (size_t index = 0; index < plan.weights.size(); ++index) {
+    const Plan::Named& weight = plan.weights[index];
+    if (!is_wanted(weight)) continue;
+    const size_t size = plan.tensors[weight.tensor].type.byte_count();
+    ByteSpan& known = derived_[weight.name];
+    if (known.data == nullptr) {
+      deriver.Fill(weight, {next, size});
+      known = {next, size};
+      next += RoundUp(size, kAlignment);
+    }
+    if (known.size != size) Malformed("its plans disagree about the size of ", Quote(weight.name));
+    variant.weights[index] = known.data;
+  }
+}
+
+std::unique_ptr<DevicePlan> Program::BuildOnDevice(const Plan& plan, SessionStatus& status) const {
   std::shared_ptr<const LoadedVariant> on_device;
   for (const auto& variant : variants_) {
     if (auto loaded = variant.lock(); loaded && loaded->device_plan) on_device = std::move(loaded);
   }
-  Stopwatch stopwatch;
-  auto device_plan = BuildDevicePlan(package_, plan, options_.opencl,
-                                     on_device ? on_device->device_plan.get() : nullptr, status);
-  times.program_ms += stopwatch.LapMs();
-  device_plan->UploadWeights(params_);
-  times.params_set_ms += stopwatch.LapMs();
-  return device_plan;
+  return BuildDevicePlan(package_, plan, options_.opencl,
+                         on_device ? on_device->device_plan.get() : nullptr, status);
+}
+
+// One at a time, so that at most one weight is resident twice.
+void Program::UploadWeights(const LoadedVariant& variant, Deriver& deriver) const {
+  const Plan& plan = variant.plan;
+  for (const Plan::Named& weight : plan.weights) {
+    if (!plan.IsOnOpenCl(weight.tensor)) continue;
+    if (weight.derivations.empty()) {
+      const ByteSpan data = FindParam(weight.name).data;
+      variant.device_plan->UploadWeight(weight, data);
+      package_.ReleasePages(data);
+    } else {
+      const Buffer data(plan.tensors[weight.tensor].type.byte_count());
+      deriver.Fill(weight, data.bytes());
+      variant.device_plan->UploadWeight(weight, data.bytes());
+    }
+  }
 }
 
 }  // namespace tvmdeploy

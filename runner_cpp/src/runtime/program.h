@@ -3,7 +3,9 @@
 
 #include <pthread.h>
 
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "base/memory.h"
@@ -15,6 +17,8 @@
 #include "tvmdeploy/session.h"
 
 namespace tvmdeploy {
+
+class Deriver;
 
 struct ProgramOptions {
   // Checks the CRC-32 of mod.params, which means reading all of it.
@@ -50,9 +54,15 @@ class Program {
   const Params& params() const { return params_; }
   const LoadTimes& load_times() const { return times_; }
 
+  // Throws FormatError if mod.params lacks it.
+  const Param& FindParam(const std::string& name) const;
+  // mod.params aligns its weights, but a caller may hand the package over at any address.
+  bool IsUsableInPlace(const Param& param) const;
+
   // Shares `manifest().variants[index]` if a session still holds it. Otherwise it decodes and loads
-  // the variant, adds the time to `times`, and reports on the program cache in `status`.
-  std::shared_ptr<const LoadedVariant> Load(size_t index, SessionStatus& status,
+  // the variant, adds the time to `times`, and reports on the program cache in `status`. Weights
+  // that no earlier variant has derived are derived on `pool`, and last as long as the program.
+  std::shared_ptr<const LoadedVariant> Load(size_t index, ThreadPool& pool, SessionStatus& status,
                                             LoadTimes& times) const;
 
  private:
@@ -63,8 +73,9 @@ class Program {
   void FindKernels(LoadedVariant& variant) const;
   void FindWeights(LoadedVariant& variant) const;
   const uint8_t* AlignedData(const Param& param) const;
-  std::unique_ptr<DevicePlan> LoadDevicePlan(const Plan& plan, SessionStatus& status,
-                                             LoadTimes& times) const;
+  void DeriveWeights(LoadedVariant& variant, Deriver& deriver, Buffer& memory) const;
+  std::unique_ptr<DevicePlan> BuildOnDevice(const Plan& plan, SessionStatus& status) const;
+  void UploadWeights(const LoadedVariant& variant, Deriver& deriver) const;
 
   const Package package_;
   const ProgramOptions options_;
@@ -78,6 +89,8 @@ class Program {
   mutable std::unique_ptr<ManifestReader> reader_;  // Saves the first Load a second parse.
   mutable std::vector<std::weak_ptr<const LoadedVariant>> variants_;
   mutable std::vector<Buffer> aligned_copies_;  // By Param::index. Most stay empty.
+  mutable std::vector<Buffer> derived_memory_;  // By the variant that first needed the weights.
+  mutable std::map<std::string, ByteSpan> derived_;
 };
 
 }  // namespace tvmdeploy

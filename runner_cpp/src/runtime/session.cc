@@ -25,7 +25,7 @@ class Session::Impl {
        const SessionOptions& options)
       : program_(std::move(program)),
         times_(program_->load_times()),
-        variant_(program_->Load(variant, status_, times_)),
+        variant_(program_->Load(variant, pool, status_, times_)),
         tensors_(plan(), variant_->weights),
         context_(pool, plan().workspace_bytes),
         arguments_(plan().steps.size()),

@@ -57,7 +57,9 @@ std::vector<size_t> CandidateVariants(const Manifest& manifest, const SessionOpt
 std::string UnmetRequirements(const Variant& variant) {
   std::vector<std::string> unknown;
   for (const std::string& feature : variant.requirements.runner_features) {
-    if (feature != kSymbolsFeature && feature != kStateFeature) unknown.push_back(feature);
+    if (feature != kSymbolsFeature && feature != kStateFeature && feature != kDerivedFeature) {
+      unknown.push_back(feature);
+    }
   }
   if (variant.device != DeviceName(Device::kCpu) && variant.device != DeviceName(Device::kOpenCl)) {
     unknown.push_back(variant.device);
