@@ -5,10 +5,12 @@ import math
 from dataclasses import dataclass
 
 from tvmdeploy.graph.window import Window, WindowAxis
-from tvmdeploy.sizes import Shape, Size, ceil_div, fixed, product
+from tvmdeploy.sizes import Shape, Size, ceil_div, fixed, lower, product
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import Gemm
 from tvmdeploy.workloads.workload import Workload
+
+_MAX_IMAGE_TAPS = 16
 
 # Some outputs of one axis, and the taps that fall inside the input for each of them.
 Span = tuple[range, range]
@@ -69,10 +71,18 @@ class Depthwise(Sliding):
 
 @dataclass(frozen=True)
 class IntegerDepthwise(Depthwise):
-    """Sums (input - zero) * weight. The weights are int16, with their zero point subtracted."""
+    """Sums (input - zero) * weight. The weights, less their zero point, are int8 or int16."""
 
     name = "int_depthwise"
     zero: int
+
+    @property
+    def is_image(self) -> bool:
+        """Whether a short window slides over two axes, neither of which can be empty."""
+        return len(self.window) == 2 and all(
+            axis.taps <= _MAX_IMAGE_TAPS and axis.pad_before >= 0 and lower(axis.inputs) > 0
+            for axis in self.window
+        )
 
 
 @dataclass(frozen=True)
@@ -122,3 +132,9 @@ class Bottleneck(Workload):
     @property
     def details(self) -> str:
         return f"depth {self.expand.depth} {self.depthwise.details}"
+
+
+class IntegerBottleneck(Bottleneck):
+    """A bottleneck of `IntegerGemm`s and an `IntegerDepthwise`, with bytes between them."""
+
+    name = "int_bottleneck"

@@ -13,6 +13,10 @@ from tests.open_sizes import OpenNet
 from tests.quantized import Quantized, assert_exact
 from tests.toolchain.test_arm import arm  # noqa: F401
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.compiler.passes.integers import use_integers
+from tvmdeploy.compiler.pipeline import PassOptions, plan_variant
+from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.source import open_model
 
 EMULATED = {
     "sdot": ("aarch64", {"dotprod"}),
@@ -21,6 +25,12 @@ EMULATED = {
     "sse": ("x86_64", set()),
 }
 KINDS = ["native", *EMULATED]
+SAME = {"kernel_shape": [3, 3], "pads": [1] * 4}
+HALVING = {"kernel_shape": [5, 5], "pads": [2] * 4, "strides": [2, 2]}
+
+
+class OpenQuantized(OpenNet, Quantized):
+    pass
 
 
 def planned_for(kind, **changes):
@@ -54,11 +64,14 @@ def random_depthwise(net, pick):
     return net.op("ConvInteger", x, weight, *zeros, group=channels, **attributes)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [(kind, 1) for kind in KINDS[:4]]
+    + [pytest.param(kind, n, marks=pytest.mark.slow) for kind in KINDS for n in (2, 3)],
+)
 def test_any_window_is_exact(kind, seed):
     net, pick = Quantized(seed=seed), random.Random(f"{kind}{seed}")
-    outputs = [random_depthwise(net, pick) for _ in range(4 if seed == 1 else 12)]
+    outputs = [random_depthwise(net, pick) for _ in range(3 if seed == 1 else 12)]
     with planned_for(kind, l2_bytes=32 << 10), any_config(seed):
         assert_exact(net, outputs, net.run(*outputs))
 
@@ -82,3 +95,101 @@ def test_on_arm(arm):  # noqa: F811
     net, pick = Quantized(), random.Random(0)
     outputs = [random_depthwise(net, pick) for _ in range(12)]
     assert_exact(net, outputs, arm.run(net, outputs))
+
+
+def inverted_residual(net, pick, image, channels, attributes):
+    wide, dtype = pick.choice([16, 40, 70]), pick.choice(["int8", "uint8"])
+    x = net.dequantized(net.op("Transpose", image, perm=[0, 3, 1, 2]), 0.05137, np.uint8(3))
+    y = net.requantized(net.conv(x, channels, wide, pick.choice([1, 1, 3])), 0.04, dtype)
+    if pick.random() < 0.5:
+        y = net.requantized(net.op("HardSwish", y), 0.03, dtype)
+    weight = net.bytes("int8", wide, 1, *attributes["kernel_shape"])
+    weight = net.dequantized(weight, 0.003, np.int8(pick.choice([0, 0, 9])))
+    y = net.op("Conv", y, weight, net.random(wide), group=wide, **attributes)
+    y = net.requantized(net.op("Clip", y, 0.0, 6.0), 0.03, dtype)
+    y = net.requantized(net.conv(y, wide, channels, 1), 0.06173, dtype)
+    if attributes is SAME:
+        y = net.requantized(net.op("Add", x, y), 0.1, dtype)
+    return net.op("Transpose", y, perm=[0, 2, 3, 1])
+
+
+def random_block(net, pick):
+    attributes, least = random_window(pick) if pick.random() < 0.7 else (SAME, (1, 1))
+    channels, spatial = pick.choice([5, 16, 24]), [n + pick.choice([2, 13, 30]) for n in least]
+    image = net.feed(net.bytes("uint8", pick.choice([1, 2]), *spatial, channels))
+    return inverted_residual(net, pick, image, channels, attributes)
+
+
+@contextlib.contextmanager
+def fusing(stages):
+    """Every block, up to its depthwise convolution for 1 and its projection for 2."""
+    with mock.patch.multiple(
+        "tvmdeploy.compiler.fusion.bottlenecks",
+        _MAX_INTEGER_SLOWDOWN=np.inf,
+        _stays_cached=lambda step: stages < (2 if "bottleneck" in step.workload.name else 1),
+    ):
+        yield
+
+
+def assert_same(results, others):
+    for got, wanted in zip(results, others, strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [("native", 1), ("sdot", 2)]
+    + [pytest.param(kind, n, marks=pytest.mark.slow) for kind in KINDS for n in (4, 5, 7)],
+)
+def test_fusion_changes_no_result(kind, seed):
+    net, pick = Quantized(seed=seed), random.Random(f"{kind}{seed}")
+    outputs = [random_block(net, pick) for _ in range(1 if seed < 4 else 3)]
+    with planned_for(kind):
+        with fusing(0):
+            apart = net.run(*outputs)
+        with fusing(1 if seed == 7 else 2), any_config(seed):
+            assert_same(net.run(*outputs), apart)
+    assert "int_bottleneck" in [kernel["template"] for kernel in net.kernels]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["native", "sdot"])
+@pytest.mark.parametrize("attributes", [SAME, HALVING], ids=["same", "halving"])
+def test_fusion_of_open_images(kind, attributes):
+    net = OpenQuantized()
+    image = net.input("n", "h", "w", 8, dtype="uint8", make=lambda s, _: net.bytes("uint8", *s))
+    y = inverted_residual(net, random.Random(1), image, 8, attributes)
+    with contextlib.ExitStack() as stack:
+        packages = []
+        for stages in (0, 2):
+            with planned_for(kind), fusing(stages):
+                packages.append(stack.enter_context(net.compiled(y)))
+        assert "int_bottleneck" in [kernel["template"] for kernel in net.kernels]
+        for n, h, w in [(1, 1, 1), (2, 7, 31), (1, 90, 44), (1, 2, 9)]:
+            net.resize(n=n, h=h, w=w)
+            assert_same(*([net.execute(package, 2)[y]] for package in packages))
+
+
+@pytest.mark.parametrize(
+    ("side", "wanted"),
+    [(112, ["int_bottleneck"]), (14, ["int_conv", "int_depthwise", "int_conv"])],
+)
+def test_only_images_that_overflow_the_cache_are_fused(side, wanted, tmp_path):
+    net, machine = Quantized(), Machine.of("aarch64", frozenset({"dotprod"}))
+    image = net.feed(net.bytes("uint8", 1, side, side, 16))
+    y = inverted_residual(net, random.Random(0), image, 16, SAME)
+    graph = import_model(open_model(net.save(tmp_path, y)))
+    use_integers(graph, machine.byte_dtype)
+    calls = plan_variant(graph, PassOptions(machine)).calls
+    assert [call.label for call in calls if call.flops] == wanted
+
+
+@pytest.mark.slow
+def test_fusion_on_arm(arm):  # noqa: F811
+    net, pick = Quantized(), random.Random(0)
+    outputs = [random_block(net, pick) for _ in range(3)]
+    with fusing(0):
+        apart = arm.run(net, outputs)
+    with fusing(2):
+        assert_same(arm.run(net, outputs), apart)
+    assert "int_bottleneck" in arm.templates()

@@ -23,6 +23,7 @@ from tvmdeploy.backends.cpu.dots import CpuDots
 from tvmdeploy.backends.cpu.elementwise import CpuElementwise
 from tvmdeploy.backends.cpu.gemm import CpuGemm, CpuPlanarConv
 from tvmdeploy.backends.cpu.integer import CpuIntegerGemm, exact_dot
+from tvmdeploy.backends.cpu.integer_bottleneck import CpuIntegerBottleneck
 from tvmdeploy.backends.cpu.integer_depthwise import CpuIntegerDepthwise
 from tvmdeploy.backends.cpu.integer_lstm import CpuIntegerLstm
 from tvmdeploy.backends.cpu.integer_reordered import CpuReorderedGemm, gains_from_reordering
@@ -65,7 +66,14 @@ from tvmdeploy.workloads.products import (
 from tvmdeploy.workloads.reductions import ByteSum, LayerNorm, Moments, Reduce, Scan, Softmax, TopK
 from tvmdeploy.workloads.regions import RoiAlign
 from tvmdeploy.workloads.sequential import Compact, IntegerLstm, Recurrent, Scatter, Suppress
-from tvmdeploy.workloads.windows import Bottleneck, BytePool, Depthwise, IntegerDepthwise, Pool
+from tvmdeploy.workloads.windows import (
+    Bottleneck,
+    BytePool,
+    Depthwise,
+    IntegerBottleneck,
+    IntegerDepthwise,
+    Pool,
+)
 from tvmdeploy.workloads.winograd import Convolution, Winograd
 from tvmdeploy.workloads.workload import Workload
 
@@ -78,6 +86,7 @@ class CpuBackend(Backend):
     title = "the CPU"
     has_cheap_calls = True
     works_in_place = True
+    reduces_halves = True
     splits_filters = (Gemm, DenseGemm, Winograd)
     templates: ClassVar = {
         Attention: CpuAttention,
@@ -95,6 +104,7 @@ class CpuBackend(Backend):
         Gemm: CpuGemm,
         GroupedAttention: CpuGroupedAttention,
         IntegerBlockGemm: CpuIntegerBlockGemm,
+        IntegerBottleneck: CpuIntegerBottleneck,
         IntegerDepthwise: CpuIntegerDepthwise,
         IntegerGemm: CpuIntegerGemm,
         IntegerLstm: CpuIntegerLstm,

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 from tvm import tirx
 
@@ -66,7 +65,7 @@ class BottleneckParts(Bottleneck):
     project: CpuGemm | None
 
 
-class _Held(Store):
+class Held(Store):
     """Finishes results into a thread's own memory, at the offsets that `place` gives."""
 
     def __init__(
@@ -116,7 +115,7 @@ class BottleneckLoops:
         # A ring that no later band needs can serve every panel.
         ring_size = y.span * self._line_pitch
         rings = ceil_div(fixed(self._panels.count), config.groups) if not is_one_band else 1
-        with self._strips(cycles) as (image, group, top, bottom):
+        with self._strips(cycles, y.outputs) as (image, group, top, bottom):
             ring, held = code.workspace(template.dtype, rings * ring_size), None
             if template.project:
                 held = code.workspace(template.dtype, self._band * self._held_pitch)
@@ -135,7 +134,7 @@ class BottleneckLoops:
                     self._project(template.project, held, image, (start, stop))
 
     @contextmanager
-    def _strips(self, cycles: float) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+    def _strips(self, cycles: float, lines: Size) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """Loop over the image, the group, and the range of lines. The strips that a thread takes
         together are one, so that it does not expand the lines between them twice."""
         template, code, strips = self._template, self._code, self._config.strips
@@ -144,11 +143,11 @@ class BottleneckLoops:
         with code.shares(units, cycles, template.flops, joined=strips > 1) as (start, stop):
             first, last = quotient(start, strips), quotient(stop + (strips - 1), strips)
             with code.loop(last, first) as unit:
-                top, bottom = 0, self._y.outputs
+                top, bottom = 0, lines
                 if strips > 1:
                     edges = (as_index(edge - unit * strips) for edge in (start, stop))
                     inside = (tirx.max(tirx.min(edge, strips), 0) for edge in edges)
-                    top, bottom = (code.let(quotient(n * self._y.outputs, strips)) for n in inside)
+                    top, bottom = (code.let(quotient(n * lines, strips)) for n in inside)
                 image, group = code.unravel(unit, grid)
                 yield image, group, top, bottom
 
@@ -176,7 +175,7 @@ class BottleneckLoops:
         columns = self._config.tile.columns
         with code.loop(tirx.min(first + y.span, y.inputs), tirx.max(start, 0)) as row:
             offset = code.let(self._ring_offset(origin, panel, row))
-            store = _Held(
+            store = Held(
                 code,
                 template.expanded,
                 template.expand.domain(template.expanded),
@@ -199,7 +198,7 @@ class BottleneckLoops:
         if not template.filtered:
             return self._store
         channels = template.expand.columns
-        return _Held(
+        return Held(
             self._code,
             template.filtered,
             template.depthwise.domain(),
@@ -226,7 +225,14 @@ class BottleneckLoops:
                 with code.when(as_index(panel) == self._panels.count - 1):
                     yield whole * shape.lanes, rest
 
-        locate = partial(self._ring_offset, origin, panel)
+        # Each takes a division, so the lines are found once for all tiles and channels.
+        first, offsets = code.let(self._y.position(line, 0)), code.stack_array("int32", self._y.span)
+        with code.loop(self._y.span) as below:
+            code.store(offsets, below, self._ring_offset(origin, panel, first + below))
+
+        def locate(row: Expr) -> Expr:
+            return code.load(offsets, row - first)
+
         with code.loop(depthwise.tile_grid(width)[-1]) as tile:
             place = (image, line, tile)
             depthwise.emit_tile(code, width, place, channels, [ring, self._taps], store, locate)

@@ -57,13 +57,13 @@ class Cells:
 
     @property
     def lines(self) -> int:
-        """The input lines that one step's windows span."""
-        return (self.phases - 1) * self.y.stride + self.y.span
+        """The input lines that one step's cells span."""
+        return ((self.rows - 1) * self.pitch + self.height - 1) * self.y.dilation + 1
 
     @property
     def shared_lines(self) -> int:
         """Those of them that the step before it spans too."""
-        return max(self.y.span - self.y.stride, 0)
+        return max(self.lines - self.phases * self.y.stride, 0)
 
     @property
     def columns(self) -> int:

@@ -38,7 +38,7 @@ _NARROWEST = 4
 _MAX_VECTORS = 6
 # With more accumulators than this, LLVM spills some, although they would fit in the registers.
 _MAX_VNNI_SUMS = 20
-_MIN_USES_TO_WIDEN = 48
+_MIN_USES_TO_WIDEN = 16
 _WIDENED_PIECE = 1024
 _UNROLLED_GROUPS = {"vnni": 4, "byte_pairs": 2, "words": 1}
 
@@ -116,21 +116,26 @@ class CpuIntegerGemm(TiledIntegerGemm):
     def emit(
         self, code: CpuBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
     ) -> None:
-        if count := self._widened:
+        if self._widened:
             source, weights, words = buffers
-            buffers, lanes = [words, weights], code.machine.lanes("int16")
-            pieces, cycles = ceil_div(count, _WIDENED_PIECE), 2 * typical(count) / lanes
-            with code.parallel((pieces,), cycles) as (piece,):
-                lengths = (
-                    code.piece_length(piece, count, _WIDENED_PIECE)
-                    if isinstance(count, int)
-                    else [tirx.min(as_index(count - piece * _WIDENED_PIECE), _WIDENED_PIECE)]
-                )
-                for length in lengths:
-                    for start, width in code.chunks(length, lanes):
-                        at = code.let(piece * _WIDENED_PIECE + start)
-                        code.store(words, at, cast(code.load(source, at, width), "int16"))
+            self.widen_rows(code, source, words)
+            buffers = [words, weights]
         super().emit(code, config, buffers, store)
+
+    def widen_rows(self, code: CpuBuilder, source: Buffer, words: Buffer) -> None:
+        """Fill its scratch."""
+        count, lanes = self._widened, code.machine.lanes("int16")
+        pieces, cycles = ceil_div(count, _WIDENED_PIECE), 2 * typical(count) / lanes
+        with code.parallel((pieces,), cycles) as (piece,):
+            lengths = (
+                code.piece_length(piece, count, _WIDENED_PIECE)
+                if isinstance(count, int)
+                else [tirx.min(as_index(count - piece * _WIDENED_PIECE), _WIDENED_PIECE)]
+            )
+            for length in lengths:
+                for start, width in code.chunks(length, lanes):
+                    at = code.let(piece * _WIDENED_PIECE + start)
+                    code.store(words, at, cast(code.load(source, at, width), "int16"))
 
     def multiply(
         self, code: CpuBuilder, operands: TileOperands, vectors: int, lanes: int

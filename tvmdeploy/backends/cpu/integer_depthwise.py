@@ -4,8 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.depthwise_cells import Cells
 from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, cell_size
@@ -24,10 +22,9 @@ from tvmdeploy.backends.tir.expressions import (
     quotient,
 )
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div, fixed, is_open, lower, round_up, typical
+from tvmdeploy.sizes import ceil_div, fixed, is_open, round_up, typical
 from tvmdeploy.workloads.windows import IntegerDepthwise
 
-_MAX_TAPS = 16
 _MAX_DEEP_SUMS = 8
 _UNITS = 8  # for the threads, if the image is large enough
 _MIN_STRIP_OUTPUTS = 400  # each strip interleaves its weights, and its first lines, again
@@ -38,17 +35,6 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
 
     def extensions(self, config: int) -> frozenset[str]:
         return frozenset({"dotprod"} if self.is_image else ())
-
-    def pack(self, config: int, weight: np.ndarray) -> np.ndarray:
-        narrow = weight.astype(np.int8)
-        return super().pack(config, narrow if np.array_equal(narrow, weight) else weight)
-
-    @property
-    def is_image(self) -> bool:
-        return len(self.window) == 2 and all(
-            axis.taps <= _MAX_TAPS and axis.pad_before >= 0 and lower(axis.inputs) > 0
-            for axis in self.window
-        )
 
     def cells(self, machine: Machine, *, has_bytes: bool = True) -> Cells:
         y, x = self.window
@@ -73,10 +59,10 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         lines = typical(self.batch * cells.y.outputs)
         return line * lines * ceil_div(fixed(self.channels), lanes)
 
-    def plan(self, code: CpuBuilder, outputs: int, source: Buffer, taps: Buffer) -> Filtering:
-        """For one panel of all the channels."""
+    def plan(self, code: CpuBuilder, outputs: int, dtype: str, taps: Buffer) -> Filtering:
+        """For one panel of all the channels, and an input of `dtype`."""
         machine, channels = code.machine, fixed(self.channels)
-        dtypes = [element_type(code.load(buffer, 0)) for buffer in (source, taps)]
+        dtypes = [dtype, element_type(code.load(taps, 0))]
         cells = self.cells(machine, has_bytes=dtypes == [machine.byte_dtype, "int8"])
         panel, deep = round_up(channels, BLOCK), _tile_channels(outputs, machine)
         return Filtering(cells, channels, self.zero, panel, outputs, deep)
@@ -86,7 +72,7 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
             super().emit(code, config, buffers, store)
             return
         machine, (source, taps) = code.machine, buffers
-        plan = self.plan(code, config, source, taps)
+        plan = self.plan(code, config, element_type(code.load(source, 0)), taps)
         cells, is_streamed = plan.cells, self._is_streamed(plan.cells, machine)
         if not is_streamed and plan.panel >= 2 * CACHE_LINE_BYTES:
             plan = replace(plan, panel=CACHE_LINE_BYTES)

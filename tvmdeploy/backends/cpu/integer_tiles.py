@@ -1,5 +1,6 @@
 """Walks and stores the register tiles of a product of bytes, whatever multiplies them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,12 +10,20 @@ from tvm import tirx
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
 from tvmdeploy.backends.cpu.gemm_tiles import Place
-from tvmdeploy.backends.tir.expressions import Expr, as_index, lanes_of, narrow, quotient
+from tvmdeploy.backends.tir.expressions import (
+    Expr,
+    as_index,
+    lanes_of,
+    narrow,
+    offset_at,
+    quotient,
+    remainder,
+)
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands, hold_tile
-from tvmdeploy.backends.tir.tiling import Cover, Panels
+from tvmdeploy.backends.tir.tiling import Cover, Panels, RowTiles
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import Size, ceil_div, product
+from tvmdeploy.sizes import Size, at_most, ceil_div, product
 from tvmdeploy.workloads.products import IntegerGemm, TileShape
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
@@ -69,7 +78,7 @@ class TiledIntegerGemm(IntegerGemm, CpuGemm):
         unpacked: bool = False,
     ) -> None:
         for cover, initial, finish in self._cases(code, shape, store, place):
-            rows = self._covered_rows(code, shape, place, cover)
+            rows = [operands.left_origin + n for n in self._covered_rows(code, shape, place, cover)]
             own = replace(operands, row_offsets=rows, initial=initial)
             finish(self.multiply(code, own, len(initial), shape.lanes))
 
@@ -79,6 +88,24 @@ class TiledIntegerGemm(IntegerGemm, CpuGemm):
         (batch, tile, _), tiles = place, self.row_tiles(shape)
         first = code.let(tiles.first_row(tile))
         return cover.rows(code, self._row_offsets(code, tiles, batch, first, cover.most))
+
+    def _row_offsets(
+        self, code: CpuBuilder, tiles: RowTiles, batch: Expr, first_row: Expr, height: int
+    ) -> list[Expr]:
+        """Only the first row's takes divisions, if a tile passes the end of a line at most once."""
+        rows = self.left.rows
+        if self._rows_are_evenly_spaced(tiles) or not at_most(height, rows.dims[-1][0]):
+            return super()._row_offsets(code, tiles, batch, first_row, height)
+        first = code.let(offset_at(self.left.batch, batch) + offset_at(rows, first_row))
+        offsets = [first + row * rows.inner_stride for row in range(height)]
+        size: Size = 1
+        for (length, stride), (_, outer_stride) in itertools.pairwise(reversed(rows.dims)):
+            size *= length
+            left = code.let(as_index(size - remainder(first_row, size)))
+            jump = as_index(outer_stride - length * stride)
+            for row in range(1, height):
+                offsets[row] += tirx.Select(left <= row, jump, as_index(0))
+        return list(map(code.let, offsets))
 
     def _cases(
         self, code: CpuBuilder, shape: TileShape, store: Store, place: Place

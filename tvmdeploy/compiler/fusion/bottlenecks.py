@@ -1,30 +1,31 @@
 """Fuses a depthwise convolution with the convolutions around it, after `fuse_epilogues`."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from tvmdeploy.backends.backend import Backend
 from tvmdeploy.compiler.steps import AnyStep, Program, Step
 from tvmdeploy.compiler.views import Block
 from tvmdeploy.graph.ir import merge_sources
 from tvmdeploy.sizes import Size, typical
 from tvmdeploy.workloads.access import Access
-from tvmdeploy.workloads.products import Gemm, Matrices
-from tvmdeploy.workloads.windows import Bottleneck, Depthwise
+from tvmdeploy.workloads.products import Gemm, IntegerGemm, Matrices
+from tvmdeploy.workloads.windows import Bottleneck, Depthwise, IntegerBottleneck, IntegerDepthwise
 
 # A fused product works line by line, and short lines leave its tiles few rows.
 # Fusion is skipped if that makes the product slower by more than this factor.
 _MAX_SLOWDOWN = 1.2
-_DTYPES = ("float32", "float16")
+# Bytes gain only from the cache, so for them this applies to the whole fused step.
+_MAX_INTEGER_SLOWDOWN = 1.03
+# For the type of the sums, those of the tensors between the convolutions.
+_HELD_TYPES = {"float32": ("float32",), "float16": ("float16",), "int32": ("int8", "uint8")}
 
 
 def fuse_bottlenecks(program: Program) -> None:
     pairs = program.private_blocks()
     replacements: dict[AnyStep, Step | None] = {}
     for middle in program.steps:
-        if not isinstance(middle, Step) or type(middle.workload) is not Depthwise:
+        if not isinstance(middle, Step) or not isinstance(middle.workload, Depthwise):
             continue
         first, _ = pairs.get(middle.inputs[0].block, (None, None))
         if first is None or first in replacements or not (fused := _with_expansion(first, middle)):
@@ -40,11 +41,10 @@ def fuse_bottlenecks(program: Program) -> None:
 def _with_expansion(first: Step, middle: Step) -> Step | None:
     depthwise = middle.workload
     assert isinstance(depthwise, Depthwise)
-    if (
-        len(depthwise.window) != 2
-        or middle.weight is None
-        or not middle.backend.supports(Bottleneck)
-    ):
+    kind = IntegerBottleneck if isinstance(depthwise, IntegerDepthwise) else Bottleneck
+    if len(depthwise.window) != 2 or middle.weight is None or not middle.backend.supports(kind):
+        return None
+    if isinstance(depthwise, IntegerDepthwise) and (not depthwise.is_image or _stays_cached(first)):
         return None
     (y, x), channels = depthwise.window, depthwise.channels
     expand = _by_lines(first, depthwise.batch * y.inputs, x.inputs)
@@ -59,13 +59,14 @@ def _with_expansion(first: Step, middle: Step) -> Step | None:
     ):
         return None
     taps = Block.holding(np.ascontiguousarray(middle.weight).reshape(-1)).whole
-    return replace(
+    fused = replace(
         middle,
-        workload=Bottleneck(expand, first.epilogue, depthwise),
+        workload=kind(expand, first.epilogue, depthwise),
         inputs=[first.inputs[0], taps, *first.operands],
         weight=first.weight.reshape(-1),
         sources=merge_sources(first.sources, middle.sources),
     )
+    return fused if _pays(fused, first, middle) else None
 
 
 def _with_projection(fused: Step, last: Step) -> Step | None:
@@ -73,7 +74,7 @@ def _with_projection(fused: Step, last: Step) -> Step | None:
     assert isinstance(workload, Bottleneck) and fused.weight is not None
     batch, lines, width, channels = workload.depthwise.domain()
     # A projection whose input stays cached is faster alone, where its tiles can cross lines.
-    if _stays_cached(workload.depthwise, fused.backend):
+    if _stays_cached(fused):
         return None
     project = _by_lines(last, batch * lines, width)
     if (
@@ -92,24 +93,36 @@ def _with_projection(fused: Step, last: Step) -> Step | None:
     held = Matrices(
         Access.of([(batch * lines, 0)]), Access.of([(width, channels)]), Access.of([(channels, 1)])
     )
-    return replace(
+    longer = replace(
         last,
         workload=replace(workload, filtered=fused.epilogue, project=replace(project, left=held)),
         inputs=fused.reads,
         weight=np.concatenate([fused.weight, last.weight.reshape(-1)]),
         sources=merge_sources(fused.sources, last.sources),
     )
+    return longer if _pays(longer, fused, last) else None
 
 
-def _stays_cached(depthwise: Depthwise, backend: Backend) -> bool:
-    elements = math.prod(map(typical, depthwise.domain()))
-    return backend.keeps_cached(np.dtype(depthwise.dtype).itemsize * elements)
+def _stays_cached(writer: Step) -> bool:
+    output = writer.epilogue.output
+    return writer.backend.keeps_cached(
+        np.dtype(output.dtype).itemsize * typical(output.access.size)
+    )
+
+
+def _pays(fused: Step, *apart: Step) -> bool:
+    if not isinstance(fused.workload, IntegerBottleneck):
+        return True
+    after, *before = (step.backend.cycles(step.workload) for step in (fused, *apart))
+    return after <= _MAX_INTEGER_SLOWDOWN * sum(before)
 
 
 def _by_lines(step: Step, lines: Size, width: Size) -> Gemm | None:
     """The step's product with a batch for each line, if it is a plain one over these pixels."""
     product = step.workload
-    if type(product) is not Gemm or product.right or product.dtype not in _DTYPES:
+    if not isinstance(product, Gemm) or type(product) not in (Gemm, IntegerGemm):
+        return None
+    if product.right or product.dtype not in _HELD_TYPES:
         return None
     left = product.left
     if (left.batch.size, left.rows.size) != (1, lines * width):
@@ -118,6 +131,8 @@ def _by_lines(step: Step, lines: Size, width: Size) -> Gemm | None:
         return None
     each_line = Matrices(axes[0], axes[1], left.columns)
     by_lines = replace(product, left=each_line, which=Access.of([(lines, 0)]))
+    if isinstance(by_lines, IntegerGemm):
+        return replace(by_lines, reordered=False)
     before, after = (step.backend.cycles(each) for each in (product, by_lines))
     return by_lines if after <= _MAX_SLOWDOWN * before else None
 
@@ -126,4 +141,4 @@ def _hands_over(writer: Step, reader: Step, read: Access, dtype: str) -> bool:
     """Whether each result is read at the index that it was written at."""
     output = writer.epilogue.output
     is_same = writer.output == reader.inputs[0] and output.access == read
-    return is_same and output.origin == 0 and output.dtype == dtype
+    return is_same and output.origin == 0 and output.dtype in _HELD_TYPES[dtype]

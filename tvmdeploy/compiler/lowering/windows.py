@@ -1,11 +1,10 @@
 """Chooses the workload, and the layout, for convolutions and pooling."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
-from tvmdeploy.compiler.lowering.direct import MAX_PLANAR_CHANNELS, lower_direct, pad_widths
+from tvmdeploy.compiler.lowering.direct import lower_direct, pad_widths
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
 from tvmdeploy.compiler.lowering.image_layout import (
     channels_last,
@@ -18,7 +17,6 @@ from tvmdeploy.compiler.views import View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.window import Window
 from tvmdeploy.sizes import Shape, at_most
-from tvmdeploy.workloads.products import DOT_BYTES
 from tvmdeploy.workloads.windows import BytePool, Depthwise, IntegerDepthwise, Pool
 
 _MIN_VECTOR_CHANNELS = 4
@@ -73,13 +71,9 @@ def lower_integer_conv(
     assert isinstance(weight, np.ndarray)
     output = View.new("int32", shape, channels_last(len(shape)))
     if weight.dtype == np.int16:
+        narrow = weight.astype(np.int8)
+        weight = narrow if np.array_equal(narrow, weight) else weight
         return _depthwise(emitter, x, weight, window, output, zero)
-    last = window[-1]
-    is_planar = at_most(x.shape[1], MAX_PLANAR_CHANNELS) and x.memory_order()[-1] != 1
-    if is_planar and last.dilation == 1:
-        # Taps of weight 0 round each row of the window up to whole groups of bytes.
-        weight = np.pad(weight, [*[(0, 0)] * (weight.ndim - 1), (0, -last.taps % DOT_BYTES)])
-        window = (*window[:-1], replace(last, taps=weight.shape[-1]))
     return lower_direct(emitter, x, weight, window, groups, output, zero)
 
 
