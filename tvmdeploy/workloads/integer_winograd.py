@@ -9,7 +9,7 @@ from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.workload import Workload
 
 TAPS = 3
-# For each side of a patch: the transforms multiply a sum by 2 to this power, which int32 has to hold.
+# For each side of a patch: the bits by which the transforms shift a sum, within int32.
 SCALE_BITS = {2: 2, 4: 6}
 
 
@@ -23,7 +23,7 @@ def largest_patch(weight: np.ndarray) -> int:
 
 @dataclass(frozen=True)
 class IntegerWinograd(Workload):
-    """Its input is padded, with contiguous channels. The weight is [1, taps and channels, filters]."""
+    """Its input is padded, with contiguous channels. The weight is as for a direct product."""
 
     images: Size
     height: Size  # of the result

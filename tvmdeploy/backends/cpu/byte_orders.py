@@ -34,7 +34,7 @@ class Orders(NamedTuple):
 def order_table(weight: np.ndarray) -> np.ndarray:
     """Of int8 [depth, columns], as int8 [panel, bytes].
 
-    First come eight bytes for each block: its first eight places in their low halves, and the others
+    First come eight bytes for each block: its first eight places in their low halves, and the rest
     in their high halves. Then comes `joined + 4 * split` for each block, padded to whole int32.
     """
     key = (hashlib.sha1(np.ascontiguousarray(weight).data).digest(), len(weight))

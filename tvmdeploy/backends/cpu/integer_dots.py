@@ -138,7 +138,7 @@ class _Vnni(Dot):
 class _BytePairs(Dot):
     """pmaddubsw, whose 16-bit sums saturate unless `pairs_cannot_saturate`."""
 
-    cost = 2.0
+    cost = 1.8
 
     def spare_registers(self, rows: int, vectors: int) -> int:
         return vectors + 3

@@ -44,18 +44,21 @@ from tvmdeploy.backends.tir.expressions import (
 )
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands, odd_lines
-from tvmdeploy.sizes import ceil_div, fixed, round_up, typical
+from tvmdeploy.sizes import ceil_div, fixed, is_open, lower, round_up, typical
+from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DOT_BYTES, IntegerGemm, TileShape
 
 _TILE = TileShape(4, 2, 8)
 _STEPS = BLOCK // DOT_BYTES
-# The workspace is about 50 times this many bytes.
+# A thread's workspace has about 56 bytes for each of the depth.
 _MAX_DEPTH = 1 << 14
 # Relative to `DOTS["byte_pairs"]`: a step that shares its widening, and the reordering of a row.
 _JOINED_COST, _ROW_COST = 0.84, 0.04
 _PANEL_CYCLES = 12  # to reorder one step of a panel
 _BLOCK_ROWS = (256, 64, 1024)  # the default first
 _CLEAR_GAIN = 0.97
+# Few rows do not repay the reordering of a panel, so open ones count as this many times fewer.
+_SPREAD = 4
 
 
 def gains_from_reordering(product: IntegerGemm, weight: np.ndarray, machine: Machine) -> bool:
@@ -67,7 +70,11 @@ def gains_from_reordering(product: IntegerGemm, weight: np.ndarray, machine: Mac
         and weight.shape[1] <= _MAX_DEPTH
     ):
         return False
+    count = product.left.rows.size
     product = at_typical_sizes(product)
+    if is_open(count):
+        few = Access.of([(int(max(lower(count), typical(count) // _SPREAD, 1)), weight.shape[1])])
+        product = replace(product, left=replace(product.left, rows=few))
     own = CpuReorderedGemm.implementing(product)
     config = own.default_config(machine)
     limit = _CLEAR_GAIN * CpuIntegerGemm.implementing(product).default_cycles(machine)
@@ -78,7 +85,7 @@ def gains_from_reordering(product: IntegerGemm, weight: np.ndarray, machine: Mac
 
 
 class _Panel(NamedTuple):
-    """Its steps are in two lists. The first holds those that are joined, and the second the rest."""
+    """Its steps are in two lists: those that are joined, and the rest."""
 
     orders: Buffer  # a byte for each of the depth
     weights: Buffer  # [place in the lists, column]
@@ -109,7 +116,7 @@ class CpuReorderedGemm(CpuIntegerGemm):
         rows, tiles = typical(self.left.rows.size), typical(self.row_tiles(_TILE).count)
         step = DOTS["byte_pairs"].cost * (1 + (_JOINED_COST - 1) * joined + split + _ROW_COST)
         preparing = _PANEL_CYCLES * ceil_div(tiles, config.block_tiles)
-        panel = self.depth * (1.1 * rows * step + preparing) + 50 * tiles + 8 * rows
+        panel = self.depth * (1.1 * rows * step + preparing) + 25 * tiles + 8 * rows
         return ceil_div(fixed(self.columns), PANEL) * panel
 
     @property
@@ -134,7 +141,7 @@ class CpuReorderedGemm(CpuIntegerGemm):
         grid = (ceil_div(tiles, config.block_tiles), ceil_div(fixed(self.columns), PANEL))
         operands = TileOperands(self.dtype, left, (), self.left.columns, packed, 0)
         cycles, size = self.estimate(config, code.machine), self.depth * PANEL
-        lines = ceil_div(self.depth, config.block_tiles)
+        lines = (self.depth + length - 1) // length
         with code.parallel(grid, cycles, self.flops) as (block, number):
             panel = self._reorder_panel(code, packed, number)
             held = code.workspace("int32", _TILE.rows * odd_lines(self.depth))

@@ -127,7 +127,9 @@ class _Loops:
     products  [patch of the block, point, filter]
     """
 
-    def __init__(self, work: CpuIntegerWinograd, config: IntegerWinogradConfig, code: CpuBuilder):
+    def __init__(
+        self, work: CpuIntegerWinograd, config: IntegerWinogradConfig, code: CpuBuilder
+    ) -> None:
         self._work, self._config, self._code = work, config, code
         self.patches: Size = product(work.patches(config.patch))
         # A line of points has two bytes for each channel of a chunk and each filter of a panel.
@@ -140,7 +142,8 @@ class _Loops:
         self._product_pitch = odd_lines(config.points**2 * config.columns)
 
     def _count(self, block: Expr) -> Expr:
-        return self._code.let(piece_size(block, self.patches, self._config.block))
+        code = self._code
+        return code.let(piece_size(block, self.patches, code.rolled(self._config.block)))
 
     def _tiles(self, block: Expr) -> Expr:
         rows = self._config.rows
@@ -165,7 +168,7 @@ class _Loops:
             lines = [offset(top, y, work.height, work.strides[1]) for y in range(points)]
             for channel, count in code.chunks(work.channels, self._config.columns):
                 half = code.stack_array("int16", points**2, count)
-                with code.loop(points) as x:
+                with code.loop(code.rolled(points)) as x:
                     pixel = offset(left, x, work.width, work.strides[2])
                     at = code.let(image * work.strides[0] + pixel + channel)
                     given = [
@@ -176,7 +179,7 @@ class _Loops:
                 chunk, within = quotient(channel, self._chunk), remainder(channel, self._chunk)
                 first = chunk * (points**2 * self.input_pitch) + patch * (self._chunk // 2)
                 first = code.let(first + quotient(within, 2))
-                with code.loop(points) as y:
+                with code.loop(code.rolled(points)) as y:
                     given = [code.let(code.load(half, y * points + x)) for x in range(points)]
                     for x, value in enumerate(transform_inputs(code, given)):
                         at = first + (y * points + x) * self.input_pitch
@@ -196,7 +199,7 @@ class _Loops:
             )
             start = code.let(panel * panel_bytes + chunk * (self._chunk * config.columns))
             self._prepare_weights(packed, start, length, y, weights)
-            with code.loop(points) as x:
+            with code.loop(code.rolled(points)) as x:
                 turn = code.let((chunk * points + y) * points + x)
                 for ahead in range(0, share, CACHE_LINE_BYTES):
                     code.prefetch(packed, (panel + 1) * panel_bytes + turn * share + ahead)
@@ -214,7 +217,7 @@ class _Loops:
         code, config = self._code, self._config
         tap_bytes = self._work.channels * config.columns
         for y in code.cases(line, [(1, y) for y in range(config.points)]):
-            with code.loop(channels * (_VECTORS // 2)) as vector:
+            with code.loop(code.rolled(channels * (_VECTORS // 2))) as vector:
                 at = code.let(start + vector * (2 * config.lanes))
                 taps = [
                     code.let(
@@ -249,7 +252,7 @@ class _Loops:
             return code.load(products[0], at, lanes) & spread(when_true(chunk > 0), lanes)
 
         sums = [[code.variable(first(at)) for at in row] for row in places]
-        with code.loop(quotient(channels, 2)) as pair:
+        with code.loop(code.rolled(quotient(channels, 2))) as pair:
             at = code.let(right[1] + pair * config.columns)
             weights = [
                 code.let(code.load(right[0], at + v * lanes, lanes)) for v in range(_VECTORS)
@@ -294,12 +297,12 @@ class _Loops:
         side, lanes, line = config.patch, config.lanes, config.points * _VECTORS
         half = code.stack_array("int32", side * line, lanes)
         sums = code.stack_array("int32", side**2 * _VECTORS, lanes)
-        with code.loop(line) as vector:
+        with code.loop(code.rolled(line)) as vector:
             places = (start + (y * line + vector) * lanes for y in range(config.points))
             given = [code.let(code.load(products, at, lanes)) for at in places]
             for y, value in enumerate(transform_products(code, given)):
                 code.store(half, y * line + vector, value)
-        with code.loop(side) as y, code.loop(_VECTORS) as v:
+        with code.loop(code.rolled(side)) as y, code.loop(_VECTORS) as v:
             given = [code.let(code.load(half, y * line + x + v)) for x in range(0, line, _VECTORS)]
             for x, value in enumerate(transform_products(code, given)):
                 code.store(sums, (y * side + x) * _VECTORS + v, descaled(code, value, side))
