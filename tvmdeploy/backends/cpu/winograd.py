@@ -289,6 +289,10 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         tiles, layout = self._tiles(code, config, block), self._left(config, code.machine)
         # Each tile fetches its share of the next position's weights.
         turns = code.let(tiles.count)
+        # LLVM judges by the depth of loops. Without this one it takes the epilogue for hotter than
+        # the tile, and spills ARM's sums to keep constants in registers.
+        is_single = code.machine.is_arm and tiles.is_fixed and tiles.count == 1
+        kept = code.rolled(1) if is_single else turns
         pitch = odd_lines(patches.positions * shape.columns)
         products = code.workspace(self.dtype, config.block * pitch)
         source = None if config.shared or self.z else buffers[0]
@@ -298,7 +302,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             origin = code.let(origin + layout.along(group * self.depth))
         for columns in code.cases(panel, panels.runs):
             width = round_up(columns, shape.lanes)
-            with code.loop(patches.positions) as position, code.loop(turns) as tile:
+            with code.loop(patches.positions) as position, code.loop(kept) as tile:
                 pixels.emit(block * length, length, panel, position * turns + tile)
                 first = code.let(tiles.first_row(tile))
                 left = code.let(origin + position * self._plane(config) + layout.row(tile, 0))
