@@ -92,20 +92,31 @@ def prefetch_head(
     code: KernelBuilder, work: TiledAttention, buffers: list[Buffer], head: Expr, row: Expr
 ) -> None:
     """Fetch one query's share of a head. Its short, distant rows defeat the hardware's guesses."""
-    queries, keys, values = work.queries, work.keys.matrices, work.values.matrices
-    share = typical(ceil_div(work.length, work.rows))
+    queries, share = work.queries, typical(ceil_div(work.length, work.rows))
     if work.heads == 1 or share > _MAX_PREFETCHED_KEYS:
         return
-    stacks = [
-        (offset_at(queries.batch, head), queries.rows, queries.columns, 1),
-        (stack_start(work.keys, head), keys.columns, keys.rows, share),
-        (stack_start(work.values, head), values.rows, values.columns, share),
-    ]
-    for buffer, (start, positions, features, count) in zip(buffers, stacks, strict=False):
-        for step in range(count if features.is_contiguous else 0):
-            line = code.let(start + offset_at(positions, row * count + step))
-            for at in range(0, fixed(features.size), CACHE_LINE_BYTES // 4):
-                code.prefetch(buffer, line + at)
+    start = offset_at(queries.batch, head) + offset_at(queries.rows, row)
+    _prefetch_features(code, buffers[0], start, queries.columns)
+    prefetch_keys(code, work, buffers, head, [row * share + step for step in range(share)])
+
+
+def prefetch_keys(
+    code: KernelBuilder, work: TiledAttention, buffers: list[Buffer], head: Expr, keys: list[Expr]
+) -> None:
+    """Fetch the numbered keys of a head, and their values."""
+    of_keys, of_values = work.keys.matrices, work.values.matrices
+    for key in keys:
+        start = stack_start(work.keys, head) + offset_at(of_keys.columns, key)
+        _prefetch_features(code, buffers[1], start, of_keys.rows)
+        start = stack_start(work.values, head) + offset_at(of_values.rows, key)
+        _prefetch_features(code, buffers[2], start, of_values.columns)
+
+
+def _prefetch_features(code: KernelBuilder, buffer: Buffer, start: Expr, features: Access) -> None:
+    if features.is_contiguous:
+        start = code.let(start)
+        for at in range(0, fixed(features.size), CACHE_LINE_BYTES // 4):
+            code.prefetch(buffer, start + at)
 
 
 def dot_products(

@@ -12,9 +12,7 @@ import numpy as np
 from tvm import tirx
 
 from tvmdeploy.backends.tir import vector_math
-from tvmdeploy.backends.tir.attention_keys import (
-    prefetch_head,
-)
+from tvmdeploy.backends.tir.attention_keys import prefetch_head, prefetch_keys
 from tvmdeploy.backends.tir.attention_products import AttentionProducts
 from tvmdeploy.backends.tir.builder import KernelBuilder
 from tvmdeploy.backends.tir.expressions import (
@@ -65,7 +63,7 @@ class AttentionLoops(AttentionProducts):
                 with code.loop(height) as row:
                     self._find_peak(row, (self.head, first_row + row), first_key, count)
                 with code.loop(height) as row:
-                    self._prefetch(first_row + row)
+                    self._prefetch(first_row + row, slot + row, first_key)
                     self._weigh(row, slot + row, count)
                 for rows in self.heights(tile):
                     self.mix(values, slot, rows, count)
@@ -73,11 +71,16 @@ class AttentionLoops(AttentionProducts):
                     with code.when(first_key + count >= work.length), code.loop(height) as row:
                         self._finish(store, slot + row, first_row + row)
 
-    def _prefetch(self, row: Expr) -> None:
-        """The next head, if all of its keys are one block."""
-        if self.style.prefetches and self.is_split is not True:
-            with self.code.when(self.is_split is False or tirx.Not(self.is_split)):
-                prefetch_head(self.code, self.work, self.buffers, self.head + 1, row)
+    def _prefetch(self, row: Expr, slot: Expr, first_key: Expr) -> None:
+        """The next block of keys, or the next head if all of them are one block."""
+        code, size = self.code, self.config.block_keys
+        for is_split in code.either(self.is_split) if self.style.prefetches else ():
+            if is_split:
+                with code.when(as_index(slot) < size):
+                    key = code.let(first_key + size + slot)
+                    prefetch_keys(code, self.work, self.buffers, self.head, [key])
+            else:
+                prefetch_head(code, self.work, self.buffers, self.head + 1, row)
 
     def _find_peak(self, row: Expr, index: tuple[Expr, Expr], first_key: Expr, count: Expr) -> None:
         """Apply the scales and masks. A NaN may be missed here, but then its weight is NaN."""
@@ -111,21 +114,19 @@ class AttentionLoops(AttentionProducts):
             with code.when(self.is_split):
                 earlier = code.let(code.load(self.peaks, slot))
                 top.set(largest(code, [top.get(), earlier]))
-                decay.set(vector_math.exp_nonpositive(code, code.let(earlier - top.get())))
+                decay.set(vector_math.softmax_weight(code, code.let(earlier - top.get())))
                 code.store(self.peaks, slot, top.get())
                 code.store(self.decays, row, decay.get())
         peak, sums = code.let(top.get()), code.variable(constant(0, "float32", lanes))
         vectors = quotient(count + (lanes - 1), lanes)
         for start, span in code.chunks(vectors, self.style.exponentials):
-            places = [row * self.pitch + (start + vector) * lanes for vector in range(span)]
-            shifted = [
-                code.let(code.load(self.scores, place, lanes) - spread(peak, lanes))
-                for place in places
-            ]
-            weights = [vector_math.exp_nonpositive(code, each) for each in shifted]
-            for place, weight in zip(places, weights, strict=True):
-                code.store(self.scores, place, weight)
-            sums.set(sums.get() + sum(weights[1:], weights[0]))
+            # LLVM splits each operation on a long vector into neighbouring instructions.
+            place, width = row * self.pitch + start * lanes, span * lanes
+            shifted = code.let(code.load(self.scores, place, width) - spread(peak, width))
+            weights = vector_math.softmax_weight(code, shifted)
+            code.store(self.scores, place, weights)
+            first, *rest = (shuffle([weights], range(n, n + lanes)) for n in range(0, width, lanes))
+            sums.set(sums.get() + sum(rest, first))
         total = code.variable(across_lanes(code, "sum", sums.get()))
         if self.has_blocks:
             with code.when(self.is_split):

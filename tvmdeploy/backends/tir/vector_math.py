@@ -22,6 +22,7 @@ from tvmdeploy.backends.tir.expressions import (
 
 # exp(r) for |r| <= ln(2) / 2.
 _EXP = (1.0, 0.999999707, 0.499991493, 0.166676365, 0.0418979652, 0.00829030829)
+_EXP2 = tuple(each * math.log(2) ** power for power, each in enumerate(_EXP))
 # erf(x) / x as a ratio of polynomials in x * x. Past the limit, erf rounds to 1.
 _ERF_LIMIT = 3.93
 _ERF_NUMERATOR = (1.12837917, 0.190246081, 0.0527192147, 3.75629803e-3, 2.84240723e-4, 2.045692e-6)
@@ -131,6 +132,20 @@ def exp_nonpositive(code: KernelBuilder, x: Expr) -> Expr:
     # At -88 the exponent is -127, whose bits make the scale exactly 0.
     fraction, exponent = _exp_parts(code, at_least(code, x, constant_like(x, -88.0)))
     return code.let(fraction * _power_of_two(exponent))
+
+
+def softmax_weight(code: KernelBuilder, x: Expr) -> Expr:
+    """`exp_nonpositive` of a score less the largest, in fewer operations. Its error grows with
+    -x, but no faster than what the rounding of that difference does."""
+    if not code.targets_llvm:
+        return exp_nonpositive(code, x)
+    x, factor = at_least(code, x, constant_like(x, -88.0)), constant_like(x, math.log2(math.e))
+    rounder = constant_like(x, _ROUNDER + _EXPONENT_BIAS)
+    shifted = code.let(multiply_add(x, factor, rounder))
+    rest = code.let(multiply_add(x, factor, code.let(rounder - shifted)))
+    bits = reinterpret(shifted, "uint32")
+    scale = reinterpret(bits << constant_like(bits, _MANTISSA_BITS), "float32")
+    return code.let(polynomial(code, rest, _EXP2) * scale)
 
 
 def sigmoid(code: KernelBuilder, x: Expr) -> Expr:
