@@ -114,6 +114,7 @@ def test_a_wrong_cross_build_fails(model, tmp_path, monkeypatch):
     ("target", "largest"),
     [
         ("llvm -mtriple=aarch64-linux-gnu -mattr=+dotprod", 127),
+        ("llvm -mtriple=aarch64-linux-gnu -mattr=+dotprod,+i8mm", 127),
         ("llvm -mtriple=armv7-linux-gnueabihf", 127),
         (f"{AVX512} -mattr=+avx512vnni", 127),
         (AVX512, 127),

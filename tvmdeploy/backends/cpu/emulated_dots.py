@@ -9,24 +9,48 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
-from tvmdeploy.backends.tir.expressions import Expr, element_type, vector_type
+from tvmdeploy.backends.tir.expressions import Expr, element_type, lanes_of, vector_type
 
 _FACTORS = (("int8", "int8"), ("uint8", "int8"), ("int16", "int16"))
 _LANES = (4, 8, 16)
+# Each of the four results takes the first words of a row and a column, and then the second.
+_MATRICES = """
+define hidden <4 x i32> @dot_matrices(<4 x i32> %a, <4 x i32> %b) {
+%a0 = shufflevector <4 x i32> %a, <4 x i32> poison, <4 x i32> <i32 0, i32 0, i32 2, i32 2>
+%a1 = shufflevector <4 x i32> %a, <4 x i32> poison, <4 x i32> <i32 1, i32 1, i32 3, i32 3>
+%b0 = shufflevector <4 x i32> %b, <4 x i32> poison, <4 x i32> <i32 0, i32 2, i32 0, i32 2>
+%b1 = shufflevector <4 x i32> %b, <4 x i32> poison, <4 x i32> <i32 1, i32 3, i32 1, i32 3>
+%a0.bytes = bitcast <4 x i32> %a0 to <16 x i8>
+%a1.bytes = bitcast <4 x i32> %a1 to <16 x i8>
+%b0.bytes = bitcast <4 x i32> %b0 to <16 x i8>
+%b1.bytes = bitcast <4 x i32> %b1 to <16 x i8>
+%first = call <4 x i32> @dot_int8_int8_4(<16 x i8> %a0.bytes, <16 x i8> %b0.bytes)
+%second = call <4 x i32> @dot_int8_int8_4(<16 x i8> %a1.bytes, <16 x i8> %b1.bytes)
+%sum = add <4 x i32> %first, %second
+ret <4 x i32> %sum
+}
+"""
 
 
 def emulated_dot(left: Expr, right: Expr, lanes: int) -> Expr:
     """Each of the int32 lanes sums the products of the elements that lie in it."""
     types = element_type(left), element_type(right)
     assert types in _FACTORS and lanes in _LANES
+    assert all(lanes_of(each) * int(each.ty.dtype.bits) == 32 * lanes for each in (left, right))
     return tirx.call_pure_extern(vector_type("int32", lanes), _symbol(types, lanes), left, right)
 
 
+def emulated_matrices(rows: Expr, columns: Expr) -> Expr:
+    """Two rows by two columns, each of eight signed bytes in two int32 lanes."""
+    return tirx.call_pure_extern("int32x4", "dot_matrices", rows, columns)
+
+
 def compile_dots(target_text: str, folder: Path) -> bytes:
-    """An object file with what `emulated_dot` calls. In LLVM's IR, as TIR returns no vectors."""
+    """An object file with what these call. In LLVM's IR, as TIR returns no vectors."""
     source, compiled = folder / "dots.ll", folder / "dots.o"
     target = target_text.replace('"', r"\22")
     lines = [_function(*kind) for kind in itertools.product(_FACTORS, _LANES)]
+    lines.append(_MATRICES)
     lines += ["!llvm.module.flags = !{!0}", f'!0 = !{{i32 2, !"tvm_target", !"{target}"}}']
     source.write_text("\n".join(lines))
     tvm.runtime.load_module(str(source)).write_to_file(str(compiled), "o")

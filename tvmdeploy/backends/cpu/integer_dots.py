@@ -10,7 +10,7 @@ import numpy as np
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
-from tvmdeploy.backends.cpu.emulated_dots import emulated_dot
+from tvmdeploy.backends.cpu.emulated_dots import emulated_dot, emulated_matrices
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.tir.expressions import (
     Expr,
@@ -90,8 +90,7 @@ def add_byte_matrices(machine: Machine, total: Expr, rows: Expr, columns: Expr) 
     if not machine.is_emulated:
         factors = (as_type(each, "int8") for each in (rows, columns))
         return _call("int32", 4, "aarch64.neon.smmla", total, *factors)
-    left = as_type(shuffle([rows], [0, 1, 0, 1, 2, 3, 2, 3]), "int8")
-    return total + emulated_dot(left, as_type(shuffle([columns], [0, 1, 2, 3] * 2), "int8"), 4)
+    return total + emulated_matrices(as_type(rows, "int32"), as_type(columns, "int32"))
 
 
 class Dot(ABC):
