@@ -34,7 +34,7 @@ class Packing(ABC):
 class Layout(Packing):
     """[batch, depth, columns] as [batch, panel, group of the depth, column, member of the group].
 
-    `lanes` and `group` are powers of two. A vector holds that many columns of one group.
+    A vector holds `lanes` columns of one group, and a panel is whole vectors wide.
     """
 
     shape: tuple[int, int, int]
@@ -44,6 +44,7 @@ class Layout(Packing):
     run: int = 0  # each run of this much depth is padded to whole groups; 0 for the whole depth
     # For each place of a vector, which of its [column, member] it holds, if they are not in order.
     order: tuple[int, ...] = ()
+    by_runs: bool = False  # each run has panels of its own, like a batch
 
     @property
     def layout(self) -> "Layout":
@@ -62,26 +63,34 @@ class Layout(Packing):
     def size(self) -> int:
         return self.shape[0] * self.padded_depth * self.padded_columns
 
+    @property
+    def has_runs(self) -> bool:
+        """Whether the ends of the runs show in the result."""
+        return self.by_runs or self.padded_depth > self.shape[1]
+
+    @property
+    def significant_run(self) -> int:
+        return self.run if self.run and self.has_runs else self.shape[1]
+
     def is_same(self, other: "Layout") -> bool:
         """Whether both put every element in the same place."""
         return self._simplest == other._simplest
 
     @property
     def _simplest(self) -> "Layout":
-        columns, is_padded = self.padded_columns, self.padded_depth > self.shape[1]
-        return replace(
-            self,
-            width=min(self.width, columns),
-            lanes=self.lanes if self.order else columns,
-            run=(self.run or self.shape[1]) if is_padded else 0,
-        )
+        columns = self.padded_columns
+        width, lanes = min(self.width, columns), self.lanes if self.order else columns
+        return replace(self, width=width, lanes=lanes, run=self.significant_run)
 
     def pack(self, matrices: np.ndarray) -> np.ndarray:
-        (batch, depth, columns), run = self.shape, self.run or self.shape[1]
+        (batch, depth, columns), run = self.shape, self.significant_run
         if run % self.group:
             runs = matrices.reshape(batch, -1, run, columns)
             matrices = np.pad(runs, [(0, 0), (0, 0), (0, -run % self.group), (0, 0)])
-        depth = self.padded_depth
+        if self.by_runs:
+            batch, depth = batch * (depth // run), round_up(run, self.group)
+        else:
+            depth = self.padded_depth
         groups = matrices.reshape(batch, depth // self.group, self.group, columns).swapaxes(2, 3)
         packed = np.zeros((batch, depth * self.padded_columns), matrices.dtype)
         for start in range(0, columns, self.width):
@@ -121,7 +130,8 @@ class Combined(Packing):
         plain = panels.pack(matrices).astype(np.float32, copy=False).reshape(panels.shape[0], -1)
         packed = np.empty((len(plain), self.size // len(plain)), self.dtype)
         outputs, runs = factors.shape
-        step = panels.padded_depth // runs * panels.width
+        width = panels.padded_columns if panels.by_runs else panels.width
+        step = panels.padded_depth // runs * width
         for start in range(0, plain.shape[1] // runs, step):
             panel = plain[:, start * runs : (start + step) * runs].reshape(len(plain), runs, -1)
             sums = (factors @ panel).reshape(len(plain), -1)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tvmdeploy.backends.backend import KernelCode
 from tvmdeploy.backends.cpu.llvm_target import features_of
@@ -21,6 +21,8 @@ from tvmdeploy.package.generation import Generation
 from tvmdeploy.package.manifest import MAIN, OpenClProgram
 from tvmdeploy.toolchain.link import CrossCompiler
 from tvmdeploy.toolchain.target import BASELINE, Target, host_target
+
+_C = TypeVar("_C", bound=Call)
 
 
 def package_target(target: Target) -> PackageTarget:
@@ -161,7 +163,9 @@ def _with_library(build: Build) -> Build:
 
 
 def _emulated(module: Module) -> Module:
-    calls = [
-        replace(each, backend=each.backend and each.backend.emulated()) for each in module.calls
-    ]
+    def emulated(call: _C) -> _C:
+        backend = call.backend and call.backend.emulated()
+        return replace(call, backend=backend, derivations=[*map(emulated, call.derivations)])
+
+    calls = [*map(emulated, module.calls)]
     return replace(module, calls=calls)

@@ -25,7 +25,7 @@ from tvmdeploy.package.manifest import (
     Requirements,
     Variant,
 )
-from tvmdeploy.package.plan import ControlStep
+from tvmdeploy.package.plan import ControlStep, DerivedWeight
 from tvmdeploy.toolchain.target import variant_device
 
 _MAX_RECORDED_BYTES = 4096
@@ -109,7 +109,11 @@ def _method(name: str, by_device: _ByDevice, code: Code, weights: Weights) -> Me
         extensions = opencl.extensions if opencl and device == "opencl" else ()
         plan = make_plan(*planned, weights, code.workspace_bytes)
         has_control = any(isinstance(node, ControlStep) for node in plan.nodes)
-        uses = {"symbols": symbols or has_control, "state": program.state}
+        uses = {
+            "symbols": symbols or has_control,
+            "state": program.state,
+            "derived_weights": any(isinstance(node, DerivedWeight) for node in plan.nodes),
+        }
         features = tuple(feature for feature, is_used in uses.items() if is_used)
         variants.append(Variant(variant, device, plan, Requirements(own, extensions, features)))
     outputs = tuple(TensorSpec.of(each, x.dtype, shape) for each, x, shape in program.outputs)

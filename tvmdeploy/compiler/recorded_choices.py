@@ -87,6 +87,9 @@ class RecordedChoices(Choices):
         nearest = min(others, key=lambda e: len(e.cpu_features ^ own.cpu_features), default=own)
         return self._latest.get(nearest, {})
 
+    def has(self, decision: Decision) -> bool:
+        return isinstance(decision, ConfigDecision) and self._found.get(decision) is not None
+
     def _look_up(self, decision: Decision) -> Any:
         space = decision.space
         if len(space) == 1:

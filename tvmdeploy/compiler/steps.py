@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from tvmdeploy.backends.backend import Backend, Job, KernelCode
 from tvmdeploy.backends.failures import blaming
-from tvmdeploy.backends.template import ImportedKernel, Kernel
+from tvmdeploy.backends.packing import Packed
+from tvmdeploy.backends.template import Argument, ImportedKernel, Kernel
 from tvmdeploy.compiler.choices import AlgorithmDecision, Choices, ConfigDecision
 from tvmdeploy.compiler.views import Block, Region, View
 from tvmdeploy.package.plan import BranchStep, ControlStep, LoopStep
@@ -28,6 +29,15 @@ class Content(NamedTuple):
     output: int
     name: str
     view: View
+
+
+class PendingWeight(NamedTuple):
+    """A weight that is not packed until all the variants are planned."""
+
+    position: int  # among the call's reads
+    weight: np.ndarray
+    packed: Packed
+    is_tuned: bool  # the call has to keep its configuration
 
 
 @dataclass(eq=False)
@@ -51,6 +61,8 @@ class Call:
     results: Size | None = None  # how many it stores, if that is open
     control: ControlStep | None = None
     code: KernelCode = field(default_factory=lambda: KernelCode(""))  # once it is generated
+    pending: PendingWeight | None = None
+    derivations: list["DerivingCall"] = field(default_factory=list)  # of the weight that it reads
 
     @staticmethod
     def copy(source: Block, target: Block, sources: tuple[str, ...]) -> "Call":
@@ -61,6 +73,10 @@ class Call:
         if self.control:
             return "cpu"
         return self.backend.name if self.backend else self.writes[0].block.device
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return [region.argument for region in self.reads + self.writes]
 
     def job(self, symbol: str) -> Job:
         assert self.kernel is not None
@@ -74,11 +90,23 @@ class Call:
 
     def symbol_for(self, number: int) -> str:
         """A name that ends in the checksum of the arguments, which the runner verifies."""
-        arguments = (region.argument for region in self.reads + self.writes)
         signature = ",".join(
-            f"{dtype}:{'?' if is_open(count) else count}" for dtype, count in arguments
+            f"{dtype}:{'?' if is_open(count) else count}" for dtype, count in self.arguments
         )
         return f"{self.label}_{number}_{zlib.crc32(signature.encode()):08x}"
+
+
+@dataclass(eq=False, kw_only=True)
+class DerivingCall(Call):
+    """It runs at load, and writes a derived weight or else a scratch block for the next one."""
+
+    constants: tuple[np.ndarray | None, ...]  # its inputs. None is the scratch block
+    values: Mapping[str, int]  # of its kernel's open sizes
+    scratch_bytes: int
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return [("uint8", Symbol("bytes").size)] * (len(self.constants) + 1)
 
 
 @dataclass(eq=False)
@@ -161,12 +189,17 @@ class Step:
     def decision(self) -> ConfigDecision:
         return ConfigDecision(self.workload, self.epilogue, self.backend)
 
-    def configure(self, choices: Choices) -> Call:
+    def configure(self, choices: Choices, *, packs_later: bool = False) -> Call:
         decision = self.decision
         template, config = decision.template, choices.pick(decision)
-        inputs = list(self.inputs)
+        inputs, pending = list(self.inputs), None
         if self.weight is not None:
-            inputs.append(Block.holding(np.asarray(template.pack(config, self.weight))).whole)
+            packed = template.pack(config, self.weight)
+            if packs_later and isinstance(packed, Packed):
+                pending = PendingWeight(len(inputs), self.weight, packed, choices.has(decision))
+                inputs.append(Block(packed.dtype, (packed.size,), is_derived=True).whole)
+            else:
+                inputs.append(Block.holding(np.asarray(packed)).whole)
         kernel = Kernel(template, config, tuple(r.argument for r in inputs), self.epilogue)
         scratch = [Block(dtype, (count,)).whole for dtype, count in template.scratch(config)]
         return Call(
@@ -180,6 +213,7 @@ class Step:
             self._overwritable() if self.backend.works_in_place else [],
             self.contents,
             results if is_open(results := self.epilogue.output.access.size) else None,
+            pending=pending,
         )
 
     def _overwritable(self) -> list[Block]:
@@ -253,9 +287,14 @@ class Program:
         }
 
 
+def with_derivations(calls: Sequence[Call]) -> list[Call]:
+    return [each for call in calls for each in (*call.derivations, call)]
+
+
 def cpu_features_of(calls: Sequence[Call]) -> frozenset[str]:
     """The extensions that their kernels use."""
-    return frozenset().union(*(c.generator.cpu_features for c in calls if c.kernel is not None))
+    generators = (c.generator for c in with_derivations(calls) if c.kernel is not None)
+    return frozenset().union(*(each.cpu_features for each in generators))
 
 
 def body_ends(calls: Sequence[Call]) -> dict[int, list[int]]:

@@ -20,16 +20,21 @@ _LONG_RUN = 8
 
 @dataclass(eq=False)
 class Block:
-    """The memory of one tensor. `shape` is in memory order; a weight has `data`."""
+    """The memory of one tensor. `shape` is in memory order; a stored weight has `data`."""
 
     dtype: str
     shape: Shape
     data: np.ndarray | None = field(default=None, repr=False)
     device: str = "cpu"
+    is_derived: bool = False  # a weight that its reader's `derivations` fill at load
 
     @staticmethod
     def holding(data: np.ndarray) -> "Block":
         return Block(data.dtype.name, data.shape, data)
+
+    @property
+    def is_weight(self) -> bool:
+        return self.is_derived or self.data is not None
 
     @property
     def size(self) -> Size:

@@ -24,6 +24,7 @@ from tvmdeploy.package.plan import (
     Argument,
     ControlStep,
     DelegateStep,
+    DerivedWeight,
     Input,
     Plan,
     RandomStep,
@@ -180,7 +181,7 @@ def _check_plan(plan: Plan, manifest: Manifest, method: Method, variant: Variant
     """The plan may refer only to what is declared, and must require the features that it uses."""
     nodes, tensors, kinds = plan.nodes, plan.tensors, _argument_kinds(manifest, method)
     for node in nodes:
-        if isinstance(node, Argument) and type(node) is not kinds.get(node.name, Weight):
+        if isinstance(node, Argument) and not isinstance(node, kinds.get(node.name, Weight)):
             raise ValueError(f"{node.name!r} is not declared as {type(node).__name__.lower()}")
     heads = [*range(len(method.outputs)), *(s.length.head for s in method.outputs if s.length)]
     if not all(0 <= head < len(plan.heads) for head in heads):
@@ -196,6 +197,7 @@ def _check_plan(plan: Plan, manifest: Manifest, method: Method, variant: Variant
     uses = {
         "symbols": bool(method.symbols) or any(isinstance(n, ControlStep) for n in nodes),
         "state": any(isinstance(node, State) for node in nodes),
+        "derived_weights": any(isinstance(node, DerivedWeight) for node in nodes),
         "delegates": bool(delegates),
         "images": any(tensor.scope != BUFFER_SCOPE for tensor in tensors),
     }

@@ -15,6 +15,7 @@ from tvmdeploy.package.plan import (
     ControlStep,
     CopyStep,
     DelegateStep,
+    DerivedWeight,
     KernelStep,
     LoopStep,
     Node,
@@ -105,7 +106,7 @@ def decode_plan(
 def _encode_node(node: Node) -> _Json:
     entry: _Json = {"op": "null", "name": node.name, "inputs": [[*ref, 0] for ref in node.inputs]}
     if not isinstance(node, Step):
-        return entry
+        return entry | to_json(node, without=_COMMON_FIELDS)
     attrs = {
         "func_name": _FUNCTIONS.get(type(node)),
         "num_inputs": len(node.inputs),
@@ -130,7 +131,8 @@ def _decode_node(
 ) -> Node:
     name, op, inputs = read(node, "name", str), read(node, "op", str), _references(node, "inputs")
     if op == "null":
-        return arguments.get(name, Weight)(name, inputs, outputs)
+        argument = arguments.get(name, DerivedWeight if "derive" in node else Weight)
+        return from_json(argument, node, name=name, inputs=inputs, outputs=outputs)
     if op != "tvm_op":
         raise ValueError(f"the op {op!r} is unknown")
     attrs = read(node, "attrs", dict[str, Any])

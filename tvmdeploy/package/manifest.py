@@ -20,7 +20,7 @@ PROGRAMS = "mod.programs"
 
 MAIN = "main"
 # The names in `Requirements.runner_features` whose part of the format this schema covers.
-RUNNER_FEATURES = frozenset(["symbols", "state", "delegates", "images"])
+RUNNER_FEATURES = frozenset(["symbols", "state", "derived_weights", "delegates", "images"])
 
 
 @dataclass(frozen=True)

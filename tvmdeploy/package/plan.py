@@ -9,6 +9,7 @@ from tvmdeploy.sizes import Shape, Size, product, typical
 
 BUFFER_SCOPE = "global"
 DEVICE_TYPES = {"cpu": 1, "opencl": 4}  # DLPack's numbers
+SCRATCH = ""  # among the inputs of a `Derivation`: what the one before it wrote
 _MAX_RANK = 64
 
 
@@ -101,6 +102,31 @@ class Input(Argument):
 @dataclass(frozen=True)
 class Weight(Argument):
     """The tensor of this name in mod.params."""
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """A call of a function of mod.so that helps to compute a weight at load."""
+
+    function: str = field(metadata=json_key("func_name"))
+    inputs: tuple[str, ...]  # tensors of mod.params, or SCRATCH
+    sizes: tuple[int, ...]
+    scratch_bytes: int = 0  # if not 0, it writes the scratch block and not the weight
+
+
+@dataclass(frozen=True)
+class DerivedWeight(Weight):
+    """It is not in mod.params. Plans that have one of the same name share it."""
+
+    steps: tuple[Derivation, ...] = field(metadata=json_key("derive"))
+
+    def __post_init__(self) -> None:
+        writes = [step.scratch_bytes != 0 for step in self.steps]
+        reads = [SCRATCH in step.inputs for step in self.steps]
+        is_chained = [False, *writes] == [*reads, False] and not any(map(min, reads, writes))
+        numbers = (n for step in self.steps for n in (*step.sizes, step.scratch_bytes))
+        if not self.steps or not is_chained or min(numbers) < 0:
+            raise ValueError(f"the steps of {self.name!r} do not derive it")
 
 
 @dataclass(frozen=True)

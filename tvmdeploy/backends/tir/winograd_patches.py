@@ -229,7 +229,9 @@ class PatchedWinograd(Winograd):
         factors = np.kron(patches.y.transforms.weight, patches.x.transforms.weight)
         matrices = weight.reshape(batch, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
         rows = tuple(map(tuple, factors.tolist()))
-        return Packed.of(matrices, Combined(replace(panels, run=self.depth), rows, weight.dtype.name))
+        return Packed.of(
+            matrices, Combined(replace(panels, run=self.depth), rows, weight.dtype.name)
+        )
 
     def transformed(self, step: int, weight: np.ndarray) -> np.ndarray:
         """The weights in Winograd's domain, as [position, channel, filter]."""

@@ -9,11 +9,14 @@ import numpy as np
 
 from tvmdeploy.compiler.planning.memory import Arenas, plan_slots
 from tvmdeploy.compiler.planning.weights import Weights
-from tvmdeploy.compiler.steps import BODY_END, Call, Content, Program, body_ends
+from tvmdeploy.compiler.steps import BODY_END, Call, Content, DerivingCall, Program, body_ends
 from tvmdeploy.compiler.views import Block, Region
 from tvmdeploy.package.plan import (
+    SCRATCH,
     BranchStep,
     CopyStep,
+    Derivation,
+    DerivedWeight,
     HeldTensor,
     Input,
     KernelStep,
@@ -29,7 +32,7 @@ from tvmdeploy.package.plan import (
     Weight,
 )
 from tvmdeploy.package.sizes import INT64
-from tvmdeploy.sizes import Shape, is_open, upper
+from tvmdeploy.sizes import Shape, evaluate, is_open, upper
 
 
 def make_plan(
@@ -89,7 +92,10 @@ class _PlanBuilder:
                 self.nodes[place] = replace(step, body_nodes=counts[0])
 
     def _add_call(self, name: str, call: Call) -> None:
-        inputs = tuple(self.read(region) for region in call.reads)
+        inputs = tuple(
+            self.read(self._derived(each.block, call).whole if each.block.is_derived else each)
+            for each in call.reads
+        )
         if call.control:
             self.nodes.append(replace(call.control, name=name, inputs=inputs))
             return
@@ -142,14 +148,30 @@ class _PlanBuilder:
 
     def _weight(self, block: Block, data: np.ndarray) -> Block:
         """The one block with this content on the device."""
-        name = self._weights.name_of(data, block.device)
+        blocks = self._weight_blocks
+        name = self._weights.name_of(data, lambda n: blocks.get(n, block).device == block.device)
+        if name not in blocks:
+            blocks[name] = replace(block, shape=self._weights.arrays[name].shape)
+            self.nodes.append(Weight(name, (), self._add_weight(blocks[name])))
+        return blocks[name]
+
+    def _derived(self, block: Block, reader: Call) -> Block:
+        """The one block that is derived in this way on the device."""
+        steps = tuple(map(self._derivation, reader.derivations))
+        name = self._weights.derived_name((steps, block.dtype, block.shape, block.device))
         if name not in self._weight_blocks:
-            self._weight_blocks[name] = stored = replace(
-                block, shape=self._weights.arrays[name].shape
-            )
-            self._places[stored] = (next(self._storage_ids), 0)
-            self.nodes.append(Weight(name, (), self._write([stored.whole])))
+            self._weight_blocks[name] = block
+            self.nodes.append(DerivedWeight(name, (), self._add_weight(block), steps))
         return self._weight_blocks[name]
+
+    def _derivation(self, call: DerivingCall) -> Derivation:
+        inputs = (SCRATCH if x is None else self._weights.name_of(x) for x in call.constants)
+        sizes = (evaluate(size, call.values) for size in call.code.sizes)
+        return Derivation(call.code.symbol, tuple(inputs), tuple(sizes), call.scratch_bytes)
+
+    def _add_weight(self, block: Block) -> tuple[Tensor, ...]:
+        self._places[block] = (next(self._storage_ids), 0)
+        return self._write([block.whole])
 
 
 def _held(content: Content, written: Region) -> HeldTensor:

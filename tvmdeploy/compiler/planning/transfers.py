@@ -25,14 +25,14 @@ def add_transfers(calls: Sequence[Call], inputs: Iterable[Block]) -> list[Call]:
     for call in calls:
         # A copy inside a body may not be made, and one from before a loop may be out of date.
         if call.control is BODY_END or isinstance(call.control, LoopStep):
-            twins = {block: twin for block, twin in twins.items() if block.data is not None}
+            twins = {block: twin for block, twin in twins.items() if block.is_weight}
         for position, region in enumerate(call.reads):
             block = region.block
             if block.device == call.device:
                 continue
             if block not in twins:
                 twins[block] = replace(block, device=call.device)
-                if block.data is None:
+                if not block.is_weight:
                     result.append(Call.copy(block, twins[block], call.sources))
             call.reads[position] = replace(region, block=twins[block])
         # A concatenation's block may be read while it is still being filled.
