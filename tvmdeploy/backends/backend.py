@@ -66,6 +66,8 @@ class Backend(ABC):
     has_cheap_calls: ClassVar[bool] = False
     # Whether a kernel's output may share its memory with an operand of the epilogue.
     works_in_place: ClassVar[bool] = False
+    # Whether a float32 `Reduce` may be given float16 values.
+    reduces_halves: ClassVar[bool] = False
     # The workloads that may store their filters in several runs, as a depth to space does. Their
     # kernels start each vector at a multiple of its width, so that it never spans two runs.
     splits_filters: ClassVar[tuple[type[Workload], ...]] = ()

@@ -15,6 +15,7 @@ from tvmdeploy.compiler.failures import working_on
 from tvmdeploy.compiler.fusion.attention import fuse_attention
 from tvmdeploy.compiler.fusion.bottlenecks import fuse_bottlenecks
 from tvmdeploy.compiler.fusion.epilogues import fuse_epilogues
+from tvmdeploy.compiler.fusion.widening import fuse_widening
 from tvmdeploy.compiler.fusion.literals import lift_literals
 from tvmdeploy.compiler.listing import calls_listing, graph_listing, program_listing
 from tvmdeploy.compiler.lowering.lower import lower
@@ -151,6 +152,7 @@ def _lower(module: Module, options: PassOptions) -> None:
 def _fuse(module: Module, options: PassOptions) -> None:
     for program in module.program.family():
         fuse_epilogues(program)
+        fuse_widening(program)
         fuse_attention(program)
         fuse_bottlenecks(program)
         lift_literals(program)
@@ -160,7 +162,7 @@ def _configure(module: Module, options: PassOptions) -> None:
     for step in module.program.in_order():
         with working_on(step.sources):
             if isinstance(step, Step):
-                call = step.configure(options.choices, packs_later=options.small_package and "SHARE" in __import__("os").environ)
+                call = step.configure(options.choices, packs_later=options.small_package)
             else:
                 call = step.configure(options.choices)
         module.calls.append(call)

@@ -53,7 +53,8 @@ def stored_vectors(
 ) -> Iterator[tuple[Expr, int]]:
     """Like `code.vectors`, with as many lanes as suit the epilogue."""
     lanes, wide = code.machine.lanes("float32"), code.machine.byte_lanes
-    if not store.fills_byte_vectors:
+    # ARM's narrow vectors leave a short loop mostly waiting, or busy with its counters.
+    if not (store.fills_byte_vectors or (code.machine.arch == "aarch64" and store.is_light)):
         yield from code.vectors(count, lanes)
     elif isinstance(count, int):
         yield from code.chunks(count, wide)

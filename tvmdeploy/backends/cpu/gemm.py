@@ -31,7 +31,7 @@ _MAX_SERIAL_CYCLES = 50_000
 _MAX_UNPACKED_ROWS = 16
 # A single tile prefetches this many elements ahead of itself.
 _SINGLE_TILE_LEAD = 1024
-_MAX_LINES_AT_ONCE = 24
+_MAX_LINES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, offset_at
+from tvmdeploy.backends.tir.halves import load_as, widened
 from tvmdeploy.backends.tir.moments import emit_moments
 from tvmdeploy.backends.tir.reductions import combine, finish_reduction, identity, reduce_run
 from tvmdeploy.backends.tir.scan import emit_scan
@@ -56,7 +57,8 @@ class CpuReduce(Reduce, CpuTemplate):
 
     def terms(self, code: CpuBuilder, source: Buffer, at: Expr, lanes: int, stride: Size) -> Expr:
         """A vector of the terms of one result."""
-        return code.load(source, at, lanes, stride)
+        value = code.load(source, at, lanes, stride)
+        return widened(code, value) if self.dtype == "float32" else value
 
     def _emit_side_by_side(self, code: CpuBuilder, buffers: list[Buffer], store: Store) -> None:
         """Each lane reduces to a result of its own."""
@@ -102,7 +104,7 @@ class CpuReduce(Reduce, CpuTemplate):
             with code.loop(length) as term:
                 start = code.let(run.base + first + offset_at(run.terms, run.first + group + term))
                 for partial, (at, width) in zip(partials, vectors, strict=True):
-                    value = code.load(run.source, start + at, width)
+                    value = load_as(code, self.dtype, run.source, start + at, width)
                     partial.set(combine(code, self.function, partial.get(), value))
             for total, partial in zip(totals, partials, strict=True):
                 total.set(combine(code, self.function, total.get(), partial.get()))

@@ -7,6 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
+from tvmdeploy.backends.cpu.elementwise import stored_vectors
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir import functions, vector_math
 from tvmdeploy.backends.tir.builder import Buffer
@@ -44,6 +45,11 @@ class _CpuRowWise(RowWise, CpuTemplate):
             for at, _ in code.pieces(self.length, CACHE_LINE_BYTES // 4):
                 code.prefetch(source, start + at)
 
+    def stored(self, code: CpuBuilder, store: Store) -> Iterator[tuple[Expr, int]]:
+        if store.is_light:
+            return stored_vectors(code, store, self.length)
+        return code.vectors(self.length, code.machine.lanes("float32"))
+
     def blocks(self, code: CpuBuilder, cycles_per_vector: int) -> Iterator[tuple[Expr, Expr]]:
         """Yield the first row and the height of each block, on all threads."""
         lanes, blocks = code.machine.lanes("float32"), ceil_div(self.rows.size, self.together)
@@ -74,7 +80,7 @@ class CpuSoftmax(Softmax, _CpuRowWise):
                 code.store(factors, row, self._factor(code, read, peak, held, row * pitch))
             with code.loop(height) as row:
                 factor, start = code.let(code.load(factors, row)), row * pitch
-                for at, lanes in code.vectors(self.length, code.machine.lanes("float32")):
+                for at, lanes in self.stored(code, store):
                     with code.partial(None):
                         value, by = code.load(held, start + at, lanes), spread(factor, lanes)
                     store(value - by if self.log else value * by, (first + row, at))
@@ -134,7 +140,7 @@ class CpuLayerNorm(LayerNorm, _CpuRowWise):
             code.store(scales, row, row_scale(self, code, deviations(row), reduce))
         with code.loop(height) as row:
             read, scale = deviations(row), code.let(code.load(scales, row))
-            for at, lanes in code.vectors(self.length, code.machine.lanes("float32")):
+            for at, lanes in self.stored(code, store):
                 store(read(at, lanes) * spread(scale, lanes), (first + row, at))
 
 

@@ -1,4 +1,4 @@
-"""Activations of the form x / (1 + 2**p(x)) in float16, where widening would cost more than they do.
+"""Activations of the form x / (1 + 2**p(x)) in float16. Widening would cost more than they do.
 
 The gate is right to about 1e-3 absolutely, and reaches exactly 0 and 1, as in `activations`.
 """

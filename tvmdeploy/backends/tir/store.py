@@ -136,7 +136,9 @@ class Store:
         is_long = any(functions.is_long_chain(each) for each in self._instructions)
         is_plain = all(each.dtype == "float32" for each in self._instructions)
         is_short_code = self.cycles <= _MAX_INTERLEAVED_CYCLES and not self.has_lookups
-        return self._code.machine.interleaved_chains if is_long and is_plain and is_short_code else 1
+        return (
+            self._code.machine.interleaved_chains if is_long and is_plain and is_short_code else 1
+        )
 
     def several(self, results: Sequence[Expr], indices: _Rows) -> None:
         """Finish and store each vector at its index."""
@@ -152,7 +154,9 @@ class Store:
             own = _Lanes(whole, indices[start:stop], lanes, {})
             self._extend(values, len(self._instructions), own)
             for at, index in enumerate(own.indices):
-                self._write(cut([spread(values[-1], lanes_of(whole))], at * lanes, lanes), index, lanes)
+                self._write(
+                    cut([spread(values[-1], lanes_of(whole))], at * lanes, lanes), index, lanes
+                )
 
     def _write(self, value: Expr, index: Sequence[Expr], lanes: int) -> None:
         code, dtype = self._code, self._operands[-1].dtype
@@ -228,10 +232,20 @@ class Store:
     @property
     def fills_byte_vectors(self) -> bool:
         """Whether it is cheapest to hand it as many results at once as a vector has bytes."""
+        return self.stores_bytes and self._is_streamed
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it is float arithmetic that is short enough to repeat for several vectors."""
+        is_float = all(each.dtype in ("float32", "float16") for each in self._instructions)
+        return is_float and self._is_streamed and self.cycles <= _MAX_INTERLEAVED_CYCLES
+
+    @property
+    def _is_streamed(self) -> bool:
         is_linear = all(
             axes[-1].is_linear and axes[-1].inner_stride in (0, 1) for axes in self.axes
         )
-        return self.stores_bytes and is_linear and self._code.targets_llvm and not self.has_lookups
+        return is_linear and self._code.targets_llvm and not self.has_lookups
 
     def _finished(self, rows: _Rows, indices: _Rows, started: bool) -> Iterator[tuple[Piece, Expr]]:
         code = self._code

@@ -113,7 +113,7 @@ def multiply_tile(
             for buffer, ahead in streams:
                 if ahead:
                     ahead.emit(code, buffer, depth, steps, sparing=is_crowded)
-            starts = [code.let(row + offset + start * stride) for row in operands.row_offsets]
+            starts = _row_starts(code, operands, offset + start * stride)
             factor = _factors(code, operands, starts, (steps, stride), lanes)
             for step in range(steps):
                 right = [
@@ -139,6 +139,14 @@ def multiply_tile(
     for offset, part_offset in operands.parts or [(0, 0)]:  # noqa: B007
         walk(dims, offset, 0)
     return [[code.let(total.get()) for total in row_sums] for row_sums in sums]
+
+
+def _row_starts(code: KernelBuilder, operands: TileOperands, offset: Expr) -> list[Expr]:
+    rows, pitch = operands.row_offsets, operands.row_pitch
+    if pitch is None or not code.machine.multiplies_by_lane:
+        return [code.let(row + offset) for row in rows]
+    first = code.let(rows[0] + offset)  # the others are displacements from it
+    return [first + row * pitch for row in range(len(rows))]
 
 
 def _factors(
