@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from tests.backends.cpu.test_assembly import assembly, innermost_loops
 from tests.backends.cpu.test_open_bounds import run_between_fences
 from tests.backends.drawing import any_config
 from tests.open_sizes import OpenNet
@@ -48,13 +49,14 @@ def random_product(net, pick):
         weight = net.extreme(*batch, depth, filters, lowest=lowest)
         return net.op("MatMulInteger", net.signed(*batch, rows, depth), weight, np.int8(-7))
     channels, groups = pick.choice([1, 3, 3, 5, 16, 22]), pick.choice([1, 1, 1, 2])
-    kernel, width = [pick.choice([1, 2, 3, 3, 7]) for _ in range(2)], pick.choice([13, 18, "m"])
+    kernel, width = [pick.choice([1, 2, 3, 3, 4, 7]) for _ in range(2)], pick.choice([13, 18, "m"])
     dilation = 1 if width == "m" else pick.choice([1, 1, 2])
     is_padded = width == "m" or pick.random() < 0.7
-    x = net.op("Transpose", net.signed(1, 7, width, groups * channels), perm=[0, 3, 1, 2])
+    images = pick.choice([1, 1, 3])
+    x = net.op("Transpose", net.signed(images, 7, width, groups * channels), perm=[0, 3, 1, 2])
     return net.op(
         "ConvInteger",
-        pick.choice([x, net.signed(1, groups * channels, 7, width)]),
+        pick.choice([x, net.signed(images, groups * channels, 7, width)]),
         net.extreme(groups * filters, channels, *kernel, lowest=lowest),
         np.int8(11),
         group=groups,
@@ -94,6 +96,18 @@ def test_sums_are_exact_under_qemu(level, seed, tmp_path):
     net.execute = execute
     with any_config(seed):
         net.check(*outputs, sizes=SIZES, target=target)
+
+
+@pytest.mark.parametrize("depth", [16, 24])
+def test_short_products_keep_their_sums_in_registers(depth, tmp_path):
+    net = IntegerNet()
+    x = net.feed(net.extreme(600, depth))
+    model = net.save(tmp_path, net.op("MatMulInteger", x, net.extreme(depth, 96)))
+    text = assembly(model, "-mtriple=aarch64-linux-android -mattr=+dotprod", "int_gemm")
+    loops = ["\n".join(loop) for loop in innermost_loops(text)]
+    tiles = [loop for loop in loops if "sdot" in loop]
+    assert sum(loop.count("sdot") for loop in tiles) == 6 * depth
+    assert not any("[sp" in loop for loop in tiles)
 
 
 @slow

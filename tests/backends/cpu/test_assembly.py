@@ -133,7 +133,9 @@ INTEGER_PATHS = {
     "avx2": (f"{_X86}-v3", 65, "vpmaddwd.*ymm"),
     "avx2 with small weights": (f"{_X86}-v3", 64, "vpmaddubsw.*ymm"),
     "sdot": (f"{_ARM} -mattr=+dotprod", 127, r"sdot\s+v\d+\.4s, .*\.4b\[\d\]"),
-    "neon": (_ARM, 127, r"smlal2?\s+v\d+\.4s, .*\.h\[\d\]"),
+    "smmla": (f"{_ARM} -mattr=+dotprod,+i8mm", 127, "smmla"),
+    "neon": (_ARM, 127, r"smlal2?\s+v\d+\.8h"),
+    "neon with weights of -128": (_ARM, -128, "sadalp"),
 }
 
 

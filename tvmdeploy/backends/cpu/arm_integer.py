@@ -7,19 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tvmdeploy.backends.cpu.arm_tiles import ARM_TILES, LANES, ArmTile, ZippedSmmla, innermost_run
-from tvmdeploy.backends.cpu.blocks import prepared_panels
+from tvmdeploy.backends.cpu.blocks import block_knob, prepared_panels
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import GemmConfig
 from tvmdeploy.backends.cpu.integer_tiles import TiledIntegerGemm
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.packing import Layout, Packed
 from tvmdeploy.backends.tir.builder import Buffer
-from tvmdeploy.backends.tir.expressions import (
-    Expr,
-    as_index,
-    offset_at,
-    piece_size,
-)
+from tvmdeploy.backends.tir.expressions import Expr, as_index, offset_at, piece_size
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands
 from tvmdeploy.backends.tir.tiling import MAX_ROWS, Cover, Panels, RowTiles, capped
@@ -28,15 +23,15 @@ from tvmdeploy.workloads.products import DOT_BYTES, Matrices, TileShape
 
 _MAX_VECTORS = 6
 _USUAL_VECTORS = 4
-_MAX_ZIPPED_TILES = 32
+# A block's results are written a panel at a time, so a line of each row has to stay in the cache.
+_MAX_BLOCK_ROWS = 256
 
 
 def arm_dot(machine: Machine, left: Matrices, weight: np.ndarray) -> str:
     """The fastest of `ARM_TILES` that the machine has and that is exact with these weights."""
     if machine.integer_dot == "sdot":
-        fills_matrices = (
-            not at_most(left.rows.size, 1) and innermost_run(left.columns)[0] > DOT_BYTES
-        )
+        run, _ = innermost_run(left.columns)
+        fills_matrices = run > DOT_BYTES and not at_most(left.rows.size, 1)
         return "smmla" if machine.has_byte_matrices and fills_matrices else "sdot"
     # Two products overflow 16 bits only if all four factors are -128.
     lowest = weight == -128
@@ -56,8 +51,15 @@ class _WholeTiles(RowTiles):
         whole, rest = divmod(fixed(self.rows), self.limit)
         return [run for run in [(whole, self.limit), (1, rest)] if all(run)]
 
+    @property
+    def at_typical(self) -> RowTiles:
+        return self
+
     def first_row(self, tile: Expr) -> Expr:
         return tile * self.limit
+
+    def height(self, tile: Expr) -> Expr:
+        return piece_size(tile, self.rows, self.limit)
 
 
 class ArmIntegerGemm(TiledIntegerGemm):
@@ -89,11 +91,15 @@ class ArmIntegerGemm(TiledIntegerGemm):
         for vectors in range(1, min(_MAX_VECTORS, ceil_div(fixed(self.columns), LANES)) + 1):
             yield from (TileShape(rows, vectors, LANES) for rows in heights)
 
+    def _block_tiles(self, tile: TileShape, machine: Machine) -> int:
+        most = min(super()._block_tiles(tile, machine), _MAX_BLOCK_ROWS // tile.rows)
+        return block_knob(self.row_tiles(tile).count, most)
+
     def _zipped_configs(self, machine: Machine) -> list[GemmConfig]:
         return [
             ArmConfig(
                 tile,
-                min(self._block_tiles(tile, machine), _MAX_ZIPPED_TILES),
+                self._block_tiles(tile, machine),
                 self._streams_weights(tile, machine),
                 zips=True,
             )

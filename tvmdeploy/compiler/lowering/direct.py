@@ -117,9 +117,13 @@ def lower_direct(
         x, weight, window = _without_idle_taps(x, weight, window)
         if _run_clipped(emitter, _Windows(x, window, groups), weight, output):
             return output
-    if zero is not None and groups == 1 and isinstance(weight, np.ndarray):
-        weight, window = _with_whole_dots(weight, window)
-    windows = _Windows(_padded(emitter, x, window, zero or 0), window, groups)
+    planar, last = at_most(x.shape[1], MAX_PLANAR_CHANNELS), window[-1]
+    # Bytes are multiplied in groups, which a line of pixels fills better than a line of a plane.
+    if zero is not None and (last.taps % DOT_BYTES or last.dilation > 1):
+        planar = False
+        if groups == 1 and isinstance(weight, np.ndarray):
+            weight, window = _with_whole_dots(weight, window)
+    windows = _Windows(_padded(emitter, x, window, zero or 0, planar=planar), window, groups)
     x, left, which = windows.x, windows.left, Access.of([(groups, 1)])
     if not isinstance(weight, np.ndarray):
         weight = emitter.forward(weight)
@@ -155,20 +159,16 @@ def _run_by_group(
     return output
 
 
-def _padded(emitter: Emitter, x: View, window: Window, fill: int) -> View:
+def _padded(emitter: Emitter, x: View, window: Window, fill: int, *, planar: bool) -> View:
     """The input with real zeros around it, which its producer usually writes in place."""
-    planar = at_most(x.shape[1], MAX_PLANAR_CHANNELS)
     widths = pad_widths(window)
     if not any(before or after for before, after in widths):
         return x if planar else with_channels_last(emitter, x)
-    # Bytes are multiplied in groups, which a line of pixels fills better than a line of a plane.
-    keeps_order = planar and np.dtype(x.dtype).itemsize > 1
-    order = x.memory_order() if keeps_order else channels_last(len(x.shape))
-    return emitter.pad(x, widths, fill, order)
+    return emitter.pad(x, widths, fill, x.memory_order() if planar else channels_last(len(x.shape)))
 
 
 def _with_whole_dots(weight: np.ndarray, window: Window) -> tuple[np.ndarray, Window]:
-    """Add taps of zeros, where they exactly fill the last lane of a line of 8-bit pixels."""
+    """Add taps of zeros, where they exactly fill the last group of a line's bytes."""
     (*outer, last), channels = window, weight.shape[1]
     spare, rest = divmod(-last.taps * channels % DOT_BYTES, channels)
     if rest or not spare or last.dilation > 1 or last.taps == 1:
