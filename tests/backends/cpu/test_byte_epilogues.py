@@ -103,14 +103,15 @@ def sums(net):
 
 
 def layers(net):
+    """Each later grid is coarse enough not to magnify a step of the one before."""
     channels, filters = net.pick(8, 19), net.pick(12, 16, 40, 53)
     x = net.source(1, channels, 9, "m")
     y = net.rounded(net.conv(x, channels, filters, net.pick(1, 3)))
-    net.output(net.op("Clip", y, -1.0, 2.0), 1e-3)
+    net.output(net.op("Clip", y, -1.0, 2.0), 1e-3, size=8)
     z = net.rounded(net.conv(net.source(1, filters, 9, "m"), filters, filters, 3, group=filters))
     net.output(net.op("Add", z, y), 1e-3, size=8)
     z = net.rounded(net.conv(x, channels, filters, 1), 2)
-    net.output(net.op("HardSwish", z), 1e-3)
+    net.output(net.op("HardSwish", z), 1e-3, size=6)
 
     # Filters whose scale is next to nothing, or negative, and sums at both ends of their range.
     weight = net.bytes("int8", net.pick(20, 250, 600), 21)
