@@ -13,6 +13,8 @@ from tests.backends.cpu.test_open_bounds import run_between_fences
 from tests.backends.drawing import any_config
 from tests.open_sizes import OpenNet
 from tests.quantized import Quantized
+from tvmdeploy.backends.cpu import arm_tiles, integer_dots
+from tvmdeploy.backends.cpu.integer_dots import as_type
 from tvmdeploy.backends.cpu.llvm_target import tvm_target
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.failures import in_child
@@ -75,9 +77,8 @@ def emulated(level):
     return replace(Machine.of("aarch64", frozenset(FEATURES[level])), is_emulated=True)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=slow) for n in range(1, 4))])
-@pytest.mark.parametrize("level", [*FEATURES, pytest.param("armv7", marks=slow)])
-def test_sums_are_exact_under_qemu(level, seed, tmp_path):
+def under_qemu(net, level, folder):
+    """Have the net run there, and give the target."""
     if level == "armv7":
         arch, emulator, target = level, ["qemu-arm"], "llvm -mtriple=armv7l-linux-gnueabihf"
     else:
@@ -85,17 +86,35 @@ def test_sums_are_exact_under_qemu(level, seed, tmp_path):
         attributes = ",".join(f"+{each}" for each in ["neon", *FEATURES[level]])
         target = f"llvm -mtriple=aarch64-linux-gnu -mcpu=generic -mattr={attributes}"
     runner = build_runner(ZigBuild(arch, static=True))
-    net, outputs = random_products(seed, 12 if seed else 4)
 
     def execute(package, threads):
-        np.savez(tmp_path / "in.npz", **net.feeds)
+        np.savez(folder / "in.npz", **net.feeds)
         flags = [f"--model={package.path}", "--device=cpu", "--input=in.npz", "--output=out.npz"]
-        subprocess.run([*emulator, runner, *flags], cwd=tmp_path, check=True)
-        return dict(np.load(tmp_path / "out.npz"))
+        subprocess.run([*emulator, runner, *flags, "--threads=3"], cwd=folder, check=True)
+        return dict(np.load(folder / "out.npz"))
 
     net.execute = execute
+    return target
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=slow) for n in range(1, 4))])
+@pytest.mark.parametrize("level", [*FEATURES, pytest.param("armv7", marks=slow)])
+def test_sums_are_exact_under_qemu(level, seed, tmp_path):
+    net, outputs = random_products(seed, 12 if seed else 4)
     with any_config(seed):
-        net.check(*outputs, sizes=SIZES, target=target)
+        net.check(*outputs, sizes=SIZES, target=under_qemu(net, level, tmp_path))
+
+
+@slow
+@pytest.mark.parametrize("level", [*FEATURES, "armv7"])
+def test_sums_start_from_the_bias(level, tmp_path):
+    net = Quantized()
+    x = net.dequantized(net.feed(net.bytes("uint8", 1, 3, 23, 19)), 0.05137, np.uint8(3))
+    x = net.requantized(net.op("Relu", net.conv(x, 3, 70, 3)), 0.04391, "uint8")
+    y = net.requantized(net.conv(x, 70, 70, 1), 0.06173, "uint8")
+    y = net.requantized(net.op("Add", x, y), 0.1, "uint8")
+    (got,), (wanted,) = net.run(y, target=under_qemu(net, level, tmp_path)), net.expected(y)
+    assert np.abs(got - wanted).max() < 0.21 and (got != wanted).mean() < 0.01
 
 
 @pytest.mark.parametrize("depth", [16, 24])
@@ -124,7 +143,14 @@ def test_emulated_sums_are_exact(level, seed, monkeypatch):
 @slow
 @pytest.mark.parametrize("seed", [6, 7])
 @pytest.mark.parametrize("level", FEATURES)
-def test_no_access_outside_a_tensor(level, seed, tmp_path):
+def test_no_access_outside_a_tensor(level, seed, tmp_path, monkeypatch):
+    def uses_both(left, right, lanes=4):
+        """The emulated instructions are calls, which only a linked package can make."""
+        return as_type(left, "int32") * as_type(right, "int32")
+
+    monkeypatch.setattr(arm_tiles, "emulated_dot", uses_both)
+    for name in ("emulated_dot", "emulated_matrices"):
+        monkeypatch.setattr(integer_dots, name, uses_both)
     net, outputs = random_products(seed, 6)
     graph, options = (
         import_model(open_model(net.save(tmp_path, *outputs))),
