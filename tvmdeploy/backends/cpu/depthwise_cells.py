@@ -33,7 +33,7 @@ class Cells:
             for width, phases in itertools.product(widths, (1, 2, 4) if y.dilation == 1 else (1,))
             for pitch in range(1, size // width + 1)
         ]
-        return min(options, key=lambda cells: cells.cost)
+        return min(options, key=lambda cells: (cells.cost, not cells.is_regular))
 
     @property
     def size(self) -> int:
@@ -56,6 +56,14 @@ class Cells:
         return self.rows if rest or self.y.dilation > 1 else min(moved, self.rows)
 
     @property
+    def is_regular(self) -> bool:
+        """Whether the rows of all steps are evenly spaced."""
+        return self.y.dilation == 1 and self.new_rows * self.pitch == self.phases * self.y.stride
+
+    def rows_of(self, steps: int) -> int:
+        return self.rows + (steps - 1) * self.new_rows
+
+    @property
     def lines(self) -> int:
         """The input lines that one step's cells span."""
         return ((self.rows - 1) * self.pitch + self.height - 1) * self.y.dilation + 1
@@ -74,7 +82,7 @@ class Cells:
     def cost(self) -> float:
         """For one vector of channels of one image, in dot products."""
         steps, outputs = typical(self.steps), typical(self.x.outputs)
-        inputs = (self.rows + (steps - 1) * self.new_rows) * typical(self.x.reach) / self.width
+        inputs = self.rows_of(steps) * typical(self.x.reach) / self.width
         weights = self.phases * self.rows * self.columns
         products = typical(self.y.outputs) * outputs * self.rows * self.columns
         return products + _INTERLEAVING * (inputs + weights)

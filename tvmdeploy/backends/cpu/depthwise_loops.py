@@ -43,6 +43,7 @@ class Filtering:
     panel: int  # channels, in whole blocks
     outputs: int  # of a tile, which are neighbours in a line
     tile_channels: int
+    band: int = 1  # the steps that a block takes at once: one, or all those of a small image
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,14 @@ class CellLoops:
         cells, x = plan.cells, plan.cells.x
         self._dots = dots = CellDots(code, cells.size)
         self._length = ceil_div(maximum(x.reach, x.pad_before + x.inputs), cells.width)
+        self._count = min(plan.channels, BLOCK)
+        self._ring_rows = cells.rows_of(plan.band)
         # A ring that keeps nothing for the next step serves every block.
-        self._is_kept = cells.new_rows < cells.rows
-        channels = plan.panel if self._is_kept else BLOCK
-        self._ring = _aligned(code, dots.dtype, cells.rows * self._length * channels)
+        self._is_kept = cells.new_rows < cells.rows and plan.band == 1
+        self._rings = plan.panel // BLOCK if self._is_kept else 1
+        self._ring = _aligned(
+            code, dots.dtype, self._rings * self._ring_rows * self._length * BLOCK
+        )
         self._weight_cells = cells.phases * cells.rows * cells.columns
         self._weights = _aligned(code, dots.dtype, self._weight_cells * plan.panel)
         self._starts = _aligned(code, "int32", plan.panel)  # of the sums
@@ -74,28 +79,36 @@ class CellLoops:
     def prepare(self, taps: Buffer, store: Store) -> None:
         """Interleave the panel's weights, which all CPUs can then share as [tap, channel]."""
         code, cells, dots, lanes = self._code, self._cells, self._dots, self._dots.lanes
-        for block in self._blocks():
-            origin, channel = code.let(block * self._weight_cells), code.let(self._first + block)
-            for count in self._widths(block):
-                self._interleave_weights(taps, channel, count, origin)
-            zeros, vectors = dots.filled(self._plan.zero, lanes), range(0, BLOCK, lanes)
+        self._pad_rows()
+        for block, channel in self._blocks():
+            origin = code.let(block * self._weight_cells)
+            self._interleave_weights(taps, channel, origin)
+            zeros, vectors = dots.filled(self._plan.zero, lanes), range(0, self._count, lanes)
             shares = [code.variable(constant(0, "int32", lanes)) for _ in vectors]
             with code.loop(self._turns(cells.rows * cells.columns)) as cell:
                 for at, share in zip(vectors, shares, strict=True):
                     weights = code.load(self._weights, origin + cell * BLOCK + at, lanes)
                     share.set(dots.add(share.get(), zeros, code.let(weights)))
-            for count in self._widths(block):
-                for at, share in zip(range(0, count, lanes), shares, strict=False):
-                    start = code.let(store.start((0, 0, 0, channel + at), min(lanes, count - at)))
-                    code.store(self._starts, block + at, widen(start, lanes) - share.get())
+            for at, share in zip(vectors, shares, strict=True):
+                start = store.start((0, 0, 0, channel + at), min(lanes, self._count - at))
+                code.store(self._starts, block + at, widen(code.let(start), lanes) - share.get())
 
-    def _interleave_weights(self, taps: Buffer, channel: Expr, count: int, origin: Expr) -> None:
+    def _pad_rows(self) -> None:
+        code, x, width = self._code, self._cells.x, self._cells.width
+        padding, end = self._dots.filled(self._plan.zero, BLOCK), x.pad_before + x.inputs
+        with code.loop(self._turns(self._rings * self._ring_rows)) as row:
+            for start, stop in ((0, x.pad_before // width), (ceil_div(end, width), self._length)):
+                if start != stop:
+                    with code.loop(stop, start) as cell:
+                        code.store(self._ring, (row * self._length + cell) * BLOCK, padding)
+
+    def _interleave_weights(self, taps: Buffer, channel: Expr, origin: Expr) -> None:
         code, cells = self._code, self._cells
         nothing = constant(0, element_type(code.load(taps, 0)), BLOCK)
 
         def weight(tap: int, column: Expr) -> Expr:
             at = (tap * cells.x.taps + column) * self._plan.channels + channel
-            return widen(code.let(code.load(taps, at, count)), BLOCK)
+            return widen(code.let(code.load(taps, at, self._count)), BLOCK)
 
         def put(column: Expr, pixels: int) -> None:
             for phase, row in itertools.product(range(cells.phases), range(cells.rows)):
@@ -116,56 +129,46 @@ class CellLoops:
 
     def step(self, source: Lines, store: Store, image: Expr, step: Expr, first_step: Expr) -> None:
         """Compute and store the output lines of a step. Steps come in order from the first on."""
-        code, cells, plan = self._code, self._cells, self._plan
+        code, cells = self._code, self._cells
         if source.is_distant:
             unread = cells.y.position((step + 1) * cells.phases, 0) + cells.shared_lines
             self._ahead = source.buffer, code.variable(as_index(source.offset(unread)))
-        for block in self._blocks():
+        for block, channel in self._blocks():
             ring = code.let(block * (cells.rows * self._length)) if self._is_kept else 0
-            self._fill(source, (step, first_step), block, ring)
-            channels = code.let(tirx.min(as_index(plan.channels - self._first - block), BLOCK))
-            pieces, rest = BLOCK // plan.tile_channels, plan.channels % plan.tile_channels
-            if plan.channels % BLOCK:
-                pieces = quotient(channels, plan.tile_channels)
-            if plan.channels >= plan.tile_channels:
-                with code.loop(self._turns(pieces)) as piece:
-                    within = code.let(piece * plan.tile_channels)
-                    self._filter(store, (image, step, block, within), ring, plan.tile_channels)
-            if rest:
-                with code.when(channels < BLOCK):
-                    self._filter(
-                        store, (image, step, block, plan.channels % BLOCK - rest), ring, rest
-                    )
+            self._fill(source, (step, first_step), channel, ring)
+            for within, count in self._pieces(block, channel):
+                self._filter(store, (image, step, channel + within), (ring, block, within), count)
 
-    def _fill(self, source: Lines, steps: tuple[Expr, Expr], block: Expr, ring: Expr) -> None:
+    def _pieces(self, block: Expr, channel: Expr) -> Iterator[tuple[Expr, int]]:
+        """The start and the channels of each tile, for those of a block that no other has."""
+        code, channels, size = self._code, self._plan.channels, self._plan.tile_channels
+        whole, rest = self._count // size, channels % size
+        repeated = code.let(self._first + block - channel) if channels % BLOCK else 0
+        if whole:
+            with code.loop(self._turns(whole - quotient(repeated + (size - 1), size))) as piece:
+                yield code.let(self._count - (piece + 1) * size), size
+        if rest:
+            with code.when(channels < BLOCK or repeated > 0):
+                yield -channels % BLOCK if channels > BLOCK else 0, rest
+
+    def _fill(self, source: Lines, steps: tuple[Expr, Expr], channel: Expr, ring: Expr) -> None:
         """Add the rows of cells that a step needs and the one before it did not."""
         code, cells, y, (step, first_step) = self._code, self._cells, self._cells.y, steps
-        kept, last = cells.rows - cells.new_rows, as_index(y.inputs - 1)
-        with code.loop(
-            self._turns(cells.rows), kept and tirx.Select(step > first_step, kept, 0)
-        ) as row:
+        kept = (
+            tirx.Select(step > first_step, cells.rows - cells.new_rows, 0) if self._is_kept else 0
+        )
+        last = as_index(y.inputs - 1)
+        with code.loop(self._turns(self._ring_rows), kept) as row:
             top = code.let(as_index(y.position(step * cells.phases, row * cells.pitch)))
             lines = [top + line * y.dilation for line in range(cells.height)]
-            starts = [source.offset(tirx.max(tirx.min(line, last), 0)) for line in lines]
-            starts = [code.let(start + self._first + block) for start in starts]
             origin = code.let(ring + self._slot(step, row) * (self._length * BLOCK))
-            self._pad_row(origin)
             for is_inside in code.either(tirx.all(top >= 0, lines[-1] <= last)):
+                read = lines if is_inside else [tirx.max(tirx.min(at, last), 0) for at in lines]
+                starts = [code.let(source.offset(at) + channel) for at in read]
                 tests = [None if is_inside else tirx.all(at >= 0, at <= last) for at in lines]
-                for count in self._widths(block):
-                    self._fill_row(source, origin, list(zip(starts, tests, strict=True)), count)
+                self._fill_row(source, origin, list(zip(starts, tests, strict=True)))
 
-    def _pad_row(self, origin: Expr) -> None:
-        code, x, width = self._code, self._cells.x, self._cells.width
-        padding, end = self._dots.filled(self._plan.zero, BLOCK), x.pad_before + x.inputs
-        for start, stop in ((0, x.pad_before // width), (ceil_div(end, width), self._length)):
-            if start != stop:
-                with code.loop(stop, start) as cell:
-                    code.store(self._ring, origin + cell * BLOCK, padding)
-
-    def _fill_row(
-        self, source: Lines, origin: Expr, lines: Sequence[tuple[Expr, Expr]], count: int
-    ) -> None:
+    def _fill_row(self, source: Lines, origin: Expr, lines: Sequence[tuple[Expr, Expr]]) -> None:
         """Each line has its offset and, if it may be padding, whether it is not."""
         code, cells, x, width = self._code, self._cells, self._cells.x, self._cells.width
         dtype = element_type(code.load(source.buffer, 0))
@@ -173,7 +176,7 @@ class CellLoops:
 
         def member(line: int, position: Expr) -> Expr:
             offset, is_inside = lines[line]
-            value = code.load(source.buffer, offset + position * source.pixel_stride, count)
+            value = code.load(source.buffer, offset + position * source.pixel_stride, self._count)
             value = widen(code.let(value), BLOCK)
             if is_inside is None:
                 return value
@@ -195,21 +198,39 @@ class CellLoops:
             with code.when(isinstance(odd, int) or as_index(odd) > 0):
                 put(end // width, range(1))
 
-    def _filter(self, store: Store, place: Sequence[Expr], ring: Expr, count: int) -> None:
-        """The lines of a step, for `count` channels that start somewhere within a block."""
-        code, cells, (image, step, block, within) = self._code, self._cells, place
-        top, channel = code.let(step * cells.phases), code.let(self._first + block + within)
-        lines = self._turns(cells.phases)
-        if cells.y.outputs % cells.phases:
-            lines = tirx.min(as_index(cells.y.outputs - top), lines)
-        with code.loop(lines) as phase:
+    def _filter(
+        self, store: Store, place: Sequence[Expr], origins: Sequence[Expr], count: int
+    ) -> None:
+        """The lines of a band, for `count` channels. The weights of a phase serve all its lines."""
+        code, cells, plan = self._code, self._cells, self._plan
+        (image, step, channel), (ring, block, within) = place, origins
+        top, phases = code.let(step * cells.phases), self._turns(cells.phases)
+        left = as_index(cells.y.outputs - top)
+        with code.loop(
+            tirx.min(left, phases) if cells.y.outputs % cells.phases else phases
+        ) as phase:
             weights = block * self._weight_cells + phase * (cells.rows * cells.columns * BLOCK)
-            origins = [code.let(each + within) for each in (ring, weights, block)]
-            for first, outputs in code.chunks(cells.x.outputs, self._plan.outputs):
-                self._prefetch(outputs * count)
-                sums = self._tile(origins, step, first, outputs, count)
-                indices = [(image, top + phase, first + at, channel) for at in range(outputs)]
-                store.tile(sums, indices, started=True)
+            turns = quotient(left - phase + (cells.phases - 1), cells.phases)
+            with code.loop(tirx.min(turns, code.rolled(plan.band)) if plan.band > 1 else 1) as turn:
+                rows = ring + turn * (cells.new_rows * self._length * BLOCK)
+                starts = [code.let(each + within) for each in (rows, weights, block)]
+                line = code.let(top + turn * cells.phases + phase)
+                for first, outputs in self._tiles():
+                    self._prefetch(outputs * count)
+                    sums = self._tile(starts, step, first, outputs, count)
+                    indices = [(image, line, first + at, channel) for at in range(outputs)]
+                    store.tile(sums, indices, started=True)
+
+    def _tiles(self) -> Iterator[tuple[Expr, int]]:
+        """The first output and the length of each tile of a line."""
+        code, count, length = self._code, self._cells.x.outputs, self._plan.outputs
+        whole, rest = count // length, count % length
+        if whole != 0:
+            with code.loop(self._turns(whole)) as tile:
+                yield tile * length, length
+        # An open rest is taken in pairs and singly, in less code than all its lengths would need.
+        for first, outputs in code.chunks(rest, length if isinstance(rest, int) else 2):
+            yield count - rest + first, outputs
 
     def _prefetch(self, results: int) -> None:
         """Each tile fetches its share of the next step's input, which `_fill` would wait for."""
@@ -270,23 +291,27 @@ class CellLoops:
         slot = code.let(remainder(step * self._cells.new_rows, rows) + row)
         return code.let(tirx.Select(slot < rows, slot, slot - rows))
 
-    def _blocks(self) -> Iterator[Expr]:
-        """Loop over the panel's blocks, by their first channel within it."""
+    def _blocks(self) -> Iterator[tuple[Expr, Expr]]:
+        """Loop over the panel's blocks: their place in it, and their first channel.
+
+        A short last block starts earlier instead, so that its loads are whole too.
+        """
         code, plan = self._code, self._plan
         left = quotient(as_index(plan.channels - self._first) + (BLOCK - 1), BLOCK)
-        with code.loop(tirx.min(left, self._turns(plan.panel // BLOCK))) as block:
-            yield code.let(block * BLOCK)
+        with code.loop(tirx.min(left, self._turns(plan.panel // BLOCK))) as number:
+            channel = self._first + number * BLOCK
+            if plan.channels % BLOCK:
+                channel = tirx.min(channel, plan.channels - self._count)
+            yield code.let(number * BLOCK), code.let(channel)
 
     def _turns(self, count: Size | Expr) -> Expr:
         """LLVM would write out every turn of a short loop, to no gain."""
         return self._code.rolled(count) if isinstance(count, int) and count > 1 else count
 
-    def _widths(self, block: Expr) -> Iterator[int]:
-        """Branch on a block's number of channels."""
-        number = quotient(self._first + block, BLOCK)
-        return self._code.piece_length(number, self._plan.channels, BLOCK)
-
 
 def _aligned(code: CpuBuilder, dtype: str, count: Size) -> Buffer:
-    """A workspace that starts a cache line. TVM would put a small one anywhere on the stack."""
-    return code.workspace(dtype, maximum(count, _MOST_ON_STACK // np.dtype(dtype).itemsize))
+    """A workspace that starts a cache line, where TVM would put a small one anywhere on the stack.
+
+    The vectors of a short last block may reach past its end.
+    """
+    return code.workspace(dtype, maximum(count + BLOCK, _MOST_ON_STACK // np.dtype(dtype).itemsize))

@@ -44,7 +44,7 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         if not self.is_image:
             return super().estimate(config, machine)
         cells, lanes = self.cells(machine), machine.integer_lanes
-        x, vectors = cells.x, _tile_channels(config, machine) // lanes
+        x, vectors = cells.x, self._tile_channels(config, machine) // lanes
 
         def tile(outputs: int) -> float:
             loads = (outputs - 1) * x.stride / cells.width + 2 * cells.columns
@@ -55,16 +55,22 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         whole, rest = divmod(typical(x.outputs), config)
         line = whole * tile(config) + (1 + tile(rest) if rest else 0)
         if is_open(x):
-            line = typical(x.outputs) / config * tile(config) + tile(1) * (config - 1).bit_length()
+            line = typical(x.outputs) / config * tile(config) + (config - 1) / 4 * tile(2)
         lines = typical(self.batch * cells.y.outputs)
         return line * lines * ceil_div(fixed(self.channels), lanes)
+
+    def _tile_channels(self, outputs: int, machine: Machine) -> int:
+        """A long tile is half a block deep, so that its weights stay in registers too."""
+        lanes = machine.integer_lanes
+        is_deep = outputs * BLOCK // lanes <= _MAX_DEEP_SUMS and self.channels % BLOCK == 0
+        return BLOCK if is_deep else max(BLOCK // 2, lanes)
 
     def plan(self, code: CpuBuilder, outputs: int, dtype: str, taps: Buffer) -> Filtering:
         """For one panel of all the channels, and an input of `dtype`."""
         machine, channels = code.machine, fixed(self.channels)
         dtypes = [dtype, element_type(code.load(taps, 0))]
         cells = self.cells(machine, has_bytes=dtypes == [machine.byte_dtype, "int8"])
-        panel, deep = round_up(channels, BLOCK), _tile_channels(outputs, machine)
+        panel, deep = round_up(channels, BLOCK), self._tile_channels(outputs, machine)
         return Filtering(cells, channels, self.zero, panel, outputs, deep)
 
     def emit(self, code: CpuBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
@@ -78,11 +84,14 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
             plan = replace(plan, panel=CACHE_LINE_BYTES)
         panels = ceil_div(plan.channels, plan.panel)
         strips, cycles = self._strips(cells, panels), 2 * self.estimate(config, machine)
+        if strips == 1 and _is_small(cells, machine):
+            plan = replace(plan, band=fixed(cells.steps))
+        bands = cells.steps // plan.band
         with code.parallel((self.batch, strips, panels), cycles, self.flops) as unit:
             image, strip, panel = unit
             loops = CellLoops(code, plan, code.let(panel * plan.panel))
             loops.prepare(taps, store)
-            top, bottom = (code.let(quotient(n * cells.steps, strips)) for n in (strip, strip + 1))
+            top, bottom = (code.let(quotient(n * bands, strips)) for n in (strip, strip + 1))
             lines = Lines(source, partial(self._line_offset, image), self.strides[2], is_streamed)
             with code.loop(bottom, top) as step:
                 loops.step(lines, store, image, step, top)
@@ -123,10 +132,12 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         return total + cast(value, "int32") * cast(weight, "int32")
 
 
-def _tile_channels(outputs: int, machine: Machine) -> int:
-    """A long tile is half a block deep, so that its weights stay in registers too."""
-    lanes = machine.integer_lanes
-    return BLOCK if outputs * BLOCK // lanes <= _MAX_DEEP_SUMS else max(BLOCK // 2, lanes)
+def _is_small(cells: Cells, machine: Machine) -> bool:
+    """Whether all the cells of a block stay in the first-level cache."""
+    if is_open(cells) or not cells.is_regular:
+        return False
+    count = cells.rows_of(fixed(cells.steps)) * fixed(cells.x.reach) // cells.width
+    return 4 * BLOCK * count <= machine.l1_bytes * 3 // 4
 
 
 def _pairs_words(machine: Machine, lanes: int) -> bool:
