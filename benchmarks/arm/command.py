@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.arm.cores import CORES, Core, by_extensions
 from benchmarks.arm.inference import count_inference, static_runner
-from benchmarks.arm.peer_counts import count_peer
+from benchmarks.arm.peer_counts import PeerRun
 from benchmarks.arm.peer_machine import WHEELS
 from benchmarks.arm.report import Figure, Result, missed_goals, print_results
 from benchmarks.arm.subjects import FLOAT16, Subject, find_subject
@@ -47,12 +47,11 @@ def _ours(subject: Subject, target: str, cores: list[Core]) -> Result:
 def _peer(subject: Subject, peer: str, cores: list[Core]) -> Result:
     result = Result(subject.case.name, subject.precision, peer)
     try:
-        job = subject.job(peer)
-        result.error = count_peer(peer, job, subject, _CHECKED_CORE, exact=True).error or 0
+        runner = PeerRun(peer, subject, subject.job(peer))
+        result.error = runner.error(_CHECKED_CORE)
         for core in [] if _judged(result, subject).failure else cores:
             sources = [core, *(CORES[name] for name in _OTHER_KERNELS.get(core.name, []))]
-            counts = [count_peer(peer, job, subject, c, exact=c == _CHECKED_CORE) for c in sources]
-            figures = (Figure.of(core, count.runs) for count in counts)
+            figures = (Figure.of(core, runner.runs(source)) for source in sources)
             result.figures[core.name] = min(figures, key=lambda figure: figure.cycles)
     except SideError as error:
         result.failure = str(error)

@@ -1,4 +1,4 @@
-"""Runs in the AArch64 Python: loads a model into a peer, and marks its second inference."""
+"""Runs in the AArch64 Python: loads a model into a peer, and saves or marks an inference."""
 
 import gc
 import json
@@ -15,11 +15,13 @@ if __name__ == "__main__":
     with np.load(job["inputs"]) as arrays:
         feeds = {name: arrays[f"{name}.npy"] for name in job["input_names"]}
     run = load(job["file"], feeds, job["output_names"], 1, **job["extra"])
-    run()
-    gc.disable()
-    os.getppid()
     outputs = run()
-    os.getppid()
-    np.savez(job["save"], *outputs)
+    if job["save"]:
+        np.savez(job["save"], *outputs)
+    else:
+        gc.disable()
+        os.getppid()
+        run()
+        os.getppid()
     # Emulated, the runtimes' destructors take seconds.
     os._exit(0)

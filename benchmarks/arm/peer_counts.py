@@ -1,71 +1,78 @@
-"""What one inference executes in a peer's own AArch64 build. Counts are kept on disk."""
+"""What one inference executes in a peer's own AArch64 build. Results are kept on disk."""
 
 import json
-import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.arm.cores import Core
-from benchmarks.arm.emulation import GETPPID, Runs, trace
+from benchmarks.arm.emulation import GETPPID, Runs, emulator, trace
 from benchmarks.arm.peer_machine import WHEELS, PeerMachine
 from benchmarks.arm.subjects import Job, Subject
 from benchmarks.peers.conversion import digest
 from benchmarks.peers.runtimes import flag_of
-from benchmarks.peers.worker import SideError
+from benchmarks.peers.worker import SideError, last_line
+from benchmarks.processes import made, run_command
 from tvmdeploy.errors import CheckError
-from tvmdeploy.files import atomic_write
 
 
 @dataclass(frozen=True)
-class Count:
-    """`error` is None if the outputs were not computed."""
+class PeerRun:
+    """Its methods raise SideError if the peer cannot run the model."""
 
-    runs: Runs
-    error: float | None = None
+    peer: str
+    subject: Subject
+    job: Job
 
+    def error(self, core: Core) -> float:
+        def measure() -> float:
+            saved = self.subject.case.folder / "outputs.npz"
+            run_command([*emulator(core), *self._command(core, exact=True, save=saved)])
+            with np.load(saved) as outputs:
+                return self.subject.error(list(outputs.values()))
 
-def count_peer(peer: str, job: Job, subject: Subject, core: Core, *, exact: bool) -> Count:
-    """Raises SideError if the peer cannot run the model."""
-    machine, case = PeerMachine(subject.cache / "arm"), subject.case
-    settings = (WHEELS[peer], job.file.name, job.extra, case.shapes, core.emulated, exact)
-    name = f"{case.name}.{subject.precision}.{flag_of(peer)}.{core.name}"
-    path = machine.folder / "counts" / f"{name}.{digest(case.tflite or case.model, settings)}.json"
-    if not path.exists():
-        print(f"Counting {peer} on the {core.name.upper()}", file=sys.stderr)
-        count = _count(machine, peer, job, subject, core, exact)
-        blocks = {code.hex(): times for code, times in count.runs.items()}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(json.dumps({"error": count.error, "runs": blocks}).encode())
-    stored = json.loads(path.read_bytes())
-    runs = Counter({bytes.fromhex(code): times for code, times in stored["runs"].items()})
-    return Count(runs, stored["error"])
+        return float(self._kept("error", core, measure))
 
+    def runs(self, core: Core) -> Runs:
+        def measure() -> dict[str, int]:
+            exact = self.subject.branches_on_sums
+            spans, _ = trace(core, self._command(core, exact=exact), GETPPID)
+            (inference,) = spans[-1]
+            runs = inference.runs(None if exact else self._machine.originals(self.peer))
+            return {code.hex(): times for code, times in runs.items()}
 
-def _count(
-    machine: PeerMachine, peer: str, job: Job, subject: Subject, core: Core, exact: bool
-) -> Count:
-    case = subject.case
-    request = {
-        "side": peer,
-        "file": str(job.file),
-        "inputs": str(case.inputs_file),
-        "input_names": list(case.inputs),
-        "output_names": list(subject.original.expected),
-        "extra": job.extra,
-        "save": str(saved := case.folder / "outputs.npz"),
-    }
-    python = machine.python(peer, core, exact=exact)
-    try:
-        spans, _ = trace(
-            core, [*python, "-m", "benchmarks.arm.guest", json.dumps(request)], GETPPID
-        )
-    except CheckError as error:
-        raise SideError(str(error).splitlines()[-1][-200:]) from error
-    (inference,) = spans[-1]
-    if not exact:
-        return Count(inference.runs(machine.originals(peer)))
-    with np.load(saved) as outputs:
-        return Count(inference.runs(), subject.error(list(outputs.values())))
+        kept = self._kept("runs", core, measure)
+        return Counter({bytes.fromhex(code): times for code, times in kept.items()})
+
+    @property
+    def _machine(self) -> PeerMachine:
+        return PeerMachine(self.subject.cache / "arm")
+
+    def _command(self, core: Core, *, exact: bool, save: Path | None = None) -> list[object]:
+        request = {
+            "side": self.peer,
+            "file": str(self.job.file),
+            "inputs": str(self.subject.case.inputs_file),
+            "input_names": list(self.subject.case.inputs),
+            "output_names": list(self.subject.original.expected),
+            "extra": self.job.extra,
+            "save": save and str(save),
+        }
+        python = self._machine.python(self.peer, core, exact=exact)
+        return [*python, "-m", "benchmarks.arm.guest", json.dumps(request)]
+
+    def _kept(self, kind: str, core: Core, measure: Callable[[], object]) -> Any:
+        case, job = self.subject.case, self.job
+        settings = (WHEELS[self.peer], job.file.name, job.extra, case.shapes)
+        parts = [case.name, self.subject.precision, flag_of(self.peer), core.name, kind]
+        name = ".".join([*parts, digest(case.tflite or case.model, settings), "json"])
+        try:
+            path = self._machine.folder / "results" / name
+            made(path, lambda draft: draft.write_text(json.dumps(measure())))
+        except CheckError as error:
+            raise SideError(last_line(str(error).encode(), None)) from error
+        return json.loads(path.read_bytes())

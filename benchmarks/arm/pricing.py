@@ -19,8 +19,8 @@ LLVM_VERSION = 22
 _COVERED = 0.995
 # Enough iterations that filling the pipeline hardly counts, by the most instructions in a block.
 _ITERATIONS = {32: 100, 128: 40, 512: 12, 1 << 30: 4}
-# llvm-mca charges a call 100 cycles, and drains the pipeline for a hint.
-_MISPRICED = re.compile(r"(blr?|hint|bti|pac\w+|aut\w+)\b.*")
+# llvm-mca charges a call 100 cycles, drains the pipeline for a hint, and lacks the X2's atomics.
+_MISPRICED = re.compile(r"(blr?|hint|bti|(pac|aut|cas|swp|(ld|st)(add|set|clr|eor))\w*)\b.*")
 
 
 @dataclass(frozen=True)
@@ -86,4 +86,5 @@ def _llvm(tool: str, flags: Sequence[str], text: str) -> str:
     program = require_program(f"{tool}-{LLVM_VERSION}", f"llvm-{LLVM_VERSION}")
     with tempfile.TemporaryDirectory(prefix="tvmdeploy-") as folder:
         (source := Path(folder, "blocks.s")).write_text(text + "\n")
-        return run_command([program, *flags, source]).stdout
+        run_command([program, *flags, source, "-o", report := Path(folder, "report")])
+        return report.read_text()

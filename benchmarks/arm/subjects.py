@@ -43,6 +43,11 @@ class Subject:
     def tolerance(self) -> float:
         return _TOLERANCES[self.precision]
 
+    @property
+    def branches_on_sums(self) -> bool:
+        """Quantizing at run time may, so such a model cannot be counted with hollow kernels."""
+        return self.precision == INT8 and not self.case.tflite
+
     def error(self, outputs: Sequence[np.ndarray]) -> float:
         """The RMS difference from the float32 model's outputs, over their RMS."""
         expected = list(self.original.expected.values())

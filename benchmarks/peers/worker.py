@@ -25,7 +25,9 @@ class SideError(Exception):
 def last_line(text: bytes, status: int | None) -> str:
     if status is not None and status < 0:
         return f"ended by {signal.Signals(-status).name}"
-    lines = text.decode(errors="replace").strip().splitlines()
+    # LiteRT logs its shutdown after any error.
+    said = text.decode(errors="replace").strip().splitlines()
+    lines = [line for line in said if not line.startswith("INFO:")]
     return lines[-1][:200] if lines else f"exit status {status}"
 
 
