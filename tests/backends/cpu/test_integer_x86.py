@@ -148,6 +148,7 @@ def open_products(net):
     same = {"pads": [1] * 4}
     return [
         net.op("MatMulInteger", input_of("m", 80), bell(net.rng, 45, 80, 37)),
+        net.op("MatMulInteger", input_of("n", "m", 77), bell(net.rng, 1000, 77, 37)),
         net.op("ConvInteger", x, bell(net.rng, 30, 21, 48, 3, 3), strides=[2, 2], **same),
         net.op("ConvInteger", x, bell(net.rng, 1000, 21, 48, 3, 3), **same),
     ]

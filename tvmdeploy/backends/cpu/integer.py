@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from tvm import tirx
@@ -17,7 +18,7 @@ from tvmdeploy.backends.cpu.integer_tiles import TiledIntegerGemm
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.packing import Layout, Packed
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
-from tvmdeploy.backends.template import Argument
+from tvmdeploy.backends.template import ADDED_KNOB, Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import (
     Expr,
@@ -25,10 +26,11 @@ from tvmdeploy.backends.tir.expressions import (
     cast,
     constant,
     lanes_of,
+    offset_at,
 )
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands
-from tvmdeploy.backends.tir.tiling import MAX_ROWS, capped
+from tvmdeploy.backends.tir.tiling import MAX_ROWS, Panels, capped
 from tvmdeploy.backends.tir.transpose import widen
 from tvmdeploy.sizes import Size, ceil_div, fixed, round_up, typical
 from tvmdeploy.workloads.access import Access
@@ -40,6 +42,8 @@ _MAX_VECTORS = 6
 _MAX_VNNI_SUMS = 20
 _MIN_USES_TO_WIDEN = 16
 _WIDENED_PIECE = 1024
+# Tiles that widen their own rows are all that threads can share, and lie on the stack.
+_MIN_ROWS_BY_TILE, _MAX_STEPS_BY_TILE = 128, 256
 _UNROLLED_GROUPS = {"vnni": 4, "byte_pairs": 2, "words": 1}
 
 
@@ -63,6 +67,16 @@ def exact_dot(machine: Machine, weight: np.ndarray, depth: Access) -> str:
     return machine.integer_dot
 
 
+@dataclass(frozen=True)
+class IntegerConfig(GemmConfig):
+    # Each tile widens its rows into the first-level cache, and then meets every panel.
+    by_tile: bool = field(default=False, metadata=ADDED_KNOB)
+
+
+def _by_tile(config: GemmConfig) -> bool:
+    return isinstance(config, IntegerConfig) and config.by_tile
+
+
 class CpuIntegerGemm(TiledIntegerGemm):
     @property
     def depth(self) -> int:
@@ -84,12 +98,32 @@ class CpuIntegerGemm(TiledIntegerGemm):
                 ):
                     yield TileShape(rows, vectors, lanes)
 
+    def _configs_by_tile(self, machine: Machine) -> list[GemmConfig]:
+        is_suited = (
+            self.dot == "words"
+            and self.left.batch.size == 1
+            and self.left.columns.is_contiguous
+            and typical(self.left.rows.size) >= _MIN_ROWS_BY_TILE
+            and self.depth <= _MAX_STEPS_BY_TILE
+            and self.depth * DOT_BYTES * fixed(self.columns) <= machine.l2_bytes // 4
+        )
+        shapes = self.tile_shapes(machine) if is_suited else ()
+        return [IntegerConfig(tile, 1, False, by_tile=True) for tile in shapes]
+
+    def estimated_configs(self, machine: Machine) -> list[GemmConfig]:
+        return self._configs_by_tile(machine) or super().estimated_configs(machine)
+
+    def configs(self, machine: Machine) -> list[GemmConfig]:
+        return super().configs(machine) + self._configs_by_tile(machine)
+
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
         # Requantising weighs as much as a short product, so it decides when threads pay.
         results = typical(self.left.batch.size * self.left.rows.size * self.columns)
         spills = self.dot == "vnni" and config.tile.rows * config.tile.vectors > _MAX_VNNI_SUMS
         cost = DOTS[self.dot].cost * (1.1 if spills else 1)
-        return super().estimate(config, machine) * cost + 4 * results / machine.integer_lanes
+        widening = typical(self._widened) / machine.integer_lanes
+        finishing = 4 * results / machine.integer_lanes
+        return widening + super().estimate(config, machine) * cost + finishing
 
     def pack(self, config: GemmConfig, weight: np.ndarray) -> Packed:
         (batch, depth, columns), tile = weight.shape, config.tile
@@ -111,16 +145,41 @@ class CpuIntegerGemm(TiledIntegerGemm):
         return extent if typical(self.flops) // 2 >= _MIN_USES_TO_WIDEN * typical(extent) else 0
 
     def scratch(self, config: GemmConfig) -> list[Argument]:
-        return [("int16", self._widened)] if self._widened else []
+        return [("int16", self._widened)] if self._widened and not _by_tile(config) else []
 
     def emit(
         self, code: CpuBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
     ) -> None:
+        if _by_tile(config):
+            self._emit_by_tile(code, config, buffers, store)
+            return
         if self._widened:
             source, weights, words = buffers
             self.widen_rows(code, source, words)
             buffers = [words, weights]
         super().emit(code, config, buffers, store)
+
+    def _emit_by_tile(
+        self, code: CpuBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
+    ) -> None:
+        (source, packed), shape, depth = buffers, config.tile, fixed(self.left.columns.size)
+        tiles, panels = self.row_tiles(shape), Panels(self.columns, shape)
+        cycles = self.estimate(config, code.machine)
+        with code.parallel((tiles.count,), cycles, self.flops) as (tile,):
+            words = code.stack_array("int16", shape.rows * depth)
+            first = code.let(tiles.first_row(tile))
+            with code.loop(code.rolled(code.let(tiles.height(tile)))) as row:
+                start = code.let(as_index(offset_at(self.left.rows, first + row)))
+                for at, width in code.chunks(depth, 2 * code.machine.integer_lanes):
+                    widened = cast(code.load(source, start + at, width), "int16")
+                    code.store(words, row * depth + at, widened)
+            with code.loop(code.rolled(panels.count)) as panel:
+                offset = code.let(panel * (self.depth * shape.columns))
+                operands = TileOperands(self.dtype, words, (), self.left.columns, packed, offset)
+                for cover, initial, finish in self._cases(code, shape, store, (0, tile, panel)):
+                    rows = cover.rows(code, [row * depth for row in range(cover.most)])
+                    own = replace(operands, row_offsets=rows, initial=initial)
+                    finish(self.multiply(code, own, len(initial), shape.lanes))
 
     def widen_rows(self, code: CpuBuilder, source: Buffer, words: Buffer) -> None:
         """Fill its scratch."""
