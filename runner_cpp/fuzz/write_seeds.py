@@ -24,6 +24,7 @@ from tests.runner.packages import (
     Graph,
     add_bias,
     call_counter,
+    deriving,
     identity,
     params_file,
     three_methods,
@@ -66,7 +67,7 @@ def json_seeds() -> Iterator[bytes]:
     checked = packages[-1].manifest
     checked["metadata"]["checksums"]["mod.json"] = own_checksum(checked, ["target", "plans"])
     packages += [graph.build() for graph in open_graphs()] + [doubling_loop().build(source="")]
-    packages += [accumulator(), language_model(source="audio")]
+    packages += [accumulator(), language_model(source="audio"), deriving((3, 20))]
     for files in packages:
         text = json.dumps(files.manifest, separators=(",", ":"))
         yield re.sub(r'(?<=[_"])[0-9a-f]{8}(?=")', "00000000", text).encode()

@@ -297,3 +297,15 @@ def call_counter(**build_options):
     graph = Graph()
     graph.output("calls", *graph.call("count_calls", [], [("int64", [])]))
     return graph.build(**build_options)
+
+
+STORED = np.arange(100, dtype=np.uint8)
+
+
+def deriving(addends=(3,), align_weights=True):
+    graph = Graph()
+    graph.weights["stored"] = STORED
+    graph.output("y", graph.copy(graph.derived("w", STORED.shape, "stored", addends)))
+    files = graph.build(align_weights=align_weights)
+    files.manifest["metadata"]["plans"][0]["requires"] = {"runner_features": ["derived_weights"]}
+    return files

@@ -1,20 +1,13 @@
 """Weights that steps compute at load."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
-from tests.runner.packages import Graph
-
-STORED = np.arange(100, dtype=np.uint8)
-
-
-def deriving(addends=(3,), align_weights=True):
-    graph = Graph()
-    graph.weights["stored"] = STORED
-    graph.output("y", graph.copy(graph.derived("w", STORED.shape, "stored", addends)))
-    files = graph.build(align_weights=align_weights)
-    files.manifest["metadata"]["plans"][0]["requires"] = {"runner_features": ["derived_weights"]}
-    return files
+import tvmdeploy
+from tests.runner.packages import STORED, deriving
+from tvmdeploy.package import Package
 
 
 @pytest.mark.parametrize("align_weights", [True, False])
@@ -49,3 +42,25 @@ def test_a_missing_kernel_or_feature_is_refused(rtvm):
     files = deriving()
     del files.manifest["metadata"]["plans"][0]["requires"]
     assert "must require the runner feature derived_weights" in rtvm.refuse(files)
+
+
+def test_sessions_and_methods_share_what_was_derived(tmp_path):
+    files = deriving().add_variant(deriving(), method="other")
+    path = files.write_tar(tmp_path / "derived.tar")
+    with tvmdeploy.Session(path) as first, ThreadPoolExecutor(4) as pool:
+        sessions = list(pool.map(lambda m: first.share(method=m), ["other", "main"] * 2))
+    for session in sessions:
+        with session:
+            assert np.array_equal(session.run({})["y"], STORED + 3)
+
+
+def test_the_schema_reads_the_steps_and_refuses_a_broken_chain(tmp_path):
+    files = deriving((3, 20))
+    weight = Package(files.write(tmp_path / "good")).methods[0].variants[0].plan.nodes[0]
+    assert [(step.inputs, step.sizes) for step in weight.steps] == [
+        (("stored",), (3,)),
+        (("",), (20,)),
+    ]
+    del files.manifest["nodes"][0]["derive"][1]
+    with pytest.raises(tvmdeploy.InputError, match="do not derive it"):
+        _ = Package(files.write(tmp_path / "bad")).methods[0].variants[0].plan

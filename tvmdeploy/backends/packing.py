@@ -103,6 +103,11 @@ class Layout(Packing):
         return packed.reshape(-1)
 
 
+def order_of(places: np.ndarray) -> tuple[int, ...]:
+    """A `Layout`'s order, from the numbers of a vector's elements after their rearrangement."""
+    return tuple(places.reshape(-1).tolist())
+
+
 @dataclass(frozen=True)
 class Combined(Packing):
     """Each panel's depth is cut into equal runs, which are replaced by linear combinations of them.

@@ -31,15 +31,6 @@ class Content(NamedTuple):
     view: View
 
 
-class PendingWeight(NamedTuple):
-    """A weight that is not packed until all the variants are planned."""
-
-    position: int  # among the call's reads
-    weight: np.ndarray
-    packed: Packed
-    is_tuned: bool  # the call has to keep its configuration
-
-
 @dataclass(eq=False)
 class Call:
     """A call of a configured kernel. A copy between devices has no kernel and no back end.
@@ -61,8 +52,9 @@ class Call:
     results: Size | None = None  # how many it stores, if that is open
     control: ControlStep | None = None
     code: KernelCode = field(default_factory=lambda: KernelCode(""))  # once it is generated
-    pending: PendingWeight | None = None
-    derivations: list["DerivingCall"] = field(default_factory=list)  # of the weight that it reads
+    # The weight before packing, while the call may still take another configuration.
+    plain_weight: np.ndarray | None = None
+    derivations: list["DerivingCall"] = field(default_factory=list)  # of the weights that it reads
 
     @staticmethod
     def copy(source: Block, target: Block, sources: tuple[str, ...]) -> "Call":
@@ -98,7 +90,7 @@ class Call:
 
 @dataclass(eq=False, kw_only=True)
 class DerivingCall(Call):
-    """It runs at load, and writes a derived weight or else a scratch block for the next one."""
+    """It runs at load. It writes its weight, or else a scratch block for the next one."""
 
     constants: tuple[np.ndarray | None, ...]  # its inputs. None is the scratch block
     values: Mapping[str, int]  # of its kernel's open sizes
@@ -192,12 +184,11 @@ class Step:
     def configure(self, choices: Choices, *, packs_later: bool = False) -> Call:
         decision = self.decision
         template, config = decision.template, choices.pick(decision)
-        inputs, pending = list(self.inputs), None
+        inputs = list(self.inputs)
         if self.weight is not None:
             packed = template.pack(config, self.weight)
             if packs_later and isinstance(packed, Packed):
-                pending = PendingWeight(len(inputs), self.weight, packed, choices.has(decision))
-                inputs.append(Block(packed.dtype, (packed.size,), is_derived=True).whole)
+                inputs.append(Block.to_hold(packed).whole)
             else:
                 inputs.append(Block.holding(np.asarray(packed)).whole)
         kernel = Kernel(template, config, tuple(r.argument for r in inputs), self.epilogue)
@@ -213,7 +204,7 @@ class Step:
             self._overwritable() if self.backend.works_in_place else [],
             self.contents,
             results if is_open(results := self.epilogue.output.access.size) else None,
-            pending=pending,
+            plain_weight=None if choices.has(decision) else self.weight,
         )
 
     def _overwritable(self) -> list[Block]:

@@ -32,8 +32,9 @@ def plan_methods(
     variants = plan()
     if options.choices.reconsider():
         variants = plan()
-    with options.trace.timing("configure"):
-        _share_weights(variants, levels, options)
+    if options.small_package:
+        with options.trace.timing("configure"):
+            _share_weights(variants, levels, options)
     return {method: {n: each[method] for n, each in variants.items()} for method in graphs}
 
 

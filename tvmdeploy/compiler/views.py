@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tvmdeploy.backends.packing import Packed
 from tvmdeploy.graph.recorder import check_tensor
 from tvmdeploy.sizes import Shape, Size, Span, is_open, product, typical
 from tvmdeploy.workloads.access import Access, pitch
@@ -26,15 +27,24 @@ class Block:
     shape: Shape
     data: np.ndarray | None = field(default=None, repr=False)
     device: str = "cpu"
-    is_derived: bool = False  # a weight that its reader's `derivations` fill at load
+    # How a weight is packed. Without `data`, its reader's `derivations` fill it at load.
+    packed: Packed | None = field(default=None, repr=False)
 
     @staticmethod
     def holding(data: np.ndarray) -> "Block":
         return Block(data.dtype.name, data.shape, data)
 
+    @staticmethod
+    def to_hold(packed: Packed) -> "Block":
+        return Block(packed.dtype, (packed.size,), packed=packed)
+
     @property
     def is_weight(self) -> bool:
-        return self.is_derived or self.data is not None
+        return self.data is not None or self.packed is not None
+
+    @property
+    def is_derived(self) -> bool:
+        return self.data is None and self.packed is not None
 
     @property
     def size(self) -> Size:

@@ -113,6 +113,7 @@ class PlanFacts:
     control_steps: dict[str, int]  # counts, by kind
     flops: int
     weight_bytes: int
+    derived_weight_bytes: int  # the part of them that is computed at load
     input_output_bytes: int
     arena_bytes: dict[str, int]
     workspace_bytes: int

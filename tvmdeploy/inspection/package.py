@@ -25,6 +25,7 @@ from tvmdeploy.package.plan import (
     BranchStep,
     CheckStep,
     ControlStep,
+    DerivedWeight,
     Input,
     LoopStep,
     Plan,
@@ -123,6 +124,7 @@ def _plan(method: Method, variant: Variant, stated: Mapping[str, int]) -> PlanFa
     workspaces = (step.info.workspace_bytes or 0 for step in plan.steps if step.info)
     controls = (kind for node in plan.nodes if (kind := _CONTROL_STEPS.get(type(node))))
     weights = {node.outputs[0].storage for node in plan.nodes if isinstance(node, Weight)}
+    derived = {node.outputs[0].storage for node in plan.nodes if isinstance(node, DerivedWeight)}
     external = {node.outputs[0].storage for node in plan.nodes if isinstance(node, Input)}
     external |= {plan.tensor(head).storage for head in plan.heads}
     state = {node.outputs[0].storage for node in plan.nodes if isinstance(node, State)}
@@ -140,6 +142,7 @@ def _plan(method: Method, variant: Variant, stated: Mapping[str, int]) -> PlanFa
         control_steps=dict(Counter(controls)),
         flops=sum(kernel.flops for kernel in kernels),
         weight_bytes=sum(sizes[storage] for storage in weights),
+        derived_weight_bytes=sum(sizes[storage] for storage in derived),
         input_output_bytes=sum(sizes[storage] for storage in external - weights),
         arena_bytes=dict(arenas),
         workspace_bytes=max([plan.workspace_bytes, *(evaluate(n, values) for n in workspaces)]),

@@ -166,7 +166,10 @@ def _plan(title: str, plan: PlanFacts, names: bool) -> Iterator[str]:
             "control", ", ".join(f"{n:,} {kind}" for kind, n in plan.control_steps.items())
         )
     yield _field("FLOPs", f"{amount(plan.flops)} in products, pools and reductions")
-    yield _field("weights", amount(plan.weight_bytes, "B"))
+    weights = amount(plan.weight_bytes, "B")
+    if plan.derived_weight_bytes:
+        weights += f", of which {amount(plan.derived_weight_bytes, 'B')} derived at load"
+    yield _field("weights", weights)
     arenas = (f"{amount(size, 'B')} on {device}" for device, size in plan.arena_bytes.items())
     yield _field("arena", ", ".join(arenas) or "none")
     yield _field("in and out", amount(plan.input_output_bytes, "B"))

@@ -46,7 +46,7 @@ def argument(name: str) -> Size:
 
 
 class Derivation(NamedTuple):
-    """A call of a deriving kernel. Its first input is the source, and the others are `constants`."""
+    """A call of a deriving kernel. Its inputs are the source, then the `constants`."""
 
     template: "Deriving"
     values: Mapping[str, int]  # of its arguments, but for `source` and `target`, which are offsets

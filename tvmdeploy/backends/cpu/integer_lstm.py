@@ -12,6 +12,7 @@ from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.cells import CellCode
 from tvmdeploy.backends.cpu.integer_dots import DOTS, as_type
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.backends.packing import Layout, Packed, order_of
 from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import (
@@ -57,13 +58,19 @@ class CpuIntegerLstm(IntegerLstm, CpuTemplate):
         is_alone = len(self.cell.directions) == 1
         return self.configs(machine)[is_alone and work > machine.l2_bytes // 2]
 
-    def pack(self, config: LstmConfig, weight: np.ndarray) -> np.ndarray:
+    def pack(self, config: LstmConfig, weight: np.ndarray) -> Packed:
         """[direction, gate, unit, depth] to [direction, panel, group of the depth, gate, lane]."""
         dot, lanes = DOTS[self.dot], config.lanes
-        widths = [(0, 0), (0, 0), (0, -self.hidden % lanes), (0, self.depth - self.hidden)]
-        groups = np.ascontiguousarray(np.pad(weight, widths)).view(f"i{dot.group}")
-        groups = groups.reshape(len(weight), _GATES, -1, lanes, groups.shape[-1])
-        return dot.arrange(groups.transpose(0, 2, 4, 1, 3).flatten().view(np.int32), lanes)
+        if self.depth > self.hidden:
+            weight = np.pad(weight, [(0, 0), (0, 0), (0, 0), (0, self.depth - self.hidden)])
+        # The gates count as part of the depth, so a group has some bytes of each.
+        group = dot.group * _GATES
+        places = np.arange(lanes * group, dtype=np.uint8).reshape(lanes, dot.group, _GATES)
+        words = places.transpose(2, 0, 1).flatten().view(np.int32)
+        order = order_of(dot.arrange(words, lanes).view(np.uint8))
+        sides = (len(weight), self.depth * _GATES, self.hidden)
+        layout = Layout(sides, lanes, lanes, group, order=order)
+        return Packed.of(weight.transpose(0, 3, 1, 2), layout, "int32")
 
     def scratch(self, config: LstmConfig) -> list[Argument]:
         """The states; the quantized state; and each row's scale, zero point and sum."""

@@ -34,7 +34,7 @@ def packing_cycles(right: Matrices, panels: Panels) -> float:
 def emit_packing(
     code: CpuBuilder, right: Matrices, panels: Panels, source: Buffer, packed: Buffer
 ) -> None:
-    """What `Panels.pack` does, at run time, for a right matrix that is not a constant."""
+    """What `Panels.packed` does, at run time, for a right matrix that is not a constant."""
     lanes, depth, stride = panels.shape.lanes, right.rows.size, right.columns.inner_stride
     transposed = stride not in (0, 1) and right.rows.is_contiguous
 

@@ -17,6 +17,7 @@ from tvmdeploy.backends.opencl.builder import OpenClBuilder, OpenClTemplate, com
 from tvmdeploy.backends.opencl.device import VECTOR_WIDTHS, Gpu
 from tvmdeploy.backends.opencl.tile import STEPS_PER_LOAD, GpuTile, Stretch
 from tvmdeploy.backends.opencl.tile_share import TileShare
+from tvmdeploy.backends.packing import Packed
 from tvmdeploy.backends.size_range import at_ample_sizes, fastest_over_range
 from tvmdeploy.backends.template import ADDED_KNOB, Argument
 from tvmdeploy.backends.tir.builder import Buffer
@@ -190,11 +191,11 @@ class OpenClGemm(Gemm, OpenClTemplate):
         columns = min((n for n in machine.group_sizes if n <= size), key=waste)
         return OpenClGemmConfig(tile, columns, size // columns, parts, groups_across)
 
-    def pack(self, config: Any, weight: np.ndarray) -> np.ndarray:
+    def pack(self, config: Any, weight: np.ndarray) -> Packed:
         if config.groups_across:
             weight = np.pad(weight, [(0, 0), (0, 0), (0, -self.columns % config.tile.columns)])
             weight = weight.swapaxes(0, 1).reshape(1, weight.shape[1], -1)
-        return Panels(weight.shape[2], config.panel).pack(weight)
+        return Panels(weight.shape[2], config.panel).packed(weight)
 
     def _reads_in_place(self, config: OpenClGemmConfig) -> bool:
         right = self.right

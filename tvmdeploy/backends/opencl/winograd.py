@@ -6,7 +6,7 @@ the third transforms the products back and runs the epilogue.
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,11 +16,13 @@ from tvmdeploy.backends.opencl.builder import OpenClBuilder, OpenClTemplate
 from tvmdeploy.backends.opencl.device import VECTOR_WIDTHS, Gpu
 from tvmdeploy.backends.opencl.elementwise import vector_at
 from tvmdeploy.backends.opencl.gemm import OpenClGemm, OpenClGemmConfig
+from tvmdeploy.backends.packing import Packed
 from tvmdeploy.backends.template import Argument
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import odd_lines
+from tvmdeploy.backends.tir.tiling import Panels
 from tvmdeploy.backends.tir.winograd_patches import PatchedWinograd, Patches
 from tvmdeploy.sizes import Size, Span, ceil_div, maximum, minimum, typical
 from tvmdeploy.workloads.access import Access
@@ -135,8 +137,11 @@ class OpenClWinograd(PatchedWinograd, OpenClTemplate):
         traffic = 2 * bands.total_bytes + _ADDED_BYTE_WEIGHT * added
         return float(products + traffic * machine.byte_cost + (3 * count - 1) * machine.launch_cost)
 
-    def pack(self, config: Any, weight: np.ndarray) -> np.ndarray:
-        return self.product(config.step).pack(config.product, self.transformed(config.step, weight))
+    def pack(self, config: Any, weight: np.ndarray) -> Packed:
+        """[position, panel, channel, columns of the panel]."""
+        panels = Panels(self.filters, config.product.panel)
+        layout = panels.layout(1, self.y.taps * self.x.taps * self.depth)
+        return self.packed(config.step, weight, replace(layout, by_runs=True))
 
     def scratch(self, config: Any) -> list[Argument]:
         bands = self._bands(config.step)

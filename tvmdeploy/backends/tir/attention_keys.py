@@ -41,7 +41,7 @@ class Source(NamedTuple):
 
 
 def pack_panels(code: KernelBuilder, matrix: Source, panels: Panels, packed: Buffer) -> None:
-    """Pack one matrix into the layout of `Panels.pack`."""
+    """Pack one matrix into the layout of `Panels.packed`."""
     source, start, rows, stride, _ = matrix
     lanes, depth = panels.shape.lanes, rows.size
     for first, columns in code.chunks(panels.columns, panels.shape.columns):

@@ -211,9 +211,6 @@ class Panels:
         """[batch, depth, columns] to [batch, panel, depth, columns of the panel], flattened."""
         return Packed.of(matrices, self.layout(*matrices.shape[:2]))
 
-    def pack(self, matrices: np.ndarray) -> np.ndarray:
-        return np.asarray(self.packed(matrices))
-
 
 def cycles_per_depth(tiles: RowTiles, panels: Panels, machine: Processor | None = None) -> float:
     """Cycles for one step of the depth, on a core with two FMA units and two load ports."""

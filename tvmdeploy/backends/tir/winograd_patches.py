@@ -232,11 +232,3 @@ class PatchedWinograd(Winograd):
         return Packed.of(
             matrices, Combined(replace(panels, run=self.depth), rows, weight.dtype.name)
         )
-
-    def transformed(self, step: int, weight: np.ndarray) -> np.ndarray:
-        """The weights in Winograd's domain, as [position, channel, filter]."""
-        patches = self.patches(step)
-        matrix = np.kron(patches.y.transforms.weight, patches.x.transforms.weight)
-        taps = np.ascontiguousarray(weight.transpose(2, 3, 1, 0), np.float32)
-        result = matrix.astype(np.float32) @ taps.reshape(matrix.shape[1], -1)
-        return result.reshape(-1, self.depth, self.filters).astype(weight.dtype, copy=False)

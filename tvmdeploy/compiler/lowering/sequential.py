@@ -1,11 +1,13 @@
 """Lowers the operations whose every step depends on the one before."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from tvmdeploy.backends.packing import Layout, Packed, order_of
 from tvmdeploy.compiler.lowering.emitter import Emitter, Tensor
-from tvmdeploy.compiler.views import View
+from tvmdeploy.compiler.views import Block, View
 from tvmdeploy.graph import ops
 from tvmdeploy.graph.ir import Node
 from tvmdeploy.sizes import ceil_div, fixed, fixed_shape
@@ -49,14 +51,19 @@ def _recurrent(
     return workload, [given, first, *packed, *rest]
 
 
-def _packed(emitter: Emitter, weights: Tensor, gates: range, tile: TileShape) -> Tensor:
+def _packed(emitter: Emitter, weights: Tensor, gates: range, tile: TileShape) -> View:
     """[direction, gate, unit, depth] to [direction, panel, depth, vector, gate, lane]."""
     directions, _, hidden, _ = fixed_shape(weights.shape)
+    if isinstance(weights, np.ndarray):
+        # The gates are the members of a group of the depth, and a panel counts as one vector.
+        places = np.arange(tile.columns * len(gates)).reshape(tile.vectors, tile.lanes, -1)
+        sides, width = (directions, hidden * len(gates), hidden), tile.columns
+        layout = Layout(sides, width, width, len(gates), order=order_of(places.swapaxes(1, 2)))
+        packed = Packed.of(weights[:, gates.start : gates.stop].transpose(0, 3, 1, 2), layout)
+        return View.of(replace(Block.holding(np.asarray(packed)), packed=packed))
     panels = ceil_div(hidden, tile.columns)
     widths = [(0, 0), (0, 0), (0, panels * tile.columns - hidden), (0, 0)]
     shape = (directions, len(gates), panels, tile.vectors, tile.lanes, hidden)
     order = (0, 2, 5, 3, 1, 4)
-    if isinstance(weights, np.ndarray):
-        return np.pad(weights[:, gates.start : gates.stop], widths).reshape(shape).transpose(order)
     padded = emitter.pad(weights.slice(1, gates), widths, 0, weights.axes)
     return emitter.reshape(padded, shape).transpose(order)

@@ -157,7 +157,7 @@ class _PlanBuilder:
 
     def _derived(self, block: Block, reader: Call) -> Block:
         """The one block that is derived in this way on the device."""
-        steps = tuple(map(self._derivation, reader.derivations))
+        steps = tuple(self._derivation(c) for c in reader.derivations if c.writes == [block.whole])
         name = self._weights.derived_name((steps, block.dtype, block.shape, block.device))
         if name not in self._weight_blocks:
             self._weight_blocks[name] = block

@@ -8,7 +8,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,8 @@ from tvmdeploy.backends.backend import Backend
 from tvmdeploy.backends.cpu.deriving import Combine, Derivation, Rearrange
 from tvmdeploy.backends.cpu.strassen_packing import StrassenSums, SumForStrassen
 from tvmdeploy.backends.packing import Combined, Layout, Packed, Packing, Part
-from tvmdeploy.backends.processor import Processor
 from tvmdeploy.backends.size_range import at_ample_sizes
-from tvmdeploy.backends.template import Kernel, Template
+from tvmdeploy.backends.template import Kernel
 from tvmdeploy.compiler.planning.weights import identity
 from tvmdeploy.compiler.steps import Call, DerivingCall
 from tvmdeploy.compiler.views import Block, Region
@@ -50,13 +48,18 @@ class _Matrices:
 
 class _Use(NamedTuple):
     call: Call
+    position: int  # among its reads
     packed: Packed
     matrices: tuple[_Matrices, ...]  # of each part
     deriver: Backend
 
+    def give(self, region: Region) -> None:
+        region.block.device = self.call.reads[self.position].block.device
+        self.call.reads[self.position] = region
+
     @property
     def can_be_stored(self) -> bool:
-        """Whether it is no larger than its matrices, and leaves no other packing without a source."""
+        """Whether it is no larger than its matrices, and leaves other packings a source."""
         return all(
             isinstance(packing, Layout)
             or (len(each.packings) == 1 and not isinstance(packing, Combined))
@@ -65,14 +68,18 @@ class _Use(NamedTuple):
 
 
 def share_weights(variants: Iterable[tuple[Sequence[Call], Backend]]) -> None:
-    """Gives every pending weight its data or its derivations. The first variant to read a weight
-    decides its layout. Each comes with the back end for the kernels that derive its weights."""
-    index, uses = _Index(), []
-    for calls, deriver in variants:
-        for call in calls:
-            if call.pending is not None:
-                packed = call.pending.packed
-                uses.append(_Use(call, packed, tuple(map(index.add, packed.parts)), deriver))
+    """Gives every packed weight its data or its derivations.
+
+    Earlier variants decide the stored layouts. Each comes with the back end that derives for it.
+    """
+    index = _Index()
+    uses = [
+        _Use(call, position, packed, tuple(map(index.add, packed.parts)), deriver)
+        for calls, deriver in variants
+        for call in calls
+        for position, region in enumerate(call.reads)
+        if (packed := region.block.packed)
+    ]
     stored: dict[tuple[Any, ...], np.ndarray] = {}
     for use in sorted(uses, key=lambda use: not use.can_be_stored):
         key = (use.matrices, tuple(part.packing for part in use.packed.parts), use.packed.dtype)
@@ -81,8 +88,7 @@ def share_weights(variants: Iterable[tuple[Sequence[Call], Backend]]) -> None:
         if key in stored or is_new or is_tiny or not (_read_in_place(use) or _derive(use)):
             if key not in stored:
                 stored[key] = _store(use)
-            _give(use.call, Block.holding(stored[key]).whole)
-        use.call.pending = None
+            use.give(Block.holding(stored[key]).whole)
 
 
 class _Index:
@@ -110,12 +116,6 @@ def _is_equal(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(first.reshape(second.shape).view(bits), second.view(bits))
 
 
-def _give(call: Call, region: Region) -> None:
-    assert call.pending is not None
-    region.block.device = call.reads[call.pending.position].block.device
-    call.reads[call.pending.position] = region
-
-
 def _store(use: _Use) -> np.ndarray:
     data, start = np.asarray(use.packed), 0
     for each, part in zip(use.matrices, use.packed.parts, strict=True):
@@ -126,46 +126,41 @@ def _store(use: _Use) -> np.ndarray:
 
 
 def _read_in_place(use: _Use) -> bool:
-    """Perhaps with another configuration."""
-    call, homes = use.call, [each.home for each in use.matrices if each.home]
+    homes = [each.home for each in use.matrices if each.home]
     if len(homes) < len(use.matrices) or not use.can_be_stored:
         return False
-    region = _stored_region(use.packed, homes) or _reconfigure(call, homes)
+    region = _stored_region(use.packed, homes) or _reconfigure(use.call, homes)
     if region is not None:
-        _give(call, region)
+        use.give(region)
     return region is not None
 
 
 def _reconfigure(call: Call, homes: Sequence[_Home]) -> Region | None:
     """Gives the call a configuration that reads the stored copy, if one is about as fast."""
-    kernel, pending, backend = call.kernel, call.pending, call.backend
-    if not (isinstance(kernel, Kernel) and backend and pending and not pending.is_tuned):
+    kernel, weight = call.kernel, call.plain_weight
+    if not isinstance(kernel, Kernel) or call.backend is None or weight is None:
         return None
-    for config in _as_good(kernel.template, kernel.config, backend.processor):
-        packed = kernel.template.pack(config, pending.weight)
-        if isinstance(packed, Packed) and (region := _stored_region(packed, homes)):
-            inputs = (*kernel.inputs[:-1], region.argument)
-            call.kernel = replace(kernel, config=config, inputs=inputs)
-            return region
-    return None
-
-
-@lru_cache(maxsize=1024)
-def _as_good(template: Template[Any, Any], config: Any, processor: Processor) -> list[Any]:
-    """The configurations that can replace it in a finished plan, the fastest first."""
+    template, processor = kernel.template, call.backend.processor
     cases = dict.fromkeys([template, at_ample_sizes(template)])
 
-    def cycles(each: Any) -> float:
-        product = math.prod(case.estimate(each, processor) for case in cases)
-        return float(product ** (1 / len(cases)))
+    def cycles(config: Any) -> float:
+        return float(math.prod(c.estimate(config, processor) for c in cases) ** (1 / len(cases)))
 
-    def needs(each: Any) -> tuple[Any, ...]:
-        return template.scratch(each), template.extensions(each)
+    def needs(config: Any) -> tuple[Any, ...]:
+        """What the finished plan has provided for."""
+        return template.scratch(config), template.extensions(config)
 
-    costs = {each: cycles(each) for each in template.estimated_configs(processor)}
-    limit = _MAX_SLOWDOWN * cycles(config)
-    close = (each for each in costs if costs[each] <= limit and needs(each) == needs(config))
-    return sorted(close, key=costs.__getitem__)
+    regions = {
+        config: region
+        for config in template.estimated_configs(processor)
+        if isinstance(packed := template.pack(config, weight), Packed)
+        if (region := _stored_region(packed, homes)) and needs(config) == needs(kernel.config)
+    }
+    best = min(regions, key=cycles, default=None)
+    if best is None or cycles(best) > _MAX_SLOWDOWN * cycles(kernel.config):
+        return None
+    call.kernel = replace(kernel, config=best, inputs=(*kernel.inputs[:-1], regions[best].argument))
+    return regions[best]
 
 
 def _stored_region(packed: Packed, homes: Sequence[_Home]) -> Region | None:
@@ -188,7 +183,8 @@ def _derive(use: _Use) -> bool:
     chains = [_chain(each.home.layout if each.home else None, part) for each, part in pairs]
     if not all(chains):
         return False
-    start = 0
+    start, weight = 0, Block.to_hold(use.packed).whole
+    use.give(weight)
     for chain, (each, part) in zip(chains, pairs, strict=True):
         if each.home is None:
             each.home = _Home(part.packing.layout.pack(part.matrices), 0, part.packing.layout)
@@ -202,7 +198,7 @@ def _derive(use: _Use) -> bool:
                 step.template.kernel,
                 use.deriver,
                 [],
-                [],
+                [weight],
                 use.call.sources,
                 step.template.name,
                 constants=(source, *step.constants),
@@ -216,7 +212,7 @@ def _derive(use: _Use) -> bool:
 
 
 def _chain(stored: Layout | None, part: Part) -> list[Derivation]:
-    """The steps that make `part` of its matrices, or none. By default they are stored as it suits."""
+    """The steps that make `part`, or none. Matrices not yet stored will be as suits it."""
     (matrices, packing), layout = part, part.packing.layout
     steps: list[Derivation | None] = []
     if isinstance(packing, Layout) or not layout.is_same(stored or layout):
