@@ -2,36 +2,27 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
-from tvm import tirx
 
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir import functions
-from tvmdeploy.backends.tir.builder import Buffer, KernelBuilder
 from tvmdeploy.backends.tir.byte_groups import Piece, byte_groups, cut, joined, single_vectors
+from tvmdeploy.backends.tir.evaluator import Evaluator, Lanes
 from tvmdeploy.backends.tir.expressions import (
     Expr,
     cast,
     constant,
     element_type,
     lanes_of,
-    offset_at,
-    shuffle,
     spread,
 )
-from tvmdeploy.backends.tir.half_activations import HALF_GATES, gated
-from tvmdeploy.backends.tir.halves import HALF_DTYPES, rounded, widened
+from tvmdeploy.backends.tir.halves import HALF_DTYPES, rounded
 from tvmdeploy.sizes import Size, ceil_div, typical
-from tvmdeploy.workloads.access import Access
-from tvmdeploy.workloads.epilogue import Epilogue, Instruction, Lookup
 
-# What a processor with float16 arithmetic does without widening.
-_HALF_FUNCTIONS = ("add", "subtract", "multiply", "multiply_add", "max", "min", "abs")
 # What may follow a float bias that sums start from. Others can magnify the change in rounding.
 _SMOOTH_FUNCTIONS = (
     *("result", "load", "constant", "add", "multiply", "multiply_add", "max", "min", "cast"),
@@ -42,47 +33,13 @@ _MAX_INTERLEAVED_CYCLES = 30
 _Rows = Sequence[Sequence[Expr]]
 
 
-class _Lanes(NamedTuple):
-    """A vector of results: `width` from each of the `indices` on."""
-
-    result: Expr
-    indices: _Rows
-    width: int
-    given: Mapping[int, Expr]
-    started: bool = False
-
-
 def _moved(indices: _Rows, piece: Piece) -> list[Expr]:
     *outer, column = indices[piece.row]
     return [*outer, column + piece.start]
 
 
-class Store:
+class Store(Evaluator):
     """The callback through which a template hands over each vector of results."""
-
-    is_started = False  # all sums that it gets began at `start`
-
-    def __init__(
-        self,
-        code: KernelBuilder,
-        epilogue: Epilogue,
-        domain: Sequence[Size],
-        buffers: Sequence[Buffer] | None = None,
-    ) -> None:
-        """Given the `buffers` of its operands, it declares no arguments and can only `evaluate`."""
-        self.cycles = functions.epilogue_cycles(epilogue)
-        self._code = code
-        self._instructions = epilogue.instructions
-        self._operands = (*epilogue.operands, epilogue.output)
-        self._has_output = buffers is None
-        if buffers is None:
-            buffers = [code.parameter(o.dtype, o.count) for o in self._operands]
-        self._buffers = buffers
-        self.axes: list[list[Access]] = []  # of each operand, then of the output
-        for operand in self._operands:
-            axes = operand.access.split(domain)
-            assert axes is not None, (operand, domain)
-            self.axes.append(axes)
 
     @property
     def loaded_operands(self) -> list[int]:
@@ -151,7 +108,7 @@ class Store:
         # LLVM splits each operation on a long vector into neighbouring instructions.
         for start, stop in pairwise(len(results) * n // groups for n in range(groups + 1)):
             whole, values = joined(results[start:stop]), list[Expr]()
-            own = _Lanes(whole, indices[start:stop], lanes, {})
+            own = Lanes(whole, indices[start:stop], lanes, {})
             self._extend(values, len(self._instructions), own)
             for at, index in enumerate(own.indices):
                 self._write(
@@ -175,7 +132,7 @@ class Store:
         if self._bias is None:
             return constant(0, "int32", lanes)
         addend = self._instructions[self._instructions[self._bias].arguments[1]]
-        return spread(self._value(addend, [], _Lanes(None, [index], lanes, {})), lanes)
+        return spread(self._value(addend, [], Lanes(None, [index], lanes, {})), lanes)
 
     def from_bias(self) -> Self:
         """For float sums that begin at `start` if the result `is_started`, which saves an add."""
@@ -197,19 +154,6 @@ class Store:
             and all(varies(at, slice(-1)) for at in shifts)
         )
         return own
-
-    @cached_property
-    def _bias(self) -> int | None:
-        """The position of the result's only use, if that adds a number for each column."""
-        uses = [at for at, each in enumerate(self._instructions) if 0 in each.arguments]
-        if self._instructions[0].function != "result" or len(uses) != 1:
-            return None
-        use = self._instructions[uses[0]]
-        addend = self._instructions[use.arguments[-1]]
-        if use.function != "add" or addend.function not in ("constant", "load"):
-            return None
-        outer = [] if addend.operand is None else self.axes[addend.operand][:-1]
-        return None if any(stride for axis in outer for _, stride in axis.dims) else uses[0]
 
     def tile(self, rows: _Rows, indices: _Rows, *, started: bool = False) -> None:
         """Finish and store rows of vectors. Each row lies along the last axis, from its index."""
@@ -251,11 +195,11 @@ class Store:
         code = self._code
         is_grouped = self.fills_byte_vectors and code.active is None
         groups = byte_groups(rows, code.machine.byte_lanes) if is_grouped else single_vectors(rows)
-        states: list[tuple[_Lanes, list[Expr]]] = []
+        states: list[tuple[Lanes, list[Expr]]] = []
         for group in groups:
             result = joined([cut(rows[piece.row], piece.start, piece.lanes) for piece in group])
             places = [_moved(indices, piece) for piece in group]
-            states.append((_Lanes(result, places, group[0].lanes, {}, started), []))
+            states.append((Lanes(result, places, group[0].lanes, {}, started), []))
         # Narrowing all groups first frees the registers that a table or a second sum takes.
         names = [each.function for each in self._instructions]
         for lanes, values in states if "saturate" in names else ():
@@ -265,119 +209,3 @@ class Store:
             value = spread(values[-1], lanes_of(lanes.result))
             for at, piece in enumerate(group):
                 yield piece, cut([value], at * piece.lanes, piece.lanes)
-
-    def evaluate(
-        self,
-        result: Expr,
-        index: Sequence[Expr],
-        lanes: int,
-        given: Mapping[int, Expr] | None = None,
-    ) -> Expr:
-        """The value of the last instruction."""
-        values: list[Expr] = []
-        self._extend(values, len(self._instructions), _Lanes(result, [index], lanes, given or {}))
-        return values[-1]
-
-    def _extend(self, values: list[Expr], stop: int, lanes: _Lanes) -> None:
-        """Add the values of the instructions before `stop`."""
-        # A value that is the same in every lane stays scalar until it meets a vector.
-        # One of a 16-bit float type may be held as float32, and is rounded when it is stored.
-        for position, instruction in enumerate(self._instructions[len(values) : stop], len(values)):
-            arguments = [values[each] for each in instruction.arguments]
-            if (lanes.started or self.is_started) and position == self._bias:
-                values.append(arguments[0])
-            else:
-                values.append(self._code.let(self._value(instruction, arguments, lanes)))
-
-    def _value(self, instruction: Instruction, arguments: list[Expr], lanes: _Lanes) -> Expr:
-        code, operand = self._code, instruction.operand
-        if instruction.function == "result":
-            return lanes.result
-        if instruction.function == "constant":
-            number = np.frombuffer(instruction.literal, instruction.dtype).item()
-            is_wide = instruction.dtype == "bfloat16" or (
-                instruction.dtype == "float16" and not self._has_half
-            )
-            return constant(number, "float32" if is_wide else instruction.dtype)
-        if operand is None:
-            value = self._apply(instruction, arguments)
-            # TVM's simplifier expands named values into each use, which is exponential along a
-            # chain. It does not look into memory.
-            return value if instruction.dtype == "bool" else code.variable(value).get()
-        if instruction.function == "table":
-            return code.look_up(self._buffers[operand], *arguments)
-        value = lanes.given.get(operand)
-        if value is None:
-            count = lanes.width
-            parts = [self._read(instruction, operand, arguments, at, count) for at in lanes.indices]
-            value = joined([spread(part, count) for part in parts]) if parts[1:] else parts[0]
-        return value if instruction.dtype in HALF_DTYPES else cast(value, instruction.dtype)
-
-    @property
-    def _has_half(self) -> bool:
-        return self._code.machine.has_half_arithmetic
-
-    def _apply(self, instruction: Instruction, arguments: list[Expr]) -> Expr:
-        code, function, dtype = self._code, instruction.function, instruction.dtype
-        types = [self._instructions[position].dtype for position in instruction.arguments]
-        if function == "bit_cast":
-            (value,) = arguments
-            if types[0] in HALF_DTYPES and element_type(value) == "float32":
-                value = rounded(code, value, types[0])
-            return functions.apply(code, function, [value], dtype.replace("bfloat", "uint"))
-        is_narrow = all(element_type(argument) == "float16" for argument in arguments)
-        if is_narrow and self._has_half and function in _HALF_FUNCTIONS:
-            return functions.apply(code, function, arguments, dtype)
-        if is_narrow and self._has_half and function in HALF_GATES and code.targets_llvm:
-            return gated(code, function, *arguments)
-        arguments = [
-            code.let(widened(code, argument)) if own in HALF_DTYPES else argument
-            for argument, own in zip(arguments, types, strict=True)
-        ]
-        if dtype not in HALF_DTYPES:
-            return functions.apply(code, function, arguments, dtype)
-        value = functions.apply(code, function, arguments, "float32")
-        return rounded(code, value, dtype) if function == "cast" else value
-
-    def _place(self, operand: int, index: Sequence[Expr]) -> tuple[Expr, Size]:
-        axes = self.axes[operand]
-        offset: Any = self._operands[operand].origin
-        for axis, coordinate in zip(axes, index, strict=True):
-            offset = offset + offset_at(axis, coordinate)
-        return offset, axes[-1].inner_stride
-
-    def _read(
-        self,
-        instruction: Instruction,
-        operand: int,
-        picks: list[Expr],
-        index: Sequence[Expr],
-        lanes: int,
-    ) -> Expr:
-        offset, stride = self._place(operand, index)
-        buffer: Buffer = self._buffers[operand]
-        if all(lanes_of(pick) == 1 for pick in picks):
-            offset = offset + self._looked_up(instruction.lookups, picks)
-            value = self._code.load(buffer, offset, lanes if stride else 1, stride)
-        else:
-            elements = []
-            if self._code.active is not None:  # the other lanes' picks may be out of range
-                picks = [self._code.let(self._code.filled(p, shuffle([p], [0]))) for p in picks]
-            for lane in range(lanes):
-                own = [shuffle([pick], [lane % lanes_of(pick)]) for pick in picks]
-                place = offset + self._code.lane(lane) * stride
-                place = place + self._looked_up(instruction.lookups, own)
-                elements.append(self._code.let(self._code.load(buffer, place)))
-            value = shuffle(elements, range(lanes))
-        return value
-
-    def _looked_up(self, lookups: Sequence[Lookup], picks: Sequence[Expr]) -> Expr:
-        offset: Any = 0
-        for lookup, pick in zip(lookups, picks, strict=True):
-            if lookup.checked:
-                pick = self._code.let(cast(pick, "int64"))
-                length = constant(lookup.length, "int64")
-                self._code.fail_if(tirx.any(pick < -length, pick >= length))
-                pick = tirx.Select(pick < 0, pick + length, pick)
-            offset = offset + cast(pick, "int32") * lookup.stride
-        return offset

@@ -9,17 +9,20 @@ import numpy as np
 from tvmdeploy.compiler.steps import Program, Step
 from tvmdeploy.compiler.views import Block
 from tvmdeploy.workloads.access import Access
-from tvmdeploy.workloads.epilogue import Instruction, Operand
+from tvmdeploy.workloads.epilogue import Epilogue, Instruction, Operand
+
+_WITH_IMMEDIATES = ("shift_left", "shift_right", "divide", "fmod")
 
 
 def lift_literals(program: Program) -> None:
     """Where steps that write bytes are alike but for some constants, those become operands."""
     alike: dict[Hashable, list[Step]] = defaultdict(list)
     for step in program.steps:
-        if isinstance(step, Step) and step.backend.has_cheap_calls and _is_quantizing(step):
-            blank = tuple(replace(each, literal=b"") for each in step.epilogue.instructions)
+        if not isinstance(step, Step) or not step.backend.has_cheap_calls:
+            continue
+        if step.epilogue.output.dtype in ("int8", "uint8"):
             inputs = tuple(region.argument for region in step.inputs)
-            alike[step.workload, inputs, replace(step.epilogue, instructions=blank)].append(step)
+            alike[step.workload, inputs, _without_literals(step.epilogue)].append(step)
     for steps in alike.values():
         columns = zip(*(step.epilogue.instructions for step in steps), strict=True)
         for position in [at for at, column in enumerate(columns) if len(set(column)) > 1]:
@@ -27,8 +30,12 @@ def lift_literals(program: Program) -> None:
                 _lift(step, position)
 
 
-def _is_quantizing(step: Step) -> bool:
-    return any(each.dtype in ("int8", "uint8") for each in step.epilogue.instructions)
+def _without_literals(epilogue: Epilogue) -> Epilogue:
+    """It keeps those that are cheaper as part of an instruction: divisors and lengths of shifts."""
+    steps = epilogue.instructions
+    kept = {each.arguments[1] for each in steps if each.function in _WITH_IMMEDIATES}
+    blank = (each if at in kept else replace(each, literal=b"") for at, each in enumerate(steps))
+    return replace(epilogue, instructions=tuple(blank))
 
 
 def _lift(step: Step, position: int) -> None:

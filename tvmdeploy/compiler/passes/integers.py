@@ -11,8 +11,9 @@ import numpy as np
 
 from tvmdeploy.compiler.passes import integer_sums
 from tvmdeploy.compiler.passes.affine import Affine, Term
+from tvmdeploy.compiler.passes.integer_bytes import OwnBytes
 from tvmdeploy.compiler.passes.integer_products import BYTE_DTYPES, integer_product, padded_with
-from tvmdeploy.compiler.passes.integer_rounding import clamped, quantized, requantized
+from tvmdeploy.compiler.passes.integer_rounding import quantized, requantized
 from tvmdeploy.compiler.passes.integer_tables import tabulate
 from tvmdeploy.compiler.passes.rewrite.editor import adopt
 from tvmdeploy.graph import ops
@@ -49,12 +50,11 @@ def _is_max_pool(op: ops.Op) -> bool:
 class _Rewriter:
     def __init__(self, byte_dtype: str, has_fma: bool) -> None:
         self.graph = GraphBuilder()
-        self._byte_dtype, self._has_fma = byte_dtype, has_fma
+        self._bytes, self._has_fma = OwnBytes(self.graph, byte_dtype), has_fma
         self._formulas: dict[Value, Affine] = {}
         self._replaced: dict[Value, Value] = {}
         self._operands: dict[Value, _Operand] = {}
         self._parts: dict[Value, tuple[list[Value], int]] = {}
-        self._flipped: dict[Value, Value] = {}
 
     def visit(self, node: Node) -> None:
         self.graph.sources = node.sources
@@ -77,7 +77,9 @@ class _Rewriter:
             case ops.Quantize():
                 return self._quantize(node)
             case ops.Table(entries=entries):
-                return self._table(node, np.frombuffer(entries, node.output.dtype))
+                table = np.frombuffer(entries, node.output.dtype)
+                own = self._bytes.looked_up(self.materialized(node.inputs[0]), table)
+                return self._bytes.as_declared(own, node.output)
             case ops.Dequantize():
                 return self._dequantize(node)
             case ops.Product():
@@ -109,33 +111,9 @@ class _Rewriter:
             self._replaced[value] = result
         return result
 
-    def _own(self, x: Value) -> Value:
-        """`x`, with the top bit flipped if it is bytes and the machine wants the other kind."""
-        if x.dtype not in BYTE_DTYPES or x.dtype == self._byte_dtype:
-            return x
-        if x not in self._flipped:
-            self._flipped[x] = self._flip(x, self._byte_dtype)
-            self._flipped[x].name = x.name  # `verify` compares either signedness
-        return self._flipped[x]
-
-    def _flip(self, x: Value, dtype: str) -> Value:
-        """The bytes `x` with their top bit flipped, as `dtype`."""
-        top = np.array(0x80, np.uint8).view(x.dtype)
-        if x.data is not None:
-            return Value.constant(np.asarray(x.data ^ top).view(dtype))
-        return self.graph.bit_cast(self.graph.apply("bitwise_xor", x, Value.constant(top)), dtype)
-
-    def _as_declared(self, own: Value, declared: Value) -> Value:
-        """The bytes `own` in the model's type. Readers that can take `own` leave the flip dead."""
-        if own.dtype == declared.dtype:
-            return own
-        result = self._flip(own, declared.dtype)
-        self._flipped[result], own.name = own, own.name or declared.name
-        return result
-
     def _dequantize(self, node: Node) -> Affine | Value:
         values, zero, *scales = (self.materialized(value) for value in node.inputs)
-        values, zero = self._own(values), self._own(zero)
+        values, zero = self._bytes.of(values), self._bytes.of(zero)
         scale = scales[0] if scales else None
         if scale and all(v.data is not None and np.isfinite(v.data).all() for v in (zero, scale)):
             term = Term(values, np.asarray(zero.data, np.int64), np.asarray(scale.data, np.float64))
@@ -148,8 +126,8 @@ class _Rewriter:
 
     def _quantize(self, node: Node) -> Value:
         zero, scale = map(self.materialized, node.inputs[1:])
-        own = self._quantized(node.inputs[0], self._own(zero), scale)
-        return self._as_declared(own, node.output)
+        own = self._quantized(node.inputs[0], self._bytes.of(zero), scale)
+        return self._bytes.as_declared(own, node.output)
 
     def _quantized(self, x: Value, zero: Value, scale: Value) -> Value:
         graph, formula = self.graph, self._formulas.get(x)
@@ -166,20 +144,6 @@ class _Rewriter:
             if grid == (zero.dtype, zero.scalar, scale.scalar):
                 return term.values
         return requantized(graph, formula, scale.scalar, zero, has_fma=self._has_fma)
-
-    def _table(self, node: Node, entries: np.ndarray) -> Value:
-        """From and to the machine's kind of bytes. One that only clamps needs no look-up."""
-        graph, x, dtype = self.graph, self.materialized(node.inputs[0]), self._byte_dtype
-        if x.dtype != dtype:
-            x, entries = self._own(x), np.roll(entries, 128)
-        if entries.dtype != dtype:
-            entries = (entries.view(np.uint8) ^ 0x80).view(dtype)
-        low, high = entries.min(), entries.max()
-        if (entries == np.arange(256, dtype=np.uint8).view(dtype).clip(low, high)).all():
-            return self._as_declared(clamped(graph, x, low, high), node.output)
-        picks = x if dtype == "uint8" else graph.bit_cast(x, "uint8")
-        found = graph.add(ops.Table(entries.tobytes()), [picks], x.shape, dtype)
-        return self._as_declared(found, node.output)
 
     def _operand(self, value: Value) -> _Operand | None:
         formula = self._formulas.get(value)
@@ -236,9 +200,8 @@ class _Rewriter:
         if formula.is_clamped:
             return None
         if function in ("add", "subtract"):
-            return replace(
-                formula, shift=formula.shift + (number if function == "add" else -number)
-            )
+            shift = formula.shift + (number if function == "add" else -number)
+            return replace(formula, shift=shift)
         if function == "multiply":
             return formula.times(number.astype(np.float64))
         # An average pool's counts. Other quotients may be meant to be exact.
@@ -290,9 +253,11 @@ class _Rewriter:
         if not (isinstance(node.op, ops.View) or _is_max_pool(node.op)):
             return None
         x = self._replaced.get(node.inputs[0])
-        if x is None or (own := self._flipped.get(x)) is None:
+        if x is None or (own := self._bytes.known.get(x)) is None:
             return None
-        return self._as_declared(self.graph.add(node.op, [own], node.output.shape), node.output)
+        return self._bytes.as_declared(
+            self.graph.add(node.op, [own], node.output.shape), node.output
+        )
 
     def _move_operand(self, node: Node) -> None:
         """Keep the bytes for a product whose input had to be fitted to open sizes."""
