@@ -101,6 +101,10 @@ class Backend(ABC):
         """For back ends that support `IntegerGemm`: its `dot`."""
         raise NotImplementedError
 
+    def integer_taps(self, weight: np.ndarray) -> np.ndarray:
+        """The int16 weights of an `IntegerDepthwise`, as int8 if it is exact with those."""
+        return weight
+
     def integer_product(self, product: IntegerGemm, weight: np.ndarray) -> IntegerGemm:
         """The product, with the instructions that suit its shape and its weights."""
         return replace(product, dot=self.integer_dot(weight, product.left.columns))

@@ -57,6 +57,8 @@ def random_depthwise(net, pick):
     spatial = [n + pick.choice([0, 1, 6, 13, 30]) for n in least]
     x = net.feed(net.bytes(dtype, pick.choice([1, 2]), channels, *spatial))
     weight = net.bytes("int8", channels, 1, *attributes["kernel_shape"])
+    if pick.random() < 0.7:  # plain NEON pairs the products of such weights
+        weight = np.maximum(weight, -127)
     zeros = [net.bytes(dtype), net.bytes("int8")]  # the second makes the weights 9 bits wide
     if pick.random() < 0.1:
         zeros[0] = net.feed(zeros[0])
@@ -73,6 +75,21 @@ def test_any_window_is_exact(kind, seed):
     net, pick = Quantized(seed=seed), random.Random(f"{kind}{seed}")
     outputs = [random_depthwise(net, pick) for _ in range(3 if seed == 1 else 12)]
     with planned_for(kind, l2_bytes=32 << 10), any_config(seed):
+        assert_exact(net, outputs, net.run(*outputs))
+
+
+def extreme_pairs(net):
+    """Sums of two products at both ends of 16 bits, and just beyond."""
+    x = net.feed(net.rng.choice(np.int8([-128, -128, 127]), (1, 16, 5, 9)))
+    weights = np.int8([-127, -128]).repeat(16 * 9).reshape(2, 16, 1, 3, 3)
+    weights[0, :, 0, 0, 0] = -128
+    return [net.op("ConvInteger", x, each, np.int8(-128), group=16, **SAME) for each in weights]
+
+
+def test_paired_products_do_not_overflow():
+    net = Quantized()
+    outputs = extreme_pairs(net)
+    with planned_for("smlal"):
         assert_exact(net, outputs, net.run(*outputs))
 
 
@@ -93,7 +110,7 @@ def test_open_images(kind):
 @pytest.mark.slow
 def test_on_arm(arm):  # noqa: F811
     net, pick = Quantized(), random.Random(0)
-    outputs = [random_depthwise(net, pick) for _ in range(12)]
+    outputs = [random_depthwise(net, pick) for _ in range(12)] + extreme_pairs(net)
     assert_exact(net, outputs, arm.run(net, outputs))
 
 

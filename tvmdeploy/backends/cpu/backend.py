@@ -19,15 +19,16 @@ from tvmdeploy.backends.cpu.bottleneck import CpuBottleneck
 from tvmdeploy.backends.cpu.byte_sums import CpuBytePool, CpuByteSum
 from tvmdeploy.backends.cpu.clipped import CpuClippedConv
 from tvmdeploy.backends.cpu.codegen import compile_kernels
+from tvmdeploy.backends.cpu.depthwise_dots import as_bytes_if_exact
 from tvmdeploy.backends.cpu.dots import CpuDots
 from tvmdeploy.backends.cpu.elementwise import CpuElementwise
 from tvmdeploy.backends.cpu.gemm import CpuGemm, CpuPlanarConv
-from tvmdeploy.backends.cpu.integer import CpuIntegerGemm, exact_dot
+from tvmdeploy.backends.cpu.integer import exact_dot
+from tvmdeploy.backends.cpu.integer_algorithms import X86IntegerGemm
 from tvmdeploy.backends.cpu.integer_bottleneck import CpuIntegerBottleneck
 from tvmdeploy.backends.cpu.integer_depthwise import CpuIntegerDepthwise
 from tvmdeploy.backends.cpu.integer_lstm import CpuIntegerLstm
-from tvmdeploy.backends.cpu.integer_reordered import CpuReorderedGemm, gains_from_reordering
-from tvmdeploy.backends.cpu.integer_winograd import CpuIntegerWinograd
+from tvmdeploy.backends.cpu.integer_reordered import gains_from_reordering
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.narrow_groups import CpuNarrowGroups
 from tvmdeploy.backends.cpu.recurrent import CpuRecurrent, recurrent_tile
@@ -52,7 +53,6 @@ from tvmdeploy.workloads.block_products import BlockGemm, IntegerBlockGemm, Roun
 from tvmdeploy.workloads.boxes import typical_spans
 from tvmdeploy.workloads.elementwise import Border, Elementwise, Positions, Sizes
 from tvmdeploy.workloads.grouped_attention import GroupedAttention
-from tvmdeploy.workloads.integer_winograd import IntegerWinograd
 from tvmdeploy.workloads.products import (
     ClippedConv,
     DenseGemm,
@@ -106,9 +106,8 @@ class CpuBackend(Backend):
         IntegerBlockGemm: CpuIntegerBlockGemm,
         IntegerBottleneck: CpuIntegerBottleneck,
         IntegerDepthwise: CpuIntegerDepthwise,
-        IntegerGemm: CpuIntegerGemm,
+        IntegerGemm: X86IntegerGemm,
         IntegerLstm: CpuIntegerLstm,
-        IntegerWinograd: CpuIntegerWinograd,
         LayerNorm: CpuLayerNorm,
         Moments: CpuMoments,
         NarrowGroups: CpuNarrowGroups,
@@ -131,8 +130,6 @@ class CpuBackend(Backend):
     def template(self, workload: Workload) -> Template[Any, Any]:
         if type(workload) is IntegerGemm and self.processor.is_arm:
             return ArmIntegerGemm.implementing(workload)
-        if type(workload) is IntegerGemm and workload.reordered:
-            return CpuReorderedGemm.implementing(workload)
         return super().template(workload)
 
     @property
@@ -156,6 +153,9 @@ class CpuBackend(Backend):
 
     def integer_dot(self, weight: np.ndarray, depth: Access) -> str:
         return exact_dot(self.processor, weight, depth)
+
+    def integer_taps(self, weight: np.ndarray) -> np.ndarray:
+        return as_bytes_if_exact(self.processor, weight)
 
     def integer_product(self, product: IntegerGemm, weight: np.ndarray) -> IntegerGemm:
         if self.processor.is_arm:

@@ -36,10 +36,6 @@ class Cells:
         return min(options, key=lambda cells: (cells.cost, not cells.is_regular))
 
     @property
-    def size(self) -> int:
-        return self.height * self.width
-
-    @property
     def steps(self) -> Size:
         return ceil_div(self.y.outputs, self.phases)
 
@@ -59,6 +55,10 @@ class Cells:
     def is_regular(self) -> bool:
         """Whether the rows of all steps are evenly spaced."""
         return self.y.dilation == 1 and self.new_rows * self.pitch == self.phases * self.y.stride
+
+    def stay_in_registers(self, vectors: int, registers: int) -> bool:
+        """Whether all the weights of a tile that is `vectors` deep do, from tile to tile."""
+        return self.rows * self.columns * vectors <= registers * 3 // 10
 
     def rows_of(self, steps: int) -> int:
         return self.rows + (steps - 1) * self.new_rows

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.depthwise_cells import Cells
-from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, CellDots
+from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, CellDots, CellSum, CellType
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.builder import Buffer, Variable
 from tvmdeploy.backends.tir.expressions import (
@@ -37,6 +37,7 @@ _MOST_ON_STACK = 1024  # bytes
 
 @dataclass(frozen=True)
 class Filtering:
+    cell_type: CellType
     cells: Cells
     channels: int
     zero: int
@@ -61,7 +62,7 @@ class CellLoops:
         """Allocates what lasts from step to step, for the panel that starts at `first_channel`."""
         self._code, self._plan, self._cells, self._first = code, plan, plan.cells, first_channel
         cells, x = plan.cells, plan.cells.x
-        self._dots = dots = CellDots(code, cells.size)
+        self._dots = dots = CellDots(code, plan.cell_type)
         self._length = ceil_div(maximum(x.reach, x.pad_before + x.inputs), cells.width)
         self._count = min(plan.channels, BLOCK)
         self._ring_rows = cells.rows_of(plan.band)
@@ -84,11 +85,12 @@ class CellLoops:
             origin = code.let(block * self._weight_cells)
             self._interleave_weights(taps, channel, origin)
             zeros, vectors = dots.filled(self._plan.zero, lanes), range(0, self._count, lanes)
-            shares = [code.variable(constant(0, "int32", lanes)) for _ in vectors]
+            shares = [dots.sum_from(constant(0, "int32", lanes)) for _ in vectors]
             with code.loop(self._turns(cells.rows * cells.columns)) as cell:
                 for at, share in zip(vectors, shares, strict=True):
                     weights = code.load(self._weights, origin + cell * BLOCK + at, lanes)
-                    share.set(dots.add(share.get(), zeros, code.let(weights)))
+                    share.add(zeros, code.let(weights))
+                    share.settle()
             for at, share in zip(vectors, shares, strict=True):
                 start = store.start((0, 0, 0, channel + at), min(lanes, self._count - at))
                 code.store(self._starts, block + at, widen(code.let(start), lanes) - share.get())
@@ -249,12 +251,12 @@ class CellLoops:
         ring, weights, own = origins
         vectors, stride = range(0, count, lanes), x.stride // cells.width
         starts = [code.let(code.load(self._starts, own + at, lanes)) for at in vectors]
-        sums = [[code.variable(start) for start in starts] for _ in range(outputs)]
+        sums = [[self._dots.sum_from(start) for start in starts] for _ in range(outputs)]
         uses = sorted(
             (output * stride + column * x.dilation, output, column)
             for output, column in itertools.product(range(outputs), range(cells.columns))
         )
-        for row in self._rows(len(vectors)):
+        for row in self._rows(sums):
             left = code.let(ring + (self._slot(step, row) * self._length + first * stride) * BLOCK)
             right = code.let(weights + row * (cells.columns * BLOCK))
             for vector, at in enumerate(vectors):
@@ -265,24 +267,25 @@ class CellLoops:
                 for cell, group in itertools.groupby(uses, key=lambda use: use[0]):
                     value = code.let(code.load(self._ring, left + (cell * BLOCK + at), lanes))
                     for _, output, column in group:
-                        total = sums[output][vector]
-                        total.set(self._dots.add(total.get(), value, factors[column]))
+                        sums[output][vector].add(value, factors[column])
         return [
             [
-                narrow(code.let(total.get()), min(lanes, count - at))
+                narrow(total.get(), min(lanes, count - at))
                 for total, at in zip(totals, vectors, strict=True)
             ]
             for totals in sums
         ]
 
-    def _rows(self, vectors: int) -> Iterator[Expr]:
+    def _rows(self, sums: list[list[CellSum]]) -> Iterator[Expr]:
         """A loop, unless all the weights can stay in registers from tile to tile."""
         code, rows = self._code, self._cells.rows
-        if rows == 1 or rows * self._cells.columns * vectors <= code.machine.registers * 3 // 10:
+        if rows == 1 or self._cells.stay_in_registers(len(sums[0]), code.machine.registers):
             yield from range(rows)
         else:
             with code.loop(self._turns(rows)) as row:
                 yield row
+                for total in itertools.chain(*sums):
+                    total.settle()
 
     def _slot(self, step: Expr, row: Expr) -> Expr:
         code, rows = self._code, self._cells.rows

@@ -12,7 +12,12 @@ from tvm import tirx
 
 from tvmdeploy.backends.cpu.arm_integer import ArmIntegerGemm
 from tvmdeploy.backends.cpu.arm_tiles import ARM_TILES
-from tvmdeploy.backends.cpu.bottleneck_loops import BottleneckConfig, BottleneckLoops, Held
+from tvmdeploy.backends.cpu.bottleneck_loops import (
+    BottleneckConfig,
+    BottleneckLoops,
+    BottleneckParts,
+    Held,
+)
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.depthwise_loops import CellLoops, Lines
 from tvmdeploy.backends.cpu.gemm import GemmConfig
@@ -48,7 +53,7 @@ class IntegerBottleneckConfig:
         return [self.tile, TileShape(self.project_rows, self.project_vectors, self.project_lanes)]
 
 
-class CpuIntegerBottleneck(IntegerBottleneck, CpuTemplate):
+class CpuIntegerBottleneck(IntegerBottleneck, BottleneckParts, CpuTemplate):
     expand: TiledIntegerGemm
     depthwise: CpuIntegerDepthwise
     project: TiledIntegerGemm | None
@@ -80,18 +85,20 @@ class CpuIntegerBottleneck(IntegerBottleneck, CpuTemplate):
         depthwise, lines = self.depthwise, typical(self.depthwise.window[0].outputs)
         outputs = sorted(depthwise.configs(machine), key=lambda n: depthwise.estimate(n, machine))
         strips = [n for n in (8, 4, 2) if n * _MIN_STRIP_LINES <= lines] + [1]
-        endings = map(astuple, _best_tiles(self.project, machine)) if self.project else [()]
-        knobs = (_best_tiles(self.expand, machine), outputs, strips, list(endings))
+        tiles = _best_tiles(self.expand, machine)
+        endings = [*map(astuple, _best_tiles(self.project, machine))] if self.project else [()]
         return [
             IntegerBottleneckConfig(tile, width, count, *ending)
-            for tile, width, count, ending in itertools.product(*(each[:tried] for each in knobs))
+            for tile, width, count, ending in itertools.product(
+                tiles[:tried], outputs[:tried], strips[:tried], endings[:tried]
+            )
         ]
 
     def estimate(self, config: IntegerBottleneckConfig, machine: Machine) -> float:
         products = sum(product.estimate(plain, machine) for product, plain in self._parts(config))
         return products + self.depthwise.estimate(config.outputs, machine)
 
-    def pack(self, config: IntegerBottleneckConfig, weight: np.ndarray) -> Packed:
+    def pack(self, config: IntegerBottleneckConfig, weight: np.ndarray) -> np.ndarray | Packed:
         matrices = np.split(weight, [fixed(self.expand.left.columns.size * self.expand.columns)])
         first, *last = (
             product.pack(plain, matrix.reshape(1, -1, fixed(product.columns)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.depthwise_cells import Cells
-from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, cell_size
+from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, CellType
 from tvmdeploy.backends.cpu.depthwise_loops import CellLoops, Filtering, Lines
 from tvmdeploy.backends.cpu.integer_dots import add_widened, add_word_pairs, as_type
 from tvmdeploy.backends.cpu.machine import Machine
@@ -36,20 +36,23 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
     def extensions(self, config: int) -> frozenset[str]:
         return frozenset({"dotprod"} if self.is_image else ())
 
-    def cells(self, machine: Machine, *, has_bytes: bool = True) -> Cells:
+    def _cells(self, cell_type: CellType) -> Cells:
         y, x = self.window
-        return Cells.best(y, x, cell_size(machine, has_bytes=has_bytes))
+        return Cells.best(y, x, cell_type.size)
 
     def estimate(self, config: int, machine: Machine) -> float:
         if not self.is_image:
             return super().estimate(config, machine)
-        cells, lanes = self.cells(machine), machine.integer_lanes
-        x, vectors = cells.x, self._tile_channels(config, machine) // lanes
+        cell_type, lanes = CellType.of(machine), machine.integer_lanes
+        cells, vectors = self._cells(cell_type), self._tile_channels(config, machine) // lanes
+        x, most = cells.x, machine.registers / 2 / vectors
+        if cell_type.size == 1 and cells.stay_in_registers(1, machine.registers):
+            most /= 2  # its products take registers before they are added
 
         def tile(outputs: int) -> float:
             loads = (outputs - 1) * x.stride / cells.width + 2 * cells.columns
             products = max(outputs, 4 / vectors) * cells.columns
-            spills = max(outputs - machine.registers / 2 / vectors, 0)
+            spills = max(outputs - most, 0)
             return cells.rows * ((products + loads) / 2 + 2 * spills) + 2 * outputs + 4 / vectors
 
         whole, rest = divmod(typical(x.outputs), config)
@@ -69,9 +72,10 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         """For one panel of all the channels, and an input of `dtype`."""
         machine, channels = code.machine, fixed(self.channels)
         dtypes = [dtype, element_type(code.load(taps, 0))]
-        cells = self.cells(machine, has_bytes=dtypes == [machine.byte_dtype, "int8"])
+        cell_type = CellType.of(machine, has_bytes=dtypes == [machine.byte_dtype, "int8"])
         panel, deep = round_up(channels, BLOCK), self._tile_channels(outputs, machine)
-        return Filtering(cells, channels, self.zero, panel, outputs, deep)
+        cells = self._cells(cell_type)
+        return Filtering(cell_type, cells, channels, self.zero, panel, outputs, deep)
 
     def emit(self, code: CpuBuilder, config: int, buffers: list[Buffer], store: Store) -> None:
         if not self.is_image:

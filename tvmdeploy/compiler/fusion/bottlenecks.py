@@ -132,7 +132,7 @@ def _by_lines(step: Step, lines: Size, width: Size) -> Gemm | None:
     each_line = Matrices(axes[0], axes[1], left.columns)
     by_lines = replace(product, left=each_line, which=Access.of([(lines, 0)]))
     if isinstance(by_lines, IntegerGemm):
-        return replace(by_lines, reordered=False)
+        return replace(by_lines, reordered=False, winograd=None)
     before, after = (step.backend.cycles(each) for each in (product, by_lines))
     return by_lines if after <= _MAX_SLOWDOWN * before else None
 

@@ -71,8 +71,7 @@ def lower_integer_conv(
     assert isinstance(weight, np.ndarray)
     output = View.new("int32", shape, channels_last(len(shape)))
     if weight.dtype == np.int16:
-        narrow = weight.astype(np.int8)
-        weight = narrow if np.array_equal(narrow, weight) else weight
+        weight = emitter.backend.integer_taps(weight)
         return _depthwise(emitter, x, weight, window, output, zero)
     return lower_direct(emitter, x, weight, window, groups, output, zero)
 
