@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 build=(cmake g++ make python3-venv)
 opencl=(ocl-icd-libopencl1 opencl-c-headers pocl-opencl-icd)
-arm=(g++-aarch64-linux-gnu libc6-armhf-cross qemu-user)
+arm=(g++-aarch64-linux-gnu libc6-armhf-cross llvm-22 qemu-user)
 android=(aapt android-framework-res apksigner default-jdk-headless kotlin proguard-cli zipalign)
 install_system_packages "${build[@]}" "${arm[@]}" "${opencl[@]}" "${android[@]}" iproute2 openssh-client
 install_project dev,models
@@ -16,5 +16,5 @@ install_project dev,benchmarks,models,tflite,keras,tensorflow,pytorch,transforme
 
 # Without their dependencies: OpenVINO's telemetry, and TensorFlow's GPU build.
 series=$(pip list --format=freeze | sed -nE 's/^tensorflow([-_]cpu)?==([0-9]+\.[0-9]+).*/\2/p' | head -1)
-pip install --quiet --no-deps openvino MNN "tf-keras==$series.*"
+pip install --quiet --no-deps openvino MNN ai-edge-litert "tf-keras==$series.*"
 exec pytest -m slow "$@"

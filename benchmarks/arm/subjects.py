@@ -14,6 +14,7 @@ from benchmarks import models
 from benchmarks.cases import Case, find_case, with_fixed_shapes
 from benchmarks.peers import conversion
 from benchmarks.peers.runtimes import LITERT, MNN
+from benchmarks.peers.worker import SideError
 
 FLOAT32, INT8, FLOAT16 = "float32", "int8", "float16"
 # The most that a side's outputs may be from the float32 model's, as a relative RMS error.
@@ -61,7 +62,7 @@ class Subject:
         return math.inf if math.isnan(error) else error
 
     def job(self, peer: str) -> Job:
-        """Converts the model if need be. A peer quantizes it itself if it cannot read the file."""
+        """Converts the model if need be. MNN quantizes the float32 model itself."""
         if peer == LITERT:
             return self._litert_job()
         return self._mnn_job() if peer == MNN else Job(self._fixed.model)
@@ -72,8 +73,7 @@ class Subject:
 
     def _litert_job(self) -> Job:
         if self.precision == INT8 and not self.case.tflite:
-            original = with_fixed_shapes(self.original)
-            return Job(conversion.litert_model(original, self.cache, dynamic_int8=True))
+            raise SideError("cannot convert: onnx2tf makes no int8 products of such a model")
         extra = {"xnnpack_flags": _XNNPACK_FLOAT16} if self.precision == FLOAT16 else {}
         return Job(conversion.litert_model(self._fixed, self.cache), extra)
 

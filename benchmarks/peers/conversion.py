@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import onnx
+
 import tvmdeploy
 from benchmarks import models
 from benchmarks.cases import Case
@@ -20,6 +22,7 @@ from benchmarks.processes import made
 from tvmdeploy.errors import MissingDependencyError
 
 _MODULES = {ONNX_RUNTIME: "onnxruntime", OPENVINO: "openvino", MNN: "MNN", LITERT: "ai_edge_litert"}
+_RNNS = ("LSTM", "GRU", "RNN")
 # The `mnnconvert` command calls this too, and then reports the conversion to its makers.
 _MNN_CONVERTER = "import sys, _tools; _tools.mnnconvert(sys.argv)"
 _MNN_QUANTIZER = "import sys, _tools; _tools.mnnquant(sys.argv)"
@@ -87,18 +90,21 @@ def mnn_int8_model(name: str, float32: Path, cache: Path) -> Path:
     return _cached(float32, _MNN_CALIBRATION, cache / "mnn" / f"{name}_int8.mnn", convert)
 
 
-def litert_model(case: Case, cache: Path, dynamic_int8: bool = False) -> Path:
+def litert_model(case: Case, cache: Path) -> Path:
     """The case's TFLite file, or else onnx2tf's conversion, for which the shapes must be fixed."""
     if case.tflite:
         return case.tflite
     program = require_onnx2tf()
-    flags = ["--output_dynamic_range_quantized_tflite"] if dynamic_int8 else []
-    wanted = f"model_{'dynamic_range_quant' if dynamic_int8 else 'float32'}.tflite"
+    # LiteRT's CompiledModel cannot load the state of a fused LSTM.
+    has_rnn = any(node.op_type in _RNNS for node in onnx.load(case.model).graph.node)
+    flags = ["--enable_rnn_unroll"] if has_rnn else []
 
     def convert(folder: Path) -> Path:
         # onnx2tf rewrites the file that it is given.
         shutil.copy(case.model, folder / "model.onnx")
-        return _written([program, "-i", "model.onnx", "-o", ".", *flags], folder, wanted)
+        return _written(
+            [program, "-i", "model.onnx", "-o", ".", *flags], folder, "model_float32.tflite"
+        )
 
     return _cached(case.model, flags, cache / "litert" / f"{case.name}.tflite", convert)
 

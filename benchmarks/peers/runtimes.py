@@ -142,10 +142,10 @@ def _litert() -> tuple[str, Load]:
         inputs = {name: model.create_input_buffer_by_name(key, name) for name in wanted}
         results = {name: model.create_output_buffer_by_name(key, name) for name in given}
         # A model that was converted from ONNX has its channels last. Moving them is not timed.
-        moved_ranks = set()
+        has_pictures = False
         for (name, details), array in zip(wanted.items(), feeds.values(), strict=True):
             if array.shape != tuple(details["shape"]):
-                moved_ranks.add(array.ndim)
+                has_pictures |= array.ndim == 4
                 array = np.moveaxis(array, 1, -1)
             inputs[name].write(array.astype(details["dtype"]))
 
@@ -153,7 +153,7 @@ def _litert() -> tuple[str, Load]:
             shape = given[name]["shape"]
             array = results[name].read(math.prod(shape), np.dtype(given[name]["dtype"]).type)
             array = array.reshape(shape)
-            return np.moveaxis(array, -1, 1) if array.ndim in moved_ranks else array
+            return np.moveaxis(array, -1, 1) if has_pictures and array.ndim == 4 else array
 
         def run() -> Sequence[np.ndarray]:
             model.run_by_name(key, inputs, results)

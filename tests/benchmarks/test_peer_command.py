@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import onnx
 import psutil
 import pytest
 
@@ -12,12 +14,18 @@ from benchmarks.cases import make_case, seeded_inputs
 from benchmarks.peers.conversion import package
 from benchmarks.peers.growth import growths
 from benchmarks.peers.results import load_results
-from benchmarks.peers.runtimes import MNN, OPENVINO, OURS, PEERS, TUNED
+from benchmarks.peers.runtimes import LITERT, MNN, ONNX_RUNTIME, OPENVINO, OURS, TUNED, flag_of
 from benchmarks.peers.timing import Candidate, time_candidates
 from benchmarks.peers.worker import Worker
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
+READ_ONNX = (ONNX_RUNTIME, OPENVINO, MNN)
+TFLITE_TWIN = """import numpy, tensorflow as tf
+convolve = tf.function(lambda x: tf.nn.relu(tf.nn.conv2d(x, numpy.load("w.npy"), 1, "VALID")))
+traced = convolve.get_concrete_function(tf.TensorSpec((1, 16, 16, 3)))
+open("net.tflite", "wb").write(tf.lite.TFLiteConverter.from_concrete_functions([traced]).convert())
+"""
 
 
 @pytest.fixture
@@ -33,11 +41,11 @@ def benchmark(folder, *arguments):
 
 def test_measures_every_side_and_shows_saved_results_alike(net, tmp_path):
     flags = ["--input-shapes=x:[2,3,16,16]", "--rounds=2", "--tune=2", "--json=r.json"]
-    done = benchmark(tmp_path, net, *flags, "--chart=a.svg")
+    done = benchmark(tmp_path, net, *flags, "--chart=a.svg", "--peers", *map(flag_of, READ_ONNX))
     assert done.returncode == 0, done.stderr
     (model,) = load_results(tmp_path / "r.json").models
     assert [(t.side, t.threads, len(t.ms), t.failure) for t in model.timings if not t.extra] == [
-        (side, threads, 2, "") for threads in (1, 2) for side in (OURS, TUNED, *PEERS)
+        (side, threads, 2, "") for threads in (1, 2) for side in (OURS, TUNED, *READ_ONNX)
     ]
     assert [(t.threads, t.failure) for t in model.timings if t.extra] == [(2, "")] * 2
     assert sum(kernel.flops for kernel in model.kernels) >= 2 * 2 * 8 * 14 * 14 * 27
@@ -59,6 +67,14 @@ def test_wrong_outputs_and_unloadable_models_are_failures(case):
     )
     assert timings[0].failure.startswith("wrong outputs")
     assert all(timing.failure and not timing.ms for timing in timings[1:])
+
+
+def test_litert_gets_and_gives_channels_last(case, net):
+    weight = onnx.numpy_helper.to_array(onnx.load(net).graph.initializer[0])
+    np.save(case.folder / "w.npy", weight.transpose(2, 3, 1, 0))
+    subprocess.run([sys.executable, "-c", TFLITE_TWIN], cwd=case.folder, check=True)
+    (timing,) = time_candidates([Candidate(LITERT, 1, case, lambda: case.folder / "net.tflite")], 1)
+    assert not timing.failure and timing.error < 1e-5
 
 
 def test_a_worker_is_stopped_between_turns_and_gone_after(case):
