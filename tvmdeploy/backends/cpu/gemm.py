@@ -29,6 +29,7 @@ from tvmdeploy.workloads.products import PlanarConv, TileShape
 _MAX_SERIAL_CYCLES = 50_000
 # More rows than this to each right matrix repay the cost of packing it.
 _MAX_UNPACKED_ROWS = 16
+_MAX_WAITING_ROWS = 400
 # A single tile prefetches this many elements ahead of itself.
 _SINGLE_TILE_LEAD = 1024
 _MAX_LINES_AT_ONCE = 32
@@ -111,7 +112,14 @@ class CpuGemm(TiledGemm, CpuTemplate):
         if at_most(self.row_tiles(tile).count, 1) and not machine.is_arm:
             return False
         weights = Panels(self.columns, tile).count * self.depth * tile.columns
-        return self.right is None and typical(weights) * 4 > machine.l2_bytes // 2
+        cached = machine.l1_bytes if self._waits_for_weights(machine) else machine.l2_bytes
+        return self.right is None and typical(weights) * 4 > cached // 2
+
+    def _waits_for_weights(self, machine: Machine) -> bool:
+        """Whether so few rows use the weights that their first reading takes a part of the time.
+        The rest of the model has pushed them out of the near caches, however small they are."""
+        is_layer = self.right is None and self.dtype == "float32" and self.left.batch.size == 1
+        return is_layer and not machine.is_arm and typical(self.left.rows.size) <= _MAX_WAITING_ROWS
 
     def _block_tiles(self, tile: TileShape, machine: Machine) -> int:
         row_bytes = typical(self.depth) * np.dtype(self.dtype).itemsize
@@ -120,6 +128,7 @@ class CpuGemm(TiledGemm, CpuTemplate):
         weights_stay = (
             not is_open((self.depth, self.columns))
             and typical(self.columns) * row_bytes <= machine.l2_bytes // 2
+            and not self._waits_for_weights(machine)
         )
         budget = machine.l1_bytes // 2 if weights_stay else machine.l2_bytes // 2
         most = max(budget // (tile.rows * row_bytes), 1 if weights_stay else 16)

@@ -11,17 +11,18 @@ from tvmdeploy.backends.cpu.unpacked import over_unpacked
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import Expr, element_type, narrow, offset_at
 from tvmdeploy.backends.tir.half_sums import sums_dtype
-from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands, hold_tile, multiply_tile
 from tvmdeploy.backends.tir.tiling import Panels, RowTiles
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import at_most, exact_quotient, is_open
+from tvmdeploy.sizes import exact_quotient, is_open
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Gemm, TileShape
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
 _MAX_UNROLLED_EPILOGUE_CYCLES = 6
+# Each term rounds at the size of a large bias, and a longer sum does not notice one more addition.
+_MAX_X86_TERMS_ON_BIAS = 64
 
 Place = tuple[Expr, Expr, Expr]
 
@@ -55,8 +56,8 @@ class TiledGemm(Gemm):
         first_row = code.let(tiles.first_row(tile))
         # A single row's residual would pass for a bias.
         is_layer = self.right is None and self.left.rows.size != 1 and not is_open(self.columns)
-        if is_layer and (self.dtype != "float16" or at_most(self.depth, MAX_HALF_TERMS)):
-            store = store.from_bias()
+        is_layer &= code.machine.is_arm or at_most(self.depth, _MAX_X86_TERMS_ON_BIAS)
+        store = store.from_bias() if is_layer else store
 
         pitch = self.left.rows.inner_stride
         if tiles.is_fixed and isinstance(pitch, int) and self._rows_are_evenly_spaced(tiles):

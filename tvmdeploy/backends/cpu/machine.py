@@ -94,7 +94,7 @@ class Machine(Processor):
 
     @property
     def starts_from_bias(self) -> bool:
-        return self.is_arm
+        return True
 
     @property
     def multiplies_by_lane(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tvmdeploy.backends.cpu.blocks import block_knob, even_block, prepared_panels, share_of_panel
+from tvmdeploy.backends.cpu.blocks import block_knob, even_block, prepared_panels
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import CpuGemm, GemmConfig
 from tvmdeploy.backends.cpu.machine import Machine
@@ -98,9 +98,10 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
         if 3 * panel_bytes > machine.l2_bytes * 0.7:
             total *= 1.03
         units = blocks * (panel_count if is_shared or is_open(self._pairs) else 1)
-        return (
-            total * (1 + 0.5 * (round_up(units, 4) / units - 1)) * (1 + 0.02 / config.block_tiles)
-        )
+        # The first block to meet a panel waits for the next one, unless it has enough tiles.
+        total *= 1 + (0.15 if is_shared else 0.02) / config.block_tiles
+        idle = 0.1 if is_shared else 0.5
+        return total * (1 + idle * (round_up(units, 4) / units - 1))
 
     def pack(self, config: GemmConfig, weight: np.ndarray) -> np.ndarray | Packed:
         if not config.strassen:
@@ -191,7 +192,7 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
         origin = code.let(first_column * self.depth)
 
         def fetch_rows(product: Expr, turn: Expr) -> tuple[Buffer, Prefetch] | None:
-            """The three products that fetch no weights share the next block's rows."""
+            """The three products with two panels share the next block's rows."""
             if config.column_parts > 1 or not (row := self._distant_row_pitch(code.machine)):
                 return None
             step = ceil_div(2 * shape.rows * row, 3 * fixed(panels.count) * half)
@@ -199,19 +200,20 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
             return source, Prefetch(code.let(2 * stop * row + share * (step * half)), step)
 
         def multiply(product: Expr, right: Expr, addend: Expr, width: int) -> None:
-            turns: Expr = max(config.block_tiles - 1, 1)
-            if not tiles.is_fixed:
-                turns = code.let(as_index(own_tiles[1] - own_tiles[0]))
+            turns: Expr = code.let(as_index(own_tiles[1] - own_tiles[0]))
+            if tiles.is_fixed:  # those of the shorter blocks
+                turns = tiles.count // ceil_div(tiles.count, config.block_tiles)
             with code.loop(*reversed(own_tiles)) as tile:
                 pair = code.let(tiles.first_row(tile))
                 left = code.let(sums.start(product, tile))
                 turn = tile - own_tiles[0]
-                following = right + width * half
-                extras: dict[str, Any] = (
-                    {"prefetch": share_of_panel(code, following, (half, width), turn, turns)}
-                    if addend is None
-                    else {"addend_offset": addend, "input_prefetch": fetch_rows(product, turn)}
-                )
+                extras: dict[str, Any] = {
+                    "prefetch": _weights_ahead(
+                        code, origin, (half, width), product * turns + turn, PRODUCTS * turns
+                    )
+                }
+                if addend is not None:
+                    extras |= {"addend_offset": addend, "input_prefetch": fetch_rows(product, turn)}
                 share = ceil_div(2 * shape.rows, PRODUCTS)
                 for row in range(share):
                     # The weights pass through the cache, and leave nothing else in it.
@@ -275,3 +277,15 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
                     for result, column in zip(results, columns, strict=True)
                 ]
                 store.several(scaled, [(0, 2 * pair + member, column) for column in columns])
+
+
+def _weights_ahead(
+    code: CpuBuilder, origin: Expr, sides: tuple[int, int], turn: Expr, turns: int | Expr
+) -> Prefetch:
+    """All tiles of all products fetch the stored sums, each of (depth, columns), at an even pace.
+    The lead is just enough for the second, which is needed after a single product."""
+    depth, columns = sides
+    share = code.let(quotient(turns + (STORED_SUMS * depth * columns - 1), turns))
+    start = code.let(origin + 3 * depth * columns // 2 + turn * share)
+    step = code.let(quotient(share + (depth - 1), depth))
+    return Prefetch(start, step, 0 if isinstance(turns, int) else columns // 4)
