@@ -15,7 +15,7 @@ from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands, hold_tile, multiply_tile
 from tvmdeploy.backends.tir.tiling import Panels, RowTiles
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import exact_quotient, is_open
+from tvmdeploy.sizes import at_most, exact_quotient, is_open
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import Gemm, TileShape
 
