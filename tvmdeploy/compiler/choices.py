@@ -14,7 +14,7 @@ from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.epilogue import Epilogue
 from tvmdeploy.workloads.products import Gemm
 from tvmdeploy.workloads.winograd import Convolution, Winograd
-from tvmdeploy.workloads.workload import Workload
+from tvmdeploy.workloads.workload import HINT, Workload
 
 Knobs = dict[str, int]
 
@@ -156,7 +156,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Access):
         return _plain(value.dims)
     if dataclasses.is_dataclass(value):
-        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        named = (field for field in dataclasses.fields(value) if field.metadata != HINT)
+        fields = ((field, getattr(value, field.name)) for field in named)
         return {field.name: _plain(item) for field, item in fields if item != field.default}
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]

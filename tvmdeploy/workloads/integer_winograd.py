@@ -23,7 +23,7 @@ def largest_patch(weight: np.ndarray) -> int:
 
 @dataclass(frozen=True)
 class IntegerWinograd(Workload):
-    """Its input is padded, with contiguous channels. The weight is as for a direct product."""
+    """Its input is padded, with contiguous channels. It stands in for a direct product."""
 
     images: Size
     height: Size  # of the result
@@ -35,12 +35,8 @@ class IntegerWinograd(Workload):
     name: str = "int_winograd"
 
     def domain(self, epilogue: Epilogue) -> Shape:
-        return (self.images, self.height, self.width, self.filters)
+        return (1, self.images * self.height * self.width, self.filters)
 
     @property
     def flops(self) -> Size:
         return 2 * self.images * self.height * self.width * self.filters * TAPS**2 * self.channels
-
-    @property
-    def details(self) -> str:
-        return f"channels {self.channels}"

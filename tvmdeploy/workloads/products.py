@@ -12,7 +12,8 @@ from tvmdeploy.graph.window import Window
 from tvmdeploy.sizes import Shape, Size, is_open
 from tvmdeploy.workloads.access import Access, SharedAxis, shared_axes
 from tvmdeploy.workloads.epilogue import Epilogue
-from tvmdeploy.workloads.workload import Workload
+from tvmdeploy.workloads.integer_winograd import IntegerWinograd
+from tvmdeploy.workloads.workload import HINT, Workload
 
 DOT_BYTES = 4  # the 8-bit products that one 32-bit lane sums at a time
 _MIN_DOT_RUN = 4
@@ -91,7 +92,8 @@ class IntegerGemm(Gemm):
 
     dot: str = ""  # the back end's name for instructions that are exact with these weights
     # Whether they suit an order of the depth in which faster instructions are exact too.
-    reordered: bool = False
+    reordered: bool = field(default=False, metadata=HINT)
+    winograd: IntegerWinograd | None = field(default=None, metadata=HINT)  # gives the same sums
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ from abc import ABC, abstractmethod
 from tvmdeploy.sizes import Shape, Size
 from tvmdeploy.workloads.epilogue import Epilogue
 
+# Marks a field that only guides the choice of a configuration. Tuning records leave it out.
+HINT = {"hint": True}
+
 
 class Workload(ABC):
     """A frozen description of what one kernel computes, and of where its inputs lie.

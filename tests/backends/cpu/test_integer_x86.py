@@ -1,7 +1,7 @@
 """The faster ways to multiply bytes on x86 without VNNI give the same sums as the plain one."""
 
-import math
-from contextlib import contextmanager, nullcontext
+import random
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.backends.cpu.test_open_bounds import run_between_fences
-from tests.backends.drawing import any_config, seeds
+from tests.backends.drawing import seeds
 from tests.open_sizes import OpenNet
 from tests.quantized import Quantized, assert_exact
 from tests.reference import runnable_targets
 from tvmdeploy.backends.cpu.byte_orders import BLOCK, PANEL, find_orders
-from tvmdeploy.backends.cpu.integer_reordered import CpuReorderedGemm
+from tvmdeploy.backends.cpu.integer_algorithms import X86IntegerGemm
 from tvmdeploy.backends.cpu.llvm_target import required_features, tvm_target
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.failures import in_child
@@ -45,17 +45,22 @@ def loud(rng, *shape):
 
 
 @contextmanager
-def reordering(*, always):
-    """Gives a spy on the template, since its kernels have the names of the plain ones."""
-    gain = mock.patch("tvmdeploy.backends.cpu.integer_reordered._CLEAR_GAIN", math.inf)
-    spy = mock.patch.object(
-        CpuReorderedGemm, "pack", autospec=True, side_effect=CpuReorderedGemm.pack
-    )
-    with gain if always else nullcontext(), spy as packs:
-        yield packs
+def choosing(seed=None):
+    """Yields the configurations that get used. With a seed, each is a random one of Winograd's, or
+    else a random reordered one."""
+    used, default, pack = [], X86IntegerGemm.default_config, X86IntegerGemm.pack
 
+    def choose(template, machine):
+        configs = template.configs(machine) if seed is not None else []
+        fast = [c for c in configs if c.patch] or [c for c in configs if c.reordered]
+        return random.Random(seed).choice(fast) if fast else default(template, machine)
 
-always_winograd = mock.patch("tvmdeploy.compiler.lowering.direct.prefers", lambda *_: True)
+    def note(template, config, weight):
+        used.append(config)
+        return pack(template, config, weight)
+
+    with mock.patch.multiple(X86IntegerGemm, default_config=choose, pack=note):
+        yield used
 
 
 @given(seeds, spreads)
@@ -82,9 +87,9 @@ def test_reordered_products_are_exact(seed, data):
         x = net.feed(loud(net.rng, data.draw(st.integers(1, 2)), channels, *image))
         weight = bell(net.rng, data.draw(spreads), filters, channels, taps, taps)
         outputs.append(net.op("ConvInteger", x, weight, np.uint8(9), strides=[stride] * 2))
-    with reordering(always=True) as packs, any_config(seed):
+    with choosing(seed) as used:
         assert_exact(net, outputs, net.run(*outputs, target=AVX2))
-    assert packs.call_count >= len(outputs)
+    assert used and all(config.reordered for config in used)
 
 
 @pytest.mark.parametrize(
@@ -93,9 +98,9 @@ def test_reordered_products_are_exact(seed, data):
 def test_the_depth_is_reordered_only_where_that_pays(rows, spread, pays):
     net = Quantized()
     y = net.op("MatMulInteger", net.feed(loud(net.rng, rows, 256)), bell(net.rng, spread, 256, 32))
-    with reordering(always=False) as packs:
+    with choosing() as used:
         assert_exact(net, [y], net.run(y, target=AVX2))
-    assert packs.called == pays
+    assert {config.reordered for config in used} == {pays}
 
 
 @settings(max_examples=4)
@@ -109,9 +114,9 @@ def test_winograd_is_exact(seed, target, data):
     x = net.feed(net.bytes(draw(st.sampled_from(["uint8", "int8"])), 2, channels, *image))
     pads = [draw(st.integers(0, 2)) for _ in range(4)]
     y = net.op("ConvInteger", x, net.bytes("int8", filters, channels, 3, 3), pads=pads)
-    with always_winograd, any_config(seed):
+    with choosing(seed) as used:
         assert_exact(net, [y], net.run(y, target=target))
-    assert "int_winograd" in {kernel["template"] for kernel in net.kernels}
+    assert used and all(config.patch for config in used)
 
 
 def test_winograd_is_exact_up_to_the_largest_sums_that_it_takes():
@@ -123,9 +128,9 @@ def test_winograd_is_exact_up_to_the_largest_sums_that_it_takes():
         x = np.full((1, channels, 10, 18), 255, np.uint8)
         x[..., 6:] = 255 * net.rng.integers(0, 2, (10, 12))
         outputs.append(net.op("ConvInteger", net.feed(x), weight))
-    with always_winograd:
+    with choosing() as used:
         assert_exact(net, outputs, net.run(*outputs, target=AVX2))
-    assert [kernel["template"] for kernel in net.kernels].count("int_winograd") == 3
+    assert [config.patch for config in used] == [4, 2, 2, 0]
 
 
 def test_both_give_the_same_sums_when_emulated():
@@ -136,7 +141,7 @@ def test_both_give_the_same_sums_when_emulated():
     def emulated(*arguments, **options):
         return replace(real(*arguments, **options), is_emulated=True)
 
-    with reordering(always=True), always_winograd, mock.patch.object(Machine, "of", emulated):
+    with choosing(0), mock.patch.object(Machine, "of", emulated):
         assert_exact(net, outputs, net.run(*outputs, target=AVX2))
 
 
@@ -148,7 +153,7 @@ def open_products(net):
     same = {"pads": [1] * 4}
     return [
         net.op("MatMulInteger", input_of("m", 80), bell(net.rng, 45, 80, 37)),
-        net.op("MatMulInteger", input_of("n", "m", 77), bell(net.rng, 1000, 77, 37)),
+        net.op("MatMulInteger", input_of("m", 9, 77), bell(net.rng, 1000, 77, 37)),
         net.op("ConvInteger", x, bell(net.rng, 30, 21, 48, 3, 3), strides=[2, 2], **same),
         net.op("ConvInteger", x, bell(net.rng, 1000, 21, 48, 3, 3), **same),
     ]
@@ -159,9 +164,10 @@ def test_open_sizes_are_exact():
     net = OpenNet()
     net.assert_right = lambda outputs, results, _: assert_exact(net, outputs, results)
     sizes = {"n": [1, 3, 10, 4], "m": [1, 29, 6, 301]}
-    with reordering(always=True) as packs, always_winograd:
-        assert "int_winograd" in net.check(*open_products(net), sizes=sizes, target=AVX2)
-    assert packs.called
+    with choosing(0) as used:
+        net.check(*open_products(net), sizes=sizes, target=AVX2)
+    for knob in ("patch", "reordered", "by_tile"):
+        assert any(getattr(config, knob) for config in used), knob
 
 
 @pytest.mark.slow
@@ -172,7 +178,7 @@ def test_no_access_outside_a_tensor(tmp_path):
     with mock.patch.object(Roles, "role", return_value=Role.LENGTH):
         graph = import_model(open_model(net.save(tmp_path, *open_products(net))))
     optimize_graph(graph, options)
-    with reordering(always=True), always_winograd:
+    with choosing(0):
         calls = plan_variant(graph, options).calls_on("cpu")
     for call in (call for call in calls if call.label.startswith("int_")):
         in_child(run_between_fences, call.job(call.symbol_for(0)), str(resolved), call.arguments)

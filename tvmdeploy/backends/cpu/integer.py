@@ -71,10 +71,13 @@ def exact_dot(machine: Machine, weight: np.ndarray, depth: Access) -> str:
 class IntegerConfig(GemmConfig):
     # Each tile widens its rows into the first-level cache, and then meets every panel.
     by_tile: bool = field(default=False, metadata=ADDED_KNOB)
+    reordered: bool = field(default=False, metadata=ADDED_KNOB)  # see `CpuReorderedGemm`
+    # The side of Winograd's patches, each of which is a row of the tile. 0 for a direct product.
+    patch: int = field(default=0, metadata=ADDED_KNOB)
 
-
-def _by_tile(config: GemmConfig) -> bool:
-    return isinstance(config, IntegerConfig) and config.by_tile
+    @staticmethod
+    def of(config: GemmConfig) -> "IntegerConfig":
+        return IntegerConfig(**vars(config))
 
 
 class CpuIntegerGemm(TiledIntegerGemm):
@@ -111,10 +114,12 @@ class CpuIntegerGemm(TiledIntegerGemm):
         return [IntegerConfig(tile, 1, False, by_tile=True) for tile in shapes]
 
     def estimated_configs(self, machine: Machine) -> list[GemmConfig]:
-        return self._configs_by_tile(machine) or super().estimated_configs(machine)
+        return self._configs_by_tile(machine) or [
+            IntegerConfig.of(config) for config in super().estimated_configs(machine)
+        ]
 
     def configs(self, machine: Machine) -> list[GemmConfig]:
-        return super().configs(machine) + self._configs_by_tile(machine)
+        return [*map(IntegerConfig.of, super().configs(machine)), *self._configs_by_tile(machine)]
 
     def estimate(self, config: GemmConfig, machine: Machine) -> float:
         # Requantising weighs as much as a short product, so it decides when threads pay.
@@ -145,12 +150,16 @@ class CpuIntegerGemm(TiledIntegerGemm):
         return extent if typical(self.flops) // 2 >= _MIN_USES_TO_WIDEN * typical(extent) else 0
 
     def scratch(self, config: GemmConfig) -> list[Argument]:
-        return [("int16", self._widened)] if self._widened and not _by_tile(config) else []
+        return (
+            [("int16", self._widened)]
+            if self._widened and not IntegerConfig.of(config).by_tile
+            else []
+        )
 
     def emit(
         self, code: CpuBuilder, config: GemmConfig, buffers: list[Buffer], store: Store
     ) -> None:
-        if _by_tile(config):
+        if IntegerConfig.of(config).by_tile:
             self._emit_by_tile(code, config, buffers, store)
             return
         if self._widened:

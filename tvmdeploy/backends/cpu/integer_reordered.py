@@ -13,7 +13,7 @@ from tvmdeploy.backends.cpu.blocks import block_knob, prepared_panels
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.byte_orders import BLOCK, PANEL, order_table, sampled_orders
 from tvmdeploy.backends.cpu.gemm import GemmConfig
-from tvmdeploy.backends.cpu.integer import CpuIntegerGemm
+from tvmdeploy.backends.cpu.integer import CpuIntegerGemm, IntegerConfig
 from tvmdeploy.backends.cpu.integer_dots import DOTS
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.reordered_panel import BLOCK_STEPS, TILE, PanelPlaces, ReorderedPanel
@@ -39,14 +39,18 @@ _CLEAR_GAIN = 0.97
 _SPREAD = 4
 
 
-def gains_from_reordering(work: IntegerGemm, weight: np.ndarray, machine: Machine) -> bool:
+def can_reorder(work: IntegerGemm, machine: Machine) -> bool:
     run, stride = work.left.columns.dims[-1] if work.left.columns.dims else (1, 1)
-    if not (
+    return (
         (machine.integer_dot, machine.integer_lanes) == ("byte_pairs", TILE.lanes)
         and work.left.batch.size == 1
         and (fixed(run) % BLOCK, stride) == (0, 1)
-        and weight.shape[1] <= _MAX_DEPTH
-    ):
+        and fixed(work.left.columns.size) <= _MAX_DEPTH
+    )
+
+
+def gains_from_reordering(work: IntegerGemm, weight: np.ndarray, machine: Machine) -> bool:
+    if not can_reorder(work, machine):
         return False
     count = work.left.rows.size
     work = at_typical_sizes(work)
@@ -68,7 +72,8 @@ class CpuReorderedGemm(CpuIntegerGemm):
 
     def _config(self, rows: int, machine: Machine) -> GemmConfig:
         most = min(rows, max(machine.l2_bytes // 2 // (self.depth * DOT_BYTES), min(_BLOCK_ROWS)))
-        return GemmConfig(TILE, block_knob(self.row_tiles(TILE).count, most // TILE.rows), True)
+        tiles = block_knob(self.row_tiles(TILE).count, most // TILE.rows)
+        return IntegerConfig(TILE, tiles, True, reordered=True)
 
     def configs(self, machine: Machine) -> list[GemmConfig]:
         return list(dict.fromkeys(self._config(rows, machine) for rows in _BLOCK_ROWS))
@@ -115,7 +120,7 @@ class CpuReorderedGemm(CpuIntegerGemm):
             count = code.let(piece_size(unit, piece_size(block, tiles, length), _UNIT_TILES))
             with code.loop(count) as done:
                 turn = code.let(unit * _UNIT_TILES + done)
-                if config.prefetch and self.depth * DOT_BYTES * columns > code.machine.l1_bytes:
+                if self.depth * DOT_BYTES * columns > code.machine.l1_bytes:
                     self._prefetch_share(code, packed, number + 1, turn, length)
                 place = (0, code.let(block * length + turn), number)
                 for cover, first, finish in self._cases(code, TILE, store, place):

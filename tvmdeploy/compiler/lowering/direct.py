@@ -135,8 +135,9 @@ def lower_direct(
     matrices = windows.matrices(weight)
     if zero is not None:
         workload = integer_product(emitter, left, which, matrices, "conv")
-        fast = _integer_winograd(emitter, windows, matrices, workload, output)
-        return fast or _run_by_group(emitter, workload, [x], output, matrices)
+        if emitter.backend.gains_from_integer_winograd:
+            workload = replace(workload, winograd=_integer_winograd(windows, matrices))
+        return _run_by_group(emitter, workload, [x], output, matrices)
     workload = product_with(emitter, x.dtype, left, which, matrices, "conv")
     return (
         _narrow_groups(emitter, windows, weight, output)
@@ -227,25 +228,19 @@ def _run_clipped(emitter: Emitter, windows: _Windows, weight: np.ndarray, output
     return True
 
 
-def _integer_winograd(
-    emitter: Emitter, windows: _Windows, matrices: np.ndarray, usual: Gemm, output: View
-) -> View | None:
+def _integer_winograd(windows: _Windows, matrices: np.ndarray) -> IntegerWinograd | None:
     x, channels, filters = windows.x, fixed(windows.channels), matrices.shape[2]
     if not (
-        emitter.backend.gains_from_integer_winograd
-        and [(a.taps, a.stride, a.dilation) for a in windows.window] == [(TAPS, 1, 1)] * 2
+        [(a.taps, a.stride, a.dilation) for a in windows.window] == [(TAPS, 1, 1)] * 2
         and windows.groups == 1
         and channels % 2 == 0
         and windows.order == [1, 2, 0]
         and x.is_contiguous_on(1)
+        and (patch := largest_patch(matrices[0]))
     ):
         return None
-    images, _, height, width = output.shape
-    patch = largest_patch(matrices[0])
-    workload = IntegerWinograd(images, height, width, channels, filters, outer_strides(x), patch)
-    if not (patch and prefers(emitter, workload, usual)):
-        return None
-    return emitter.run(workload, [x], output, channels_last(len(output.shape)), matrices)
+    height, width = (axis.outputs for axis in windows.window)
+    return IntegerWinograd(x.shape[0], height, width, channels, filters, outer_strides(x), patch)
 
 
 def _narrow_groups(

@@ -70,7 +70,7 @@ def can_use(emitter: Emitter, special: type[Workload], dtype: str) -> bool:
 
 def integer_product(
     emitter: Emitter, left: Matrices, which: Access, weight: np.ndarray, name: str
-) -> Gemm:
+) -> IntegerGemm:
     """The workload for a constant int8 `weight` of [count, depth, columns]."""
     product = IntegerGemm("int32", left, weight.shape[-1], which, name=f"int_{name}")
     return emitter.backend.integer_product(product, weight)
