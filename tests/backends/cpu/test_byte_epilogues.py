@@ -113,6 +113,9 @@ def layers(net):
     z = net.rounded(net.conv(x, channels, filters, 1), 2)
     net.output(net.op("HardSwish", z), 1e-3, size=6)
 
+    for _ in range(2):  # they share a kernel, which takes their scales as operands
+        net.output(net.op("Tanh", net.conv(net.source(1, 8, 6, 6), 8, 8, 1)), 1e-3, size=1)
+
     # Filters whose scale is next to nothing, or negative, and sums at both ends of their range.
     weight = net.bytes("int8", net.pick(20, 250, 600), 21)
     scales = np.float32([1e-12, 3e-9, -1e-3, *net.rng.uniform(1e-4, 1e-3, 18)])

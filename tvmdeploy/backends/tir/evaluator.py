@@ -120,8 +120,9 @@ class Evaluator:
             return code.look_up(self._buffers[operand], *arguments)
         value = lanes.given.get(operand)
         if value is None:
-            count = lanes.width
-            parts = [self._read(instruction, operand, arguments, at, count) for at in lanes.indices]
+            is_scalar = self._operands[operand].count == 1
+            count, indices = lanes.width, lanes.indices[:1] if is_scalar else lanes.indices
+            parts = [self._read(instruction, operand, arguments, at, count) for at in indices]
             value = joined([spread(part, count) for part in parts]) if parts[1:] else parts[0]
         return value if instruction.dtype in HALF_DTYPES else cast(value, instruction.dtype)
 
