@@ -235,7 +235,7 @@ class _Widening(ArmTile):
         self._together = together
 
     def registers(self, rows: int, vectors: int) -> int:
-        return 2 * rows * vectors + 2 * rows + 6
+        return 2 * rows * vectors + 2 * rows + 8
 
     def cycles(self, rows: int, vectors: int) -> float:
         return 8 * rows * vectors * (1 + 1 / self._together) + 6 * rows + 4 * vectors
