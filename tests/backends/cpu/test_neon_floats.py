@@ -96,6 +96,16 @@ def test_activations_in_float16(on_arm):
         )
 
 
+def test_a_mean_reads_float16_in_place(on_arm):
+    net = Net()
+    x = conv(net, pixels_input(net, 1, 8, 9, 9), 8, 21)
+    gate = conv(net, net.op("GlobalAveragePool", x), 21, 21)
+    result = conv(net, net.op("Mul", x, gate), 21, 5)
+    (got,), ran = on_arm(net, [result], mixed_precision=True)
+    assert_close(got, *net.expected(result), 3e-3)
+    assert ran[ran.index("reduce") - 1] == "conv"
+
+
 def test_a_bias_that_is_there_to_round_is_added_last(on_arm):
     net, shifts = Net(), np.float32(12582912) + np.arange(20, dtype=np.float32)
     product = net.op("MatMul", net.input(9, 40), net.random(40, 20))

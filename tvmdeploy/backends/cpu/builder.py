@@ -220,8 +220,9 @@ def _without_constant(index: Expr) -> tuple[Expr | None, int]:
         return None, index.value
     if isinstance(index, tirx.Add):
         (left, first), (right, second) = _without_constant(index.a), _without_constant(index.b)
-        is_alone = left is None or right is None
-        return (right if left is None else left) if is_alone else left + right, first + second
+        if left is None or right is None:
+            return right if left is None else left, first + second
+        return left + right, first + second
     if isinstance(index, tirx.Mul) and isinstance(factor := index.b, tirx.IntImm):
         rest, number = _without_constant(index.a)
         return None if rest is None else rest * factor, number * factor.value

@@ -96,8 +96,9 @@ class HalfSums:
                 for at, each in enumerate(sums):
                     each.set(each.get() + code.load(parts, part * len(sums) + at))
 
-        with code.loop(len(sums) * self.is_widened) as at:
-            code.store(wide, at, constant(0, "float32", lanes))
+        if self.is_widened:
+            with code.loop(len(sums)) as at:
+                code.store(wide, at, constant(0, "float32", lanes))
         for part in self._parts(code, self.dims[: self.axis + 1], 0, 0):
             if self.is_widened:
                 with code.when(count.get() == self._parts_per_total - 1):

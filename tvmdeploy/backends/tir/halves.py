@@ -17,7 +17,7 @@ from tvmdeploy.backends.tir.expressions import (
 )
 
 HALF_DTYPES = ("float16", "bfloat16")
-# The most products that are added up in float16. Longer sums are collected in float32.
+# The most times that a term of a sum is rounded to float16.
 MAX_HALF_TERMS = 64
 
 

@@ -136,9 +136,9 @@ class Store(Evaluator):
 
     def from_bias(self) -> Self:
         """For float sums that begin at `start` if the result `is_started`, which saves an add."""
-        own, steps = copy.copy(self), self._instructions
         if self._bias is None or not self._code.machine.starts_from_bias:
-            return own
+            return self
+        own, steps = copy.copy(self), self._instructions
 
         def varies(position: int, axes: slice) -> bool:
             if (operand := steps[position].operand) is None:
@@ -149,7 +149,8 @@ class Store(Evaluator):
         sums = [each for each in steps[self._bias + 1 :] if each.function == "add"]
         shifts = [at for each in sums if self._bias in each.arguments for at in each.arguments]
         own.is_started = (
-            all(each.function in _SMOOTH_FUNCTIONS and "float" in each.dtype for each in steps)
+            steps[0].dtype == "float32"  # float16 would lose the terms beside a large bias
+            and all(each.function in _SMOOTH_FUNCTIONS and "float" in each.dtype for each in steps)
             and varies(steps[self._bias].arguments[1], slice(-1, None))
             and all(varies(at, slice(-1)) for at in shifts)
         )
