@@ -69,8 +69,6 @@ def kernel_target(target: Target, machine: Machine) -> Any:
     levels = reversed(target.levels().values())
     level = next(each for each in levels if machine.features <= features_of(each))
     changes = [f"-{each}" for each in sorted(features_of(level) - machine.features)]
-    # smmla's loops are bound by dispatch, and LLVM's models give ldp more slots than two loads.
-    changes += ["+slow-paired-128"] * ("i8mm" in machine.features)
     return tvm_target(replace(level, attributes=(*level.attributes, *changes)))
 
 
