@@ -70,7 +70,7 @@ def test_variants_require_what_they_use_and_share_the_rest(portable):
     assert needs["cpu"] == set() and needs["cpu-dotprod"] == {"dotprod"}
     assert {"i8mm"} <= needs["cpu-i8mm"] <= {"dotprod", "i8mm"}
     assert portable.target.cpu_features == ("neon",)
-    kernels = [{step.kernel for step in v.plan.steps} for v in portable.methods[0].variants]
+    kernels = [{step.function for step in v.plan.steps} for v in portable.methods[0].variants]
     assert len(set.intersection(*kernels)) >= 1
     assert portable.members["mod.params"].size < 1.1 * 256 * 512
     assert portable.manifest.checks == dict.fromkeys(needs, "emulated")
