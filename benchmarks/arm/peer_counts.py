@@ -39,7 +39,7 @@ class PeerRun:
 
     def runs(self, core: Core) -> Runs:
         def measure() -> dict[str, int]:
-            exact = self.subject.branches_on_sums
+            exact = self.subject.is_dynamic
             spans, _ = trace(core, self._command(core, exact=exact), GETPPID)
             (inference,) = spans[-1]
             runs = inference.runs(None if exact else self._machine.originals(self.peer))

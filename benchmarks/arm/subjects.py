@@ -18,7 +18,9 @@ from benchmarks.peers.worker import SideError
 
 FLOAT32, INT8, FLOAT16 = "float32", "int8", "float16"
 # The most that a side's outputs may be from the float32 model's, as a relative RMS error.
-_TOLERANCES = {FLOAT32: 0.01, FLOAT16: 0.05, INT8: 0.5}
+_TOLERANCES = {FLOAT32: 0.01, FLOAT16: 0.05, INT8: 0.2}
+# MiniLM in int8 is a fifth off on every runtime.
+_DYNAMIC_TOLERANCE = 0.4
 # Signed and unsigned int8 operators, as by default, and float16 throughout.
 _XNNPACK_FLOAT16 = 0x1 | 0x2 | 0x4
 
@@ -42,12 +44,12 @@ class Subject:
 
     @property
     def tolerance(self) -> float:
-        return _TOLERANCES[self.precision]
+        return _DYNAMIC_TOLERANCE if self.is_dynamic else _TOLERANCES[self.precision]
 
     @property
-    def branches_on_sums(self) -> bool:
-        """Quantizing at run time may, so such a model cannot be counted with hollow kernels."""
-        return self.precision == INT8 and not self.case.tflite
+    def is_dynamic(self) -> bool:
+        """Whether activations are quantized at run time, by scales that depend on the sums."""
+        return self.case.name in models.DYNAMIC_MODELS
 
     def error(self, outputs: Sequence[np.ndarray]) -> float:
         """The RMS difference from the float32 model's outputs, over their RMS."""
@@ -86,7 +88,9 @@ class Subject:
             if self.precision == INT8:
                 file = conversion.mnn_int8_model(name, file, self.cache)
             return Job(file, {"settings": settings, "layout": "NHWC"})
-        flags = ["--weightQuantBits", "8"] if self.precision == INT8 else []
+        if self.precision == INT8 and not self.is_dynamic:
+            raise SideError("cannot convert: its quantizer is set up only for the Keras models")
+        flags = ["--weightQuantBits", "8"] if self.is_dynamic else []
         # With low memory, MNN quantizes the activations of such weights as it runs.
         settings |= {"memory": "low"} if flags else {}
         model = with_fixed_shapes(self.original).model

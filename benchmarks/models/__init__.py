@@ -30,6 +30,7 @@ ORIGINALS = {
     "minilm_quantized": "minilm",
     **{f"{name}_int8": name for name in keras_applications.APPLICATIONS},
 }
+DYNAMIC_MODELS = ("minilm_quantized",)
 # Far from the seeds that accuracy is measured on.
 _FIRST_CALIBRATION_SEED = 1000
 
