@@ -224,3 +224,15 @@ def test_it_is_part_of_the_fuse_pass():
     net = Net()
     result = attend(net, net.input(4, 4), net.input(4, 4), net.input(4, 4))
     assert net.check(result, opt_level=0) == ["gemm", "softmax", "gemm"]
+
+
+def test_each_weight_is_as_accurate_as_its_score():
+    """The values pick out the weights, down to the smallest normal numbers."""
+    net, scores = Net(), -np.random.default_rng(0).uniform(0, 85, (1, 40, 64)).astype(np.float32)
+    scores[..., 0] = 0
+    ones = np.eye(64, dtype=np.float32)[None]
+    (got,) = net.run(attend(net, net.feed(scores), net.feed(ones), net.feed(ones)))
+    assert [kernel["template"] for kernel in net.kernels] == ["attention"]
+    wanted = np.exp(scores.astype(float))
+    error = np.abs(got * wanted.sum(-1, keepdims=True) / wanted - 1)
+    assert (error < 6e-7 - scores * 2.0**-23).all()

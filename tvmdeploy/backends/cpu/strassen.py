@@ -92,9 +92,10 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
         panel_bytes, weight_bytes = half * tile.columns * 4, self.depth * self.columns * 4
         if not is_shared and block_bytes + weight_bytes > machine.l2_bytes:
             total += blocks * weight_bytes / 100 + (block_bytes > machine.l2_bytes / 2) * row_sums
-        if is_shared:  # the sums that no near cache holds are read again for each panel
-            spilled = PRODUCTS * pairs * half * 4 - 2 * machine.l2_bytes
-            total += max(spilled, 0) * (panel_count / 64 + 1 / 6)
+        # The sums that no near cache holds are read again for each panel.
+        held_bytes = PRODUCTS * pairs * half * 4 if is_shared else block_bytes
+        spilled = max(held_bytes - 2 * machine.l2_bytes, 0) * (1 if is_shared else blocks)
+        total += spilled * (panel_count / 64 + 1 / 6)
         if 3 * panel_bytes > machine.l2_bytes * 0.7:
             total *= 1.03
         units = blocks * (panel_count if is_shared or is_open(self._pairs) else 1)

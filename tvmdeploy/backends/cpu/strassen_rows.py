@@ -41,7 +41,7 @@ def plane_floats(work: Gemm, pairs: Size) -> Size:
 
 @dataclass(frozen=True)
 class RowSums:
-    """A plane of `LeftPanels` for each product, with room for `count` tiles from `first_tile` on."""
+    """A plane of `LeftPanels` for each product, for `count` tiles from `first_tile` on."""
 
     code: CpuBuilder
     work: Gemm

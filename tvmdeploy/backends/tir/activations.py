@@ -80,6 +80,9 @@ def gelu(code: KernelBuilder, x: Expr) -> Expr:
     root = polynomial(code, size, _TAIL_ROOT)
     for _ in range(3):
         root = code.let(root * root)
+    if code.targets_llvm:  # x / 2 + |x| * (1/2 - tail), which needs no sign
+        middle = code.let(multiply_add(root * constant_like(x, -1), root, half))
+        return code.let(multiply_add(intrinsic("fabs", x), middle, code.let(x * half)))
     # `middle` takes the sign of x below, so it need not be negated.
     middle = code.let(multiply_add(root, root, constant_like(x, -0.5)))
     return code.let(x * code.let(half + intrinsic("copysign", middle, x)))

@@ -158,11 +158,14 @@ class Patches:
 
         is_short = self.positions <= _MAX_UNROLLED and store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES
         for i, line in _rows_of(code, column, (x.size, y.step), element_type(load(0)), is_short):
-            for j, value in enumerate(x.backward(code, line)):
-                inside = self.y.bounds(down, i) + self.x.bounds(across, j)
-                place = (image, self.y.output(down, i), self.x.output(across, j), first_filter)
+            values, steps = x.backward(code, line), range(x.step)
+            row = (image, self.y.output(down, i))
+            places = [(*row, self.x.output(across, j), first_filter) for j in steps]
+            sure = sum(not self.x.bounds(across, j) for j in steps) if store.together > 1 else 0
+            for run in filter(None, [steps[:sure], *(steps[j : j + 1] for j in steps[sure:])]):
+                inside = self.y.bounds(down, i) + self.x.bounds(across, run[-1])
                 with code.when(tirx.all(*inside) if inside else True):
-                    store(value, place)
+                    store.several([values[j] for j in run], [places[j] for j in run])
 
 
 def clamped(code: KernelBuilder, position: Expr, length: Size) -> tuple[Expr, Expr]:
