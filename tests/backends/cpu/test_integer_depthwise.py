@@ -8,15 +8,20 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tests.backends.cpu.test_open_bounds import run_between_fences
 from tests.backends.drawing import any_config
 from tests.open_sizes import OpenNet
 from tests.quantized import Quantized, assert_exact
+from tests.reference import runnable_targets
 from tests.toolchain.test_arm import arm  # noqa: F401
+from tvmdeploy.backends.cpu.llvm_target import required_features, tvm_target
 from tvmdeploy.backends.cpu.machine import Machine
+from tvmdeploy.backends.failures import in_child
 from tvmdeploy.compiler.passes.integers import use_integers
 from tvmdeploy.compiler.pipeline import PassOptions, plan_variant
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
+from tvmdeploy.toolchain.target import parse_target
 
 EMULATED = {
     "sdot": ("aarch64", {"dotprod"}),
@@ -33,12 +38,21 @@ class OpenQuantized(OpenNet, Quantized):
     pass
 
 
+def emulated(kind, **changes):
+    arch, features = EMULATED[kind]
+    return replace(Machine.of(arch, frozenset(features)), is_emulated=True, **changes)
+
+
 def planned_for(kind, **changes):
     if kind == "native":
         return contextlib.nullcontext()
-    arch, features = EMULATED[kind]
-    machine = replace(Machine.of(arch, frozenset(features)), is_emulated=True, **changes)
-    return mock.patch.object(Machine, "of", return_value=machine)
+    return mock.patch.object(Machine, "of", return_value=emulated(kind, **changes))
+
+
+def plan(net, outputs, folder, machine):
+    graph = import_model(open_model(net.save(folder, *outputs)))
+    use_integers(graph, machine.byte_dtype)
+    return [call for call in plan_variant(graph, PassOptions(machine)).calls if call.flops]
 
 
 def random_window(pick):
@@ -192,13 +206,31 @@ def test_fusion_of_open_images(kind, attributes):
     [(112, ["int_bottleneck"]), (14, ["int_conv", "int_depthwise", "int_conv"])],
 )
 def test_only_images_that_overflow_the_cache_are_fused(side, wanted, tmp_path):
-    net, machine = Quantized(), Machine.of("aarch64", frozenset({"dotprod"}))
+    net = Quantized()
     image = net.feed(net.bytes("uint8", 1, side, side, 16))
     y = inverted_residual(net, random.Random(0), image, 16, SAME)
-    graph = import_model(open_model(net.save(tmp_path, y)))
-    use_integers(graph, machine.byte_dtype)
-    calls = plan_variant(graph, PassOptions(machine)).calls
-    assert [call.label for call in calls if call.flops] == wanted
+    assert [call.label for call in plan(net, [y], tmp_path, emulated("sdot"))] == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", runnable_targets())
+def test_no_access_outside_a_tensor(target, tmp_path):
+    net, pick, parsed = OpenQuantized(), random.Random(0), parse_target(target or "llvm")
+    resolved = tvm_target(parsed)
+    machine = Machine.of(parsed.arch, required_features(parsed, resolved))
+    outputs = [random_depthwise(net, pick)]
+    for channels, attributes in [(5, SAME), (21, HALVING)]:
+        image = net.input(1, "n", "m", channels, dtype="uint8")
+        x = net.op("Transpose", image, perm=[0, 3, 1, 2])
+        weight = net.bytes("int8", channels, 1, *attributes["kernel_shape"]) // 2
+        outputs.append(net.op("ConvInteger", x, weight, group=channels, **attributes))
+    outputs.append(inverted_residual(net, pick, image, channels, SAME))
+    with fusing(2):
+        calls = plan(net, outputs, tmp_path, machine)
+    assert {call.label for call in calls} == {"int_depthwise", "int_bottleneck"}
+    for call in calls:
+        arguments = [region.argument for region in call.reads + call.writes]
+        in_child(run_between_fences, call.job(call.symbol_for(0)), str(resolved), arguments)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ the same cells are the phases of one step, and differ only in their weights.
 import itertools
 from dataclasses import dataclass
 
+from tvmdeploy.backends.tir.expressions import Expr
 from tvmdeploy.graph.window import WindowAxis
 from tvmdeploy.sizes import Size, ceil_div, typical
 
@@ -60,7 +61,7 @@ class Cells:
         """Whether all the weights of a tile that is `vectors` deep do, from tile to tile."""
         return self.rows * self.columns * vectors <= registers * 3 // 10
 
-    def rows_of(self, steps: int) -> int:
+    def rows_of(self, steps: Expr) -> Expr:
         return self.rows + (steps - 1) * self.new_rows
 
     @property

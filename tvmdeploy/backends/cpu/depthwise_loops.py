@@ -34,6 +34,8 @@ from tvmdeploy.sizes import Size, ceil_div, maximum
 
 _MOST_ON_STACK = 1024  # bytes
 
+Range = tuple[Expr, Expr]
+
 
 @dataclass(frozen=True)
 class Filtering:
@@ -44,7 +46,7 @@ class Filtering:
     panel: int  # channels, in whole blocks
     outputs: int  # of a tile, which are neighbours in a line
     tile_channels: int
-    band: int = 1  # the steps that a block takes at once: one, or all those of a small image
+    band: int = 1  # the most steps that a block takes at once: one, or all of a small image
 
 
 @dataclass(frozen=True)
@@ -129,17 +131,19 @@ class CellLoops:
         if rest:
             put(whole, rest)
 
-    def step(self, source: Lines, store: Store, image: Expr, step: Expr, first_step: Expr) -> None:
-        """Compute and store the output lines of a step. Steps come in order from the first on."""
+    def step(self, source: Lines, store: Store, image: Expr, step: Expr, strip: Range) -> None:
+        """Compute and store the output lines of a band. A strip's bands have to come in order."""
         code, cells = self._code, self._cells
         if source.is_distant:
             unread = cells.y.position((step + 1) * cells.phases, 0) + cells.shared_lines
             self._ahead = source.buffer, code.variable(as_index(source.offset(unread)))
         for block, channel in self._blocks():
             ring = code.let(block * (cells.rows * self._length)) if self._is_kept else 0
-            self._fill(source, (step, first_step), channel, ring)
+            self._fill(source, step, strip, channel, ring)
             for within, count in self._pieces(block, channel):
-                self._filter(store, (image, step, channel + within), (ring, block, within), count)
+                self._filter(
+                    store, (image, step, strip[1], channel + within), (ring, block, within), count
+                )
 
     def _pieces(self, block: Expr, channel: Expr) -> Iterator[tuple[Expr, int]]:
         """The start and the channels of each tile, for those of a block that no other has."""
@@ -153,14 +157,13 @@ class CellLoops:
             with code.when(channels < BLOCK or repeated > 0):
                 yield -channels % BLOCK if channels > BLOCK else 0, rest
 
-    def _fill(self, source: Lines, steps: tuple[Expr, Expr], channel: Expr, ring: Expr) -> None:
+    def _fill(self, source: Lines, step: Expr, strip: Range, channel: Expr, ring: Expr) -> None:
         """Add the rows of cells that a step needs and the one before it did not."""
-        code, cells, y, (step, first_step) = self._code, self._cells, self._cells.y, steps
-        kept = (
-            tirx.Select(step > first_step, cells.rows - cells.new_rows, 0) if self._is_kept else 0
-        )
+        code, cells, y = self._code, self._cells, self._cells.y
+        kept = tirx.Select(step > strip[0], cells.rows - cells.new_rows, 0) if self._is_kept else 0
+        rows = self._turns(cells.rows) if self._plan.band == 1 else cells.rows_of(strip[1] - step)
         last = as_index(y.inputs - 1)
-        with code.loop(self._turns(self._ring_rows), kept) as row:
+        with code.loop(rows, kept) as row:
             top = code.let(as_index(y.position(step * cells.phases, row * cells.pitch)))
             lines = [top + line * y.dilation for line in range(cells.height)]
             origin = code.let(ring + self._slot(step, row) * (self._length * BLOCK))
@@ -205,15 +208,15 @@ class CellLoops:
     ) -> None:
         """The lines of a band, for `count` channels. The weights of a phase serve all its lines."""
         code, cells, plan = self._code, self._cells, self._plan
-        (image, step, channel), (ring, block, within) = place, origins
+        (image, step, stop, channel), (ring, block, within) = place, origins
         top, phases = code.let(step * cells.phases), self._turns(cells.phases)
         left = as_index(cells.y.outputs - top)
-        with code.loop(
-            tirx.min(left, phases) if cells.y.outputs % cells.phases else phases
-        ) as phase:
+        if cells.y.outputs % cells.phases:
+            phases = tirx.min(left, phases)
+        with code.loop(phases) as phase:
             weights = block * self._weight_cells + phase * (cells.rows * cells.columns * BLOCK)
-            turns = quotient(left - phase + (cells.phases - 1), cells.phases)
-            with code.loop(tirx.min(turns, code.rolled(plan.band)) if plan.band > 1 else 1) as turn:
+            turns = tirx.min(quotient(left - phase + (cells.phases - 1), cells.phases), stop - step)
+            with code.loop(turns if plan.band > 1 else 1) as turn:
                 rows = ring + turn * (cells.new_rows * self._length * BLOCK)
                 starts = [code.let(each + within) for each in (rows, weights, block)]
                 line = code.let(top + turn * cells.phases + phase)

@@ -154,7 +154,7 @@ class _Loops(BottleneckLoops):
             with code.loop(bottom, top) as step:
                 start = code.let(as_index(step * self._band))
                 self._expand_lines(ring, image, start, as_index(step) > top)
-                loops.step(source, self._filtered(held, start), image, step, top)
+                loops.step(source, self._filtered(held, start), image, step, (top, bottom))
                 if project:
                     stop = code.let(tirx.min(start + self._band, as_index(self._y.outputs)))
                     self._project(project, held, image, (start, stop))

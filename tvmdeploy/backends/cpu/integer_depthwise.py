@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tvm import tirx
+
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.depthwise_cells import Cells
 from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, CellType
@@ -15,6 +17,7 @@ from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import (
     Expr,
+    as_index,
     cast,
     constant_like,
     element_type,
@@ -22,12 +25,10 @@ from tvmdeploy.backends.tir.expressions import (
     quotient,
 )
 from tvmdeploy.backends.tir.store import Store
-from tvmdeploy.sizes import ceil_div, fixed, is_open, round_up, typical
+from tvmdeploy.sizes import ceil_div, fixed, is_open, product, round_up, typical
 from tvmdeploy.workloads.windows import IntegerDepthwise
 
 _MAX_DEEP_SUMS = 8
-_UNITS = 8  # for the threads, if the image is large enough
-_MIN_STRIP_OUTPUTS = 400  # each strip interleaves its weights, and its first lines, again
 
 
 class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
@@ -86,19 +87,22 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         cells, is_streamed = plan.cells, self._is_streamed(plan.cells, machine)
         if not is_streamed and plan.panel >= 2 * CACHE_LINE_BYTES:
             plan = replace(plan, panel=CACHE_LINE_BYTES)
-        panels = ceil_div(plan.channels, plan.panel)
-        strips, cycles = self._strips(cells, panels), 2 * self.estimate(config, machine)
-        if strips == 1 and _is_small(cells, machine):
+        if _is_small(cells, machine):
             plan = replace(plan, band=fixed(cells.steps))
-        bands = cells.steps // plan.band
-        with code.parallel((self.batch, strips, panels), cycles, self.flops) as unit:
-            image, strip, panel = unit
+        grid, steps = (self.batch, ceil_div(plan.channels, plan.panel)), cells.steps
+        cycles = 2 * self.estimate(config, machine)
+        with (
+            code.shares(product(grid) * steps, cycles, self.flops, joined=True) as (start, stop),
+            code.loop(quotient(stop + (steps - 1), steps), quotient(start, steps)) as unit,
+        ):
+            image, panel = code.unravel(unit, grid)
+            top = code.let(tirx.max(as_index(start - unit * steps), 0))
+            bottom = code.let(tirx.min(as_index(stop - unit * steps), as_index(steps)))
             loops = CellLoops(code, plan, code.let(panel * plan.panel))
             loops.prepare(taps, store)
-            top, bottom = (code.let(quotient(n * bands, strips)) for n in (strip, strip + 1))
             lines = Lines(source, partial(self._line_offset, image), self.strides[2], is_streamed)
-            with code.loop(bottom, top) as step:
-                loops.step(lines, store, image, step, top)
+            with code.loop(bottom if plan.band == 1 else top + 1, top) as step:
+                loops.step(lines, store, image, step, (top, bottom))
 
     def _line_offset(self, image: Expr, line: Expr) -> Expr:
         return image * self.strides[0] + line * self.strides[1]
@@ -109,11 +113,6 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
         step = typical(line) * (cells.lines + 4 * cells.rows // cells.width)
         is_large = typical(line * cells.y.inputs) > machine.l2_bytes
         return is_large and step <= machine.l2_bytes and self.strides[1:] == (line, self.channels)
-
-    def _strips(self, cells: Cells, panels: int) -> int:
-        most = typical(cells.y.outputs * cells.x.outputs) // _MIN_STRIP_OUTPUTS
-        wanted = min(ceil_div(_UNITS, panels * typical(self.batch)), most, typical(cells.steps))
-        return 1 << max(wanted - 1, 0).bit_length()
 
     # `code` is always a `CpuBuilder` here, which the shared hooks' signatures cannot say.
 
