@@ -52,5 +52,5 @@ def cut(vectors: Sequence[Expr], start: int, lanes: int) -> Expr:
 
 def joined(parts: Sequence[Expr]) -> Expr:
     """Equal vectors end to end. The last is repeated up to a power of two, which LLVM likes."""
-    parts = [*parts, *parts[-1:] * ((1 << (len(parts) - 1).bit_length()) - len(parts))]
+    parts = [*parts, *[parts[-1]] * ((1 << (len(parts) - 1).bit_length()) - len(parts))]
     return shuffle(parts, range(len(parts) * lanes_of(parts[0])))

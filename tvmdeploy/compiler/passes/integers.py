@@ -229,7 +229,7 @@ class _Rewriter:
             return integer_sums.reduced(self.graph, term, node.op, node.output.shape)
         assert isinstance(node.op, ops.Pool)
         sums = integer_sums.pooled(self.graph, term, node.op, node.output.shape)
-        return sums and Affine((sums,), formula.sources)
+        return Affine((sums,), formula.sources) if sums else None
 
     def _move(self, node: Node) -> Affine | Value | None:
         """Apply an operation that commutes with dequantizing to the integers instead."""
