@@ -55,7 +55,10 @@ class CpuBottleneck(BottleneckParts, CpuTemplate):
         y, x = self.depthwise.window
         height, columns, depth = typical(y.outputs), fixed(self.expand.columns), self.expand.depth
         tiles = _best_tiles(self.expand, machine)
-        endings = _best_tiles(self.project, machine)[: 1 + is_tuned] if self.project else []
+        ranked = _best_tiles(self.project, machine) if self.project else []
+        endings = ranked[: 1 + is_tuned]
+        if is_tuned and machine.is_arm:  # released tuning records may hold these
+            endings += [tile for tile in ranked if tile.vectors == 4]
         line_bytes = self._item_bytes * typical(x.outputs * columns + y.stride * x.inputs * depth)
         is_large = self._item_bytes * fixed(depth) * columns > machine.l1_bytes
         configs = []
