@@ -133,13 +133,14 @@ def test_winograd_is_exact_up_to_the_largest_sums_that_it_takes():
     assert [config.patch for config in used] == [4, 2, 2, 0]
 
 
-def test_both_give_the_same_sums_when_emulated():
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_the_sums_are_the_same_when_emulated(lanes):
     net, real = Quantized(), Machine.of
     x = net.feed(loud(net.rng, 1, 48, 6, 6))
-    outputs = [net.op("ConvInteger", x, bell(net.rng, 40, 16, 48, n, n)) for n in (1, 3)]
+    outputs = [net.op("ConvInteger", x, bell(net.rng, 40, 40, 48, n, n)) for n in (1, 3)]
 
     def emulated(*arguments, **options):
-        return replace(real(*arguments, **options), is_emulated=True)
+        return replace(real(*arguments, **options), is_emulated=True, integer_lanes=lanes)
 
     with choosing(0), mock.patch.object(Machine, "of", emulated):
         assert_exact(net, outputs, net.run(*outputs, target=AVX2))
@@ -153,7 +154,7 @@ def open_products(net):
     same = {"pads": [1] * 4}
     return [
         net.op("MatMulInteger", input_of("m", 80), bell(net.rng, 45, 80, 37)),
-        net.op("MatMulInteger", input_of("m", 9, 77), bell(net.rng, 1000, 77, 37)),
+        net.op("MatMulInteger", input_of("n", 130, 77), bell(net.rng, 1000, 77, 37)),
         net.op("ConvInteger", x, bell(net.rng, 30, 21, 48, 3, 3), strides=[2, 2], **same),
         net.op("ConvInteger", x, bell(net.rng, 1000, 21, 48, 3, 3), **same),
     ]
