@@ -137,6 +137,9 @@ def test_a_preset_stores_plain_weights_and_one_device_expanded_ones(tmp_path):
     assert stored_share(package, net) < 1.1
     assert all(plan.derived_weight_bytes for plan in describe_package(package).plans)
     assert_variants_right(net, outputs, package, key_file=key)
+    last = package.methods[0].variants[-1].plan.steps[-1].info
+    assert last.sources == ("Conv0",) and last.holds
+    assert "like" in package.graph["metadata"]["plans"][-1]["kernels"][-1]
     own = tvmdeploy.compile(model, tmp_path / "own.tar", verify=False)
     assert stored_share(own, net) > 1.7
     assert own.methods[0].variants[0].requires.runner_features == ()
@@ -186,3 +189,15 @@ def test_an_opencl_variant_derives_its_weights_from_those_of_the_fallback(tmp_pa
     assert describe_package(package).plans[0].derived_weight_bytes
     results = tvmdeploy.run(package, net.feeds, variant="opencl", pre_compiled=False).outputs
     net.assert_right(outputs, [results[name] for name in outputs], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["linux-arm64", "linux-armv7"])
+def test_half_weights_are_stored_once_on_arm(tmp_path, target):
+    net = Net()
+    image = convolution(net, net.input(1, 64, 24, 24), 64)
+    model = net.save(tmp_path, net.op("Conv", image, net.random(200, 48, 1, 1)))
+    package = tvmdeploy.compile(model, tmp_path / "n.tar", target=target, mixed_precision=True)
+    assert stored_share(package, net) < 0.55
+    assert all(plan.derived_weight_bytes for plan in describe_package(package).plans)
+    assert set(package.manifest.checks.values()) == {"emulated"}

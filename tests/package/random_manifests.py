@@ -96,12 +96,16 @@ class _Draw(random.Random):
         arguments = [(p.Input, spec.name) for spec in inputs] + [(p.Weight, self.name())]
         arguments += [(p.State, spec.name) for spec in state if self.random() < 0.5]
         nodes = [kind(name, (), (self.tensor(symbols),)) for kind, name in arguments]
+        if self.random() < 0.3:
+            steps = self.some(lambda: p.Derivation(self.name(), (self.name(),), self.numbers()), 1)
+            nodes.append(p.DerivedWeight(self.name(), (), (self.tensor(symbols),), steps))
         self.add_steps(nodes, self.randint(1, 6), symbols, delegates)
         plan = p.Plan(tuple(nodes), tuple(self.reference(nodes) for _ in outputs), self.count)
         kinds = set(map(type, nodes))
         uses = {
             "symbols": symbols or any(issubclass(kind, p.ControlStep) for kind in kinds),
             "state": p.State in kinds,
+            "derived_weights": p.DerivedWeight in kinds,
             "delegates": p.DelegateStep in kinds,
             "images": any(tensor.scope != p.BUFFER_SCOPE for tensor in plan.tensors),
         }

@@ -18,7 +18,16 @@ from tvmdeploy.inspection.text import package_lines
 from tvmdeploy.package import Package, write_package
 from tvmdeploy.package.encoding import decode_manifest, encode_manifest
 from tvmdeploy.package.manifest import RUNNER_FEATURES, OpenClProgram, Requirements
-from tvmdeploy.package.plan import Argument, BranchStep, ControlStep, LoopStep, Plan, Step, ViewStep
+from tvmdeploy.package.plan import (
+    Argument,
+    BranchStep,
+    ControlStep,
+    LoopStep,
+    Plan,
+    Step,
+    ViewStep,
+    Weight,
+)
 
 PATH = Path("net.tar")
 SEEDS = range(60)
@@ -53,7 +62,7 @@ def test_decoding_gives_back_what_was_encoded():
         kinds |= {type(node) for plan in plans(manifest) for node in plan.nodes}
         features |= {name for v in variants(manifest) for name in v.requires.runner_features}
     groups = {Argument, Step, ControlStep}
-    assert kinds == {kind for group in groups for kind in group.__subclasses__()} - groups
+    assert kinds == {kind for each in (*groups, Weight) for kind in each.__subclasses__()} - groups
     assert features == RUNNER_FEATURES
 
 

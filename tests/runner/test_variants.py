@@ -118,3 +118,13 @@ def test_inconsistent_methods_and_variants(rtvm, path, value, expected):
     message = rtvm.refuse(edited(three_methods(), path, value), None, "--method=twice")
     assert "has a damaged mod.json" in message
     assert expected in message
+
+
+def test_a_kernel_takes_the_sources_of_the_one_that_it_is_like(rtvm):
+    files = add_bias().add_variant(add_bias(), variant="other")
+    first, other = (plan["kernels"][0] for plan in files.manifest["metadata"]["plans"])
+    first["sources"], other["sources"], other["like"] = ["a", "b"], [], [0, 0]
+    (kernel,) = rtvm.report(files, "--variant=other", "--profile")["kernels"]
+    assert kernel["sources"] == ["a", "b"]
+    other["like"] = [0, 1]
+    assert "damaged mod.json" in rtvm.refuse(files, None, "--variant=other")

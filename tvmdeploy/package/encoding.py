@@ -32,6 +32,7 @@ from tvmdeploy.package.plan import (
     State,
     Weight,
 )
+from tvmdeploy.package.repeats import with_repeats, without_repeats
 from tvmdeploy.package.sizes import SizeReader, SizeWriter, encode_symbol
 from tvmdeploy.sizes import Symbol
 
@@ -58,6 +59,7 @@ def encode_manifest(manifest: Manifest) -> _Json:
         if method.symbols:
             symbols = [encode_symbol(symbol) for symbol in method.symbols]
             methods[-1] |= {"symbols": symbols, "formulas": sizes.formulas}
+    plans = without_repeats(plans)
     metadata = {
         "format_version": FORMAT_VERSION,
         **{key: methods[0].pop(key) for key in _SIGNATURE},
@@ -129,6 +131,7 @@ class _Decoder:
             if position == 0 and "graph" in entry:
                 raise ValueError("the first plan's graph must be the top level")
             graph = read(entry, "graph", dict[str, Any]) if position else self._document
+            entry = with_repeats(entry, self._plans)
             plan = decode_plan(
                 entry, graph, _argument_kinds(manifest, method), self._sizes[method.name]
             )

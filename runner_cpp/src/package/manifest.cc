@@ -136,6 +136,23 @@ Plan::OpenClProgram ReadOpenClProgram(const Json& entry, const Requirements& req
   return program;
 }
 
+// Gives each step whose entry of `kernels` is `like` another the sources of that one.
+void RepeatSources(Json::List plans, const Json& entry, const Json& graph, Plan& plan) {
+  auto step = plan.step_infos.begin();
+  for (const Json& kernel : entry["kernels"].AsArray()) {
+    const Json* like = kernel.Find("like");
+    if (like == nullptr) continue;
+    const Json::List place = like->AsArray(2);
+    const Json::List originals = plans[place[0].AsIndex(plans.size(), "plan")]["kernels"].AsArray();
+    const Json& original = originals[place[1].AsIndex(originals.size(), "kernel")];
+    const Json::List nodes = graph["nodes"].AsArray();
+    const Json& node = nodes[kernel["node"].AsIndex(nodes.size(), "node")];
+    while (step != plan.step_infos.end() && step->name != node["name"].AsString()) ++step;
+    if (step == plan.step_infos.end()) Malformed("its kernels are not in the order of their nodes");
+    step->sources = original["sources"].AsStrings();
+  }
+}
+
 }  // namespace
 
 void Checksum::CheckSize(ByteSpan file) const {
@@ -199,7 +216,9 @@ Plan ManifestReader::ReadPlan(const Manifest& manifest, size_t index) const {
     const Json* state = Contains(variant.requirements.runner_features, kStateFeature)
                             ? metadata.Find("state")
                             : nullptr;
-    Plan plan = DecodePlan(signature, method, state, entry, index == 0 ? root_ : entry["graph"]);
+    const Json& graph = index == 0 ? root_ : entry["graph"];
+    Plan plan = DecodePlan(signature, method, state, entry, graph);
+    RepeatSources(metadata["plans"].AsArray(), entry, graph, plan);
     for (const Plan::Named& weight : plan.weights) {
       if (!weight.derivations.empty() &&
           !Contains(variant.requirements.runner_features, kDerivedFeature)) {

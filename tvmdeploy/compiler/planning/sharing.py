@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from tvmdeploy.backends.backend import Backend
 from tvmdeploy.backends.cpu.deriving import Combine, Derivation, Rearrange
 from tvmdeploy.backends.cpu.strassen_packing import StrassenSums, SumForStrassen
 from tvmdeploy.backends.packing import Combined, Layout, Packed, Packing, Part
+from tvmdeploy.backends.processor import Processor
 from tvmdeploy.backends.size_range import at_ample_sizes
-from tvmdeploy.backends.template import Kernel
+from tvmdeploy.backends.template import Kernel, Template
 from tvmdeploy.compiler.planning.weights import identity
 from tvmdeploy.compiler.steps import Call, DerivingCall
 from tvmdeploy.compiler.views import Block, Region
@@ -126,45 +128,52 @@ def _store(use: _Use) -> np.ndarray:
 
 
 def _read_in_place(use: _Use) -> bool:
-    homes = [each.home for each in use.matrices if each.home]
-    if len(homes) < len(use.matrices) or not use.can_be_stored:
+    if not all(each.home for each in use.matrices) or not use.can_be_stored:
         return False
-    region = _stored_region(use.packed, homes) or _reconfigure(use.call, homes)
+    region = _stored_region(use.packed, use.matrices) or _reconfigure(use)
     if region is not None:
         use.give(region)
     return region is not None
 
 
-def _reconfigure(call: Call, homes: Sequence[_Home]) -> Region | None:
+def _reconfigure(use: _Use) -> Region | None:
     """Gives the call a configuration that reads the stored copy, if one is about as fast."""
-    kernel, weight = call.kernel, call.plain_weight
-    if not isinstance(kernel, Kernel) or call.backend is None or weight is None:
+    call, kernel = use.call, use.call.kernel
+    if not isinstance(kernel, Kernel) or call.backend is None or call.plain_weight is None:
         return None
-    template, processor = kernel.template, call.backend.processor
+    for config in _as_fast(kernel.template, kernel.config, call.backend.processor):
+        packed = kernel.template.pack(config, call.plain_weight)
+        if not isinstance(packed, Packed) or len(packed.parts) != len(use.matrices):
+            continue
+        region = _stored_region(packed, use.matrices)
+        pairs = zip(packed.parts, use.packed.parts, strict=True)
+        if region and all(_is_equal(new.matrices, old.matrices) for new, old in pairs):
+            inputs = (*kernel.inputs[:-1], region.argument)
+            call.kernel = replace(kernel, config=config, inputs=inputs)
+            return region
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _as_fast(template: Template[Any, Any], config: Any, processor: Processor) -> list[Any]:
+    """The configurations that can replace it in a finished plan, the fastest first."""
     cases = dict.fromkeys([template, at_ample_sizes(template)])
 
-    def cycles(config: Any) -> float:
-        return float(math.prod(c.estimate(config, processor) for c in cases) ** (1 / len(cases)))
+    def cycles(each: Any) -> float:
+        return float(math.prod(c.estimate(each, processor) for c in cases) ** (1 / len(cases)))
 
-    def needs(config: Any) -> tuple[Any, ...]:
-        """What the finished plan has provided for."""
-        return template.scratch(config), template.extensions(config)
+    def needs(each: Any) -> tuple[Any, ...]:
+        return template.scratch(each), template.extensions(each)
 
-    regions = {
-        config: region
-        for config in template.estimated_configs(processor)
-        if isinstance(packed := template.pack(config, weight), Packed)
-        if (region := _stored_region(packed, homes)) and needs(config) == needs(kernel.config)
-    }
-    best = min(regions, key=cycles, default=None)
-    if best is None or cycles(best) > _MAX_SLOWDOWN * cycles(kernel.config):
-        return None
-    call.kernel = replace(kernel, config=best, inputs=(*kernel.inputs[:-1], regions[best].argument))
-    return regions[best]
+    costs = {each: cycles(each) for each in template.estimated_configs(processor)}
+    limit = _MAX_SLOWDOWN * cycles(config)
+    close = (each for each in costs if costs[each] <= limit and needs(each) == needs(config))
+    return sorted(close, key=costs.__getitem__)
 
 
-def _stored_region(packed: Packed, homes: Sequence[_Home]) -> Region | None:
+def _stored_region(packed: Packed, matrices: Sequence[_Matrices]) -> Region | None:
     """Where the stored copy holds just this."""
+    homes = [each.home for each in matrices if each.home]
     data, start, _ = homes[0]
     end = start
     for part, home in zip(packed.parts, homes, strict=True):
