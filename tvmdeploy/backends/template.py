@@ -91,6 +91,8 @@ class Kernel:
     config: Hashable
     inputs: tuple[Argument, ...]
     epilogue: Epilogue
+    # The arguments that are known to hold no large number, so that a sum may start from them.
+    modest: frozenset[int] = frozenset()
 
     @property
     def extensions(self) -> frozenset[str]:
@@ -103,6 +105,7 @@ class Kernel:
         """The arguments are the inputs, the epilogue's operands, the output, then any scratch."""
         domain = self.template.domain(self.epilogue)
         assert domain is not None
+        code.modest = self.modest
         inputs = [code.parameter(*argument) for argument in self.inputs]
         store = Store(code, self.epilogue, domain)
         scratch = [code.parameter(*argument) for argument in self.template.scratch(self.config)]

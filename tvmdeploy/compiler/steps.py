@@ -22,6 +22,9 @@ from tvmdeploy.workloads.workload import Workload
 
 BODY_END = ControlStep("end", (), ())
 
+_MAX_BIAS_ELEMENTS = 1 << 16
+_MAX_STARTING_BIAS = 256
+
 
 class Content(NamedTuple):
     """One of a step's outputs holds the model's tensor `name`, laid out as `view`."""
@@ -191,7 +194,11 @@ class Step:
                 inputs.append(Block.to_hold(packed).whole)
             else:
                 inputs.append(Block.holding(np.asarray(packed)).whole)
-        kernel = Kernel(template, config, tuple(r.argument for r in inputs), self.epilogue)
+        arguments, modest = tuple(r.argument for r in inputs), frozenset[int]()
+        if self.backend.processor.starts_from_bias and getattr(template, "dtype", "") == "float32":
+            unpacked = [*enumerate(self.inputs), *enumerate(self.operands, len(inputs))]
+            modest = frozenset(at for at, region in unpacked if _is_modest(region))
+        kernel = Kernel(template, config, arguments, self.epilogue, modest)
         scratch = [Block(dtype, (count,)).whole for dtype, count in template.scratch(config)]
         return Call(
             kernel,
@@ -221,6 +228,14 @@ class Step:
             and region == region.block.whole
             and blocks.count(region.block) == 1
         ]
+
+
+def _is_modest(region: Region) -> bool:
+    """Whether it could be a bias, and is too small to round the terms that are added to it."""
+    data = region.block.data
+    if data is None or data.dtype != np.float32 or not 0 < data.size <= _MAX_BIAS_ELEMENTS:
+        return False
+    return bool(np.abs(data).max() <= _MAX_STARTING_BIAS)
 
 
 AnyStep = Step | ImportedStep | RunnerStep

@@ -79,3 +79,10 @@ def test_activations_of_several_vectors(width, channels, seed, target):
     y = net.op("Tanh", depthwise(net, y, channels, **SAME))
     with any_config(seed):
         net.check(y, target=target)
+
+
+def test_a_large_bias_rounds_a_sum_only_once():
+    net = Net()
+    x, weight, bias = net.random(9, 48), net.random(48, 24), net.random(24) + np.float32(1e5)
+    (got,) = net.run(net.op("Add", net.op("MatMul", net.feed(x), weight), bias))
+    assert np.abs(got - (x.astype(float) @ weight + bias)).max() < 0.51 * np.spacing(bias.max())

@@ -62,6 +62,7 @@ class KernelBuilder(LoopWriter):
         self.machine = machine
         self.workspace_bytes: Size = 0
         self.parameters: list[Buffer] = []
+        self.modest: frozenset[int] = frozenset()  # see `Kernel.modest`
         # The atoms of the open sizes that the code uses. The runner passes their values.
         self.sizes: dict[Atom, Expr] = {}
 

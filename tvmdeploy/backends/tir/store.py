@@ -152,9 +152,14 @@ class Store(Evaluator):
             steps[0].dtype == "float32"  # float16 would lose the terms beside a large bias
             and all(each.function in _SMOOTH_FUNCTIONS and "float" in each.dtype for each in steps)
             and varies(steps[self._bias].arguments[1], slice(-1, None))
+            and self._is_modest(steps[steps[self._bias].arguments[1]].operand)
             and all(varies(at, slice(-1)) for at in shifts)
         )
         return own
+
+    def _is_modest(self, operand: int | None) -> bool:
+        known = (self._code.parameters[at] for at in self._code.modest)
+        return operand is not None and any(each is self._buffers[operand] for each in known)
 
     def tile(self, rows: _Rows, indices: _Rows, *, started: bool = False) -> None:
         """Finish and store rows of vectors. Each row lies along the last axis, from its index."""
