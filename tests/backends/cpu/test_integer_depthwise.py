@@ -82,7 +82,7 @@ def random_depthwise(net, pick):
 
 @pytest.mark.parametrize(
     ("kind", "seed"),
-    [(kind, 1) for kind in KINDS[:4]]
+    [(kind, 1) for kind in ("native", "sdot", "vnni")]
     + [pytest.param(kind, n, marks=pytest.mark.slow) for kind in KINDS for n in (2, 3)],
 )
 def test_any_window_is_exact(kind, seed):
@@ -169,7 +169,7 @@ def assert_same(results, others):
 
 @pytest.mark.parametrize(
     ("kind", "seed"),
-    [("native", 1), ("sdot", 2)]
+    [("sdot", 2)]
     + [pytest.param(kind, n, marks=pytest.mark.slow) for kind in KINDS for n in (4, 5, 7)],
 )
 def test_fusion_changes_no_result(kind, seed):

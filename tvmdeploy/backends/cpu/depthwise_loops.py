@@ -71,9 +71,8 @@ class CellLoops:
         # A ring that keeps nothing for the next step serves every block.
         self._is_kept = cells.new_rows < cells.rows and plan.band == 1
         self._rings = plan.panel // BLOCK if self._is_kept else 1
-        self._ring = _aligned(
-            code, dots.dtype, self._rings * self._ring_rows * self._length * BLOCK
-        )
+        rows = self._rings * self._ring_rows
+        self._ring = _aligned(code, dots.dtype, rows * self._length * BLOCK)
         self._weight_cells = cells.phases * cells.rows * cells.columns
         self._weights = _aligned(code, dots.dtype, self._weight_cells * plan.panel)
         self._starts = _aligned(code, "int32", plan.panel)  # of the sums
@@ -141,9 +140,8 @@ class CellLoops:
             ring = code.let(block * (cells.rows * self._length)) if self._is_kept else 0
             self._fill(source, step, strip, channel, ring)
             for within, count in self._pieces(block, channel):
-                self._filter(
-                    store, (image, step, strip[1], channel + within), (ring, block, within), count
-                )
+                place = (image, step, strip[1], channel + within)
+                self._filter(store, place, (ring, block, within), count)
 
     def _pieces(self, block: Expr, channel: Expr) -> Iterator[tuple[Expr, int]]:
         """The start and the channels of each tile, for those of a block that no other has."""

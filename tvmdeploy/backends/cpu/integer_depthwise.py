@@ -84,10 +84,11 @@ class CpuIntegerDepthwise(IntegerDepthwise, CpuDepthwise):
             return
         machine, (source, taps) = code.machine, buffers
         plan = self.plan(code, config, element_type(code.load(source, 0)), taps)
-        cells, is_streamed = plan.cells, self._is_streamed(plan.cells, machine)
+        cells, is_small = plan.cells, _is_small(plan.cells, machine)
+        is_streamed = not is_small and self._is_streamed(cells, machine)
         if not is_streamed and plan.panel >= 2 * CACHE_LINE_BYTES:
             plan = replace(plan, panel=CACHE_LINE_BYTES)
-        if _is_small(cells, machine):
+        if is_small:
             plan = replace(plan, band=fixed(cells.steps))
         grid, steps = (self.batch, ceil_div(plan.channels, plan.panel)), cells.steps
         cycles = 2 * self.estimate(config, machine)

@@ -16,7 +16,8 @@ from tvmdeploy.workloads.windows import Bottleneck, Depthwise, IntegerBottleneck
 # Fusion is skipped if that makes the product slower by more than this factor.
 _MAX_SLOWDOWN = 1.2
 # Bytes gain only from the cache, so for them this applies to the whole fused step.
-_MAX_INTEGER_SLOWDOWN = 1.03
+_MAX_INTEGER_SLOWDOWN = 1.005
+_MAX_INTEGER_SPAN = 9
 # For the type of the sums, those of the tensors between the convolutions.
 _HELD_TYPES = {"float32": ("float32",), "float16": ("float16",), "int32": ("int8", "uint8")}
 
@@ -44,7 +45,7 @@ def _with_expansion(first: Step, middle: Step) -> Step | None:
     kind = IntegerBottleneck if isinstance(depthwise, IntegerDepthwise) else Bottleneck
     if len(depthwise.window) != 2 or middle.weight is None or not middle.backend.supports(kind):
         return None
-    if isinstance(depthwise, IntegerDepthwise) and (not depthwise.is_image or _stays_cached(first)):
+    if isinstance(depthwise, IntegerDepthwise) and not _suits_bytes(depthwise, first):
         return None
     (y, x), channels = depthwise.window, depthwise.channels
     expand = _by_lines(first, depthwise.batch * y.inputs, x.inputs)
@@ -105,9 +106,14 @@ def _with_projection(fused: Step, last: Step) -> Step | None:
 
 def _stays_cached(writer: Step) -> bool:
     output = writer.epilogue.output
-    return writer.backend.keeps_cached(
-        np.dtype(output.dtype).itemsize * typical(output.access.size)
-    )
+    size = np.dtype(output.dtype).itemsize * typical(output.access.size)
+    return writer.backend.keeps_cached(size)
+
+
+def _suits_bytes(depthwise: IntegerDepthwise, first: Step) -> bool:
+    """Each thread expands the lines that a window spans again, so those have to be few."""
+    is_short = depthwise.window[0].span <= _MAX_INTEGER_SPAN
+    return depthwise.is_image and is_short and not _stays_cached(first)
 
 
 def _pays(fused: Step, *apart: Step) -> bool:
@@ -120,9 +126,9 @@ def _pays(fused: Step, *apart: Step) -> bool:
 def _by_lines(step: Step, lines: Size, width: Size) -> Gemm | None:
     """The step's product with a batch for each line, if it is a plain one over these pixels."""
     product = step.workload
-    if not isinstance(product, Gemm) or type(product) not in (Gemm, IntegerGemm):
+    if not isinstance(product, Gemm) or product.right or product.dtype not in _HELD_TYPES:
         return None
-    if product.right or product.dtype not in _HELD_TYPES:
+    if type(product) is not (IntegerGemm if product.dtype == "int32" else Gemm):
         return None
     left = product.left
     if (left.batch.size, left.rows.size) != (1, lines * width):
