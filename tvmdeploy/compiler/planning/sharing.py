@@ -141,6 +141,8 @@ def _reconfigure(use: _Use) -> Region | None:
     call, kernel = use.call, use.call.kernel
     if not isinstance(kernel, Kernel) or call.backend is None or call.plain_weight is None:
         return None
+    if call.device != "cpu":  # its weights are copied at load in any case
+        return None
     for config in _as_fast(kernel.template, kernel.config, call.backend.processor):
         packed = kernel.template.pack(config, call.plain_weight)
         if not isinstance(packed, Packed) or len(packed.parts) != len(use.matrices):
