@@ -101,6 +101,10 @@ class CpuIntegerGemm(TiledIntegerGemm):
                 ):
                     yield TileShape(rows, vectors, lanes)
 
+    def _waits_for_weights(self, machine: Machine) -> bool:
+        is_layer = self.dot != "vnni" and self.left.batch.size == 1
+        return is_layer and typical(self.left.rows.size) < _MIN_ROWS_BY_TILE
+
     def _configs_by_tile(self, machine: Machine) -> list[GemmConfig]:
         is_suited = (
             self.dot == "words"
