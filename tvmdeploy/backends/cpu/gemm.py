@@ -97,7 +97,7 @@ class CpuGemm(TiledGemm, CpuTemplate):
             count = self.row_tiles(tile).count
             panels = Panels(self.columns, tile).count
             blocks = {block_knob(count, n) for n in (1, 4, 16, max(typical(count), 64))}
-            blocks.add(self._block_tiles(tile, machine, warm=True))  # older records name it
+            blocks.add(self._cached_tiles(tile, machine, is_cold=False))  # older records name it
             for block in sorted(blocks | {config.block_tiles}):
                 # With a single block of rows, threads split the columns anyway.
                 splits = [n for n in (2, 4) if panels % n == 0 and not at_most(count, block)]
@@ -122,14 +122,17 @@ class CpuGemm(TiledGemm, CpuTemplate):
         is_layer = self.right is None and self.dtype == "float32" and self.left.batch.size == 1
         return is_layer and not machine.is_arm and typical(self.left.rows.size) <= _MAX_WAITING_ROWS
 
-    def _block_tiles(self, tile: TileShape, machine: Machine, *, warm: bool = False) -> int:
+    def _block_tiles(self, tile: TileShape, machine: Machine) -> int:
+        return self._cached_tiles(tile, machine, is_cold=self._waits_for_weights(machine))
+
+    def _cached_tiles(self, tile: TileShape, machine: Machine, *, is_cold: bool) -> int:
         row_bytes = typical(self.depth) * np.dtype(self.dtype).itemsize
         # If all the weights stay cached, short blocks read and write memory in order. Otherwise
         # each block streams the weights again, so blocks are as long as the cache allows.
         weights_stay = (
             not is_open((self.depth, self.columns))
             and typical(self.columns) * row_bytes <= machine.l2_bytes // 2
-            and (warm or not self._waits_for_weights(machine))
+            and not is_cold
         )
         budget = machine.l1_bytes // 2 if weights_stay else machine.l2_bytes // 2
         most = max(budget // (tile.rows * row_bytes), 1 if weights_stay else 16)
