@@ -134,7 +134,7 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
         if config.column_parts > 1:
             sums = RowSums(code, self, tiles.limit, buffers[2], 0, tiles.count)
             with code.parallel((tiles.count,), cycles / 16) as (tile,):
-                sums.fill(*buffers[:2], tile)
+                sums.fill(buffers[0], buffers[1], tile)
             with code.parallel((panels.count, blocks.count), cycles) as (panel, block):
                 own = [code.let(blocks.first_row(each)) for each in (block, block + 1)]
                 self._finish(code, config, buffers, sums, own, panel, store)
@@ -144,7 +144,7 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
             held = code.workspace("float32", self._summed_floats(config, config.block_tiles))
             sums = RowSums(code, self, tiles.limit, held, own[0], config.block_tiles)
             with code.loop(*reversed(own)) as tile:
-                sums.fill(*buffers[:2], tile)
+                sums.fill(buffers[0], buffers[1], tile)
             with code.loop(panels.count) as panel:
                 self._finish(code, config, buffers, sums, own, panel, store)
 
@@ -163,7 +163,7 @@ class CpuDenseGemm(DenseGemm, CpuGemm):
             first, stop = own_tiles(block)
             sums = RowSums(code, self, tiles.limit, held, first, config.block_tiles)
             with code.loop(stop, first) as tile:
-                sums.fill(*buffers[:2], tile)
+                sums.fill(buffers[0], buffers[1], tile)
 
         panels = Panels(self.columns // 2, config.tile)
         grid = (ceil_div(tiles.count, config.block_tiles), panels.count)
