@@ -23,6 +23,8 @@ _TOLERANCES = {FLOAT32: 0.01, FLOAT16: 0.05, INT8: 0.2}
 _DYNAMIC_TOLERANCE = 0.4
 # Signed and unsigned int8 operators, as by default, and float16 throughout.
 _XNNPACK_FLOAT16 = 0x1 | 0x2 | 0x4
+# With it, MNN quantizes activations as it runs, for weights in int8. It ignores the word "low".
+_MNN_LOW_MEMORY = 2
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class Subject:
 
     def _mnn_job(self) -> Job:
         name, tflite = self.original.name, self.original.tflite
+        if self.is_dynamic:
+            model = with_fixed_shapes(self.original).model
+            file = conversion.mnn_model(name, model, self.cache, "--weightQuantBits", "8")
+            return Job(file, {"settings": {"memory": _MNN_LOW_MEMORY}})
         # "low" makes float16 of whatever is not in int8.
         settings = {} if self.precision == FLOAT32 else {"precision": "low"}
         if tflite:
@@ -88,13 +94,11 @@ class Subject:
             if self.precision == INT8:
                 file = conversion.mnn_int8_model(name, file, self.cache)
             return Job(file, {"settings": settings, "layout": "NHWC"})
-        if self.precision == INT8 and not self.is_dynamic:
+        if self.precision == INT8:
             raise SideError("cannot convert: its quantizer is set up only for the Keras models")
-        flags = ["--weightQuantBits", "8"] if self.is_dynamic else []
-        # With low memory, MNN quantizes the activations of such weights as it runs.
-        settings |= {"memory": "low"} if flags else {}
-        model = with_fixed_shapes(self.original).model
-        return Job(conversion.mnn_model(name, model, self.cache, *flags), {"settings": settings})
+        return Job(
+            conversion.mnn_model(name, self._fixed.model, self.cache), {"settings": settings}
+        )
 
 
 def find_subject(model: str, half: bool, options: argparse.Namespace) -> Subject:
