@@ -92,6 +92,27 @@ def test_any_window_is_exact(kind, seed):
         assert_exact(net, outputs, net.run(*outputs))
 
 
+def with_tables(net):
+    outputs = []
+    for channels, side, attributes in [(21, 9, SAME), (32, 75, HALVING)]:
+        x = net.dequantized(net.feed(net.bytes("int8", 1, channels, side, side)), 0.05, np.int8(3))
+        weight = net.bytes("int8", channels, 1, *attributes["kernel_shape"])
+        weight = net.dequantized(weight, 0.00137, np.int8(0))
+        y = net.requantized(net.op("Conv", x, weight, group=channels, **attributes), 0.0417, "int8")
+        y = net.op("QuantizeLinear", net.op("HardSwish", y), np.float32(0.0313), np.int8(-99))
+        outputs.append(net.op("Transpose", y, perm=[0, 2, 3, 1]))
+    return outputs
+
+
+def test_a_table_is_read_in_a_loop_of_its_own():
+    net = Quantized()
+    outputs = with_tables(net)
+    with planned_for("sdot"):
+        results = net.run(*outputs)
+    for got, wanted in zip(results, net.expected(*outputs), strict=True):
+        assert np.abs(got.astype(int) - wanted).max() <= 2 and (got != wanted).mean() < 0.001
+
+
 def extreme_pairs(net):
     """Sums of two products at both ends of 16 bits, and just beyond."""
     x = net.feed(net.rng.choice(np.int8([-128, -128, 127]), (1, 16, 5, 9)))
@@ -138,6 +159,8 @@ def inverted_residual(net, pick, image, channels, attributes):
     weight = net.dequantized(weight, 0.003, np.int8(pick.choice([0, 0, 9])))
     y = net.op("Conv", y, weight, net.random(wide), group=wide, **attributes)
     y = net.requantized(net.op("Clip", y, 0.0, 6.0), 0.03, dtype)
+    if wide > 16:
+        y = net.requantized(net.op("HardSwish", y), 0.029, dtype)
     y = net.requantized(net.conv(y, wide, channels, 1), 0.06173, dtype)
     if attributes is SAME:
         y = net.requantized(net.op("Add", x, y), 0.1, dtype)

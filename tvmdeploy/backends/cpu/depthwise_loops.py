@@ -1,87 +1,46 @@
-"""The loops of an integer depthwise convolution over cells, for one panel of channels.
-
-Each block of channels has a ring of rows of cells, which are read right after they are written.
-Their padding holds the zero point, so one kind of tile serves the whole image.
-"""
+"""The loops of an integer depthwise convolution over cells, for one panel of channels."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
-from tvmdeploy.backends.cpu.depthwise_cells import Cells
-from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, CellDots, CellSum, CellType
+from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, CellSum
+from tvmdeploy.backends.cpu.depthwise_rings import CellRings, Filtering, Lines, Range, aligned
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.builder import Buffer, Variable
+from tvmdeploy.backends.tir.byte_groups import cut
 from tvmdeploy.backends.tir.expressions import (
     Expr,
     as_index,
-    cast,
     constant,
     element_type,
     narrow,
     quotient,
-    remainder,
-    spread,
-    when_true,
 )
 from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import Size, ceil_div, maximum
-
-_MOST_ON_STACK = 1024  # bytes
-
-Range = tuple[Expr, Expr]
 
 
-@dataclass(frozen=True)
-class Filtering:
-    cell_type: CellType
-    cells: Cells
-    channels: int
-    zero: int
-    panel: int  # channels, in whole blocks
-    outputs: int  # of a tile, which are neighbours in a line
-    tile_channels: int
-    band: int = 1  # the most steps that a block takes at once: one, or all of a small image
-
-
-@dataclass(frozen=True)
-class Lines:
-    """The input. Its channels are contiguous, and `offset` finds channel 0 of a line."""
-
-    buffer: Buffer
-    offset: Callable[[Expr], Expr]
-    pixel_stride: Size
-    is_distant: bool = False  # it lies in one run beyond the near caches, and is prefetched
-
-
-class CellLoops:
+class CellLoops(CellRings):
     def __init__(self, code: CpuBuilder, plan: Filtering, first_channel: Expr) -> None:
         """Allocates what lasts from step to step, for the panel that starts at `first_channel`."""
-        self._code, self._plan, self._cells, self._first = code, plan, plan.cells, first_channel
-        cells, x = plan.cells, plan.cells.x
-        self._dots = dots = CellDots(code, plan.cell_type)
-        self._length = ceil_div(maximum(x.reach, x.pad_before + x.inputs), cells.width)
-        self._count = min(plan.channels, BLOCK)
-        self._ring_rows = cells.rows_of(plan.band)
-        # A ring that keeps nothing for the next step serves every block.
-        self._is_kept = cells.new_rows < cells.rows and plan.band == 1
-        self._rings = plan.panel // BLOCK if self._is_kept else 1
-        rows = self._rings * self._ring_rows
-        self._ring = _aligned(code, dots.dtype, rows * self._length * BLOCK)
+        super().__init__(code, plan)
+        self._first, cells, dots = first_channel, plan.cells, self._dots
         self._weight_cells = cells.phases * cells.rows * cells.columns
-        self._weights = _aligned(code, dots.dtype, self._weight_cells * plan.panel)
-        self._starts = _aligned(code, "int32", plan.panel)  # of the sums
+        self._weights = aligned(code, dots.dtype, self._weight_cells * plan.panel)
+        self._starts = aligned(code, "int32", plan.panel)  # of the sums
+        self._picks: Buffer = None  # from a table
         self._ahead: tuple[Buffer, Variable] | None = None
 
     def prepare(self, taps: Buffer, store: Store) -> None:
         """Interleave the panel's weights, which all CPUs can then share as [tap, channel]."""
         code, cells, dots, lanes = self._code, self._cells, self._dots, self._dots.lanes
         self._pad_rows()
+        if code.machine.arch == "aarch64" and store.around_table():
+            pixels = self._plan.band * cells.phases * cells.x.outputs
+            self._picks = aligned(code, "uint8", pixels * BLOCK)
         for block, channel in self._blocks():
             origin = code.let(block * self._weight_cells)
             self._interleave_weights(taps, channel, origin)
@@ -95,15 +54,6 @@ class CellLoops:
             for at, share in zip(vectors, shares, strict=True):
                 start = store.start((0, 0, 0, channel + at), min(lanes, self._count - at))
                 code.store(self._starts, block + at, widen(code.let(start), lanes) - share.get())
-
-    def _pad_rows(self) -> None:
-        code, x, width = self._code, self._cells.x, self._cells.width
-        padding, end = self._dots.filled(self._plan.zero, BLOCK), x.pad_before + x.inputs
-        with code.loop(self._turns(self._rings * self._ring_rows)) as row:
-            for start, stop in ((0, x.pad_before // width), (ceil_div(end, width), self._length)):
-                if start != stop:
-                    with code.loop(stop, start) as cell:
-                        code.store(self._ring, (row * self._length + cell) * BLOCK, padding)
 
     def _interleave_weights(self, taps: Buffer, channel: Expr, origin: Expr) -> None:
         code, cells = self._code, self._cells
@@ -155,74 +105,46 @@ class CellLoops:
             with code.when(channels < BLOCK or repeated > 0):
                 yield -channels % BLOCK if channels > BLOCK else 0, rest
 
-    def _fill(self, source: Lines, step: Expr, strip: Range, channel: Expr, ring: Expr) -> None:
-        """Add the rows of cells that a step needs and the one before it did not."""
-        code, cells, y = self._code, self._cells, self._cells.y
-        kept = tirx.Select(step > strip[0], cells.rows - cells.new_rows, 0) if self._is_kept else 0
-        rows = self._turns(cells.rows) if self._plan.band == 1 else cells.rows_of(strip[1] - step)
-        last = as_index(y.inputs - 1)
-        with code.loop(rows, kept) as row:
-            top = code.let(as_index(y.position(step * cells.phases, row * cells.pitch)))
-            lines = [top + line * y.dilation for line in range(cells.height)]
-            origin = code.let(ring + self._slot(step, row) * (self._length * BLOCK))
-            for is_inside in code.either(tirx.all(top >= 0, lines[-1] <= last)):
-                read = lines if is_inside else [tirx.max(tirx.min(at, last), 0) for at in lines]
-                starts = [code.let(source.offset(at) + channel) for at in read]
-                tests = [None if is_inside else tirx.all(at >= 0, at <= last) for at in lines]
-                self._fill_row(source, origin, list(zip(starts, tests, strict=True)))
-
-    def _fill_row(self, source: Lines, origin: Expr, lines: Sequence[tuple[Expr, Expr]]) -> None:
-        """Each line has its offset and, if it may be padding, whether it is not."""
-        code, cells, x, width = self._code, self._cells, self._cells.x, self._cells.width
-        dtype = element_type(code.load(source.buffer, 0))
-        zero = constant(self._plan.zero, dtype, BLOCK)
-
-        def member(line: int, position: Expr) -> Expr:
-            offset, is_inside = lines[line]
-            value = code.load(source.buffer, offset + position * source.pixel_stride, self._count)
-            value = widen(code.let(value), BLOCK)
-            if is_inside is None:
-                return value
-            return ((value ^ zero) & spread(cast(when_true(is_inside), dtype), BLOCK)) ^ zero
-
-        def put(cell: Expr, inside: range) -> None:
-            members = [
-                member(line, cell * width + (pixel - x.pad_before)) if pixel in inside else zero
-                for line, pixel in cells.members()
-            ]
-            self._dots.interleave(self._ring, code.let(origin + cell * BLOCK), members)
-
-        first, end = ceil_div(x.pad_before, width), x.pad_before + x.inputs
-        if x.pad_before % width:
-            put(first - 1, range(1, 2))
-        with code.loop(self._turns(end // width - first)) as cell:
-            put(cell + first, range(width))
-        if odd := end % width:
-            with code.when(isinstance(odd, int) or as_index(odd) > 0):
-                put(end // width, range(1))
-
     def _filter(
         self, store: Store, place: Sequence[Expr], origins: Sequence[Expr], count: int
     ) -> None:
-        """The lines of a band, for `count` channels. The weights of a phase serve all its lines."""
-        code, cells, plan = self._code, self._cells, self._plan
+        """The lines of a band, for `count` channels."""
+        code, cells, width = self._code, self._cells, self._cells.x.outputs
         (image, step, stop, channel), (ring, block, within) = place, origins
-        top, phases = code.let(step * cells.phases), self._turns(cells.phases)
-        left = as_index(cells.y.outputs - top)
+        # NEON's table takes half the registers, so it gets a loop of its own.
+        halves = store.around_table() if self._picks is not None else None
+        for is_look_up in (False, True) if halves else (False,):
+            for phase, turn in self._lines(step, stop):
+                weights = block * self._weight_cells + phase * (cells.rows * cells.columns * BLOCK)
+                rows = ring + turn * (cells.new_rows * self._length * BLOCK)
+                starts = [code.let(each + within) for each in (rows, weights, block)]
+                own = code.let(turn * cells.phases + phase)
+                for first, outputs in self._tiles():
+                    line, pixels = step * cells.phases + own, range(outputs)
+                    indices = [(image, line, first + at, channel) for at in pixels]
+                    held = code.let((own * width + first) * count)
+                    if halves and is_look_up:
+                        picks = code.let(code.load(self._picks, held, outputs * count))
+                        halves[1].tile([[cut([picks], n * count, count)] for n in pixels], indices)
+                        continue
+                    self._prefetch(outputs * count)
+                    sums = self._tile(starts, step, first, outputs, count)
+                    if not halves:
+                        store.tile(sums, indices, started=True)
+                        continue
+                    for at, row in enumerate(halves[0].evaluate_tile(sums, indices, started=True)):
+                        code.store(self._picks, held + at * count, cut(row, 0, count))
+
+    def _lines(self, step: Expr, stop: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """The phase, and the step within the band. The weights of a phase serve all its lines."""
+        code, cells = self._code, self._cells
+        phases, left = self._turns(cells.phases), as_index(cells.y.outputs - step * cells.phases)
         if cells.y.outputs % cells.phases:
             phases = tirx.min(left, phases)
         with code.loop(phases) as phase:
-            weights = block * self._weight_cells + phase * (cells.rows * cells.columns * BLOCK)
             turns = tirx.min(quotient(left - phase + (cells.phases - 1), cells.phases), stop - step)
-            with code.loop(turns if plan.band > 1 else 1) as turn:
-                rows = ring + turn * (cells.new_rows * self._length * BLOCK)
-                starts = [code.let(each + within) for each in (rows, weights, block)]
-                line = code.let(top + turn * cells.phases + phase)
-                for first, outputs in self._tiles():
-                    self._prefetch(outputs * count)
-                    sums = self._tile(starts, step, first, outputs, count)
-                    indices = [(image, line, first + at, channel) for at in range(outputs)]
-                    store.tile(sums, indices, started=True)
+            with code.loop(turns if self._plan.band > 1 else 1) as turn:
+                yield phase, turn
 
     def _tiles(self) -> Iterator[tuple[Expr, int]]:
         """The first output and the length of each tile of a line."""
@@ -288,13 +210,6 @@ class CellLoops:
                 for total in itertools.chain(*sums):
                     total.settle()
 
-    def _slot(self, step: Expr, row: Expr) -> Expr:
-        code, rows = self._code, self._cells.rows
-        if not self._is_kept:
-            return row
-        slot = code.let(remainder(step * self._cells.new_rows, rows) + row)
-        return code.let(tirx.Select(slot < rows, slot, slot - rows))
-
     def _blocks(self) -> Iterator[tuple[Expr, Expr]]:
         """Loop over the panel's blocks: their place in it, and their first channel.
 
@@ -307,15 +222,3 @@ class CellLoops:
             if plan.channels % BLOCK:
                 channel = tirx.min(channel, plan.channels - self._count)
             yield code.let(number * BLOCK), code.let(channel)
-
-    def _turns(self, count: Size | Expr) -> Expr:
-        """LLVM would write out every turn of a short loop, to no gain."""
-        return self._code.rolled(count) if isinstance(count, int) and count > 1 else count
-
-
-def _aligned(code: CpuBuilder, dtype: str, count: Size) -> Buffer:
-    """A workspace that starts a cache line, where TVM would put a small one anywhere on the stack.
-
-    The vectors of a short last block may reach past its end.
-    """
-    return code.workspace(dtype, maximum(count + BLOCK, _MOST_ON_STACK // np.dtype(dtype).itemsize))

@@ -19,7 +19,8 @@ from tvmdeploy.backends.cpu.bottleneck_loops import (
     Held,
 )
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
-from tvmdeploy.backends.cpu.depthwise_loops import CellLoops, Lines
+from tvmdeploy.backends.cpu.depthwise_loops import CellLoops
+from tvmdeploy.backends.cpu.depthwise_rings import Lines
 from tvmdeploy.backends.cpu.gemm import GemmConfig
 from tvmdeploy.backends.cpu.integer import CpuIntegerGemm
 from tvmdeploy.backends.cpu.integer_depthwise import CpuIntegerDepthwise

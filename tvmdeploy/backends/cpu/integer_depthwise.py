@@ -9,7 +9,8 @@ from tvm import tirx
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.depthwise_cells import Cells
 from tvmdeploy.backends.cpu.depthwise_dots import BLOCK, CellType
-from tvmdeploy.backends.cpu.depthwise_loops import CellLoops, Filtering, Lines
+from tvmdeploy.backends.cpu.depthwise_loops import CellLoops
+from tvmdeploy.backends.cpu.depthwise_rings import Filtering, Lines
 from tvmdeploy.backends.cpu.integer_dots import add_widened, add_word_pairs, as_type
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.cpu.sliding import CpuDepthwise

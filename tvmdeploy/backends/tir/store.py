@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from operator import itemgetter
 from typing import Self
@@ -22,6 +23,7 @@ from tvmdeploy.backends.tir.expressions import (
 )
 from tvmdeploy.backends.tir.halves import HALF_DTYPES, rounded
 from tvmdeploy.sizes import Size, ceil_div, typical
+from tvmdeploy.workloads.epilogue import Instruction
 
 # What may follow a float bias that sums start from. Others can magnify the change in rounding.
 _SMOOTH_FUNCTIONS = (
@@ -174,6 +176,16 @@ class Store(Evaluator):
         for piece, value in sorted(self._finished(rows, indices, started), key=itemgetter(0)):
             results[piece.row].append(value)
         return results
+
+    def around_table(self) -> "tuple[Store, Store] | None":
+        """If it ends in a table: one that evaluates the picks, and one that looks them up."""
+        table = self._instructions[-1]
+        if table.function != "table" or not self.fills_byte_vectors:
+            return None
+        before, after = copy.copy(self), copy.copy(self)
+        before._instructions = self._instructions[: table.arguments[0] + 1]
+        after._instructions = (Instruction("result", "uint8"), replace(table, arguments=(0,)))
+        return before, after
 
     @property
     def stores_bytes(self) -> bool:
