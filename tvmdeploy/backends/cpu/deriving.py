@@ -160,7 +160,8 @@ class Rearrange(Deriving):
             )
             with code.loop(piece_size(piece, steps, _REARRANGED_STEPS)) as step:
                 step = code.let(piece * _REARRANGED_STEPS + step)
-                vectors, places = [], {}
+                vectors: list[Expr] = []
+                places: dict[tuple[int, int], int] = {}  # among their lanes, by column and row
                 for column, row in itertools.product(read, range(0, depth, source.group)):
                     group = step * (depth // source.group) + row // source.group
                     vectors.append(self._load(code, buffers[0], read[column], code.let(group)))
