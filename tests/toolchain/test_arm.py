@@ -210,3 +210,10 @@ def test_nan_is_kept(arm):
 @pytest.mark.parametrize("name", ["mobilenetv2", "minilm"])
 def test_real_models(arm, name):
     arm.check_model(prepare(name), example_inputs(name))
+
+
+@pytest.mark.slow
+def test_trained_weights_whose_terms_cancel_pass_the_check_in_float16(tmp_path):
+    options = {"target": "android-arm64", "mixed_precision": True}
+    package = tvmdeploy.compile(prepare("resnet18"), tmp_path / "net.tar", **options)
+    assert package.manifest.checks == {"cpu-dotprod": "emulated", "cpu": "emulated"}

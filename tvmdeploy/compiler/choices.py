@@ -88,7 +88,7 @@ class AlgorithmDecision:
             "template": "conv_algorithm",
             "template_version": templates[Gemm].version + templates[Winograd].version - 1,
             "runs_on": self.runs_on,
-            "shape": _plain(self.convolution) | {"dtype": self.winograd.dtype},
+            "shape": _plain(self.convolution) | {"dtype": "float32"},
         }
 
     def knobs(self, config: Any) -> Knobs:
@@ -98,9 +98,7 @@ class AlgorithmDecision:
 @lru_cache(maxsize=1024)
 def _prefers_winograd(decision: AlgorithmDecision) -> bool:
     backend = decision.backend
-    # `direct_cycles` is for float32. A register holds twice as many halves.
-    gain = 2 if decision.winograd.dtype == "float16" else 1
-    return backend.cycles(decision.winograd) < backend.direct_cycles(decision.convolution) / gain
+    return backend.cycles(decision.winograd) < backend.direct_cycles(decision.convolution)
 
 
 Decision = ConfigDecision | AlgorithmDecision

@@ -24,6 +24,8 @@ from tvmdeploy.verification.sensitive import FLOAT_TYPES, INEXACT, PRODUCTS, SUM
 from tvmdeploy.verification.tolerance import MOVEMENT_MARGIN, scale_of
 
 _TRIALS = 8
+# In float16 hundreds of a tensor's elements need their leeway, and one would draw only small moves.
+_HALF_TRIALS = 32
 _FLOAT = onnx.TensorProto.FLOAT
 _PREFIX = "tvmdeploy.verify/moved/"
 
@@ -76,8 +78,9 @@ def _leeways(reference: Reference, feeds: Arrays, expected: Arrays) -> Iterator[
     if not reaches:
         yield Leeway(moves, resized)
     originals = with_bounded_loops(reference.nodes, reference.model.weights)
+    trials = _HALF_TRIALS if reference.model.precision.name == "float16" else _TRIALS
     # Each disturbance goes both ways, so that one of the two crosses a near-tie.
-    for trial, operator in itertools.product(range(_TRIALS if reaches else 0), ("Mul", "Div")):
+    for trial, operator in itertools.product(range(trials if reaches else 0), ("Mul", "Div")):
         nodes = _disturbed(originals, reaches, trial, operator, reference.model.opset)
         try:
             results = Reference(reference.runtime, reference.model, [*moves], nodes).run(feeds)

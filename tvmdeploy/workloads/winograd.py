@@ -37,7 +37,6 @@ class Winograd(Workload):
     stored_as: str | None = None  # the transformed weights' type, if it has 16 bits
     groups: int = field(default=1, kw_only=True)
     z: WindowAxis | None = field(default=None, kw_only=True)
-    dtype: str = field(default="float32", kw_only=True)
 
     @staticmethod
     def can_store(weight: np.ndarray) -> bool:

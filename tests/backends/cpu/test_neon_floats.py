@@ -1,7 +1,5 @@
 """What only ARM's float kernels do, under qemu: sums from the bias, and float16 arithmetic."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -65,18 +63,6 @@ def test_each_variant_runs_the_float16_model(on_arm, variant):
     results, _ = on_arm(net, outputs, "android-arm64", variant, mixed_precision=True)
     for got, wanted in zip(results, net.expected(*outputs), strict=True):
         assert_close(got, wanted, 3e-3)
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_winograd_in_float16(on_arm, seed):
-    net = Net(seed=seed)
-    channels = {0: 75, 1: 12, 3: 801, 5: 64}[seed]
-    result = conv(net, pixels_input(net, 1, channels, 9, 7), channels, 29, **SAME)
-    prefers = mock.patch("tvmdeploy.compiler.choices._prefers_winograd", return_value=True)
-    with prefers, any_config(seed):
-        (got,), ran = on_arm(net, [result], mixed_precision=True)
-    assert_close(got, *net.expected(result), 3e-3)
-    assert "winograd" in ran
 
 
 def test_activations_in_float16(on_arm):

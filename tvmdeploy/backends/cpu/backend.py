@@ -45,7 +45,7 @@ from tvmdeploy.backends.numbers import PositionsTemplate, SizesTemplate
 from tvmdeploy.backends.template import ImportedKernel, Kernel, Template
 from tvmdeploy.backends.tir.halves import MAX_HALF_TERMS
 from tvmdeploy.graph.cell import Cell
-from tvmdeploy.sizes import Size, is_open, typical
+from tvmdeploy.sizes import Size, typical
 from tvmdeploy.toolchain.target import Target
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.attention import Attention
@@ -140,16 +140,13 @@ class CpuBackend(Backend):
         return self.processor.lanes(dtype)
 
     def winograd(self, convolution: Convolution, dtype: str) -> Winograd | None:
-        is_fixed = not is_open((convolution.batch, convolution.y.outputs, convolution.x.outputs))
-        is_half = dtype == "float16" and self.processor.has_half_arithmetic and is_fixed
-        if dtype != "float32" and not is_half:
-            return None
-        work = replace(convolution.as_winograd(folded=convolution.needs_folding), dtype=dtype)
+        work = convolution.as_winograd(folded=convolution.needs_folding)
         # A panel of filters has to lie within one group.
-        lanes = self.processor.lanes(dtype)
+        lanes = self.processor.lanes("float32")
         if work.groups > 1 and (work.z or work.filters // work.groups % lanes):
             return None
-        return work if CpuWinograd.implementing(work).is_possible else None
+        # In float16, the rounding of a bright pixel's terms would drown its dark neighbours.
+        return work if dtype == "float32" and CpuWinograd.implementing(work).is_possible else None
 
     def integer_dot(self, weight: np.ndarray, depth: Access) -> str:
         return exact_dot(self.processor, weight, depth)

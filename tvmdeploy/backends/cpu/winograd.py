@@ -34,6 +34,7 @@ from tvmdeploy.graph.window import WindowAxis
 from tvmdeploy.sizes import Size, ceil_div, fixed, is_open, round_up
 from tvmdeploy.workloads.products import TileShape
 
+_FLOAT_BYTES = 4
 # What one core can draw from main memory and from a shared cache.
 MEMORY_BYTES_PER_CYCLE = 8
 _SHARED_CACHE_BYTES_PER_CYCLE = 20
@@ -80,7 +81,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
     def _left(self, config: WinogradConfig, machine: Machine) -> LeftPanels:
         part = gcd(self.depth, self.channels // (self.z.taps if self.z else 1))
         # A transform writes to many planes at once, so it should fill whole lines.
-        line = CACHE_LINE_BYTES // np.dtype(self.dtype).itemsize
+        line = CACHE_LINE_BYTES // _FLOAT_BYTES
         return LeftPanels.of(machine, config.tile.rows, self.channels, line, part)
 
     def _tiles(self, code: CpuBuilder, config: WinogradConfig, block: Expr) -> RowTiles:
@@ -110,7 +111,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         for step in self.steps:
             patches = self.patches(step).count
             most = capped(patches, MAX_ROWS * max(_OPEN_BLOCKS))
-            tiles = list(tile_shapes(machine, self.dtype, most, self.filters // self.groups))
+            tiles = list(tile_shapes(machine, "float32", most, self.filters // self.groups))
             if self.groups > 1:  # a panel lies within one group
                 tiles = [t for t in tiles if self.filters // self.groups % t.columns == 0]
             least = least_share * max(tile.rows * tile.vectors for tile in tiles)
@@ -135,7 +136,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             ceil_div(count, config.block),
             min(fixed(self._block(config, count)), count),
         )
-        positions, lanes = patches.positions, machine.lanes(self.dtype)
+        positions, lanes = patches.positions, machine.lanes("float32")
         tiles, panels = RowTiles(block, config.tile.rows), Panels(self.filters, config.tile)
         panel_count = fixed(panels.count)
         per_position = self.depth * cycles_per_depth(tiles, panels, machine)
@@ -143,10 +144,9 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         filled = count / block if self._is_open else blocks
         products = filled * positions * (per_position + 20 * fixed(tiles.count) * panel_count)
 
-        size = np.dtype(self.dtype).itemsize
-        weight_bytes = patches.weights * self.depth * fixed(panels.padded_columns) * size
-        input_bytes = positions * odd_lines(block * self.channels) * size
-        held_bytes = input_bytes + positions * block * config.tile.columns * size
+        weight_bytes = patches.weights * self.depth * fixed(panels.padded_columns) * _FLOAT_BYTES
+        input_bytes = positions * odd_lines(block * self.channels) * _FLOAT_BYTES
+        held_bytes = input_bytes + positions * block * config.tile.columns * _FLOAT_BYTES
         traffic = weight_bytes / MEMORY_BYTES_PER_CYCLE
         if weight_bytes + held_bytes > machine.l2_bytes:
             traffic += (blocks - 1) * weight_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
@@ -163,7 +163,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             * positions
             * vectors
             * (1 if positions <= 36 else 1.35)
-            * (0.8 + machine.vector_bytes / 80)
+            * (0.8 + lanes / 20)
         )
         total = max(products, traffic) + 0.2 * min(products, traffic) + transforms
         total += 2 * spilled_bytes / _SHARED_CACHE_BYTES_PER_CYCLE
@@ -184,7 +184,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
 
     def scratch(self, config: WinogradConfig) -> list[Argument]:
         count = self._blocks(config) * self.patches(config.step).positions * self._plane(config)
-        return [(self.dtype, count)] if config.shared else []
+        return [("float32", count)] if config.shared else []
 
     def emit(
         self, code: CpuBuilder, config: WinogradConfig, buffers: list[Buffer], store: Store
@@ -208,7 +208,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             self._emit_open(code, config, buffers, store)
             return
         with code.parallel((blocks,), cycles) as (block,):
-            factors = code.workspace(self.dtype, block_size)
+            factors = code.workspace("float32", block_size)
             self._transform_block(code, config, buffers[0], block, factors)
             with code.loop(panels.count) as panel:
                 self._finish_panel(code, config, (factors, 0), buffers, block, panel, store)
@@ -266,7 +266,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
             if self.z:
                 at, inside = clamped(code, z.position(layer, tap), z.inputs)
                 origin = code.let(at * self.strides[3])
-            for channel, lanes in code.chunks(run, code.machine.lanes(self.dtype)):
+            for channel, lanes in code.chunks(run, code.machine.lanes("float32")):
                 inputs = _vectors(code, source, origin + channel, 1, lanes)
                 target = code.let(place + layout.along(tap * run + channel))
                 for position, factor in patches.factors(code, inputs, rows, where, self.strides):
@@ -294,7 +294,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
         is_single = code.machine.is_arm and tiles.is_fixed and tiles.count == 1
         kept = code.rolled(1) if is_single else turns
         pitch = odd_lines(patches.positions * shape.columns)
-        products = code.workspace(self.dtype, config.block * pitch)
+        products = code.workspace("float32", config.block * pitch)
         source = None if config.shared or self.z else buffers[0]
         pixels = PatchPrefetch(code, self, patches, panels, source, store)
         if self.groups > 1:
@@ -316,7 +316,7 @@ class CpuWinograd(PatchedWinograd, CpuTemplate):
                 for cover in tiles.covers(code, tile):
                     rows = cover.rows(code, [left + n * layout.run for n in range(cover.most)])
                     operands = TileOperands(
-                        self.dtype, factors, rows, depth, buffers[1], right, ahead, last_lanes=last
+                        "float32", factors, rows, depth, buffers[1], right, ahead, last_lanes=last
                     )
                     sums = multiply_tile(code, operands, width // shape.lanes, shape.lanes)
                     hold_tile(code, products, first * pitch + position * shape.columns, pitch, sums)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.processor import CACHE_LINE_BYTES
 from tvmdeploy.backends.tir.builder import Buffer
@@ -16,6 +14,8 @@ from tvmdeploy.workloads.winograd import Winograd
 
 # Of each pixel, for one panel. A longer burst would stall the products.
 _MAX_LINES = 4
+
+_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,13 @@ class PatchPrefetch:
     def _is_distant(self, channels: int) -> bool:
         work, machine = self.work, self.code.machine
         size = typical(work.batch * work.y.outputs * work.x.outputs) * channels
-        return machine.prefetches_outputs and size * self._item_bytes > machine.l2_bytes // 2
-
-    @property
-    def _item_bytes(self) -> int:
-        return np.dtype(self.work.dtype).itemsize
+        return machine.prefetches_outputs and size * _FLOAT_BYTES > machine.l2_bytes // 2
 
     def _input_line(self, patch: Expr, line: Expr, panel: Expr) -> None:
         """The pixels that the patch before does not read. Each panel takes a part of them."""
         code, (y, x), strides = self.code, (self.patches.y, self.patches.x), self.work.strides
         image, down, across = code.unravel(code.let(patch), self.patches.grid)
-        each = CACHE_LINE_BYTES // self._item_bytes
+        each = CACHE_LINE_BYTES // _FLOAT_BYTES
         lines = min(ceil_div(self.work.channels, each * fixed(self.panels.count)), _MAX_LINES)
         start = image * strides[0] + y.input(down, line) * strides[1] + panel * (lines * each)
         start = code.let(start + x.input(across, 0) * strides[2])

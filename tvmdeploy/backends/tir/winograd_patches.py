@@ -13,7 +13,6 @@ from tvmdeploy.backends.tir.builder import KernelBuilder
 from tvmdeploy.backends.tir.expressions import (
     Expr,
     as_index,
-    element_type,
     lanes_of,
     masked,
     narrow,
@@ -141,8 +140,7 @@ class Patches:
             line = [masked(load(start + at * strides[2]), mask) for start, mask in rows]
             return [masked(value, inside) for value in y.forward(code, line)]
 
-        is_short, dtype = self.positions <= _MAX_UNROLLED, element_type(load(0))
-        for i, line in _rows_of(code, column, (x.span, y.size), dtype, is_short):
+        for i, line in _rows_of(code, column, x.span, y.size, self.positions <= _MAX_UNROLLED):
             yield from ((i * x.size + j, each) for j, each in enumerate(x.forward(code, line)))
 
     def write(
@@ -157,7 +155,7 @@ class Patches:
             return y.backward(code, [load(i * x.size + j) for i in range(y.size)])
 
         is_short = self.positions <= _MAX_UNROLLED and store.cycles <= _MAX_UNROLLED_EPILOGUE_CYCLES
-        for i, line in _rows_of(code, column, (x.size, y.step), element_type(load(0)), is_short):
+        for i, line in _rows_of(code, column, x.size, y.step, is_short):
             values, steps = x.backward(code, line), range(x.step)
             row = (image, self.y.output(down, i))
             places = [(*row, self.x.output(across, j), first_filter) for j in steps]
@@ -176,19 +174,14 @@ def clamped(code: KernelBuilder, position: Expr, length: Size) -> tuple[Expr, Ex
 
 
 def _rows_of(
-    code: KernelBuilder,
-    column: Callable[[Expr], list[Expr]],
-    sides: tuple[int, int],
-    dtype: str,
-    unroll: bool,
+    code: KernelBuilder, column: Callable[[Expr], list[Expr]], columns: int, rows: int, unroll: bool
 ) -> Iterator[tuple[Expr, list[Expr]]]:
     """Compute a matrix by columns, and yield it by rows. Loops pass it through the stack."""
-    columns, rows = sides
     if unroll or rows == 1 or columns == 1:
         yield from enumerate(map(list, zip(*map(column, range(columns)), strict=True)))
         return
-    lanes = code.machine.lanes(dtype)
-    held = code.stack_array(dtype, rows * columns, lanes)
+    lanes = code.machine.lanes("float32")
+    held = code.stack_array("float32", rows * columns, lanes)
     with code.loop(columns) as j:
         values = column(j)
         for i, value in enumerate(values):
@@ -224,7 +217,7 @@ class PatchedWinograd(Winograd):
     def added_weight_bytes(self, config: Any) -> int:
         """How much larger the transformed weights are."""
         more = self.patches(config.step).weights - self.y.taps * self.x.taps
-        return more * self.depth * self.filters * np.dtype(self.dtype).itemsize
+        return more * self.depth * self.filters * np.dtype("float32").itemsize
 
     def packed(self, step: int, weight: np.ndarray, panels: Layout) -> Packed:
         """The weights in Winograd's domain. The depth of `panels` is [y, x, channel]."""
