@@ -130,6 +130,16 @@ def test_timing_does_not_repeat_a_sum_that_overwrites_its_operand(stock_farm, tr
     assert_close(result.outputs[y], net.expected(y)[0], 1e-4)
 
 
+def test_a_stock_server_derives_a_preset_s_weights(stock_farm, tracker, tmp_path):
+    net = Net()
+    y = net.op("Conv", net.input(1, 32, 24, 24), net.random(48, 32, 3, 3) / 16, pads=[1] * 4)
+    model = net.save(tmp_path, y)
+    package = tvmdeploy.compile(model, tmp_path / "net.tar", target="linux-x86-64", verify=False)
+    assert "derived_weights" in package.methods[0].variants[-1].requires.runner_features
+    result = tvmdeploy.run(package, net.feeds, rpc_tracker=tracker.name, rpc_key="stock")
+    assert_close(result.outputs[y], net.expected(y)[0], 1e-4)
+
+
 def test_a_stock_server_runs_bounded_sizes_and_refuses_a_loop(stock_farm, tracker, tmp_path):
     net = OpenNet()
     x = net.input("n", 3)

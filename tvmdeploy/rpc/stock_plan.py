@@ -2,25 +2,30 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
+import numpy as np
+
 from tvmdeploy.errors import InputError
 from tvmdeploy.package import Package
 from tvmdeploy.package.dimensions import sizes_set_by
-from tvmdeploy.package.manifest import Requirements
+from tvmdeploy.package.manifest import Variant
 from tvmdeploy.package.plan import (
+    SCRATCH,
     CheckStep,
     ControlStep,
+    DerivedWeight,
     Ref,
     SizeStep,
     Step,
     Tensor,
     ViewStep,
 )
+from tvmdeploy.package.sizes import DTYPES
 from tvmdeploy.rpc.wire import RemoteTensor
 from tvmdeploy.sizes import Size, evaluate, round_up, substitute, upper
 
 _ALIGNMENT = 64
 _REMEDY = "Serve the device with `tvmdeploy serve`"
-_DRIVEN = (Requirements(), Requirements(runner_features=("symbols",)))
+_DRIVEN_FEATURES = {"symbols", "derived_weights"}
 
 
 class StockPlan:
@@ -28,8 +33,7 @@ class StockPlan:
 
     def __init__(self, package: Package, shapes: Mapping[str, tuple[int, ...]]) -> None:
         method = package.methods[0]
-        # The server reports no CPU features.
-        fitting = [v for v in method.variants if v.device == "cpu" and v.requires in _DRIVEN]
+        fitting = list(filter(_can_be_driven, method.variants))
         if not fitting:
             raise InputError(
                 f"{package.path} has no CPU plan that a stock TVM server can run. {_REMEDY}, "
@@ -92,6 +96,53 @@ class StockPlan:
                 results = node.info.results if node.info else None
                 if results is None or self.number(results) > 0:
                     yield node
+
+
+class DerivingRoom:
+    """Where the stored tensors, sizes and scratch blocks of a derived weight's steps lie."""
+
+    def __init__(self, weight: DerivedWeight, stored: Mapping[str, bytes | memoryview]) -> None:
+        self.size = 0
+        self.contents: list[tuple[int, bytes | memoryview]] = []  # each at its offset
+        self._steps: list[tuple[str, list[RemoteTensor | None]]] = []
+        places: dict[str, RemoteTensor] = {}
+        for step in weight.steps:
+            for name in set(step.inputs) - places.keys():
+                places[name] = self._holding(stored[name], "uint8", len(stored[name]))
+            tensors: list[RemoteTensor | None] = [places[name] for name in step.inputs]
+            if step.scratch_bytes:
+                places[SCRATCH] = self._block("uint8", step.scratch_bytes)
+            tensors.append(places[SCRATCH] if step.scratch_bytes else None)
+            if step.sizes:
+                sizes = np.array(step.sizes, np.int32)
+                tensors.append(self._holding(sizes.tobytes(), "int32", sizes.size))
+            self._steps.append((step.function, tensors))
+
+    def _block(self, dtype: str, count: int) -> RemoteTensor:
+        start, self.size = self.size, self.size + round_up(count * DTYPES[dtype], _ALIGNMENT)
+        return RemoteTensor(start, dtype, (count,))
+
+    def _holding(self, data: bytes | memoryview, dtype: str, count: int) -> RemoteTensor:
+        self.contents.append((self.size, data))
+        return self._block(dtype, count)
+
+    def calls(self, start: int, weight: RemoteTensor) -> Iterator[tuple[str, list[RemoteTensor]]]:
+        """Each step's function and arguments, if the room is at the address `start`."""
+        for function, tensors in self._steps:
+            yield (
+                function,
+                [
+                    RemoteTensor(start + t.address, t.dtype, t.shape) if t else weight
+                    for t in tensors
+                ],
+            )
+
+
+def _can_be_driven(variant: Variant) -> bool:
+    """The server reports no CPU features, so it gets the baseline."""
+    needs = variant.requires
+    is_baseline = variant.device == "cpu" and not needs.cpu_features
+    return is_baseline and _DRIVEN_FEATURES.issuperset(needs.runner_features)
 
 
 def _refusal(reason: str, sources: tuple[str, ...]) -> InputError:

@@ -16,12 +16,12 @@ from tvmdeploy.package import Package
 from tvmdeploy.package.inputs import input_shapes_of, prepare_inputs
 from tvmdeploy.package.manifest import LIBRARY, PARAMS
 from tvmdeploy.package.params import read_params
-from tvmdeploy.package.plan import Argument, CopyStep, KernelStep, Ref, Step
+from tvmdeploy.package.plan import Argument, CopyStep, DerivedWeight, KernelStep, Ref, Step
 from tvmdeploy.package.sizes import DTYPES
 from tvmdeploy.rpc import wire
 from tvmdeploy.rpc.connection import Connection, TrialError
 from tvmdeploy.rpc.sampling import Sampling
-from tvmdeploy.rpc.stock_plan import StockPlan
+from tvmdeploy.rpc.stock_plan import DerivingRoom, StockPlan
 from tvmdeploy.rpc.wire import Code, RemoteModule, RemoteTensor
 
 _PART_BYTES = 8 << 20
@@ -71,8 +71,7 @@ class StockServer:
         if threads is not None:
             self._connection.call("runtime.config_threadpool", _BIG_CORES, threads)
         module = self._load(package)
-        self._reserve(layout.size)
-        self._fill(package, layout, inputs)
+        self._fill(package, layout, module, inputs, started + sampling.timeout_s)
         load_ms = (time.monotonic() - started) * 1000
         deadline = time.monotonic() + sampling.timeout_s
         try:
@@ -109,17 +108,41 @@ class StockServer:
         allocate = wire.request_packet(Code.ALLOCATE_TENSOR, block, None)
         self._arena, self._arena_bytes = self._connection.exchange([allocate])[0], size
 
-    def _fill(self, package: Package, layout: StockPlan, inputs: Mapping[str, np.ndarray]) -> None:
+    def _fill(
+        self,
+        package: Package,
+        layout: StockPlan,
+        module: RemoteModule,
+        inputs: Mapping[str, np.ndarray],
+        deadline: float,
+    ) -> None:
+        """Behind the plan's blocks, the arena has room for what one weight is derived from."""
         package.verify(PARAMS)
         with package.members[PARAMS].open() as file:
             weights = dict(read_params(file, package.members[PARAMS].size))
-        for node in (each for each in layout.plan.nodes if isinstance(each, Argument)):
+        nodes = [each for each in layout.plan.nodes if isinstance(each, Argument)]
+        rooms = {n.name: DerivingRoom(n, weights) for n in nodes if isinstance(n, DerivedWeight)}
+        self._reserve(layout.size + max((room.size for room in rooms.values()), default=0))
+        for node in nodes:
             name, tensor = node.name, layout.remote(self._arena, node.outputs[0])
-            data = _to_bytes(inputs[name], tensor.dtype) if name in inputs else weights[name]
-            for start in range(0, len(data), _PART_BYTES):
-                part = bytes(data[start : start + _PART_BYTES])
-                destination = RemoteTensor(tensor.address + start, "uint8", (len(part),))
-                self._connection.exchange([wire.write_packet(destination, part)])
+            if name not in rooms:
+                given = _to_bytes(inputs[name], tensor.dtype) if name in inputs else weights[name]
+                self._write(tensor.address, given)
+                continue
+            room, start = rooms[name], self._arena + layout.size
+            for offset, data in room.contents:
+                self._write(start + offset, data)
+            weight = RemoteTensor(
+                tensor.address, "uint8", (_byte_count(tensor.dtype, tensor.shape),)
+            )
+            for function, tensors in room.calls(start, weight):
+                self._call(module, function, tensors, deadline)
+
+    def _write(self, address: int, data: bytes | memoryview) -> None:
+        for start in range(0, len(data), _PART_BYTES):
+            part = bytes(data[start : start + _PART_BYTES])
+            destination = RemoteTensor(address + start, "uint8", (len(part),))
+            self._connection.exchange([wire.write_packet(destination, part)])
 
     def _steps(self, layout: StockPlan) -> Iterator[Step]:
         """Each one's sizes are in place when it is yielded."""
@@ -154,17 +177,20 @@ class StockServer:
         self, layout: StockPlan, module: RemoteModule, step: Step, deadline: float
     ) -> None:
         tensors = layout.arguments(self._arena, step)
-        if not isinstance(step, KernelStep):
-            assert isinstance(step, CopyStep)  # StockPlan refuses the other kinds of step.
-            request = wire.request_packet(Code.COPY_AMONG_REMOTE, *tensors, wire.NullPointer())
-        elif kernel := self._connection.call(
-            "tvm.rpc.server.ModuleGetFunction", module, step.function, False
-        ):
-            request = wire.call_packet(kernel, *tensors)
-        else:
-            message = f"mod.so lacks the kernel {step.function!r}. Compile it again."
-            raise TrialError(message, status=4)
+        if isinstance(step, KernelStep):
+            self._call(module, step.function, tensors, deadline)
+            return
+        assert isinstance(step, CopyStep)  # StockPlan refuses the other kinds of step.
+        request = wire.request_packet(Code.COPY_AMONG_REMOTE, *tensors, wire.NullPointer())
         self._work(request, deadline)
+
+    def _call(
+        self, module: RemoteModule, function: str, tensors: Sequence[RemoteTensor], deadline: float
+    ) -> None:
+        kernel = self._connection.call("tvm.rpc.server.ModuleGetFunction", module, function, False)
+        if not kernel:
+            raise TrialError(f"mod.so lacks the kernel {function!r}. Compile it again.", status=4)
+        self._work(wire.call_packet(kernel, *tensors), deadline)
 
     def _work(self, request: bytes, deadline: float) -> Any:
         if (left_s := deadline - time.monotonic()) <= 0:
