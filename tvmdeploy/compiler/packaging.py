@@ -54,8 +54,8 @@ def write_build(
     model, graph = build.model, build.preferred.graph
     opencl = build.opencl if "opencl" in map(variant_device, build.variants) else None
     # What only some variants use is among their own requirements.
-    target, needs = package_target(build.target), build.cpu_features.values()
-    if any(needs):
+    target = package_target(build.target)
+    if needs := list(filter(None, build.cpu_features.values())):
         target = replace(target, cpu_features=tuple(sorted(frozenset.intersection(*needs))))
     manifest, weights = _manifest(
         Code(target, build.library, build.workspace_bytes, opencl),
