@@ -226,7 +226,10 @@ class BottleneckLoops:
                     yield whole * shape.lanes, rest
 
         # Each takes a division, so the lines are found once for all tiles and channels.
-        first, offsets = code.let(self._y.position(line, 0)), code.stack_array("int32", self._y.span)
+        first, offsets = (
+            code.let(self._y.position(line, 0)),
+            code.stack_array("int32", self._y.span),
+        )
         with code.loop(self._y.span) as below:
             code.store(offsets, below, self._ring_offset(origin, panel, first + below))
 
