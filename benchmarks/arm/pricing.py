@@ -72,7 +72,7 @@ def _simulate(core: Core, blocks: Sequence[bytes]) -> dict[bytes, float]:
         iterations = next(count for most, count in _ITERATIONS.items() if len(lines) <= most)
         body = "\n".join("nop" if _MISPRICED.fullmatch(line) else line for line in lines)
         regions.setdefault(iterations, {})[code] = f"# LLVM-MCA-BEGIN\n{body}\n# LLVM-MCA-END\n"
-    prices = {}
+    prices: dict[bytes, float] = {}
     for iterations, sources in regions.items():
         flags = ["-mtriple=aarch64", f"-mcpu={core.model}", f"-iterations={iterations}"]
         flags += ["-all-views=0", "-summary-view"]
