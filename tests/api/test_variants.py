@@ -10,6 +10,11 @@ import tvmdeploy
 from tests.quantized import Quantized, assert_exact
 from tests.reference import Net
 from tvmdeploy.backends.cpu import codegen
+from tvmdeploy.compiler.build import Model, build_code, machine_of
+from tvmdeploy.compiler.packaging import write_build
+from tvmdeploy.compiler.pipeline import PassOptions
+from tvmdeploy.frontend.onnx_graph import import_model
+from tvmdeploy.frontend.source import open_model
 from tvmdeploy.toolchain.builds import ZigBuild
 from tvmdeploy.toolchain.runner import build_runner, host_cpu_features
 from tvmdeploy.toolchain.target import parse_target
@@ -76,6 +81,24 @@ def test_variants_require_what_they_use_and_share_the_rest(portable):
     assert portable.manifest.checks == dict.fromkeys(needs, "emulated")
 
 
+def test_the_name_that_suits_one_method_suits_the_others(tmp_path):
+    """A generator runs its encoder as the variant that was chosen for its decoder."""
+    plain, product = Net(), Quantized()
+    rows = product.feed(product.bytes("int8", 4, 16))
+    outputs = {
+        "decode": (plain, plain.op("Neg", plain.input(3))),
+        "encode": (product, product.op("MatMulInteger", rows, product.bytes("int8", 16, 8))),
+    }
+    graphs = {n: import_model(open_model(net.save(tmp_path, y))) for n, (net, y) in outputs.items()}
+    target = parse_target("linux-arm64")
+    build = build_code(Model(graphs), target, PassOptions(machine_of(target)), None)
+    package = write_build(build, tmp_path / "net.tar")
+    np.savez(tmp_path / "in.npz", **plain.feeds)
+    ended = under_qemu(package, "cortex-a53")
+    assert ended.returncode == 0, ended.stderr
+    assert json.loads((tmp_path / "report.json").read_text())["variant"] == "cpu"
+
+
 @pytest.mark.parametrize(
     ("options", "variants", "everywhere"),
     [
@@ -127,6 +150,7 @@ def test_a_variant_is_named_and_forced_from_the_command_line(cli, tmp_path):
     model = net.save(tmp_path, net.op("MatMul", net.input(6, 32), net.random(32, 48)))
     assert cli("compile", model, "--target=linux-x86-64").status == 0
     assert list(requirements(tvmdeploy.Package("module.tar"))) == ["cpu-avx512", "cpu-avx2", "cpu"]
+    assert tvmdeploy.Package("module.tar").target.cpu_features == ()
     assert ", as cpu-avx" in cli("run", "module.tar").stdout
     assert "Variant: cpu-avx2" in cli("run", "module.tar", "--variant=cpu-avx2", "--profile").stdout
     assert tvmdeploy.run("module.tar", variant="cpu").report.variant == "cpu"

@@ -55,8 +55,8 @@ def write_build(
     opencl = build.opencl if "opencl" in map(variant_device, build.variants) else None
     # What only some variants use is among their own requirements.
     target = package_target(build.target)
-    if needs := list(filter(None, build.cpu_features.values())):
-        target = replace(target, cpu_features=tuple(sorted(frozenset.intersection(*needs))))
+    common = set(target.cpu_features).intersection(*filter(None, build.cpu_features.values()))
+    target = replace(target, cpu_features=tuple(sorted(common)))
     manifest, weights = _manifest(
         Code(target, build.library, build.workspace_bytes, opencl),
         {
@@ -96,16 +96,27 @@ def _manifest(code: Code, planned: Mapping[str, _ByDevice]) -> tuple[Manifest, W
     programs = [next(iter(variants.values()))[0] for variants in planned.values()]
     state = {name: block for program in programs for name, block in program.state.items()}
     weights = Weights([*state, *(name for program in programs for name in program.inputs)])
-    methods = tuple(_method(name, each, code, weights) for name, each in planned.items())
+    # A generator loads every method under the name that suited one, so they need the same.
+    needs = {
+        variant: cpu_features_of([call for each in planned.values() for call in each[variant][1]])
+        for variant in next(iter(planned.values()))
+    }
+    methods = tuple(_method(name, each, needs, code, weights) for name, each in planned.items())
     return Manifest(code.target, methods, _specs(state), WEIGHT_ALIGNMENT, code.opencl), weights
 
 
-def _method(name: str, by_device: _ByDevice, code: Code, weights: Weights) -> Method:
+def _method(
+    name: str,
+    by_device: _ByDevice,
+    needs: Mapping[str, frozenset[str]],
+    code: Code,
+    weights: Weights,
+) -> Method:
     opencl, program, variants = code.opencl, next(iter(by_device.values()))[0], []
     symbols = tuple(dict.fromkeys(s for each, _, _ in by_device.values() for s in each.symbols))
     for variant, planned in by_device.items():
         device = variant_device(variant)
-        own = tuple(sorted(cpu_features_of(planned[1]).difference(code.target.cpu_features)))
+        own = tuple(sorted(needs[variant].difference(code.target.cpu_features)))
         extensions = opencl.extensions if opencl and device == "opencl" else ()
         plan = make_plan(*planned, weights, code.workspace_bytes)
         has_control = any(isinstance(node, ControlStep) for node in plan.nodes)
