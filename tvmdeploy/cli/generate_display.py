@@ -10,7 +10,7 @@ from tvmdeploy.execution.decoding import CONTEXT_FULL
 from tvmdeploy.execution.generation_report import Phase
 from tvmdeploy.files import write_json
 from tvmdeploy.generation.terminal import harmless
-from tvmdeploy.inspection.wording import counted
+from tvmdeploy.inspection.wording import counted, printable
 
 _log = logging.getLogger(__name__)
 
@@ -63,6 +63,8 @@ def _summary(result: Generated) -> str:
         parts.append(f"Decoding: {counted(len(result.tokens), 'token')}{speed}")
         parts.append(f"First token: {result.first_token_ms:.0f} ms")
     parts.append(f"Peak memory: {result.peak_rss_bytes / 1e6:.0f} MB")
+    if report.variant not in ("cpu", "opencl"):
+        parts.append(f"Variant: {printable(report.variant)}")
     return ". ".join(parts) + "."
 
 

@@ -168,7 +168,7 @@ def _chosen_plans(package: PackageFacts, arguments: argparse.Namespace) -> list[
     device = options.PROCESSORS[arguments.device]
     plans = [plan for plan in package.plans if plan.device == device]
     if not plans:
-        known = " or ".join(plan.device for plan in package.plans)
+        known = " or ".join(dict.fromkeys(plan.device for plan in package.plans))
         raise InputError(f"{package.path} has no {device} plan. Use --device {known}.")
     if arguments.profile and all(plan.total_ms is None for plan in plans):
         raise InputError(
