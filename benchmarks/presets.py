@@ -20,6 +20,8 @@ from tvmdeploy.measure import interleave, paired_ratio
 _PRESETS = {"android-arm64": "-mcpu=generic", "linux-x86-64": "-mcpu=x86-64"}
 _RUNS_HERE = "linux-x86-64"
 _MAX_GROWTH, _MAX_COMPILE_RATIO = 1.15, 2
+# A smaller model's package is mostly code.
+_JUDGED_BYTES = 1e6
 # A tie may round either way in two kernels, and later layers carry that on.
 _QUANTIZED_TOLERANCE = 0.2
 _TURN_MS = 200
@@ -87,7 +89,7 @@ def run(options: argparse.Namespace) -> None:
         packages = [*(case.folder / f"{preset}.tar" for preset in _PRESETS), own]
         growths = [package.stat().st_size / size for package in packages]
         size_rows.append([case.name, f"{size / 1e6:.1f}", *(f"{each:.2f}" for each in growths)])
-        large += [case.name] if max(growths[:-1]) > _MAX_GROWTH else []
+        large += [case.name] if size >= _JUDGED_BYTES and max(growths[:-1]) > _MAX_GROWTH else []
         for threads in options.threads:
             pair = [case.folder / f"{_RUNS_HERE}.tar", own]
             timed, error = _time_runs(case, pair, threads, options.rounds)
