@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 
 import tvmdeploy
@@ -16,7 +17,7 @@ from tvmdeploy.compiler.pipeline import PassOptions
 from tvmdeploy.frontend.onnx_graph import import_model
 from tvmdeploy.frontend.source import open_model
 from tvmdeploy.toolchain.builds import ZigBuild
-from tvmdeploy.toolchain.runner import build_runner, host_cpu_features
+from tvmdeploy.toolchain.runner import build_runner, host_cpu_features, host_runner
 from tvmdeploy.toolchain.target import parse_target
 
 needs_avx2 = pytest.mark.skipif("avx2" not in host_cpu_features()[1], reason="needs AVX2")
@@ -158,6 +159,19 @@ def test_a_variant_is_named_and_forced_from_the_command_line(cli, tmp_path):
     assert checked.passed and checked.document["variant"] == "cpu"
     cli("run", "module.tar", "--variant=cpu-i8mm").assert_refused(4, "cpu-i8mm", "cpu-avx2")
     cli("run", "module.tar", "--variant=cpu", "--device=all").assert_refused(2, "Keep one")
+
+
+@needs_avx2
+def test_the_baseline_rounds_to_float16_without_the_code_of_a_higher_level(tmp_path):
+    net = Net()
+    y = net.op("Cast", net.input(37), to=onnx.TensorProto.FLOAT16)
+    model = net.save(tmp_path, y)
+    tvmdeploy.compile(model, tmp_path / "net.tar", target="linux-x86-64", verify=False)
+    np.savez(tmp_path / "in.npz", **net.feeds)
+    flags = ["--model=net.tar", "--device=cpu", "--input=in.npz", "--output=out.npz"]
+    command = ["qemu-x86_64", "-cpu", "qemu64", host_runner(), *flags]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")[y], *net.expected(y))
 
 
 @needs_avx2

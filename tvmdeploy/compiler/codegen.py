@@ -31,7 +31,11 @@ def build_library(
     """
     timing = (trace or Trace()).timing
     with timing("generate"):
-        kernels = _generate(calls, target, {} if known is None else known)
+        _generate(calls, target, {} if known is None else known)
+    # Each object has TVM's float16 conversions as weak symbols, built with its own extensions.
+    # The first one's serve every variant, so the lowest CPU level goes first.
+    by_level = sorted(calls, key=lambda call: len(call.generator.cpu_features))
+    kernels = list({call.code.symbol: call.code for call in by_level}.values())
     with timing("link"), tempfile.TemporaryDirectory(prefix="tvmdeploy-") as name:
         machines = {call.job("").processor for call in calls}
         kernels += support_code(machines, target, Path(name))
