@@ -116,6 +116,7 @@ def test_every_option_is_in_the_key_or_known_not_to_matter(key_of, monkeypatch):
     assert options == KEYED.keys() | NO_EFFECT_ON_THE_PACKAGE | NEVER_SERVED
     phone = SimpleNamespace(system="android", arch="aarch64", libc="", cpu_features=frozenset())
     vars(phone).update(name="adb:1", model="A phone", platform="Android", libc_version=(30,))
+    phone.core_name = ""
     monkeypatch.setattr(DeviceAccess, "probe", lambda access: phone)
     monkeypatch.setattr("tvmdeploy.api.opencl.find_device", lambda *_, **__: None)
     Path("other.onnx").write_bytes(b"other")

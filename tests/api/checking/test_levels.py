@@ -136,7 +136,10 @@ def test_the_device_checks_and_the_cache_knows_which(cli, model, phone, board, m
     command = ["compile", model, "--target=linux-x86-64", "--cache-dir=cache"]
     assert "Checked against ONNX Runtime: " in cli(*command).stdout
     assert "Checked against ONNX Runtime on adb:" in cli(*command, "--on=adb").stdout
-    assert levels_of(tvmdeploy.Package("module.tar")) == {"cpu": "device"}
+    found = levels_of(tvmdeploy.Package("module.tar"))
+    assert found["cpu"] == found["cpu-avx2"] == "device"
+    has_vnni = "avx512vnni" in levels.host_cpu_features()[1]
+    assert found["cpu-avx512"] == ("device" if has_vnni else "emulated")
     assert f"ONNX Runtime on {board.on}" in cli(*command, "--on", board.on).stdout
     again = cli(*command, "--on=adb").stdout
     assert "from the cache" in again and "ONNX Runtime on adb:" in again
