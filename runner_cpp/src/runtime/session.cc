@@ -268,9 +268,13 @@ Session::Session(std::shared_ptr<const Program> program, ThreadPool& pool,
   const std::vector<size_t> candidates = CandidateVariants(manifest, options, package);
   ErrorKind kind = ErrorKind::kBadInput;
   std::string reasons, opencl_reasons;
+  // The CPU levels of an OpenCL plan have one program, so one failure stands for them all.
+  const std::vector<std::string>* failed_level = nullptr;
   for (size_t index : candidates) {
     const Variant& variant = manifest.variants[index];
     const bool is_on_cpu = variant.device == DeviceName(Device::kCpu);
+    const std::vector<std::string>& level = variant.requirements.cpu_features;
+    if (!is_on_cpu && failed_level != nullptr && level != *failed_level) continue;
     std::string reason = UnmetRequirements(variant);
     if (reason.empty()) {
       try {
@@ -282,6 +286,11 @@ Session::Session(std::shared_ptr<const Program> program, ThreadPool& pool,
         if (is_on_cpu || error.kind() != ErrorKind::kDevice || candidates.size() == 1) throw;
         kind = error.kind();
         reason = error.what();
+        failed_level = &level;
+        if (level != manifest.variants[candidates[0]].requirements.cpu_features) {
+          reasons.clear();
+          opencl_reasons.clear();
+        }
       }
     }
     reasons += Concat(reasons.empty() ? "" : " ", "Variant ", Quote(variant.name), ": ", reason);

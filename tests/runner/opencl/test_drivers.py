@@ -155,6 +155,17 @@ def test_opencl_variants_are_tried_in_order_before_the_cpu(rtvm):
     assert "Variant 'plus': It needs a runner that supports 'images'" in reason
 
 
+def test_one_failure_stands_for_all_the_cpu_levels_of_an_opencl_plan(rtvm):
+    files = add_on_device(with_cpu_plan=True)
+    alone = rtvm.add(files, shim={"NO_DEVICE": 1})["fallback"]["reason"]
+    present = json.loads(rtvm.call("--probe").stdout)["cpu_features"]
+    files.manifest["metadata"]["plans"][0]["requires"] = {"cpu_features": ["warp"]}
+    files.add_variant(add_on_device(), variant="usual", requires={"cpu_features": present})
+    files.add_variant(add_on_device(), variant="lowest")
+    assert rtvm.add(files)["variant"] == "usual"
+    assert rtvm.add(files, shim={"NO_DEVICE": 1})["fallback"]["reason"] == alone
+
+
 def test_an_opencl_package_of_format_1_falls_back_too(rtvm):
     files = add_on_device(with_cpu_plan=True).in_format_1()
     assert rtvm.add(files)["variant"] == "opencl"
