@@ -135,9 +135,11 @@ def test_an_android_phone_gets_an_android_package(classifier_model, tmp_path, mo
     phone = SimpleNamespace(
         system="android", arch="aarch64", libc="bionic", cpu_features=frozenset({"dotprod", "sve"})
     )
+    phone.core_name = "cortex-a76"
     monkeypatch.setattr("tvmdeploy.execution.access.DeviceAccess.probe", lambda access: phone)
     target = tvmdeploy.compile(classifier_model, tmp_path / "n.tar", on="adb", verify=False).target
-    assert (target.triple, target.cpu_features) == ("aarch64-linux-android", ("dotprod", "neon"))
+    assert (target.triple, target.cpu_features) == ("aarch64-linux-android", ("neon",))
+    assert str(target).endswith("-mattr=+neon,+dotprod -keys=cortex-a76")
 
 
 def test_the_device_picks_the_target(cli, classifier_model, remote):

@@ -165,7 +165,8 @@ def test_emulated_pages_do_not_depend_on_the_host_s_addresses(tmp_path, size):
     [
         (f"{with_pages(16384)} -cpu cortex-a53", "android-arm64", None),
         (f"{with_pages(65536)} -cpu cortex-a72", "raspberry-pi-4", None),
-        ("qemu-aarch64 -cpu cortex-a72", "raspberry-pi-5", "dotprod, fullfp16, rdm"),
+        ("qemu-aarch64 -cpu cortex-a72", "raspberry-pi-5", None),  # float32 uses no extension
+        ("qemu-aarch64 -cpu cortex-a76", "raspberry-pi-5 -mattr=+sve", "sve"),
         ("qemu-arm -cpu cortex-a8", "linux-armv7", None),
         ("qemu-arm -cpu cortex-a15", "linux-armv7 -mcpu=cortex-a53", None),
         ("qemu-arm -cpu cortex-a9", "linux-armv7 -mcpu=cortex-a7", "hwdiv-arm, vfp4"),
