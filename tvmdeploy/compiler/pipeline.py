@@ -15,8 +15,8 @@ from tvmdeploy.compiler.failures import working_on
 from tvmdeploy.compiler.fusion.attention import fuse_attention
 from tvmdeploy.compiler.fusion.bottlenecks import fuse_bottlenecks
 from tvmdeploy.compiler.fusion.epilogues import fuse_epilogues
-from tvmdeploy.compiler.fusion.widening import fuse_widening
 from tvmdeploy.compiler.fusion.literals import lift_literals
+from tvmdeploy.compiler.fusion.widening import fuse_widening
 from tvmdeploy.compiler.listing import calls_listing, graph_listing, program_listing
 from tvmdeploy.compiler.lowering.lower import lower
 from tvmdeploy.compiler.lowering.weight_budget import within_budget

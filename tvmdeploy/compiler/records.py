@@ -58,7 +58,7 @@ class Record:
 
 
 def target_key(target: Target, runs_on: str) -> str:
-    """A CPU kernel is the same whichever GPU is beside it. Its maker and core only pick defaults."""
+    """A CPU kernel is the same whichever GPU is beside it. Maker and core only pick defaults."""
     opencl = target.opencl if runs_on == "opencl" else None
     return str(replace(target, opencl=opencl, is_amd=False, is_portable=False, core=""))
 

@@ -23,7 +23,7 @@ from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands, hold_tile
 from tvmdeploy.backends.tir.tiling import Cover, Panels, RowTiles
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import Size, at_most, ceil_div, product
+from tvmdeploy.sizes import Size, at_most, ceil_div, fixed, product
 from tvmdeploy.workloads.products import IntegerGemm, TileShape
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
@@ -124,7 +124,7 @@ class TiledIntegerGemm(IntegerGemm, CpuGemm):
                     for at, (width, register) in enumerate(zip(widths, registers, strict=True))
                 ]
                 is_usual = cover.most == tiles.possible_heights[0] or (
-                    tiles.is_fixed and _RARE * tiles.runs[-1][0] > tiles.count
+                    tiles.is_fixed and _RARE * tiles.runs[-1][0] > fixed(tiles.count)
                 )
                 corner = (batch, first_row, column)
                 if is_usual and not code.machine.is_arm:
