@@ -199,5 +199,7 @@ def test_half_weights_are_stored_once_on_arm(tmp_path, target):
     model = net.save(tmp_path, net.op("Conv", image, net.random(200, 48, 1, 1)))
     package = tvmdeploy.compile(model, tmp_path / "n.tar", target=target, mixed_precision=True)
     assert stored_share(package, net) < 0.55
-    assert all(plan.derived_weight_bytes for plan in describe_package(package).plans)
+    # Only float32 arithmetic uses Winograd's weights. The float16 kernels read the stored ones.
+    plans = describe_package(package).plans
+    assert [plan.variant for plan in plans if plan.derived_weight_bytes] == ["cpu"]
     assert set(package.manifest.checks.values()) == {"emulated"}
