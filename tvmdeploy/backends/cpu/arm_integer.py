@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tvmdeploy.backends.cpu.arm_tiles import ARM_TILES, LANES, ArmTile, ZippedSmmla, innermost_run
+from tvmdeploy.backends.cpu.arm_tiles import ARM_TILES, LANES, ArmTile, ZippedSmmla
 from tvmdeploy.backends.cpu.blocks import block_knob, prepared_panels
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.gemm import GemmConfig
+from tvmdeploy.backends.cpu.integer_dots import innermost_run
 from tvmdeploy.backends.cpu.integer_tiles import TiledIntegerGemm
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.packing import Layout, Packed

@@ -13,11 +13,16 @@ from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
 from tvmdeploy.backends.cpu.emulated_dots import emulated_dot
-from tvmdeploy.backends.cpu.integer_dots import DOTS, add_byte_matrices, as_type
+from tvmdeploy.backends.cpu.integer_dots import (
+    DOTS,
+    add_byte_matrices,
+    as_type,
+    byte_products,
+    innermost_run,
+)
 from tvmdeploy.backends.tir.builder import Buffer, Variable
 from tvmdeploy.backends.tir.expressions import (
     Expr,
-    cast,
     constant,
     constant_like,
     intrinsic,
@@ -26,18 +31,13 @@ from tvmdeploy.backends.tir.expressions import (
 )
 from tvmdeploy.backends.tir.tile import TileOperands
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import Size, ceil_div, fixed
+from tvmdeploy.sizes import ceil_div, fixed
 from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DOT_BYTES
 
 LANES = 4
 
 _Sums = list[list[Variable]]
-
-
-def innermost_run(depth: Access) -> tuple[int, Size]:
-    run, stride = depth.dims[-1] if depth.dims else (1, 1)
-    return fixed(run), stride
 
 
 class ArmTile(ABC):
@@ -285,10 +285,7 @@ def _wide_products(code: CpuBuilder, left: Expr, right: Expr, half: int) -> Expr
     """smull, on eight bytes of each."""
     picks = range(8 * half, 8 * half + 8)
     left, right = (shuffle([code.let(as_type(each, "int8"))], picks) for each in (left, right))
-    if code.machine.is_emulated:
-        return cast(left, "int16") * cast(right, "int16")
-    name = "aarch64.neon.smull" if code.machine.arch == "aarch64" else "arm.neon.vmulls"
-    return tirx.call_llvm_pure_intrin("int16x8", f"llvm.{name}", left, right)
+    return byte_products(code.machine, left, right)
 
 
 def _add_neighbours(code: CpuBuilder, total: Expr, words: Expr) -> Expr:

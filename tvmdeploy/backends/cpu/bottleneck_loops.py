@@ -174,15 +174,7 @@ class BottleneckLoops:
         start = first + tirx.Select(as_index(line) > tops[0], max(y.span - y.stride, 0), 0)
         columns = self._config.tile.columns
         with code.loop(tirx.min(first + y.span, y.inputs), tirx.max(start, 0)) as row:
-            offset = code.let(self._ring_offset(origin, panel, row))
-            store = Held(
-                code,
-                template.expanded,
-                template.expand.domain(template.expanded),
-                self._operands,
-                ring,
-                lambda _, pixel, channel: offset + pixel * columns + channel,
-            )
+            store = self._expanded(ring, code.let(self._ring_offset(origin, panel, row)), columns)
             turn = row - y.position(tops[1], 0)
             self._multiply_line(
                 template.expand,
@@ -192,6 +184,18 @@ class BottleneckLoops:
                 (code.let(image * y.inputs + row), panel),
                 (turn, minimum(self._band * y.stride, y.inputs)),
             )
+
+    def _expanded(self, ring: Buffer, offset: Expr, pitch: int) -> Store:
+        """Stores a line of the first convolution at `offset`, with its pixels `pitch` apart."""
+        template = self._template
+        return Held(
+            self._code,
+            template.expanded,
+            template.expand.domain(template.expanded),
+            self._operands,
+            ring,
+            lambda _, pixel, channel: offset + pixel * pitch + channel,
+        )
 
     def _filtered(self, held: Buffer, first_line: Expr) -> Store:
         template = self._template

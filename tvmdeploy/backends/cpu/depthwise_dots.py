@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from tvm import tirx
 
 from tvmdeploy.backends.cpu.builder import CpuBuilder
-from tvmdeploy.backends.cpu.integer_dots import DOTS, add_widened, add_word_pairs, as_type
+from tvmdeploy.backends.cpu.integer_dots import (
+    DOTS,
+    add_widened,
+    add_word_pairs,
+    as_type,
+    byte_products,
+)
 from tvmdeploy.backends.cpu.machine import Machine
 from tvmdeploy.backends.tir.builder import Buffer
 from tvmdeploy.backends.tir.expressions import (
@@ -86,9 +91,9 @@ class CellSum:
             ]
             total.set(shuffle([code.let(half) for half in halves], range(8)))
         elif self._unpaired is None:
-            self._unpaired = code.let(_byte_products(machine, values, weights))
+            self._unpaired = code.let(byte_products(machine, values, weights))
         else:
-            self._unpaired = code.let(self._unpaired + _byte_products(machine, values, weights))
+            self._unpaired = code.let(self._unpaired + byte_products(machine, values, weights))
             self.settle()
 
     def settle(self) -> None:
@@ -99,11 +104,3 @@ class CellSum:
     def get(self) -> Expr:
         self.settle()
         return self._code.let(self._total.get())
-
-
-def _byte_products(machine: Machine, left: Expr, right: Expr) -> Expr:
-    """NEON's smull, on eight bytes."""
-    if machine.is_emulated:
-        return cast(left, "int16") * cast(right, "int16")
-    name = "aarch64.neon.smull" if machine.arch == "aarch64" else "arm.neon.vmulls"
-    return tirx.call_llvm_pure_intrin("int16x8", f"llvm.{name}", left, right)

@@ -241,15 +241,19 @@ class CpuGemm(TiledGemm, CpuTemplate):
         size = typical(left.rows.size) * row * np.dtype(self.dtype).itemsize
         return row if is_one_run and size > 2 * machine.l2_bytes else None
 
+    def _grid(self, config: GemmConfig, machine: Machine, tiles: Size, panels: Size) -> list[Size]:
+        """The batches, column parts, blocks, groups, a part's panels, and a block's tiles."""
+        blocks, parts = ceil_div(tiles, config.block_tiles), max(config.column_parts, 1)
+        groups = self.left.batch.size if self._batches_share_rows(machine) else 1
+        batches = self.left.batch.size // groups
+        return [batches, parts, blocks, groups, panels // parts, self._block(config)]
+
     def _each_tile(
         self, code: CpuBuilder, config: GemmConfig, tiles: Size, panels: Size
     ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """Yield the batch, row tile, panel and turn within the block, inside the loops."""
-        blocks, parts = ceil_div(tiles, config.block_tiles), max(config.column_parts, 1)
-        length = self._block(config)
-        groups = self.left.batch.size if self._batches_share_rows(code.machine) else 1
-        batches = self.left.batch.size // groups
-        grid = (batches, parts, blocks, groups, panels // parts, length)
+        grid = self._grid(config, code.machine, tiles, panels)
+        parts, length = max(config.column_parts, 1), grid[-1]
         cycles = self.estimate(config, code.machine) if config.column_parts else 0
         with code.parallel(grid, cycles, self.flops) as (batch, part, block, group, panel, turn):
             if parts > 1:

@@ -12,6 +12,7 @@ from tvmdeploy.backends.cpu.gemm import GemmConfig
 from tvmdeploy.backends.cpu.integer_dots import (
     DOTS,
     as_type,
+    innermost_run,
     pairs_cannot_saturate,
 )
 from tvmdeploy.backends.cpu.integer_tiles import TiledIntegerGemm
@@ -47,15 +48,10 @@ _MIN_ROWS_BY_TILE, _MAX_STEPS_BY_TILE = 128, 256
 _UNROLLED_GROUPS = {"vnni": 4, "byte_pairs": 2, "words": 1}
 
 
-def _innermost(depth: Access) -> tuple[int, Size]:
-    run, stride = depth.dims[-1] if depth.dims else (1, 1)
-    return fixed(run), stride
-
-
 def _in_groups(weight: np.ndarray, depth: Access) -> np.ndarray:
     """[batch, depth, columns] to [batch, group, columns, byte]. Each run is padded with zeros."""
     batch, _, columns = weight.shape
-    run, _ = _innermost(depth)
+    run, _ = innermost_run(depth)
     runs = np.pad(weight.reshape(-1, run, columns), [(0, 0), (0, -run % DOT_BYTES), (0, 0)])
     return np.ascontiguousarray(runs.reshape(batch, -1, DOT_BYTES, columns).swapaxes(2, 3))
 
@@ -83,7 +79,7 @@ class IntegerConfig(GemmConfig):
 class CpuIntegerGemm(TiledIntegerGemm):
     @property
     def depth(self) -> int:
-        run, _ = _innermost(self.left.columns)
+        run, _ = innermost_run(self.left.columns)
         return fixed(self.left.columns.size) // run * ceil_div(run, DOT_BYTES)
 
     @property
@@ -136,7 +132,7 @@ class CpuIntegerGemm(TiledIntegerGemm):
 
     def pack(self, config: GemmConfig, weight: np.ndarray) -> Packed:
         (batch, depth, columns), tile = weight.shape, config.tile
-        (run, _), group = _innermost(self.left.columns), DOTS[self.dot].group
+        (run, _), group = innermost_run(self.left.columns), DOTS[self.dot].group
         if round_up(run, group) % DOT_BYTES:  # a run of words is padded to whole steps too
             runs = np.pad(weight.reshape(-1, run, columns), [(0, 0), (0, -run % DOT_BYTES), (0, 0)])
             weight, run = runs.reshape(batch, -1, columns), runs.shape[1]
@@ -215,7 +211,7 @@ class CpuIntegerGemm(TiledIntegerGemm):
         initial = operands.initial or [constant(0, "int32", lanes)] * vectors
         dot, widths = DOTS[self.dot], list(map(lanes_of, initial))
         sums = [[code.variable(first) for first in initial] for _ in operands.row_offsets]
-        run, stride = _innermost(operands.depth)
+        run, stride = innermost_run(operands.depth)
         pitch = lanes * dot.group // DOT_BYTES
         with ExitStack() as loops:
             offset: Expr = 0

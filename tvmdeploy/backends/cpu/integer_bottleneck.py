@@ -16,7 +16,6 @@ from tvmdeploy.backends.cpu.bottleneck_loops import (
     BottleneckConfig,
     BottleneckLoops,
     BottleneckParts,
-    Held,
 )
 from tvmdeploy.backends.cpu.builder import CpuBuilder, CpuTemplate
 from tvmdeploy.backends.cpu.depthwise_loops import CellLoops
@@ -169,15 +168,7 @@ class _Loops(BottleneckLoops):
         first, channels = y.position(line, 0), self._plan.channels
         start = tirx.max(first + tirx.Select(follows, cells.shared_lines, 0), 0)
         with code.loop(tirx.min(first + cells.lines, as_index(y.inputs)), start) as row:
-            offset = code.let(self._line_offset(row))
-            store = Held(
-                code,
-                template.expanded,
-                template.expand.domain(template.expanded),
-                self._operands,
-                ring,
-                lambda _, pixel, channel: offset + pixel * channels + channel,
-            )
+            store = self._expanded(ring, code.let(self._line_offset(row)), channels)
             with code.loop(Panels(channels, self._config.tile).count) as panel:
                 where = (code.let(image * y.inputs + row), panel)
                 self._multiply_line(

@@ -23,7 +23,14 @@ from tvmdeploy.backends.tir.expressions import (
     spread,
     vector_type,
 )
+from tvmdeploy.sizes import Size, fixed
+from tvmdeploy.workloads.access import Access
 from tvmdeploy.workloads.products import DOT_BYTES
+
+
+def innermost_run(depth: Access) -> tuple[int, Size]:
+    run, stride = depth.dims[-1] if depth.dims else (1, 1)
+    return fixed(run), stride
 
 
 def as_type(value: Expr, dtype: str) -> Expr:
@@ -54,6 +61,14 @@ def add_widened(machine: Machine, total: Expr, left: Expr, right: Expr) -> Expr:
         return total + cast(left, "int32") * cast(right, "int32")
     name = "aarch64.neon.smull" if machine.arch == "aarch64" else "arm.neon.vmulls"
     return total + _call("int32", 4, name, left, right)
+
+
+def byte_products(machine: Machine, left: Expr, right: Expr) -> Expr:
+    """NEON's smull, on eight bytes."""
+    if machine.is_emulated:
+        return cast(left, "int16") * cast(right, "int16")
+    name = "aarch64.neon.smull" if machine.arch == "aarch64" else "arm.neon.vmulls"
+    return _call("int16", 8, name, left, right)
 
 
 def byte_pair_products(code: CpuBuilder, unsigned: Expr, signed: Expr) -> Expr:

@@ -23,7 +23,7 @@ from tvmdeploy.backends.tir.store import Store
 from tvmdeploy.backends.tir.tile import TileOperands, hold_tile
 from tvmdeploy.backends.tir.tiling import Cover, Panels, RowTiles
 from tvmdeploy.backends.tir.transpose import widen
-from tvmdeploy.sizes import Size, at_most, ceil_div, fixed, product
+from tvmdeploy.sizes import Size, at_most, fixed, product
 from tvmdeploy.workloads.products import IntegerGemm, TileShape
 
 # A costlier epilogue runs in a loop over the tile's rows, to keep the code small.
@@ -45,10 +45,8 @@ class TiledIntegerGemm(IntegerGemm, CpuGemm):
         self, code: CpuBuilder, config: GemmConfig, tiles: Size, panels: Size
     ) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """A short tile takes few cycles, so the innermost axis is a loop that divides nothing."""
-        blocks, parts = ceil_div(tiles, config.block_tiles), max(config.column_parts, 1)
-        length = self._block(config)
-        groups = self.left.batch.size if self._batches_share_rows(code.machine) else 1
-        grid = [self.left.batch.size // groups, parts, blocks, groups, panels // parts, length]
+        grid = self._grid(config, code.machine, tiles, panels)
+        parts, length = max(config.column_parts, 1), grid[-1]
         axis = max((at for at, n in enumerate(grid) if n != 1), default=0)
         inner, outer = grid[axis], [1 if at == axis else n for at, n in enumerate(grid)]
         cycles = self.estimate(config, code.machine) if config.column_parts else 0
