@@ -96,17 +96,15 @@ class TuneOptions:
         target = self.target.resolve(devices.target)
         device = "cpu" if target.opencl is None else "opencl"
         levels = {variant_name(device, name): each for name, each in target.levels().items()}
-        if self.variant is None:
+        if self.variant is None and len(levels) > 1:
             # A stock server does not say what its CPU has, and runs the baseline.
             with contextlib.suppress(UsageError):
-                if len(levels) > 1:
-                    return level_for(target, devices.target())
-            return levels[device]
-        if self.variant not in levels:
+                return level_for(target, devices.target())
+        if (name := device if self.variant is None else self.variant) not in levels:
             raise UsageError(
-                f"the target has no variant {self.variant!r}. Choose among {', '.join(levels)}."
+                f"the target has no variant {name!r}. Choose among {', '.join(levels)}."
             )
-        return levels[self.variant]
+        return levels[name]
 
     def devices(self) -> NamedDevices | FarmDevices:
         if self.tracker.is_given:

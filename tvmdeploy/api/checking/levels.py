@@ -188,13 +188,8 @@ class _PlanChecker:
         return " ".join(gaps)
 
     def _lack(self, plan: str, arch: str, features: frozenset[str]) -> str:
-        target, variants = (
-            self.package.target,
-            (v for m in self.package.methods for v in m.variants),
-        )
-        own = (
-            name for each in variants if each.name == plan for name in each.requires.cpu_features
-        )
+        target, variants = self.package.target, self.package.methods[0].variants
+        (own,) = (each.requires.cpu_features for each in variants if each.name == plan)
         return _lack(target.arch, [*target.cpu_features, *own], arch, features)
 
     def _host_lack(self, plan: str) -> str:
